@@ -1,0 +1,33 @@
+//! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
+
+mod rigs;
+mod test;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Build, test and measure Memlane.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    /// Set up a test rig and print its folder; without a name, list the rigs.
+    Rig(rigs::Args),
+    /// Set up what the tests need, then lint and test everything.
+    Test(test::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Rig(args) => rigs::run(args),
+        Command::Test(args) => test::run(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The ways in which a rig's folder is filled. Only plain tools are installed on the machine;
+//! everything else is unpacked, so that a machine without a GPU driver stays one.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Cmd, Shell, cmd};
+
+type Names = &'static [&'static str];
+
+#[derive(Debug)]
+pub enum Source {
+    /// A conda-forge environment. It must be the first source.
+    Conda(Names),
+    /// The same without dependencies.
+    CondaAlone(Names),
+    /// PyPI wheels, unpacked without dependencies.
+    Wheels(Names),
+    /// Packages of a Debian suite, unpacked, optionally with the dependencies the machine lacks.
+    Debian {
+        suite: &'static str,
+        packages: Names,
+        dependencies: bool,
+    },
+    /// A Debian package and its programs, which are linked into `bin`. It is installed only if one
+    /// of them is missing.
+    Tool(&'static str, Names),
+    /// A symbolic link and its target, both relative to the folder.
+    Link(&'static str, &'static str),
+}
+
+impl Source {
+    pub fn apply(&self, folder: &Path, cache: &Path) -> Result<()> {
+        let sh = Shell::new()?;
+        match *self {
+            Self::Conda(packages) => conda(&sh, folder, cache, packages, None),
+            Self::CondaAlone(packages) => conda(&sh, folder, cache, packages, Some("--no-deps")),
+            Self::Wheels(wheels) => quietly(cmd!(
+                sh,
+                "python3 -m pip install --no-deps --no-compile --only-binary :all: --target {folder} {wheels...}"
+            ))
+            .map(drop),
+            Self::Debian {
+                suite,
+                packages,
+                dependencies,
+            } => debian(&sh, folder, suite, packages, dependencies),
+            Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
+            Self::Link(name, target) => Ok(symlink(target, folder.join(name))?),
+        }
+    }
+}
+
+/// Runs a command and returns its output, which is shown only if it fails.
+fn quietly(command: Cmd) -> Result<String> {
+    let line = command.to_string();
+    let output = Command::from(command)
+        .output()
+        .with_context(|| format!("cannot run `{line}`"))?;
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "`{line}` failed:\n{stdout}{stderr}"
+    );
+    Ok(stdout.into_owned())
+}
+
+fn conda(sh: &Shell, folder: &Path, cache: &Path, names: Names, flag: Option<&str>) -> Result<()> {
+    ensure!(
+        locate("micromamba").is_some(),
+        "it comes from conda-forge; put micromamba on PATH"
+    );
+    // The environments share one package cache.
+    let _lock = super::lock(cache, "micromamba")?;
+    let create = cmd!(
+        sh,
+        "micromamba create --yes --prefix {folder} --override-channels --channel conda-forge {flag...} {names...}"
+    );
+    quietly(create.env("MAMBA_ROOT_PREFIX", cache.join(".micromamba"))).map(drop)
+}
+
+fn debian(sh: &Shell, folder: &Path, suite: &str, names: Names, dependencies: bool) -> Result<()> {
+    let scratch = sh.create_temp_dir()?;
+    sh.change_dir(scratch.path());
+    use_suite(sh, suite)?;
+    let mut packages: Vec<String> = names.iter().map(|&name| name.into()).collect();
+    if dependencies {
+        let plan = quietly(cmd!(
+            sh,
+            "apt-get --simulate install --no-install-recommends {names...}"
+        ))?;
+        let wanted = plan.lines().filter_map(|line| line.strip_prefix("Inst "));
+        packages.extend(wanted.filter_map(|rest| Some(rest.split(' ').next()?.to_owned())));
+    }
+    packages.sort();
+    packages.dedup();
+    sh.change_dir(sh.create_dir("debs")?);
+    quietly(cmd!(sh, "apt-get download {packages...}"))?;
+    sh.create_dir(folder)?;
+    for deb in sh.read_dir(".")? {
+        quietly(cmd!(sh, "dpkg-deb --extract {deb} {folder}"))?;
+    }
+    Ok(())
+}
+
+/// Makes apt, in this shell, see only `suite` of the machine's Debian mirror, through private lists.
+fn use_suite(sh: &Shell, suite: &str) -> Result<()> {
+    let mirrors = quietly(cmd!(
+        sh,
+        "apt-get indextargets --no-release-info --format '$(REPO_URI)'"
+    ))?;
+    let mirror = mirrors
+        .lines()
+        .find(|uri| uri.trim_end_matches('/').ends_with("/debian"))
+        .context("apt has no Debian mirror configured")?;
+    let keyring = "/usr/share/keyrings/debian-archive-keyring.gpg";
+    sh.write_file(
+        "list",
+        format!("deb [signed-by={keyring}] {mirror} {suite} main\n"),
+    )?;
+    sh.create_dir("lists/partial")?;
+    sh.create_dir("parts")?;
+    let (here, user) = (sh.current_dir(), quietly(cmd!(sh, "id -un"))?);
+    let settings = format!(
+        r#"Dir::Etc::sourcelist "{0}/list"; Dir::Etc::sourceparts "{0}/parts";
+           Dir::State::lists "{0}/lists"; Dir::Cache "{0}"; APT::Sandbox::User "{1}";"#,
+        here.display(),
+        user.trim()
+    );
+    sh.write_file("conf", settings)?;
+    sh.set_var("APT_CONFIG", here.join("conf"));
+    quietly(cmd!(sh, "apt-get update --error-on=any")).map(drop)
+}
+
+fn tool(sh: &Shell, folder: &Path, cache: &Path, package: &str, programs: Names) -> Result<()> {
+    if programs.iter().any(|program| locate(program).is_none()) {
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            "install the package `{package}`"
+        );
+        let _lock = super::lock(cache, "apt")?;
+        sh.set_var("DEBIAN_FRONTEND", "noninteractive");
+        let install = || {
+            quietly(cmd!(
+                sh,
+                "apt-get install --yes --no-install-recommends --no-remove -o DPkg::Lock::Timeout=120 {package}"
+            ))
+        };
+        if install().is_err() {
+            // One unreachable repository fails the update, yet the others' lists are new.
+            let _ = quietly(cmd!(sh, "apt-get update"));
+            install()?;
+        }
+    }
+    let bin = folder.join("bin");
+    fs::create_dir_all(&bin)?;
+    for program in programs {
+        let path = locate(program).with_context(|| format!("`{package}` lacks {program}"))?;
+        symlink(path, bin.join(program))?;
+    }
+    Ok(())
+}
+
+fn locate(program: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_absolute() && path.is_file())
+}

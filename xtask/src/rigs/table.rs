@@ -1,0 +1,120 @@
+//! The rigs, a row each. In every rig's folder, headers are under `include`, libraries under `lib`
+//! and programs under `bin`.
+
+use super::Rig;
+use super::source::Source::{Conda, CondaAlone, Debian, Link, Tool, Wheels};
+
+pub const RIGS: &[Rig] = &[
+    Rig {
+        name: "ucx",
+        about: "UCX 1.22 and ucx_perftest",
+        sources: &[Conda(&["ucx=1.22"])],
+        provides: &["bin/ucx_perftest"],
+    },
+    Rig {
+        name: "openmpi",
+        about: "Open MPI 5 with UCX and libfabric",
+        sources: &[Conda(&["openmpi=5", "ucx=1.22", "libfabric"])],
+        provides: &["bin/mpirun", "bin/mpicc", "lib/libfabric.so.1"],
+    },
+    Rig {
+        name: "cuda12-headers",
+        about: "cuda.h of CUDA 12",
+        sources: &[
+            Wheels(&["nvidia-cuda-runtime-cu12==12.*"]),
+            Link("include", "nvidia/cuda_runtime/include"),
+        ],
+        provides: &["include/cuda.h"],
+    },
+    Rig {
+        name: "cuda13-headers",
+        about: "cuda.h of CUDA 13",
+        sources: &[
+            Wheels(&["nvidia-cuda-runtime==13.*"]),
+            Link("include", "nvidia/cu13/include"),
+        ],
+        provides: &["include/cuda.h"],
+    },
+    Rig {
+        name: "cuda-driver",
+        about: "NVIDIA's real libcuda.so.1",
+        sources: &[
+            CondaAlone(&["cuda-compat-impl"]),
+            Link("lib", "cuda-compat"),
+        ],
+        provides: &["lib/libcuda.so.1"],
+    },
+    Rig {
+        name: "cuda-stub",
+        about: "the toolkit's stub libcuda.so",
+        sources: &[
+            CondaAlone(&["cuda-driver-dev_linux-64"]),
+            Link("lib", "targets/x86_64-linux/lib/stubs"),
+        ],
+        provides: &["lib/libcuda.so"],
+    },
+    Rig {
+        name: "hip5",
+        about: "HIP 5 and HSA: headers and real libraries",
+        sources: &[
+            Debian {
+                suite: "bookworm",
+                packages: &["libamdhip64-dev", "libhsa-runtime-dev"],
+                dependencies: true,
+            },
+            Link("include", "usr/include"),
+            Link("lib", "usr/lib/x86_64-linux-gnu"),
+        ],
+        provides: HIP5_FILES,
+    },
+    Rig {
+        name: "hip6",
+        about: "HIP 6 and HSA: headers and real libraries",
+        sources: &[Conda(&["hip-runtime-amd=6.3"])],
+        provides: HIP6_FILES,
+    },
+    Rig {
+        name: "cuda-bindings",
+        about: "NVIDIA's Python bindings; the folder goes on PYTHONPATH",
+        sources: &[Wheels(&["cuda-bindings==12.*", "cuda-pathfinder"])],
+        provides: &["cuda/bindings"],
+    },
+    Rig {
+        name: "network-tools",
+        about: "ip, tc and nft",
+        sources: &[Tool("iproute2", &["ip", "tc"]), Tool("nftables", &["nft"])],
+        provides: &["bin/ip", "bin/nft"],
+    },
+    Rig {
+        name: "clang",
+        about: "clang and clang++",
+        sources: &[Tool("clang", &["clang", "clang++"])],
+        provides: &["bin/clang"],
+    },
+    Rig {
+        name: "python-linters",
+        about: "ruff and mypy; the folder goes on PYTHONPATH",
+        sources: &[Wheels(&[
+            "ruff",
+            "mypy==1.17.*",
+            "mypy-extensions",
+            "pathspec==0.12.*",
+            "typing-extensions",
+        ])],
+        provides: &["bin/ruff", "mypy"],
+    },
+];
+
+const HIP5_FILES: &[&str] = &[
+    "include/hip/hip_runtime_api.h",
+    "include/hsa/hsa_ext_amd.h",
+    "lib/libamdhip64.so.5",
+    "lib/libhsa-runtime64.so.1",
+];
+
+const HIP6_FILES: &[&str] = &[
+    "include/hip/hip_runtime_api.h",
+    "include/hsa/hsa_ext_amd.h",
+    "lib/libamdhip64.so.6",
+    "lib/libhsa-runtime64.so.1",
+];
