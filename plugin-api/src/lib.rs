@@ -1,1 +1,34 @@
 //! The C ABI between Memlane and its plugins, and a safe Rust SDK over it.
+//!
+//! [`abi`] holds the tables as C sees them, with the contract of every call. A plugin written in
+//! Rust implements [`Plugin`] and any of [`Transport`], [`Memory`], [`Copier`] and [`Sharing`],
+//! then names them in [`export_plugin!`], which builds the tables and the manifest note.
+
+pub mod abi;
+mod error;
+pub mod manifest;
+mod sdk;
+
+pub use abi::{
+    Allocation, AtomicOp, Connection, Cookie, CopierInfo, CopyParams, DeviceInfo, KindInfo,
+    LogLevel, Name, Region, SharingInfo, Status, Token, TransportInfo,
+};
+pub use error::{Error, Result};
+pub use sdk::copier::{Copier, CopyQueue};
+pub use sdk::host::{Counter, Host};
+pub use sdk::memory::{Memory, MemoryOffers};
+pub use sdk::plugin::{Facts, Plugin};
+pub use sdk::sharing::{Export, Sharing};
+pub use sdk::transport::{
+    Atomic, Events, Outcome, Registration, Transfer, Transport, TransportOffers,
+};
+
+/// What [`export_plugin!`] expands to. Not part of the stable interface.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::sdk::copier::table as copier_table;
+    pub use crate::sdk::memory::table as memory_table;
+    pub use crate::sdk::plugin::table as plugin_table;
+    pub use crate::sdk::sharing::table as sharing_table;
+    pub use crate::sdk::transport::table as transport_table;
+}

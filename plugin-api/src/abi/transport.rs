@@ -1,0 +1,347 @@
+//! The Transport table: reliable, ordered connections between two workers.
+
+use std::ffi::{c_char, c_void};
+
+use super::{Name, Region, Status};
+
+/// The plugin's name for a connection, valid until `disconnect`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Connection(pub u64);
+
+/// The host's name for a connection, which events carry.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cookie(pub u64);
+
+/// The host's name for an operation. Tokens may repeat. Zero asks for no completion.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+impl Token {
+    /// No completion is wanted.
+    pub const NONE: Token = Token(0);
+}
+
+/// An atomic operation on an unsigned integer.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AtomicOp(pub u32);
+
+impl AtomicOp {
+    /// Wrapping addition.
+    pub const ADD: AtomicOp = AtomicOp(0);
+    /// Bitwise and.
+    pub const AND: AtomicOp = AtomicOp(1);
+    /// Bitwise or.
+    pub const OR: AtomicOp = AtomicOp(2);
+    /// Bitwise exclusive or.
+    pub const XOR: AtomicOp = AtomicOp(3);
+    /// Replacement.
+    pub const SWAP: AtomicOp = AtomicOp(4);
+    /// Replacement if the old value equals `compare`.
+    pub const COMPARE_SWAP: AtomicOp = AtomicOp(5);
+}
+
+/// The longest address that a transport may have.
+pub const MAX_TRANSPORT_ADDRESS: usize = 1024;
+/// The longest key that `register_memory` may return.
+pub const MAX_KEY: usize = 64;
+/// The smallest `max_message` that a transport may have.
+pub const MIN_MESSAGE: usize = 2048;
+
+/// Transport flag: put, get and atomics finish without the target making progress.
+pub const TRANSPORT_ONE_SIDED: u64 = 1;
+/// Transport flag: the local buffer of a put or get must be registered too.
+pub const TRANSPORT_REGISTER_LOCAL: u64 = 2;
+/// Transport flag: `register_memory` may accept regions that the CPU cannot touch.
+pub const TRANSPORT_DEVICE_MEMORY: u64 = 4;
+
+/// Send flag: the message may wait for the next `progress`, to share its cost with others.
+pub const SEND_DEFERRABLE: u32 = 1;
+
+/// Progress flag: also look for new connections, dead peers and time-outs. It is set every few
+/// milliseconds and after every sleep, so that other calls need no system call. A transport
+/// without connections may get only such calls.
+pub const PROGRESS_HOUSEKEEPING: u32 = 1;
+
+/// Access flag: peers may read.
+pub const ACCESS_REMOTE_READ: u32 = 1;
+/// Access flag: peers may write.
+pub const ACCESS_REMOTE_WRITE: u32 = 2;
+/// Access flag: peers may use atomics.
+pub const ACCESS_REMOTE_ATOMIC: u32 = 4;
+/// Access flag: this side's gets may write to it.
+pub const ACCESS_LOCAL_WRITE: u32 = 8;
+
+/// One piece of a message.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct IoVec {
+    /// The first byte. Never null.
+    pub base: *const u8,
+    /// The number of bytes.
+    pub length: usize,
+}
+
+/// The capabilities and costs of one opened device.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct TransportInfo {
+    /// The size of this struct.
+    pub size: u64,
+    /// `TRANSPORT_*` flags.
+    pub flags: u64,
+    /// The lane, as the manifest names it.
+    pub lane: Name,
+    /// The device, such as `mlx5_0:1`. May be empty.
+    pub device: Name,
+    /// The device's PCI address, such as `0000:3b:00.0`. May be empty.
+    pub pci_address: Name,
+    /// One-way time of a small message.
+    pub latency_ns: u64,
+    /// CPU time to send a small message.
+    pub overhead_ns: u64,
+    /// Bytes per second through `send`.
+    pub bandwidth: u64,
+    /// Bytes per second through `get` and `put`. Zero means the same as `bandwidth`.
+    pub transfer_bandwidth: u64,
+    /// The time to register and deregister a buffer.
+    pub register_ns: u64,
+    /// The longest message that `send` and `reserve` take; at least `MIN_MESSAGE`.
+    pub max_message: u64,
+    /// The longest put or get. Zero means 1 GiB, which the host never exceeds.
+    pub max_transfer: u64,
+    /// Bit `1 << op` is set for each `AtomicOp` that works on 32 bits.
+    pub atomics32: u32,
+    /// The same for 64 bits.
+    pub atomics64: u32,
+    /// What the user should know about this device, such as why a faster method is off.
+    pub note: Name,
+}
+
+/// A put or a get.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct TransferParams {
+    /// The size of this struct.
+    pub size: u64,
+    /// The local buffer. It stays valid until the completion.
+    pub local: *mut u8,
+    /// Its registration, under `TRANSPORT_REGISTER_LOCAL`.
+    pub local_registration: u64,
+    /// The number of bytes; never zero.
+    pub length: u64,
+    /// The address in the peer's process.
+    pub remote: u64,
+    /// The key from the peer's `register_memory`. It comes from the peer, so check it.
+    pub key: *const u8,
+    /// The key's length.
+    pub key_length: u64,
+    /// Names the completion.
+    pub token: Token,
+}
+
+/// An atomic operation. Its completion carries the old value.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AtomicParams {
+    /// The size of this struct.
+    pub size: u64,
+    /// What to do.
+    pub op: AtomicOp,
+    /// 4 or 8 bytes.
+    pub width: u32,
+    /// The operand.
+    pub operand: u64,
+    /// What `COMPARE_SWAP` expects.
+    pub compare: u64,
+    /// The address in the peer's process, aligned to `width`.
+    pub remote: u64,
+    /// The key from the peer's `register_memory`.
+    pub key: *const u8,
+    /// The key's length.
+    pub key_length: u64,
+    /// Names the completion.
+    pub token: Token,
+}
+
+/// The callbacks of `progress`. They run only inside it, one at a time, and the host makes no
+/// call on the transport from inside one. None is null.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct EventTable {
+    /// The size of this struct.
+    pub size: u64,
+    /// A peer that holds this transport's address has connected. It precedes the connection's
+    /// other events, which carry the returned cookie.
+    pub accepted:
+        Option<unsafe extern "C" fn(context: *mut c_void, connection: Connection) -> Cookie>,
+    /// One whole message, as it was sent. `data` is borrowed for the call.
+    pub message: Option<
+        unsafe extern "C" fn(context: *mut c_void, cookie: Cookie, data: *const u8, length: usize),
+    >,
+    /// An operation that returned `PENDING` has ended, and nothing touches its buffer any more.
+    /// It comes exactly once, also after a failure or `disconnect`. `value` is an atomic's old
+    /// value. `cause` explains an error, and may be null.
+    pub completed: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            token: Token,
+            status: Status,
+            value: u64,
+            cause: *const c_char,
+        ),
+    >,
+    /// The peer died or disconnected. It comes at most once, after every message that had fully
+    /// arrived. The host answers with `disconnect`.
+    pub failed: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            cookie: Cookie,
+            status: Status,
+            cause: *const c_char,
+        ),
+    >,
+}
+
+/// Carries bytes between two workers. A transport belongs to one worker, so calls on it never
+/// overlap, though they may come from different threads. Only `close` may block.
+///
+/// A connection works in both directions. Two workers that connect to each other at the same
+/// time get two connections. When a call on a connection fails with `PEER_FAILED`, the `failed`
+/// event still follows.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct TransportTable {
+    /// The size of this struct.
+    pub size: u64,
+    /// Required. Opens the device numbered `index`, counted from zero; `NOT_FOUND` past the last.
+    /// After another error the host goes on with the next index. Thread-safe.
+    pub open: Option<
+        unsafe extern "C" fn(
+            instance: *mut c_void,
+            index: u32,
+            transport: *mut *mut c_void,
+            info: *mut TransportInfo,
+        ) -> Status,
+    >,
+    /// Required. Frees the transport and its connections. When it returns, nothing touches the
+    /// buffers of unfinished operations, which get no completion. Accepted messages still arrive.
+    pub close: Option<unsafe extern "C" fn(transport: *mut c_void)>,
+    /// Required. Writes the address into a buffer of `MAX_TRANSPORT_ADDRESS` bytes. Only holders
+    /// of it may be able to connect.
+    pub address: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            address: *mut u8,
+            length: *mut usize,
+        ) -> Status,
+    >,
+    /// Required. Says, without any traffic, whether `connect` could work: `OK`, or `UNREACHABLE`
+    /// with the reason. The address comes from the peer, so check it.
+    pub reach: Option<
+        unsafe extern "C" fn(transport: *mut c_void, address: *const u8, length: usize) -> Status,
+    >,
+    /// Required. Starts a connection. Until it is up, `send` may report `BUSY`.
+    pub connect: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            address: *const u8,
+            length: usize,
+            cookie: Cookie,
+            connection: *mut Connection,
+        ) -> Status,
+    >,
+    /// Required. Ends a connection. Accepted messages still arrive, and then the peer gets
+    /// `failed`. This side gets no further event for it but the completions that are owed.
+    pub disconnect: Option<unsafe extern "C" fn(transport: *mut c_void, connection: Connection)>,
+    /// Required. Sends the pieces as one message of at least one byte. They are borrowed for the
+    /// call. `OK`: it will arrive without any further call on this side. `PENDING`: it is queued
+    /// in order, and `token` completes once that holds. `BUSY`: nothing happened.
+    pub send: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            pieces: *const IoVec,
+            count: usize,
+            flags: u32,
+            token: Token,
+        ) -> Status,
+    >,
+    /// Required. Does a bounded amount of work and reports events. Returns how many things
+    /// happened, zero if none did, or a negative status if the whole device has failed.
+    pub progress: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            flags: u32,
+            events: *const EventTable,
+            context: *mut c_void,
+        ) -> i32,
+    >,
+    /// Room for a message of `length` bytes, or null, after which the host uses `send`. The host
+    /// fills it, and its next call is `commit`.
+    pub reserve: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            length: usize,
+        ) -> *mut u8,
+    >,
+    /// Sends the reserved message, as a `send` that returns `OK`. Comes with `reserve`.
+    pub commit: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            length: usize,
+        ) -> Status,
+    >,
+    /// A descriptor that is readable, after `arm`, when `progress` has work. It lives as long as
+    /// the transport. Without it, a sleeping worker polls on a timer.
+    pub wakeup_fd: Option<unsafe extern "C" fn(transport: *mut c_void) -> i32>,
+    /// `OK`: every later event, and the end of every `BUSY`, makes the descriptor readable.
+    /// `BUSY`: call `progress` first. Comes with `wakeup_fd`.
+    pub arm: Option<unsafe extern "C" fn(transport: *mut c_void) -> Status>,
+    /// Opens `region`, from `base` for `length` bytes, to the `ACCESS_*` flags. Writes at most
+    /// `MAX_KEY` bytes of key. The memory stays valid until `deregister_memory`.
+    pub register_memory: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            region: *const Region,
+            access: u32,
+            registration: *mut u64,
+            key: *mut u8,
+            key_length: *mut usize,
+        ) -> Status,
+    >,
+    /// Ends a registration. When it returns, this side no longer touches the memory and no peer
+    /// can change it, even if that takes failing a connection.
+    pub deregister_memory: Option<unsafe extern "C" fn(transport: *mut c_void, registration: u64)>,
+    /// Reads the peer's registered memory: `OK`, `PENDING` or `BUSY`. It must not succeed with
+    /// bytes that were read after the peer disconnected.
+    pub get: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            params: *const TransferParams,
+        ) -> Status,
+    >,
+    /// Writes the peer's registered memory: `OK`, `PENDING` or `BUSY`. It completes when the
+    /// bytes are there.
+    pub put: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            params: *const TransferParams,
+        ) -> Status,
+    >,
+    /// Changes an integer in the peer's registered memory: `PENDING` or `BUSY`.
+    pub atomic: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            connection: Connection,
+            params: *const AtomicParams,
+        ) -> Status,
+    >,
+}
