@@ -6,6 +6,9 @@
 
 pub mod abi;
 mod error;
+#[cfg(feature = "loader")]
+#[doc(hidden)]
+pub mod loader;
 pub mod manifest;
 mod sdk;
 

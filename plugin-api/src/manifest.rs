@@ -10,6 +10,7 @@
 //! | `abi` | once | `MAJOR.MINOR` of the ABI that it was built against |
 //! | `entry` | once | The symbol of its [`Entry`](crate::abi::Entry) function |
 //! | `lane` | any | A lane that it offers |
+//! | `table` | any | `memory` if it has a Memory table, which is needed even when its lanes are excluded |
 //! | `cpu` | any | A CPU feature that it needs, as `/proc/cpuinfo` spells it |
 //! | `library` | any | A vendor library, by its versioned name |
 //! | `device` | any | A device file |

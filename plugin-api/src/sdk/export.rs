@@ -42,7 +42,7 @@ macro_rules! export_plugin {
         pub const LINKED: $crate::manifest::Linked = {
             const MANIFEST: &str = concat!(
                 "name=", $name, "\nversion=", env!("CARGO_PKG_VERSION"), "\nabi=", $crate::abi_version!(),
-                "\nentry=memlane_plugin_", $name, "\n", $($line, "\n"),*
+                "\nentry=memlane_plugin_", $name, "\n", $($crate::__memory_line!($memory),)? $($line, "\n"),*
             );
 
             #[used]
@@ -65,6 +65,15 @@ macro_rules! export_plugin {
 
             $crate::manifest::Linked { manifest: MANIFEST, entry }
         };
+    };
+}
+
+/// The manifest line of a plugin that has a Memory table.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __memory_line {
+    ($memory:ty) => {
+        "table=memory\n"
     };
 }
 

@@ -1,0 +1,34 @@
+//! The runtime's own settings, in the form in which plugins declare theirs:
+//! `NAME TYPE DEFAULT HELP…`. `docs/settings.md` is generated from them.
+
+pub(super) const RUNTIME: &[&str] = &[
+    "log choice:off|error|warn|info|debug|trace warn The least important messages that are shown \
+     on standard error.",
+    "transports list all The lanes that may be used, by lane or plugin name. A leading `^` \
+     excludes them instead.",
+    "plugins list all The plugins that may be loaded. A leading `^` excludes them instead.",
+    "plugin_path text - Folders that are searched for plugins before the installed ones, \
+     separated by colons.",
+    "net_devices list - The network devices that may be used, such as `eth0` or `mlx5_0:1`. \
+     Empty means all.",
+    "peer_timeout duration 30s How long the network may stay silent before a peer counts as dead.",
+    "stats bool false Print the counters when the context ends, or at exit.",
+    "eager_limit size|auto auto The longest message that is sent without waiting for its receive.",
+    "unexpected_limit size 256KiB The unreceived payload that is held for each peer before it \
+     sends only envelopes.",
+    "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
+    "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",
+    "staging_size size 512KiB The size of each piece when device memory is staged through the host.",
+    "strict_routes bool false Fail instead of staging large device messages through the host.",
+    "allocation_cache_entries integer 4096 How many device allocations are remembered.",
+    "import_cache_size size 4GiB How much of peers' device memory stays mapped. 0 closes each \
+     import before its request completes.",
+    "import_cache_age duration 1s How long an unused import stays mapped.",
+    "pin_cache_size size 128MiB How much device memory stays pinned for reuse.",
+    "trial bool true Try each plugin file in a helper process before loading it.",
+    "trial_timeout duration 10s How long a plugin's trial may take before the plugin is rejected.",
+    "trial_cache text - The folder that remembers the verdicts of trials. Empty means a private \
+     folder on this node.",
+    "allow_writable_plugins bool false Load plugin files that any user could have written or \
+     replaced.",
+];

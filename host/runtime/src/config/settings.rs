@@ -1,0 +1,245 @@
+//! Resolved settings. Every value here has passed its declared type, so reading cannot fail.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
+use std::str::FromStr;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use memlane_plugin_api::loader::{Declaration, Manifest, SettingType};
+
+use super::declarations::RUNTIME;
+use super::sources::{FILE_VARIABLE, variable};
+use super::{Selection, SettingSource, Sources, suggestion};
+use crate::log::log;
+use crate::{Error, ErrorKind, Result};
+
+/// A setting and the value that it has.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SettingInfo {
+    /// Its name in the settings file and the API, such as `shm.ring_size`.
+    pub name: String,
+    /// Its environment variable.
+    pub variable: String,
+    /// Its type, such as `size` or `choice:on|off`.
+    pub kind: String,
+    /// Its default.
+    pub default: String,
+    /// Its value, as it was written.
+    pub value: String,
+    /// Where the value comes from.
+    pub source: SettingSource,
+    /// What it does.
+    pub help: String,
+}
+
+/// The settings of one context. Asking for a name that is not declared is a bug, and panics.
+pub(crate) struct Settings {
+    entries: Vec<Entry>,
+    transports: Selection,
+}
+
+struct Entry {
+    info: SettingInfo,
+    normal: CString,
+}
+
+impl Settings {
+    /// The runtime's own settings, which say where the plugins are.
+    pub(crate) fn resolve(sources: &Sources) -> Result<Self> {
+        let entries = RUNTIME.iter().map(|line| {
+            let declaration = Declaration::parse(line).map_err(bad)?;
+            Entry::resolve(declaration.name.clone(), &declaration, sources)
+        });
+        let mut this = Self {
+            entries: entries.collect::<Result<_>>()?,
+            transports: Selection::default(),
+        };
+        // The runtime's integers are all counts.
+        let mut integers = this
+            .entries
+            .iter()
+            .filter(|entry| entry.info.kind == "integer");
+        if let Some(entry) = integers.find(|entry| entry.normal.as_bytes().starts_with(b"-")) {
+            return Err(this.refuse(&entry.info.name, "expected zero or more"));
+        }
+        // UCX's spelling of the default, which plugins need not know.
+        let mut devices = this
+            .entries
+            .iter_mut()
+            .filter(|e| e.info.name == "net_devices");
+        if let Some(entry) = devices.find(|e| e.normal.as_bytes().eq_ignore_ascii_case(b"all")) {
+            entry.normal = CString::default();
+        }
+        this.transports = this.selection("transports");
+        Ok(this)
+    }
+
+    /// Adds what a plugin declares, whether or not it will be loaded.
+    pub(crate) fn add_plugin(&mut self, manifest: &Manifest, sources: &Sources) -> Result<()> {
+        for declaration in &manifest.settings {
+            let name = format!("{}.{}", manifest.name, declaration.name);
+            self.entries
+                .push(Entry::resolve(name, declaration, sources)?);
+        }
+        Ok(())
+    }
+
+    /// Refuses an unknown name from the API. One from elsewhere may be meant for another release
+    /// or another node's plugins, so it only gets a warning, once.
+    pub(crate) fn check_names(&self, sources: &Sources) -> Result<()> {
+        static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        for warning in self.unknown_names(sources)? {
+            let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+            if warned.insert(warning.clone()) {
+                log!(WARN, "{warning}");
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn unknown_names(&self, sources: &Sources) -> Result<Vec<String>> {
+        let infos = || self.entries.iter().map(|entry| &entry.info);
+        let mut warnings = Vec::new();
+        for given in &sources.0 {
+            if infos().any(|info| given.sets(&info.name)) {
+                continue;
+            }
+            let key = &given.key;
+            let hint = suggestion(key, infos().map(|info| &info.name));
+            warnings.push(match &given.source {
+                SettingSource::Environment => {
+                    let variables = infos().map(|info| info.variable.as_str());
+                    let hint = suggestion(key, variables.chain([FILE_VARIABLE]));
+                    format!("{key} is not a setting, and is ignored{hint}")
+                }
+                SettingSource::Api => return Err(bad(format!("{key:?} is not a setting{hint}"))),
+                file => format!("{key:?} in {file} is not a setting, and is ignored{hint}"),
+            });
+        }
+        Ok(warnings)
+    }
+
+    fn find(&self, name: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.info.name == name)
+    }
+
+    fn entry(&self, name: &str) -> &Entry {
+        (self.find(name)).unwrap_or_else(|| panic!("the setting `{name}` is not declared"))
+    }
+
+    fn parsed<T: FromStr>(&self, name: &str) -> T {
+        (self.text(name).parse()).unwrap_or_else(|_| panic!("`{name}` has another type"))
+    }
+
+    /// The normalised value. A list is joined by commas.
+    pub(crate) fn text(&self, name: &str) -> &str {
+        self.entry(name).normal.to_str().unwrap_or_default()
+    }
+
+    pub(crate) fn flag(&self, name: &str) -> bool {
+        self.parsed(name)
+    }
+
+    pub(crate) fn integer(&self, name: &str) -> i64 {
+        self.parsed(name)
+    }
+
+    pub(crate) fn size(&self, name: &str) -> u64 {
+        self.parsed(name)
+    }
+
+    /// `None` for `auto`.
+    pub(crate) fn optional_size(&self, name: &str) -> Option<u64> {
+        (self.text(name) != "auto").then(|| self.parsed(name))
+    }
+
+    pub(crate) fn duration(&self, name: &str) -> Duration {
+        Duration::from_nanos(self.parsed(name))
+    }
+
+    pub(crate) fn selection(&self, name: &str) -> Selection {
+        Selection::parse(self.text(name))
+    }
+
+    /// What `HostTable::setting` returns.
+    pub(crate) fn for_plugin(&self, plugin: &str, name: &str) -> Option<&CStr> {
+        let own = self.find(&format!("{plugin}.{name}"));
+        let runtime = || self.find(name).filter(|_| !name.contains('.'));
+        own.or_else(runtime).map(|entry| &*entry.normal)
+    }
+
+    /// Whether `transports` lets the lane be used.
+    pub(crate) fn allows_lane(&self, plugin: &str, lane: &str) -> bool {
+        lane == "self" || self.transports.allows(&[plugin, lane])
+    }
+
+    /// Such as `MEMLANE_TRANSPORTS=shm`.
+    pub(crate) fn describe_transports(&self) -> String {
+        self.describe("transports")
+    }
+
+    /// A setting with its value and the place where it was set, for messages.
+    pub(crate) fn describe(&self, name: &str) -> String {
+        describe(&self.entry(name).info)
+    }
+
+    /// The error for a value that has the right type but cannot be used.
+    pub(crate) fn refuse(&self, name: &str, why: &str) -> Error {
+        refuse(&self.entry(name).info, why)
+    }
+
+    /// The runtime's settings, then each plugin's.
+    pub(crate) fn list(&self) -> Vec<SettingInfo> {
+        self.entries
+            .iter()
+            .map(|entry| entry.info.clone())
+            .collect()
+    }
+}
+
+impl Entry {
+    fn resolve(name: String, declaration: &Declaration, sources: &Sources) -> Result<Self> {
+        let given = sources.0.iter().find(|given| given.sets(&name));
+        let value = given.map(|given| given.value.to_string_lossy().trim().to_owned());
+        let info = SettingInfo {
+            variable: variable(&name),
+            name,
+            kind: declaration.kind.to_string(),
+            default: declaration.default.clone(),
+            value: value.unwrap_or_else(|| declaration.default.clone()),
+            source: given.map_or(SettingSource::Default, |given| given.source.clone()),
+            help: declaration.help.clone(),
+        };
+        if given.is_some_and(|given| given.value.to_str().is_none()) {
+            return Err(refuse(&info, "expected UTF-8 text"));
+        }
+        let normal = declaration.kind.normalise(&info.value).map_err(|mut why| {
+            if let SettingType::Choice(choices) = &declaration.kind {
+                why += &suggestion(&info.value, choices);
+            }
+            refuse(&info, &why)
+        })?;
+        let normal = CString::new(normal).unwrap_or_default();
+        Ok(Self { info, normal })
+    }
+}
+
+fn describe(info: &SettingInfo) -> String {
+    let SettingInfo { name, variable, .. } = info;
+    let value = info.value.escape_debug();
+    match &info.source {
+        SettingSource::Default | SettingSource::Environment => format!("{variable}={value}"),
+        SettingSource::Api => format!("{name}={value} (the application overrides {variable})"),
+        SettingSource::File(path) => format!("{name}={value} ({variable}, in {})", path.display()),
+    }
+}
+
+fn refuse(info: &SettingInfo, why: &str) -> Error {
+    bad(format!("cannot use {}: {why}", describe(info)))
+}
+
+fn bad(message: String) -> Error {
+    Error::new(ErrorKind::BadSetting, message)
+}

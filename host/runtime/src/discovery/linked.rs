@@ -1,0 +1,5 @@
+//! The first-party plugins that Cargo features link in, for programs that have no plugin files.
+
+use memlane_plugin_api::manifest::Linked;
+
+pub(super) const FIRST_PARTY: &[Linked] = &[];

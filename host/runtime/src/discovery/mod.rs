@@ -1,0 +1,117 @@
+//! Finds, reads, tries and loads plugins. No code of a plugin file runs in the application until
+//! the earlier steps have passed, and a plugin that fails one costs only its own lanes.
+
+mod find;
+mod linked;
+mod machine;
+mod report;
+mod requested;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use memlane_plugin_api::Status;
+use memlane_plugin_api::abi::Entry;
+use memlane_plugin_api::loader::Manifest;
+
+use self::find::{Candidate, Origin};
+use self::machine::Driver;
+use self::report::Refusal;
+pub use self::report::{PluginReport, PluginState};
+use crate::config::{Config, Settings, Sources};
+use crate::counters::Counters;
+use crate::log::{self, log};
+use crate::plugin::instance::Instance;
+use crate::{Error, ErrorKind, Result};
+
+/// What a context starts from.
+pub(crate) struct Discovery {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) counters: Arc<Counters>,
+    /// Every plugin that was found, by name.
+    pub(crate) reports: Vec<PluginReport>,
+    /// Those that loaded, in the same order.
+    pub(crate) instances: Vec<Arc<Instance>>,
+}
+
+/// Resolves the settings and opens every plugin that they want and that can run here.
+pub(crate) fn discover(config: &Config) -> Result<Discovery> {
+    let sources = Sources::gather(config)?;
+    let mut settings = Settings::resolve(&sources)?;
+    log::set_level(settings.text("log"));
+    let candidates = find::candidates(&settings, config.linked());
+    for manifest in candidates.iter().flat_map(|found| &found.manifest) {
+        settings.add_plugin(manifest, &sources)?;
+    }
+    settings.check_names(&sources)?;
+    requested::check_names(&settings, &candidates)?;
+
+    let mut discovery = Discovery {
+        settings: Arc::new(settings),
+        counters: Arc::default(),
+        reports: Vec::new(),
+        instances: Vec::new(),
+    };
+    for candidate in &candidates {
+        let mut report = PluginReport::new(candidate);
+        match discovery.open(candidate) {
+            Ok(instance) => discovery.instances.push(Arc::new(instance)),
+            Err(Refusal::Skipped(why)) => {
+                (report.state, report.reason) = (PluginState::Skipped, why)
+            }
+            Err(Refusal::Rejected(why)) => {
+                (report.state, report.reason) = (PluginState::Rejected, why)
+            }
+            Err(Refusal::BadSetting(why)) => return Err(Error::new(ErrorKind::BadSetting, why)),
+        }
+        match report.state {
+            PluginState::Rejected => log!(WARN, "{report}"),
+            _ => log!(INFO, "{report}"),
+        }
+        discovery.reports.push(report);
+    }
+    requested::check_transports(&discovery)?;
+    requested::check_net_devices(&discovery, &candidates)?;
+    Ok(discovery)
+}
+
+impl Discovery {
+    fn open(&self, candidate: &Candidate) -> std::result::Result<Instance, Refusal> {
+        if let Some(why) = requested::exclusion(&self.settings, candidate) {
+            return Err(Refusal::Skipped(why));
+        }
+        let manifest =
+            (candidate.manifest.as_ref()).map_err(|why| Refusal::Rejected(why.clone()))?;
+        let _driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
+        machine::check_cpu(manifest).map_err(Refusal::Rejected)?;
+        let entry = match &candidate.origin {
+            Origin::Linked(entry) => *entry,
+            Origin::File { path, .. } => load(path, manifest).map_err(Refusal::Rejected)?,
+        };
+        // SAFETY: whoever installs or links a plugin vouches for it, and it is never unloaded.
+        unsafe { Instance::open(entry, manifest, &self.settings, &self.counters) }.map_err(
+            |error| {
+                let why = error.message().to_owned();
+                match error.status() {
+                    Status::NOT_FOUND => Refusal::Skipped(why),
+                    Status::BAD_SETTING => Refusal::BadSetting(why),
+                    _ => Refusal::Rejected(why),
+                }
+            },
+        )
+    }
+}
+
+/// Maps the file for the life of the process.
+fn load(path: &Path, manifest: &Manifest) -> std::result::Result<Entry, String> {
+    // SAFETY: whoever installs a plugin vouches for its constructors and its entry point's type.
+    unsafe {
+        let library = Library::open(Some(path), RTLD_NOW | RTLD_LOCAL)
+            .map_err(|error| format!("it cannot be loaded: {error}"))?;
+        let entry = library.get::<Option<Entry>>(manifest.entry.as_bytes());
+        let entry = entry.ok().and_then(|symbol| *symbol);
+        std::mem::forget(library);
+        entry.ok_or_else(|| format!("it lacks its entry point {:?}", manifest.entry))
+    }
+}

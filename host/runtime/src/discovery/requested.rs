@@ -1,0 +1,99 @@
+//! Holds the plugins, lanes and devices that the settings name against those that exist. A name
+//! is never ignored silently.
+
+use super::find::Candidate;
+use super::{Discovery, PluginState};
+use crate::config::{Settings, suggestion};
+use crate::log::log;
+use crate::{Error, ErrorKind, Result};
+
+/// Why the settings keep this plugin out, if they do. One that knows a kind of memory stays even
+/// without lanes, or its buffers would be taken for host memory.
+pub(super) fn exclusion(settings: &Settings, candidate: &Candidate) -> Option<String> {
+    let name = &candidate.name;
+    if !settings.selection("plugins").allows(&[name]) {
+        return Some(format!(
+            "it is excluded by {}",
+            settings.describe("plugins")
+        ));
+    }
+    let manifest = candidate.manifest.as_ref().ok()?;
+    let wanted = manifest.has_memory
+        || manifest.lanes.is_empty()
+        || (manifest.lanes.iter()).any(|lane| settings.allows_lane(name, lane));
+    (!wanted).then(|| format!("it is excluded by {}", settings.describe_transports()))
+}
+
+/// Every name in `plugins` and `transports` is one that was found.
+pub(super) fn check_names(settings: &Settings, candidates: &[Candidate]) -> Result<()> {
+    let check = |setting: &str, what: &str, known: &[&str]| {
+        let selection = settings.selection(setting);
+        let Some(name) = selection.names().find(|name| !known.contains(name)) else {
+            return Ok(());
+        };
+        let why = format!("no {what} is named {name:?}{}", suggestion(name, known));
+        Err(settings.refuse(setting, &why))
+    };
+    let mut known: Vec<_> = candidates.iter().map(|found| found.name.as_str()).collect();
+    check("plugins", "plugin", &known)?;
+    let manifests = candidates.iter().flat_map(|found| &found.manifest);
+    known.extend(
+        manifests
+            .flat_map(|manifest| &manifest.lanes)
+            .map(String::as_str),
+    );
+    known.push("self");
+    check("transports", "lane or plugin", &known)
+}
+
+/// Every transport that was asked for by name has loaded.
+pub(super) fn check_transports(discovery: &Discovery) -> Result<()> {
+    let settings = &discovery.settings;
+    for name in &settings.selection("transports").allowed {
+        let offers = || {
+            let reports = discovery.reports.iter();
+            reports.filter(|report| report.name == *name || report.lanes.contains(name))
+        };
+        if offers().all(|report| report.state != PluginState::Loaded)
+            && let Some(report) = offers().next()
+        {
+            let asked = settings.describe_transports();
+            let message = format!("{asked} asks for {name}, but {report}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+    }
+    Ok(())
+}
+
+/// Every name in `net_devices` is one that a loaded plugin knows.
+pub(super) fn check_net_devices(discovery: &Discovery, candidates: &[Candidate]) -> Result<()> {
+    let settings = &discovery.settings;
+    let names = settings.text("net_devices");
+    if names.is_empty() {
+        return Ok(());
+    }
+    let facts = discovery.instances.iter().flat_map(|plugin| plugin.facts());
+    let known: Vec<_> = facts
+        .filter(|fact| fact.0 == "net_device")
+        .map(|fact| fact.1)
+        .collect();
+    if known.is_empty() {
+        // No lane that uses a network is loaded, so the setting has nothing to choose from.
+        return Ok(());
+    }
+    let is_known = |name: &str| known.iter().any(|device| device == name);
+    // A name may belong to a plugin that was kept out, and so cannot be asked.
+    let in_doubt = names.split(',').any(is_known)
+        && (candidates.iter()).any(|found| exclusion(settings, found).is_some());
+    for name in names.split(',').filter(|name| !is_known(name)) {
+        let why = format!(
+            "no loaded plugin has a device {name:?}{}",
+            suggestion(name, &known)
+        );
+        if !in_doubt {
+            return Err(settings.refuse("net_devices", &why));
+        }
+        log!(WARN, "in {}, {why}", settings.describe("net_devices"));
+    }
+    Ok(())
+}

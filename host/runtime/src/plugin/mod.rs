@@ -1,0 +1,3 @@
+//! Safe wrappers over the plugins' tables.
+
+pub(crate) mod instance;

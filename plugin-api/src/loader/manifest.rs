@@ -1,0 +1,79 @@
+//! Parses the text of a [manifest](crate::manifest). Whatever it accepts is safe to use as a name.
+
+use super::Declaration;
+use crate::abi::{ABI_MAJOR, ABI_MINOR};
+
+/// A manifest of this host's ABI major version.
+#[derive(Clone, Debug, Default)]
+pub struct Manifest {
+    pub name: String,
+    pub version: String,
+    pub entry: String,
+    pub lanes: Vec<String>,
+    pub has_memory: bool,
+    pub cpu_features: Vec<String>,
+    pub libraries: Vec<String>,
+    pub devices: Vec<String>,
+    pub settings: Vec<Declaration>,
+}
+
+impl Manifest {
+    /// The manifest, or why this host cannot use it.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let pairs: Vec<_> = text.lines().filter_map(|l| l.split_once('=')).collect();
+        let all = |key: &str| -> Vec<String> {
+            let values = pairs.iter().filter(|pair| pair.0 == key);
+            values.map(|pair| pair.1.trim().to_owned()).collect()
+        };
+        let once = |key: &str| match <[String; 1]>::try_from(all(key)) {
+            Ok([value]) if !value.is_empty() => Ok(value),
+            _ => Err(format!("its manifest must have exactly one `{key}`")),
+        };
+        // Another major version may have other keys, so this comes first.
+        let abi = once("abi")?;
+        let major = abi
+            .split_once('.')
+            .and_then(|(major, minor)| minor.parse::<u32>().and(major.parse::<u32>()).ok());
+        if major != Some(ABI_MAJOR) {
+            return Err(format!(
+                "it was built for plugin ABI {abi}, and this Memlane has ABI \
+                 {ABI_MAJOR}.{ABI_MINOR}; rebuild it against this release"
+            ));
+        }
+        let settings = all("setting");
+        let settings = settings.iter().map(|line| Declaration::parse(line));
+        let manifest = Self {
+            name: once("name")?,
+            version: once("version")?,
+            entry: once("entry")?,
+            lanes: all("lane"),
+            has_memory: all("table").iter().any(|table| table == "memory"),
+            cpu_features: all("cpu"),
+            libraries: all("library"),
+            devices: all("device"),
+            settings: settings.collect::<Result<_, _>>()?,
+        };
+        let names = (manifest.settings.iter().map(|setting| &setting.name))
+            .chain(&manifest.lanes)
+            .chain([&manifest.name]);
+        for name in names {
+            Self::check_name(name).map_err(|why| format!("in its manifest, {why}"))?;
+        }
+        Ok(manifest)
+    }
+
+    /// Names of plugins, lanes and settings become parts of symbols and variables.
+    pub fn check_name(name: &str) -> Result<(), String> {
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+        if name.starts_with(|c: char| c.is_ascii_lowercase())
+            && name.len() < 64
+            && name.chars().all(allowed)
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "{name:?} is not a valid name: use up to 63 lower-case letters, digits and \
+             underscores, starting with a letter"
+        ))
+    }
+}

@@ -1,0 +1,12 @@
+//! The host's side of the ABI, which the runtime and `memlane plugin check` share: reading a
+//! manifest, normalising settings and checking tables. Not part of the stable interface.
+
+mod elf;
+mod manifest;
+mod setting;
+mod tables;
+
+pub use elf::{is_native_library, read_note};
+pub use manifest::Manifest;
+pub use setting::{Declaration, SettingType};
+pub use tables::{Tables, read_tables};
