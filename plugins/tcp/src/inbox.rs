@@ -1,0 +1,202 @@
+//! Turns the bytes of a socket into events. Reads go to a buffer that all connections share; a
+//! connection keeps only an unfinished frame. The answer to a get goes straight to its destination.
+
+use std::collections::VecDeque;
+use std::io::IoSliceMut;
+use std::os::fd::OwnedFd;
+use std::slice;
+
+use memlane_plugin_api::{Cookie, Error, Events, Result, Status, Token};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+
+use crate::frame::{self, Get, HEADER, Kind};
+use crate::outbox::Outbox;
+
+/// The size of the shared buffer.
+pub const SCRATCH: usize = 128 << 10;
+/// How much is read into the shared buffer when the bytes are likely to be a large answer's.
+const LOOKAHEAD: usize = 4 << 10;
+
+struct Destination {
+    address: usize,
+    remaining: usize,
+    token: Token,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    /// The start of a frame other than data.
+    partial: Vec<u8>,
+    /// What the current data frame still lacks. Never more than the oldest get does.
+    data_left: usize,
+    gets: VecDeque<Destination>,
+}
+
+/// Where frames go.
+pub struct Sink<'a, 'b> {
+    pub cookie: Cookie,
+    pub events: &'a mut Events<'b>,
+    pub outbox: &'a mut Outbox,
+}
+
+fn violation() -> Error {
+    Error::new(Status::PEER_FAILED, "the peer broke the tcp protocol")
+}
+
+pub fn lost(error: Errno) -> Error {
+    let message = match error {
+        Errno::TIMEDOUT => "the peer's node gave no answer within MEMLANE_PEER_TIMEOUT".into(),
+        Errno::FAULT => "a buffer of a tcp transfer is not mapped".into(),
+        _ => format!("the tcp connection to the peer was lost: {error}"),
+    };
+    Error::new(Status::PEER_FAILED, message)
+}
+
+impl Inbox {
+    pub fn gets(&self) -> usize {
+        self.gets.len()
+    }
+
+    /// # Safety
+    /// The range stays writable until `token` completes or this is dropped.
+    pub unsafe fn expect(&mut self, address: *mut u8, length: usize, token: Token) {
+        self.gets.push_back(Destination {
+            address: address as usize,
+            remaining: length,
+            token,
+        });
+    }
+
+    /// Reads once. False if there was nothing.
+    #[inline]
+    pub fn read(
+        &mut self,
+        socket: &OwnedFd,
+        scratch: &mut [u8],
+        sink: &mut Sink<'_, '_>,
+    ) -> Result<bool> {
+        let result = match self.gets.front() {
+            Some(get) if self.data_left > 0 => {
+                // SAFETY: `expect` was promised this range, and only the kernel looks at it.
+                let direct =
+                    unsafe { slice::from_raw_parts_mut(get.address as *mut u8, self.data_left) };
+                let pieces = &mut [direct, &mut scratch[..LOOKAHEAD]].map(IoSliceMut::new);
+                rustix::io::readv(socket, pieces)
+            }
+            oldest => {
+                let large = self.partial.len() < HEADER
+                    && oldest.is_some_and(|get| get.remaining > SCRATCH / 4);
+                let room = if large { LOOKAHEAD } else { SCRATCH };
+                net::recv(socket, &mut scratch[..room], RecvFlags::empty()).map(|(count, _)| count)
+            }
+        };
+        let count = match result {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(error) => return Err(lost(error)),
+            Ok(0) => {
+                return Err(Error::new(
+                    Status::PEER_FAILED,
+                    "the peer closed the connection or ended",
+                ));
+            }
+            Ok(count) => count,
+        };
+        let direct = count.min(self.data_left);
+        if direct > 0 {
+            self.arrived(direct, sink.events);
+        }
+        self.consume(&scratch[..count - direct], sink)?;
+        Ok(true)
+    }
+
+    fn arrived(&mut self, count: usize, events: &mut Events<'_>) {
+        self.data_left -= count;
+        let get = &mut self.gets[0];
+        get.address += count;
+        get.remaining -= count;
+        if get.remaining == 0 {
+            events.completed(get.token, Ok(0));
+            self.gets.pop_front();
+        }
+    }
+
+    #[inline]
+    fn consume(&mut self, mut bytes: &[u8], sink: &mut Sink<'_, '_>) -> Result<()> {
+        while !bytes.is_empty() {
+            let used = if self.data_left > 0 {
+                let count = bytes.len().min(self.data_left);
+                // SAFETY: `expect` was promised this range, and `data_left` lies within it.
+                unsafe { (self.gets[0].address as *mut u8).copy_from(bytes.as_ptr(), count) };
+                self.arrived(count, sink.events);
+                count
+            } else if self.partial.is_empty() {
+                let needed = Self::needed(bytes)?;
+                match bytes.get(..needed) {
+                    Some(frame) => self.deliver(frame, sink)?,
+                    None => self.partial.extend_from_slice(bytes),
+                }
+                needed.min(bytes.len())
+            } else {
+                let mut frame = std::mem::take(&mut self.partial);
+                let count = bytes.len().min(Self::needed(&frame)? - frame.len());
+                frame.extend_from_slice(&bytes[..count]);
+                if frame.len() == Self::needed(&frame)? {
+                    self.deliver(&frame, sink)?;
+                    frame.clear();
+                }
+                self.partial = frame;
+                count
+            };
+            bytes = &bytes[used..];
+        }
+        Ok(())
+    }
+
+    /// How many bytes must be together before a frame that starts like this can be delivered.
+    #[inline]
+    fn needed(start: &[u8]) -> Result<usize> {
+        let Some(&header) = start.first_chunk() else {
+            return Ok(HEADER);
+        };
+        match frame::parse(header).ok_or_else(violation)? {
+            (Kind::Data, _) => Ok(HEADER),
+            (_, length) => Ok(HEADER + length),
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, frame: &[u8], sink: &mut Sink<'_, '_>) -> Result<()> {
+        let (&header, body) = frame.split_first_chunk().ok_or_else(violation)?;
+        match frame::parse(header).ok_or_else(violation)? {
+            (Kind::Message, _) => sink.events.message(sink.cookie, body),
+            (Kind::Get, _) if Get::decode(body).is_some_and(|get| sink.outbox.ask(get)) => {}
+            (Kind::Data, length)
+                if self.gets.front().is_some_and(|get| length <= get.remaining) =>
+            {
+                self.data_left = length;
+            }
+            (Kind::Refusal, _) => {
+                let get = self.gets.pop_front().ok_or_else(violation)?;
+                let cause =
+                    "the peer refused the get: the key is stale, or does not cover the range";
+                sink.events
+                    .completed(get.token, Err(&Error::new(Status::ACCESS, cause)));
+            }
+            _ => return Err(violation()),
+        }
+        Ok(())
+    }
+
+    /// Ends the gets. Nothing may be read through this inbox afterwards.
+    pub fn fail(&mut self, error: &Error, events: &mut Events<'_>) {
+        for get in std::mem::take(self).gets {
+            events.completed(get.token, Err(error));
+        }
+    }
+
+    pub fn shrink(&mut self) {
+        self.partial.shrink_to_fit();
+        self.gets.shrink_to_fit();
+    }
+}

@@ -1,0 +1,68 @@
+//! The `tcp` lane: one device that covers every allowed network interface.
+//!
+//! A connection is made by `dialer` on one side and `doorway` on the other, which prove to each
+//! other that they know the secret in the address. After that it is a `stream` of frames.
+
+mod address;
+mod candidates;
+mod dialer;
+mod doorway;
+mod frame;
+mod handshake;
+mod inbox;
+mod interfaces;
+mod link;
+mod outbox;
+mod poller;
+mod regions;
+mod settings;
+mod socket;
+mod stream;
+mod transport;
+
+use memlane_plugin_api::{Counter, Facts, Host, Plugin, Result, export_plugin};
+
+use settings::Settings;
+
+/// What the transports of one context share.
+pub struct Tcp {
+    host: Host,
+    settings: Settings,
+    strangers: Counter,
+    writes: Counter,
+}
+
+impl Plugin for Tcp {
+    fn open(host: Host) -> Result<Self> {
+        Ok(Self {
+            settings: Settings::read(&host)?,
+            strangers: host.counter("strangers"),
+            writes: host.counter("writes"),
+            host,
+        })
+    }
+
+    fn describe(&self, facts: &mut Facts<'_>) {
+        let interfaces = interfaces::list(&self.settings).unwrap_or_default();
+        let mut names: Vec<_> = interfaces.iter().map(|found| &found.name).collect();
+        names.sort();
+        names.dedup();
+        for name in names {
+            facts.add("net_device", name);
+        }
+        for interface in &interfaces {
+            facts.add("interface", interface);
+        }
+    }
+}
+
+export_plugin! {
+    name: "tcp",
+    manifest: [
+        "lane=tcp",
+        "setting=port_range text - The ports to listen on, as FIRST-LAST; any free port if empty",
+        "setting=linger duration 10s How long a closed connection waits for its peer to take the last messages",
+    ],
+    plugin: Tcp,
+    transport: transport::TcpTransport,
+}

@@ -1,0 +1,344 @@
+//! The Transport table's calls. Those that report events are in `progress`.
+
+mod progress;
+
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memlane_plugin_api::{
+    Connection, Cookie, Error, Events, Name, Outcome, Region, Registration, Result, Status, Token,
+    Transfer, Transport, TransportInfo, TransportOffers,
+};
+use rustix::event::epoll::{Event, EventFlags};
+use rustix::io::Errno;
+use slab::Slab;
+
+use crate::address::{Address, Identity};
+use crate::dialer::Dialer;
+use crate::doorway::Doorway;
+use crate::frame::{self, Get, Kind, MAX_GETS, MAX_MESSAGE};
+use crate::handshake::{self, Secret};
+use crate::interfaces::{self, Interface};
+use crate::link::{LAST_WORDS, Link, Shared, State};
+use crate::poller::{Poller, Source};
+use crate::regions::{Key, Regions};
+use crate::{Tcp, candidates, inbox};
+
+pub struct TcpTransport {
+    plugin: Arc<Tcp>,
+    address: Address,
+    interfaces: Vec<Interface>,
+    doorway: Doorway,
+    links: Slab<Link>,
+    shared: Shared,
+    /// The links that have something to write or to report.
+    listed: Vec<usize>,
+    /// The links that may be writing from registered memory.
+    lenders: Vec<usize>,
+    focus: progress::Focus,
+    /// Counts calls of `progress`.
+    round: u64,
+    next_check: Option<Instant>,
+    ready: Vec<Event>,
+}
+
+// SAFETY: epoll events are the only part that is not `Send`, and ours hold integers, not pointers.
+unsafe impl Send for TcpTransport {}
+
+impl TcpTransport {
+    /// Fills the vacant slot.
+    fn adopt(&mut self, cookie: Cookie, state: State, peer: &Identity) {
+        self.shared.scratch.resize(inbox::SCRATCH, 0);
+        let (own, slot) = (&self.address.identity, self.links.vacant_key());
+        // Where the process cannot be watched, its socket still tells of most deaths.
+        let process = own.watch(peer);
+        let ended = matches!(process, Err(Errno::SRCH));
+        let process = process.ok().flatten().filter(|process| {
+            self.shared
+                .poller
+                .add(process, Source::Process(slot), EventFlags::IN)
+                .is_ok()
+        });
+        self.links.insert(Link {
+            slot,
+            cookie,
+            state,
+            loopback: own.same_network(peer),
+            process,
+            mourning: ended.then(|| Instant::now() + LAST_WORDS),
+            listed: false,
+        });
+        self.check_soon();
+    }
+
+    fn candidates(&self, peer: &Address) -> Result<Vec<std::net::SocketAddr>> {
+        candidates::choose(
+            &self.address.identity,
+            &self.interfaces,
+            peer,
+            candidates::route,
+        )
+    }
+
+    #[inline]
+    fn send_frame(
+        &mut self,
+        connection: Connection,
+        kind: Kind,
+        pieces: &[IoSlice<'_>],
+        deferrable: bool,
+        token: Token,
+    ) -> Result<Outcome> {
+        let length = pieces.iter().map(|piece| piece.len()).sum();
+        if !(1..=MAX_MESSAGE).contains(&length) {
+            let message = format!("a tcp message has 1 to {MAX_MESSAGE} bytes, not {length}");
+            return Err(Error::new(Status::INVALID, message));
+        }
+        let unknown = || Error::new(Status::INVALID, "there is no such tcp connection");
+        let link = self
+            .links
+            .get_mut(connection.0 as usize)
+            .ok_or_else(unknown)?;
+        let stream = match &mut link.state {
+            State::Open(stream) => stream,
+            State::Dialing(_) => return Ok(Outcome::Busy),
+            State::Failed(error) => return Err(error.clone()),
+            State::Closing(..) | State::Closed => return Err(unknown()),
+        };
+        // A broken socket is left for `progress` to report, after what the peer had sent.
+        if stream.outbox.broken.is_some() || (kind == Kind::Get && stream.inbox.gets() == MAX_GETS)
+        {
+            return Ok(Outcome::Busy);
+        }
+        let (header, burst) = (
+            frame::header(kind, length),
+            deferrable.then_some(self.round),
+        );
+        let outcome = stream
+            .outbox
+            .send(&stream.socket, header, pieces, length, burst, token);
+        if !link.listed && (outcome == Outcome::Pending || stream.has_work()) {
+            link.listed = true;
+            self.listed.push(link.slot);
+        }
+        Ok(outcome)
+    }
+}
+
+impl Transport for TcpTransport {
+    type Plugin = Tcp;
+
+    const OFFERS: TransportOffers = TransportOffers::WAKEUP.union(TransportOffers::GET);
+
+    fn open(plugin: &Arc<Tcp>, index: u32) -> Result<Option<Self>> {
+        if index > 0 {
+            return Ok(None);
+        }
+        let interfaces = interfaces::list(&plugin.settings)?;
+        let advertised = interfaces::advertised(&interfaces);
+        if advertised.is_empty() {
+            return Ok(None);
+        }
+        let (poller, secret) = (Poller::new()?, Secret(handshake::random()?));
+        let (doorway, listeners) = Doorway::open(plugin, secret, &advertised, &poller)?;
+        let regions = Regions::new(u128::from_ne_bytes(handshake::random()?) as u64);
+        Ok(Some(Self {
+            plugin: plugin.clone(),
+            address: Address {
+                secret,
+                identity: Identity::own(),
+                listeners,
+            },
+            interfaces,
+            doorway,
+            links: Slab::new(),
+            shared: Shared {
+                poller,
+                regions,
+                scratch: Vec::new(),
+            },
+            listed: Vec::new(),
+            lenders: Vec::new(),
+            focus: progress::Focus::default(),
+            round: 0,
+            next_check: None,
+            ready: Vec::with_capacity(64),
+        }))
+    }
+
+    fn info(&self) -> TransportInfo {
+        let advertised = interfaces::advertised(&self.interfaces);
+        let mut names: Vec<_> = advertised
+            .iter()
+            .map(|interface| interface.name.as_str())
+            .collect();
+        names.sort_unstable();
+        names.dedup();
+        TransportInfo {
+            lane: Name::new("tcp"),
+            device: Name::new(&names.join(",")),
+            latency_ns: 8_000,
+            overhead_ns: 2_000,
+            bandwidth: 2_000_000_000,
+            transfer_bandwidth: 3_000_000_000,
+            register_ns: 20,
+            max_message: MAX_MESSAGE as u64,
+            ..TransportInfo::default()
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    fn reach(&mut self, address: &[u8]) -> Result<()> {
+        self.candidates(&Address::decode(address)?).map(drop)
+    }
+
+    fn connect(&mut self, address: &[u8], cookie: Cookie) -> Result<Connection> {
+        let peer = Address::decode(address)?;
+        let (own, slot) = (self.address.identity, self.links.vacant_key());
+        let timeout = self.plugin.settings.peer_timeout;
+        let mut dialer = Dialer::new(peer.secret, own, self.candidates(&peer)?, slot, timeout);
+        dialer.start(&self.shared.poller, Instant::now())?;
+        self.adopt(cookie, State::Dialing(Box::new(dialer)), &peer.identity);
+        Ok(Connection(slot as u64))
+    }
+
+    fn disconnect(&mut self, connection: Connection) {
+        let slot = connection.0 as usize;
+        if let Some(link) = self.links.get_mut(slot) {
+            link.disconnect(self.plugin.settings.linger, &self.shared.poller);
+            // Finishes at once where it can, in case this side makes no more calls for a while.
+            if let Some(stream) = link.stream() {
+                stream.outbox.flush(&stream.socket, &self.shared.regions);
+                stream.finish_writing();
+            }
+            self.list(slot);
+            self.next_check = Some(Instant::now());
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        connection: Connection,
+        pieces: &[IoSlice<'_>],
+        deferrable: bool,
+        token: Token,
+    ) -> Result<Outcome> {
+        self.send_frame(connection, Kind::Message, pieces, deferrable, token)
+    }
+
+    #[inline]
+    fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+        Ok(self.run(housekeeping, events))
+    }
+
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.shared.poller.fd())
+    }
+
+    fn arm(&mut self) -> Result<bool> {
+        self.lose_focus();
+        if !self.listed.is_empty() {
+            return Ok(false);
+        }
+        if let Some(when) = self
+            .next_check
+            .into_iter()
+            .chain(self.doorway.deadline())
+            .min()
+        {
+            self.shared.poller.set_alarm(when)?;
+        }
+        Ok(true)
+    }
+
+    unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
+        if !region.is_host_accessible() {
+            return Err(Error::unsupported("device memory on tcp"));
+        }
+        // SAFETY: the caller keeps the region valid until `deregister`, which removes it.
+        Ok(unsafe { self.shared.regions.insert(region, access) })
+    }
+
+    fn deregister(&mut self, registration: u64) {
+        self.lenders.retain(|&slot| {
+            let Some(stream) = self.links.get_mut(slot).and_then(Link::stream) else {
+                return false;
+            };
+            if stream.outbox.borrowed() == Some(registration) {
+                stream.outbox.release();
+            }
+            stream.outbox.borrowed().is_some()
+        });
+        self.shared.regions.remove(registration);
+    }
+
+    unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
+        let get = Get {
+            key: Key::decode(transfer.key)?,
+            address: transfer.remote,
+            length: transfer.length as u64,
+        };
+        let body = get.encode();
+        let pieces = [IoSlice::new(body.as_flattened())];
+        if self.send_frame(connection, Kind::Get, &pieces, true, Token::NONE)? == Outcome::Busy {
+            return Ok(Outcome::Busy);
+        }
+        if let Some(stream) = self.links[connection.0 as usize].stream() {
+            // SAFETY: the caller keeps the buffer writable until the completion.
+            unsafe {
+                stream
+                    .inbox
+                    .expect(transfer.local, transfer.length, transfer.token)
+            };
+        }
+        Ok(Outcome::Pending)
+    }
+}
+
+impl Drop for TcpTransport {
+    fn drop(&mut self) {
+        // In a forked child, the sockets and the epoll set are still the parent's.
+        if std::process::id() != self.address.identity.pid {
+            return;
+        }
+        self.doorway.shut();
+        let Shared {
+            poller,
+            regions,
+            scratch,
+        } = &mut self.shared;
+        for (_, link) in &mut self.links {
+            link.disconnect(self.plugin.settings.linger, poller);
+        }
+        loop {
+            self.links.retain(|_, link| {
+                link.notice_death(poller);
+                let State::Closing(stream, until) = &mut link.state else {
+                    return false;
+                };
+                stream.outbox.blocked = false;
+                stream.outbox.flush(&stream.socket, regions);
+                let over = stream.discard(scratch).is_err()
+                    || stream.delivered()
+                    || link.mourning.is_some()
+                    || *until <= Instant::now();
+                if over {
+                    stream.end(poller);
+                }
+                stream.finish_writing();
+                !over
+            });
+            if self.links.is_empty() {
+                return;
+            }
+            // No descriptor announces an acknowledgement.
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+}

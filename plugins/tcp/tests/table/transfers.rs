@@ -1,0 +1,233 @@
+//! Messages and gets between two transports in one process.
+
+use memlane_plugin_api::Status;
+
+use crate::harness::{Node, fill, join, pattern, run, until};
+
+#[test]
+fn messages_of_all_sizes_arrive_whole_and_in_order() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, _) = join(&mut a, &mut b);
+    let sizes = [1, 2, 8, 4093, 16_384, 16_385, 65_536, 3, 65_535, 100];
+    let sent: Vec<_> = (0..600)
+        .map(|index| pattern(index, sizes[index % 10]))
+        .collect();
+    let mut pending = Vec::new();
+    for (token, bytes) in (1..).zip(&sent) {
+        until(|| match a.send(connection, bytes, token) {
+            Status::BUSY => a.progress() + b.progress() < 0,
+            status => {
+                pending.extend((status == Status::PENDING).then_some((token, Status::OK)));
+                true
+            }
+        });
+    }
+    run(&mut a, &mut b, |_, b| b.seen.messages.len() == sent.len());
+    assert!(b.seen.messages == sent);
+    assert_eq!(a.seen.completed, pending);
+    assert_eq!(a.send(connection, &[0; 65_537], 0), Status::INVALID);
+}
+
+#[test]
+fn a_lone_message_leaves_at_once_and_a_burst_waits_for_progress() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, _) = join(&mut a, &mut b);
+    assert_eq!(a.send(connection, b"lone", 1), Status::OK);
+    b.sleep_until(|seen| seen.messages.len() == 1);
+
+    let deferred = (0..1000)
+        .filter(|_| a.send(connection, b"burst", 2) == Status::PENDING)
+        .count();
+    assert!(deferred > 500, "{deferred}");
+    a.progress();
+    assert_eq!(a.seen.completed.len(), deferred);
+    b.sleep_until(|seen| seen.messages.len() == 1001);
+    assert_eq!(a.send(connection, b"lone", 3), Status::OK);
+}
+
+#[test]
+fn simultaneous_connects_give_two_working_connections() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (from_a, from_b) = (a.connect(&b.address()), b.connect(&a.address()));
+    run(&mut a, &mut b, |a, b| {
+        a.seen.accepted.len() + b.seen.accepted.len() == 2
+    });
+    for (node, own) in [(&a, from_a), (&b, from_b)] {
+        assert_eq!(node.send(own, b"out", 0), Status::OK);
+        assert_eq!(node.send(node.seen.accepted[0], b"back", 0), Status::OK);
+    }
+    run(&mut a, &mut b, |a, b| {
+        a.seen.messages.len() + b.seen.messages.len() == 4
+    });
+}
+
+#[test]
+fn many_gets_land_in_their_buffers_while_messages_pass() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, back) = join(&mut a, &mut b);
+    let source = pattern(3, 6 << 20);
+    let (_, key) = b.register(&source);
+    let size = |index: usize| {
+        if index % 100 == 7 {
+            (5 << 20) + 1
+        } else {
+            1 + index * 97
+        }
+    };
+    let mut targets: Vec<_> = (0..400).map(|index| vec![0; size(index)]).collect();
+    for (index, target) in targets.iter_mut().enumerate() {
+        until(|| {
+            let started = a.get(connection, target, &source[index], &key, 1) == Status::PENDING;
+            if !started {
+                a.progress();
+                b.progress();
+            }
+            started
+        });
+        assert!(b.send(back, &pattern(index, 50), 0).0 < 2);
+    }
+    run(&mut a, &mut b, |a, _| {
+        a.seen.completed.len() == 400 && a.seen.messages.len() == 400
+    });
+    assert_eq!(a.seen.completed, [(1, Status::OK); 400]);
+    for (index, target) in targets.iter().enumerate() {
+        assert!(source[index..].starts_with(target));
+        assert_eq!(a.seen.messages[index], pattern(index, 50));
+    }
+}
+
+#[test]
+fn a_get_outside_the_key_is_refused_and_the_connection_goes_on() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, _) = join(&mut a, &mut b);
+    let source = pattern(0, 300);
+    let (old, stale) = b.register(&source);
+    b.deregister(old);
+    let (_, key) = b.register(&source[100..200]);
+    let mut target = [0; 100];
+    for (at, key) in [(99, &key), (101, &key), (100, &stale)] {
+        assert_eq!(
+            a.get(connection, &mut target, &source[at], key, 1),
+            Status::PENDING
+        );
+    }
+    assert_eq!(
+        a.get(connection, &mut target, &source[100], &key[..16], 1),
+        Status::INVALID
+    );
+    run(&mut a, &mut b, |a, _| {
+        a.seen.completed == [(1, Status::ACCESS); 3]
+    });
+    assert_eq!(target, [0; 100]);
+    a.get(connection, &mut target, &source[100], &key, 2);
+    run(&mut a, &mut b, |a, _| {
+        a.seen.completed.contains(&(2, Status::OK))
+    });
+    assert_eq!(target, source[100..200]);
+}
+
+#[test]
+fn memory_is_not_read_after_deregistration_or_disconnection_in_mid_answer() {
+    for disconnect in [false, true] {
+        let (mut a, mut b) = (Node::new(), Node::new());
+        let (connection, back) = join(&mut a, &mut b);
+        let (mut source, mut target) = (vec![1; 48 << 20], vec![0; 48 << 20]);
+        let (registration, key) = b.register(&source);
+        a.get(connection, &mut target, source.as_ptr(), &key, 1);
+        run(
+            &mut a,
+            &mut b,
+            |_, _| unsafe { target.as_ptr().read_volatile() } == 1,
+        );
+        while b.progress() > 0 {}
+        b.send(back, b"after", 0);
+        if disconnect {
+            b.disconnect(back)
+        } else {
+            b.deregister(registration)
+        }
+        source.fill(2);
+        run(&mut a, &mut b, |a, _| {
+            !a.seen.completed.is_empty() && !a.seen.messages.is_empty()
+        });
+        let expected = if disconnect {
+            Status::PEER_FAILED
+        } else {
+            Status::ACCESS
+        };
+        assert_eq!(a.seen.completed, [(1, expected)]);
+        assert!(!target.contains(&2));
+    }
+}
+
+#[test]
+fn accepted_messages_arrive_after_disconnect_or_close_despite_unread_input() {
+    for close in [false, true] {
+        let (mut a, mut b) = (Node::new(), Node::new());
+        let (connection, back) = join(&mut a, &mut b);
+        let count = fill(&mut a, connection);
+        b.send(back, b"never read", 0);
+        let mut a = Some(a);
+        let closing = if close {
+            a.take().map(|a| std::thread::spawn(|| drop(a)))
+        } else {
+            a.as_ref().unwrap().disconnect(connection);
+            None
+        };
+        until(|| {
+            a.as_mut().map(Node::progress);
+            b.send(back, b"nor this", 0);
+            b.progress();
+            !b.seen.failed.is_empty()
+        });
+        let sent: Vec<_> = (0..count).map(|index| pattern(index, 60_000)).collect();
+        assert!(b.seen.messages == sent);
+        assert!(a.is_none_or(|a| a.seen.messages.is_empty() && a.seen.failed.is_empty()));
+        if let Some(thread) = closing {
+            thread.join().unwrap();
+        }
+    }
+}
+
+#[test]
+fn lingering_ends_when_the_peer_never_reads() {
+    let mut a = Node::open(None, &[("linger", "50000000")]).unwrap();
+    let mut b = Node::new();
+    let (first, _) = join(&mut a, &mut b);
+    let (second, _) = join(&mut a, &mut b);
+    while a.send(first, &[0; 60_000], 1) != Status::BUSY {}
+    a.disconnect(first);
+    a.sleep_until(|seen| seen.completed.contains(&(1, Status::CANCELLED)));
+    fill(&mut a, second);
+    drop(a);
+}
+
+#[test]
+fn sleepers_are_woken_for_connections_messages_and_room() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let connection = a.connect(&b.address());
+    let echo = std::thread::spawn(move || {
+        b.sleep_until(|seen| !seen.accepted.is_empty());
+        b.send(b.seen.accepted[0], b"up", 0);
+        for count in 1..=300 {
+            b.sleep_until(|seen| seen.messages.len() >= count);
+            b.send(b.seen.accepted[0], b"pong", 0);
+        }
+        b.sleep_until(|seen| !seen.failed.is_empty());
+    });
+    for count in 1..=300 {
+        // Spinning for the first answers takes the socket out of the epoll set.
+        if count < 100 {
+            until(|| a.progress() >= 0 && a.seen.messages.len() == count);
+        }
+        a.sleep_until(|seen| seen.messages.len() == count);
+        a.send(connection, b"ping", 0);
+    }
+    let pending = (0..300)
+        .map(|_| a.send(connection, &[0; 60_000], 1))
+        .filter(|&status| status == Status::PENDING)
+        .count();
+    a.sleep_until(|seen| seen.completed.len() == pending);
+    drop(a);
+    echo.join().unwrap();
+}
