@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
 
+mod emulate;
 mod rigs;
 mod test;
 mod workspace;
@@ -12,6 +13,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Run a command with emulated GPU vendor libraries.
+    Emulate(emulate::Args),
     /// Set up a test rig and print its folder; without a name, list the rigs.
     Rig(rigs::Args),
     /// Set up what the tests need, then lint and test everything.
@@ -20,6 +23,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Emulate(args) => emulate::run(args),
         Command::Rig(args) => rigs::run(args),
         Command::Test(args) => test::run(args),
     };

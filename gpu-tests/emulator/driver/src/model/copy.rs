@@ -1,0 +1,414 @@
+//! Work on memory: copies, fills and flags. Addresses are checked and translated at the call; the
+//! bytes move when the engine gets there.
+
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use super::backing::{self, Backing};
+use super::engine::Action;
+use super::memory::Kind;
+use super::{Gpu, Handle, State};
+use crate::control::rocm_version;
+use crate::error::{Error, Result};
+
+/// What the caller says a pointer is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Claim {
+    Host,
+    Device,
+    Any,
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub address: usize,
+    pub pitch: usize,
+    pub claim: Claim,
+}
+
+impl Claim {
+    pub fn at(self, address: usize) -> End {
+        End {
+            address,
+            pitch: usize::MAX,
+            claim: self,
+        }
+    }
+}
+
+/// A stretch of a range that lies in one region, or in pageable memory.
+#[derive(Clone)]
+struct Span {
+    host: usize,
+    size: usize,
+    region: Option<u64>,
+    /// Keeps `host` mapped. Without it, the memory is the application's.
+    backing: Option<Arc<Backing>>,
+}
+
+/// A range, translated.
+#[derive(Clone, Default)]
+struct Place {
+    spans: Vec<Span>,
+    pitch: usize,
+    /// `None` for pageable memory.
+    kind: Option<Kind>,
+    imported: bool,
+}
+
+impl Place {
+    fn is_device(&self) -> bool {
+        !matches!(self.kind, None | Some(Kind::Pinned | Kind::Registered))
+    }
+
+    fn uses(&self, region: u64) -> bool {
+        self.spans.iter().any(|span| span.region == Some(region))
+    }
+
+    fn is_mapped(&self) -> bool {
+        (self.spans.iter()).all(|s| s.backing.is_some() || backing::is_mapped(s.host, s.size))
+    }
+
+    /// Calls `visit` with the address, size and column of each stretch of a row.
+    fn row(&self, row: usize, width: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let (mut offset, mut column) = (row * self.pitch, 0);
+        for span in &self.spans {
+            let size = span.size.saturating_sub(offset).min(width - column);
+            if size > 0 {
+                visit((span.host + offset) as *mut u8, size, column);
+            }
+            (offset, column) = (offset.saturating_sub(span.size), column + size);
+        }
+    }
+
+    /// Copies part of a row, from `column` on, to `target`.
+    ///
+    /// # Safety
+    /// `target` takes `size` bytes, and the place is still mapped.
+    unsafe fn read(&self, row: usize, column: usize, target: *mut u8, size: usize) {
+        self.row(row, column + size, |source, length, at| {
+            let skip = column.saturating_sub(at).min(length);
+            if skip < length {
+                // SAFETY: the stretch lies in the place, and ends by `column + size`.
+                unsafe {
+                    ptr::copy(
+                        source.add(skip),
+                        target.add(at + skip - column),
+                        length - skip,
+                    )
+                };
+            }
+        });
+    }
+}
+
+enum Source {
+    Place(Place),
+    /// Pageable memory as it was at the call, with its rows packed.
+    Snapshot(Vec<u8>),
+    Pattern(Vec<u8>),
+}
+
+pub struct Transfer {
+    target: Place,
+    source: Source,
+    width: usize,
+    height: usize,
+}
+
+impl Transfer {
+    pub(super) fn uses(&self, region: u64) -> bool {
+        self.target.uses(region) || matches!(&self.source, Source::Place(p) if p.uses(region))
+    }
+
+    pub(super) fn is_mapped(&self) -> bool {
+        self.target.is_mapped() && !matches!(&self.source, Source::Place(p) if !p.is_mapped())
+    }
+
+    pub(super) fn run(&self) {
+        for row in 0..self.height {
+            // SAFETY: both ends were checked against their regions, whose backings they hold. The
+            // application's own memory is valid until the work is done, by the vendors' contracts.
+            self.target
+                .row(row, self.width, |target, size, column| unsafe {
+                    match &self.source {
+                        Source::Place(place) => place.read(row, column, target, size),
+                        Source::Snapshot(bytes) => {
+                            target.copy_from(bytes[row * self.width + column..].as_ptr(), size)
+                        }
+                        Source::Pattern(pattern) => {
+                            target.copy_from(pattern.as_ptr(), pattern.len());
+                            let mut done = pattern.len();
+                            while done < size {
+                                target.add(done).copy_from(target, done.min(size - done));
+                                done *= 2;
+                            }
+                        }
+                    }
+                });
+        }
+    }
+}
+
+/// An aligned word that a stream writes or waits for, and the value in question.
+#[derive(Clone)]
+pub struct Flag {
+    place: Place,
+    wide: bool,
+    value: u64,
+    mask: u64,
+}
+
+/// A stream memory operation, as the caller gave it.
+#[derive(Clone, Copy)]
+pub struct FlagOperation {
+    pub address: usize,
+    pub wide: bool,
+    pub value: u64,
+    pub mask: u64,
+    /// The comparison to wait for (0 at least, 1 equal, 2 and, 3 nor); `None` writes.
+    pub wait: Option<u32>,
+}
+
+impl Flag {
+    pub(super) fn uses(&self, region: u64) -> bool {
+        self.place.uses(region)
+    }
+
+    pub(super) fn is_mapped(&self) -> bool {
+        self.place.is_mapped()
+    }
+
+    pub(super) fn write(&self) {
+        let word = self.place.spans[0].host;
+        // SAFETY: aligned, and mapped as for a transfer. Pairs with the load in `passes`, or a CPU's.
+        unsafe {
+            match self.wide {
+                true => AtomicU64::from_ptr(word as _).store(self.value, SeqCst),
+                false => AtomicU32::from_ptr(word as _).store(self.value as u32, SeqCst),
+            }
+        }
+    }
+
+    pub(super) fn passes(&self, comparison: u32) -> bool {
+        let word = self.place.spans[0].host;
+        // SAFETY: as in `write`, with whose store this pairs.
+        let seen = unsafe {
+            match self.wide {
+                true => AtomicU64::from_ptr(word as _).load(SeqCst),
+                false => AtomicU32::from_ptr(word as _).load(SeqCst).into(),
+            }
+        };
+        // In the top bits, both widths compare alike.
+        let shift = if self.wide { 0 } else { 32 };
+        let (seen, value) = ((seen & self.mask) << shift, self.value << shift);
+        match comparison {
+            // CUDA's comparison is cyclic; HIP's is not.
+            0 if rocm_version().is_none() => seen.wrapping_sub(value) as i64 >= 0,
+            0 => seen >= value,
+            1 => seen == value,
+            2 => seen & value != 0,
+            _ => !(seen | value) & (self.mask << shift) != 0,
+        }
+    }
+}
+
+impl State {
+    fn place(&mut self, end: End, width: usize, height: usize, write: bool) -> Result<Place> {
+        Error::INVALID_VALUE.unless(end.address != 0 && end.pitch >= width)?;
+        let extent = (height - 1)
+            .checked_mul(end.pitch)
+            .and_then(|n| n.checked_add(width));
+        let stop = extent.and_then(|size| size.checked_add(end.address));
+        let place = self.translate(end, stop.ok_or(Error::INVALID_VALUE)?, write);
+        place
+            .map_err(|what| self.misuse(Error::INVALID_VALUE, format!("{:#x} {what}", end.address)))
+    }
+
+    fn translate(&self, end: End, stop: usize, write: bool) -> Result<Place, &'static str> {
+        let End {
+            mut address,
+            pitch,
+            claim,
+        } = end;
+        let Ok(first) = self.region(address) else {
+            if self.space.contains(address) || claim == Claim::Device {
+                return Err("is not allocated device memory");
+            }
+            let span = Span {
+                host: address,
+                size: stop - address,
+                region: None,
+                backing: None,
+            };
+            let place = Place {
+                spans: vec![span],
+                pitch,
+                ..Place::default()
+            };
+            return Some(place).filter(Place::is_mapped).ok_or("is not mapped");
+        };
+        if claim == Claim::Host && !first.is_host() && first.kind != Kind::Managed {
+            return Err("is device memory, where host memory belongs");
+        }
+        // Only mappings in one reservation join up.
+        let limit = self
+            .reservation(address)
+            .map_or(first.end(), |range| range.end);
+        let mut spans = Vec::new();
+        while address < stop {
+            let region = self.region(address).ok().filter(|_| stop <= limit);
+            let region = region.ok_or("starts a range that runs past its allocation")?;
+            let needed = if write { 3 } else { 1 };
+            let allows = |&device| {
+                self.access(address, device)
+                    .is_ok_and(|flags| flags >= needed)
+            };
+            if !self.visible.iter().any(allows) {
+                return Err("is memory to which no device has been given that access");
+            }
+            let backing = region.backing.clone();
+            let host = backing
+                .as_ref()
+                .map_or(address, |b| b.host() + address - region.base);
+            let size = stop.min(region.end()) - address;
+            spans.push(Span {
+                host,
+                size,
+                region: Some(region.id),
+                backing,
+            });
+            address += size;
+        }
+        Ok(Place {
+            spans,
+            pitch,
+            kind: Some(first.kind),
+            imported: first.imports > 0,
+        })
+    }
+
+    /// Queues all of the operations, or none.
+    pub fn enqueue_flags(&mut self, stream: Handle, operations: &[FlagOperation]) -> Result {
+        Error::NOT_SUPPORTED.unless(self.settings.stream_memops)?;
+        let stream = self.working_stream(stream)?;
+        let mut actions = Vec::new();
+        for &FlagOperation {
+            address,
+            wide,
+            value,
+            mask,
+            wait,
+        } in operations
+        {
+            let size = if wide { 8 } else { 4 };
+            Error::INVALID_VALUE.unless(address.is_multiple_of(size) && wait <= Some(3))?;
+            let place = self.place(Claim::Device.at(address), size, 1, wait.is_none())?;
+            Error::INVALID_VALUE.unless(place.kind != Some(Kind::Managed))?;
+            let flag = Flag {
+                place,
+                wide,
+                value,
+                mask,
+            };
+            actions.push(match wait {
+                Some(comparison) => Action::Wait(flag, comparison),
+                None => Action::Write(flag),
+            });
+        }
+        for action in actions {
+            self.enqueue(stream, action, None);
+        }
+        Ok(())
+    }
+}
+
+impl Gpu {
+    /// Without a stream, the copy is synchronous. Pageable memory is done with on return, as on the
+    /// real drivers: a source is read at once, and a target makes the call wait for the stream.
+    pub fn copy(
+        &mut self,
+        target: End,
+        source: End,
+        width: usize,
+        height: usize,
+        stream: Option<Handle>,
+    ) -> Result {
+        let queue = self.working_stream(stream.unwrap_or(0))?;
+        if width == 0 || height == 0 {
+            return Ok(());
+        }
+        let target = self.place(target, width, height, true)?;
+        let source = self.place(source, width, height, false)?;
+        let direction = match (source.is_device(), target.is_device()) {
+            (false, false) => "host_to_host_bytes",
+            (false, true) => "host_to_device_bytes",
+            (true, false) => "device_to_host_bytes",
+            (true, true) => "device_to_device_bytes",
+        };
+        self.ledger.add("copies", 1);
+        self.ledger.add(direction, width * height);
+        if source.imported || target.imported {
+            self.ledger.add("ipc_bytes", width * height);
+        }
+        if source.kind.is_none() || target.kind.is_none() {
+            self.ledger.add("pageable_copies", 1);
+        }
+        let wait = stream.is_none() || target.kind.is_none() || direction == "host_to_host_bytes";
+        let source = if source.kind.is_none() && !wait {
+            let mut bytes = vec![0; width * height];
+            for (row, bytes) in bytes.chunks_mut(width).enumerate() {
+                // SAFETY: the chunk takes a row, and the caller's memory is valid during its call.
+                unsafe { source.read(row, 0, bytes.as_mut_ptr(), width) };
+            }
+            Source::Snapshot(bytes)
+        } else {
+            Source::Place(source)
+        };
+        self.submit(
+            queue,
+            Transfer {
+                target,
+                source,
+                width,
+                height,
+            },
+            wait,
+        )
+    }
+
+    /// Writes `pattern` `count` times.
+    pub fn fill(
+        &mut self,
+        address: usize,
+        pattern: &[u8],
+        count: usize,
+        stream: Option<Handle>,
+    ) -> Result {
+        let queue = self.working_stream(stream.unwrap_or(0))?;
+        Error::INVALID_VALUE.unless(address.is_multiple_of(pattern.len()))?;
+        if count == 0 {
+            return Ok(());
+        }
+        let width = count.saturating_mul(pattern.len());
+        let target = self.place(Claim::Device.at(address), width, 1, true)?;
+        let source = Source::Pattern(pattern.into());
+        self.submit(
+            queue,
+            Transfer {
+                target,
+                source,
+                width,
+                height: 1,
+            },
+            stream.is_none(),
+        )
+    }
+
+    fn submit(&mut self, stream: Handle, transfer: Transfer, wait: bool) -> Result {
+        let mark = self.enqueue(stream, Action::Transfer(Arc::new(transfer)), None);
+        if wait { self.finish_at(mark) } else { Ok(()) }
+    }
+}
