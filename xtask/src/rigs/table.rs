@@ -70,7 +70,16 @@ pub const RIGS: &[Rig] = &[
     Rig {
         name: "hip6",
         about: "HIP 6 and HSA: headers and real libraries",
-        sources: &[Conda(&["hip-runtime-amd=6.3"])],
+        sources: &[
+            Conda(&["hip-runtime-amd=6.3"]),
+            // conda-forge has no HIP headers. Naming the library fails once these are not version 6.
+            Debian {
+                suite: "sid",
+                packages: &["libamdhip64-dev", "libamdhip64-6"],
+                dependencies: false,
+            },
+            Link("include/hip", "../usr/include/hip"),
+        ],
         provides: HIP6_FILES,
     },
     Rig {
