@@ -6,6 +6,7 @@
 
 pub mod abi;
 mod error;
+pub mod gpu;
 #[cfg(feature = "loader")]
 #[doc(hidden)]
 pub mod loader;

@@ -1,0 +1,239 @@
+//! Passes descriptors to other processes of the same user, over an abstract socket. A descriptor is
+//! made only when a ticket's holder asks, so an offer keeps no memory alive. The thread that
+//! answers starts with the first offer.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{mem, ptr, thread};
+
+use super::lock;
+use crate::{Error, Result};
+
+/// How long either side waits for the other, which may be stopped.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+type Maker = Arc<dyn Fn() -> Option<OwnedFd> + Send + Sync>;
+
+/// Lets its holder fetch a descriptor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket {
+    /// Names the socket. Never zero in a real ticket.
+    pub socket: u64,
+    /// Names the offer, and is known only to those who were told.
+    pub secret: u64,
+}
+
+/// The descriptors that this process offers.
+pub struct Offers {
+    socket: Mutex<Option<u64>>,
+    makers: Mutex<BTreeMap<u64, Maker>>,
+}
+
+/// A random number that is not zero.
+pub fn random() -> Result<u64> {
+    let mut number = 0u64;
+    // SAFETY: the buffer has the eight bytes, and so small a request is never cut short.
+    if unsafe { libc::getrandom((&raw mut number).cast(), 8, 0) } != 8 {
+        let error = io::Error::last_os_error();
+        return Err(Error::system("get random bytes", error));
+    }
+    Ok(number.max(1))
+}
+
+impl Offers {
+    pub const fn new() -> Self {
+        Self {
+            socket: Mutex::new(None),
+            makers: Mutex::new(BTreeMap::new()),
+        }
+    }
+
+    /// Offers what `make` returns until the ticket is withdrawn.
+    pub fn offer(
+        &'static self,
+        make: impl Fn() -> Option<OwnedFd> + Send + Sync + 'static,
+    ) -> Result<Ticket> {
+        let mut listening = lock(&self.socket);
+        let socket = match *listening {
+            Some(socket) => socket,
+            None => *listening.insert(self.listen()?),
+        };
+        let secret = random()?;
+        lock(&self.makers).insert(secret, Arc::new(make));
+        Ok(Ticket { socket, secret })
+    }
+
+    pub fn withdraw(&self, secret: u64) {
+        lock(&self.makers).remove(&secret);
+    }
+
+    fn listen(&'static self) -> Result<u64> {
+        let socket = random()?;
+        let listener = address(socket)
+            .and_then(|address| UnixListener::bind_addr(&address))
+            .map_err(|error| Error::system("listen for importers of GPU memory", error))?;
+        let serve = move || {
+            for client in listener.incoming() {
+                match client {
+                    Ok(client) => _ = self.answer(client),
+                    // Descriptors may have run out for a while.
+                    Err(_) => thread::sleep(Duration::from_millis(10)),
+                }
+            }
+        };
+        let builder = thread::Builder::new().name("memlane-export".into());
+        without_signals(|| builder.spawn(serve))
+            .map_err(|error| Error::system("start the thread that exports GPU memory", error))?;
+        Ok(socket)
+    }
+
+    fn answer(&self, mut client: UnixStream) -> io::Result<()> {
+        prepare(&client)?;
+        let mut secret = [0; 8];
+        client.read_exact(&mut secret)?;
+        let make = lock(&self.makers).get(&u64::from_ne_bytes(secret)).cloned();
+        match make.and_then(|make| make()) {
+            Some(descriptor) => send(&client, descriptor.as_fd()),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Ticket {
+    /// Fetches the descriptor from the process that offered it.
+    pub fn redeem(self) -> Result<OwnedFd> {
+        let fetch = || {
+            let mut server = UnixStream::connect_addr(&address(self.socket)?)?;
+            prepare(&server)?;
+            server.write_all(&self.secret.to_ne_bytes())?;
+            receive(&server)
+        };
+        fetch().map_err(|error| Error::system("fetch the exporter's descriptor", error))
+    }
+}
+
+fn address(socket: u64) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("memlane-export-{socket:016x}"))
+}
+
+/// Threads inherit the mask, and the application's signals must not land on ours.
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: both sets are valid places, and the old mask is put back.
+    unsafe {
+        let (mut all, mut old) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let spawned = spawn();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        spawned
+    }
+}
+
+/// Checks the other end's user, and bounds the wait for it.
+fn prepare(stream: &UnixStream) -> io::Result<()> {
+    let mut length = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: `peer` has the room that `length` says.
+    let same_user = unsafe {
+        let mut peer: libc::ucred = mem::zeroed();
+        let (socket, out) = (stream.as_raw_fd(), (&raw mut peer).cast());
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            out,
+            &mut length,
+        ) == 0
+            && peer.uid == libc::geteuid()
+    };
+    if !same_user {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    stream.set_read_timeout(Some(PATIENCE))
+}
+
+/// A control message with one descriptor.
+#[repr(C)]
+struct Rights {
+    header: libc::cmsghdr,
+    descriptor: libc::c_int,
+}
+
+const RIGHTS_LENGTH: usize = mem::offset_of!(Rights, descriptor) + size_of::<libc::c_int>();
+
+/// Runs `call` on a message of one byte and `rights`, and gives the number of bytes moved.
+fn transfer(rights: &mut Rights, call: impl Fn(*mut libc::msghdr) -> isize) -> io::Result<usize> {
+    let mut byte = 0u8;
+    let mut data = libc::iovec {
+        iov_base: (&raw mut byte).cast(),
+        iov_len: 1,
+    };
+    // SAFETY: zeroes are a valid empty message.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (&mut data, 1);
+    message.msg_control = ptr::from_mut(rights).cast();
+    message.msg_controllen = RIGHTS_LENGTH as _;
+    loop {
+        match usize::try_from(call(&mut message)).map_err(|_| io::Error::last_os_error()) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            moved => return moved,
+        }
+    }
+}
+
+fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: zeroes are valid for these plain structs.
+    let mut rights: Rights = unsafe { mem::zeroed() };
+    rights.header.cmsg_len = RIGHTS_LENGTH as _;
+    (rights.header.cmsg_level, rights.header.cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+    rights.descriptor = descriptor.as_raw_fd();
+    // SAFETY: `transfer` passes a complete message.
+    let call = |message| unsafe { libc::sendmsg(stream.as_raw_fd(), message, libc::MSG_NOSIGNAL) };
+    transfer(&mut rights, |message| call(message.cast_const())).map(drop)
+}
+
+fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
+    // SAFETY: zeroes are valid for these plain structs.
+    let mut rights: Rights = unsafe { mem::zeroed() };
+    let flags = libc::MSG_CMSG_CLOEXEC;
+    // SAFETY: `transfer` passes a complete message.
+    let call = |message| unsafe { libc::recvmsg(stream.as_raw_fd(), message, flags) };
+    if transfer(&mut rights, call)? == 0 {
+        return Err(io::Error::other("the exporter no longer offers it"));
+    }
+    if rights.header.cmsg_type != libc::SCM_RIGHTS {
+        // The kernel drops a descriptor for which there is no room.
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    // SAFETY: the kernel has just made this descriptor for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(rights.descriptor) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ticket_yields_the_descriptor_until_it_is_withdrawn() {
+        static OFFERS: Offers = Offers::new();
+        let (mut near, far) = UnixStream::pair().unwrap();
+        let make = move || far.try_clone().ok().map(OwnedFd::from);
+        let ticket = OFFERS.offer(make).unwrap();
+
+        let mut fetched = UnixStream::from(ticket.redeem().unwrap());
+        fetched.write_all(b"x").unwrap();
+        let mut byte = [0];
+        near.read_exact(&mut byte).unwrap();
+        assert_eq!(&byte, b"x");
+
+        let secret = !ticket.secret;
+        assert!(Ticket { secret, ..ticket }.redeem().is_err());
+        OFFERS.withdraw(ticket.secret);
+        let error = ticket.redeem().unwrap_err();
+        assert!(error.message().contains("no longer offers"), "{error}");
+    }
+}

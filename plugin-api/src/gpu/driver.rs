@@ -1,0 +1,171 @@
+//! The primitives that a vendor supplies. They keep no tables and make no policy.
+
+use std::ffi::c_void;
+use std::os::fd::OwnedFd;
+
+use super::Process;
+use crate::{Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result};
+
+/// The index of the kind that only devices can touch.
+pub const DEVICE: u32 = 0;
+/// The index of the kind that the driver migrates.
+pub const MANAGED: u32 = 1;
+/// The index of page-locked host memory.
+pub const PINNED: u32 = 2;
+
+/// Where driver calls take effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The driver's context handle; zero for a driver that has only devices.
+    pub handle: usize,
+    /// The device's ordinal in this process.
+    pub device: i32,
+}
+
+/// A stream handle of the driver.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Stream(pub *mut c_void);
+
+/// An event handle of the driver.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug)]
+pub struct Event(pub *mut c_void);
+
+// SAFETY: drivers accept their handles from any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Send for Event {}
+
+/// The driver's opaque name for an exported allocation.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct VendorHandle(pub [u8; 64]);
+
+/// What another process needs to map an allocation.
+#[derive(Debug)]
+pub struct Shared {
+    /// Which of the vendor's ways of sharing this is.
+    pub method: u32,
+    /// The driver's handle, if the method has one.
+    pub handle: VendorHandle,
+    /// A descriptor, if the method has one.
+    pub descriptor: Option<OwnedFd>,
+}
+
+/// A peer's allocation in this process.
+#[derive(Clone, Copy, Debug)]
+pub struct Mapping {
+    /// As in [`Shared`].
+    pub method: u32,
+    /// The first byte.
+    pub address: u64,
+    /// The number of bytes.
+    pub length: u64,
+    /// Whatever else closing it takes.
+    pub owner: u64,
+}
+
+/// A vendor's driver. Methods from `allocate` on are called between `enter` and `leave`.
+///
+/// # Safety
+/// The answers must be true, as for [`Memory`](crate::Memory). Callers of the unsafe methods pass
+/// handles that are live in the entered context, and memory that stays valid while it is used.
+#[allow(clippy::missing_safety_doc, reason = "one contract covers them all")]
+pub unsafe trait Driver: Sized + Send + Sync + 'static {
+    /// The names of the kinds [`DEVICE`], [`MANAGED`] and [`PINNED`].
+    const KINDS: [&'static str; 3];
+    /// The copier's lane.
+    const COPY_LANE: &'static str;
+    /// The sharing lane.
+    const IPC_LANE: &'static str;
+    /// The time of a small copy, by direction.
+    const LATENCY_NS: [u64; 3];
+    /// Bytes per second, by direction.
+    const BANDWIDTH: [u64; 3];
+
+    /// The vendor's own `static` [`Process`].
+    fn process() -> &'static Process;
+    /// The driver that the application is running.
+    fn running() -> Result<&'static Self>;
+    /// Loads and starts the driver. `NOT_FOUND` if there is no library or no device.
+    fn start() -> Result<&'static Self>;
+    /// See [`Memory::classify`](crate::Memory::classify).
+    fn classify(address: u64, length: u64) -> Result<Option<Allocation>>;
+    /// See [`Plugin::describe`](crate::Plugin::describe).
+    fn facts(facts: &mut Facts<'_>);
+
+    /// How many devices are visible.
+    fn device_count(&self) -> Result<i32>;
+    /// Describes a visible device.
+    fn device_info(&self, device: i32) -> Result<DeviceInfo>;
+    /// Whether `device` can reach the memory of `peer` directly.
+    fn can_access(&self, device: i32, peer: i32) -> Result<bool>;
+    /// Where the allocation at `address` can be used.
+    fn owner(&self, address: u64) -> Result<Place>;
+    /// Where to allocate for a device, or for this thread's current one.
+    fn home(&self, device: Option<i32>) -> Result<Place>;
+    /// A number that changes when the context is destroyed and made again, or an error while it
+    /// is destroyed. `None` if the driver has no such number.
+    fn generation(&self, place: Place) -> Option<Result<u64>>;
+    /// Makes `place` current on this thread, and returns what `leave` needs.
+    fn enter(&self, place: Place) -> Result<u64>;
+    /// Restores what was current.
+    fn leave(&self, saved: u64);
+
+    /// Allocates memory of a kind.
+    fn allocate(&self, kind: u32, length: u64) -> Result<u64>;
+    /// Frees it.
+    unsafe fn free(&self, kind: u32, address: u64) -> Result<()>;
+    /// Page-locks host memory for all contexts. False if it already was.
+    unsafe fn pin(&self, address: u64, length: u64) -> Result<bool>;
+    /// The address under which the device sees pinned memory.
+    fn device_address(&self, address: u64) -> Result<u64>;
+    /// Undoes `pin`.
+    unsafe fn unpin(&self, address: u64) -> Result<()>;
+    /// Lets the entered context reach the memory of `peer`, which it may do already.
+    fn enable_access(&self, peer: Place) -> Result<()>;
+
+    /// Makes a stream that does not synchronise with the null stream.
+    fn create_stream(&self) -> Result<Stream>;
+    /// Waits for one stream.
+    unsafe fn finish_stream(&self, stream: Stream) -> Result<()>;
+    /// Frees a stream.
+    unsafe fn destroy_stream(&self, stream: Stream);
+    /// Makes an event without timing.
+    fn create_event(&self) -> Result<Event>;
+    /// Makes the event stand for the work that is in the stream now.
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
+    /// Whether that work has ended.
+    unsafe fn reached(&self, event: Event) -> Result<bool>;
+    /// Frees an event.
+    unsafe fn destroy_event(&self, event: Event);
+    /// Enqueues a contiguous copy.
+    unsafe fn copy(&self, stream: Stream, to: u64, from: u64, length: u64) -> Result<()>;
+    /// Enqueues a copy of several rows. False, with nothing enqueued, if the driver refuses their
+    /// shape.
+    unsafe fn copy_rows(&self, stream: Stream, params: &CopyParams) -> Result<bool>;
+    /// See [`Memory::stream_write`](crate::Memory::stream_write).
+    unsafe fn write_flag(&self, stream: Stream, flag: u64, value: u32) -> Result<()>;
+    /// See [`Memory::stream_wait`](crate::Memory::stream_wait).
+    unsafe fn wait_flag(&self, stream: Stream, flag: u64, value: u32) -> Result<()>;
+
+    /// See [`Memory::prepare_dma`](crate::Memory::prepare_dma).
+    fn prepare_dma(&self, place: Place, region: &Region) -> Result<Option<(OwnedFd, u64)>>;
+    /// See [`Memory::flush_dma`](crate::Memory::flush_dma).
+    fn flush_dma(&self, place: Place) -> Result<()>;
+
+    /// Exports the allocation that starts at `base`. Each call makes a new descriptor.
+    fn export(&self, base: u64) -> Result<Shared>;
+    /// Maps `length` bytes that a peer exported. `None` if a mapping of memory that the peer has
+    /// since freed is in the way.
+    fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>>;
+    /// Undoes `open`.
+    unsafe fn close(&self, mapping: Mapping);
+
+    /// The error for an optional function that the library lacks.
+    fn lacking(function: &str) -> Error {
+        let message = format!("the driver lacks {function}; install a newer one");
+        Error::new(crate::Status::UNSUPPORTED, message)
+    }
+}

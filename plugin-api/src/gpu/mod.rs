@@ -1,0 +1,69 @@
+//! What GPU plugins do alike. A vendor implements [`Driver`], a thin face over its library, and
+//! [`Gpu`] makes the Memory, Copier and Sharing tables of it.
+
+mod contexts;
+mod descriptors;
+mod driver;
+mod library;
+mod memory;
+mod queue;
+mod sharing;
+mod symbols;
+
+use std::marker::PhantomData;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use driver::{
+    DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VendorHandle,
+};
+pub use library::{Binding, Late, Library};
+pub use queue::Queue;
+pub use symbols::Function;
+
+use crate::{Error, Facts, Host, Plugin, Result, Status};
+
+/// The plugin for the driver `D`. Its instances all work on the driver's one [`Process`].
+pub struct Gpu<D>(PhantomData<D>);
+
+/// What is kept once for each process and vendor, because the driver keeps it that way.
+pub struct Process {
+    contexts: contexts::Contexts,
+    pins: memory::Pins,
+    imports: sharing::Imports,
+    offers: descriptors::Offers,
+}
+
+impl Process {
+    /// The state before any use.
+    #[allow(clippy::new_without_default, reason = "it only initialises statics")]
+    pub const fn new() -> Self {
+        Self {
+            contexts: contexts::Contexts::new(),
+            pins: memory::Pins::new(Vec::new()),
+            imports: sharing::Imports::new(std::collections::BTreeMap::new()),
+            offers: descriptors::Offers::new(),
+        }
+    }
+}
+
+impl<D: Driver> Plugin for Gpu<D> {
+    fn open(_host: Host) -> Result<Self> {
+        Ok(Self(PhantomData))
+    }
+
+    fn probe(&self) -> Result<()> {
+        match D::start()?.device_count()? {
+            0 => Err(Error::new(Status::NOT_FOUND, "the driver finds no device")),
+            _ => Ok(()),
+        }
+    }
+
+    fn describe(&self, facts: &mut Facts<'_>) {
+        D::facts(facts);
+    }
+}
+
+/// The tables behind these locks stay consistent across a panic, so poisoning is ignored.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,317 @@
+//! The Sharing table over a [`Driver`]. An allocation is opened once in a process, however often
+//! and for whichever device it is imported, and never in the process that owns it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use super::contexts::Context;
+use super::descriptors::{Ticket, random};
+use super::{DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, lock};
+use crate::abi::{Direction, Growable, MEMORY_COMPOSITE};
+use crate::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
+
+/// Open imports, by the identity that their regions carry.
+pub type Imports = Mutex<BTreeMap<u64, Import>>;
+
+/// The identities of imports start here, apart from those that drivers give.
+static NEXT_IMPORT: AtomicU64 = AtomicU64::new(1 << 63);
+
+pub struct Import {
+    origin: Origin,
+    context: &'static Context,
+    mapping: Mapping,
+    users: usize,
+}
+
+/// An allocation, as its owner knows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Origin {
+    process: u64,
+    identity: u64,
+    base: u64,
+    length: u64,
+}
+
+/// What travels to the importer, which is on the same node.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Handle {
+    version: u32,
+    method: u32,
+    /// The fields of an [`Origin`].
+    origin: [u64; 4],
+    /// The fields of a [`Ticket`], or zeroes.
+    ticket: [u64; 2],
+    device: [u8; 16],
+    vendor: VendorHandle,
+}
+
+const VERSION: u32 = 1;
+const HANDLE_LENGTH: usize = 8 + 32 + 16 + 16 + 64;
+
+impl Handle {
+    fn encode(self) -> Vec<u8> {
+        // SAFETY: the sizes are equal, so the struct has no padding.
+        unsafe { std::mem::transmute::<Self, [u8; HANDLE_LENGTH]>(self) }.to_vec()
+    }
+
+    fn decode(bytes: &[u8]) -> Result<(Self, Origin)> {
+        let decoded = bytes.try_into().ok().and_then(|bytes| {
+            // SAFETY: any bytes are valid for these integers.
+            let handle = unsafe { std::mem::transmute::<[u8; HANDLE_LENGTH], Self>(bytes) };
+            let [process, identity, base, length] = handle.origin;
+            let sound = handle.version == VERSION && length > 0 && length <= !base;
+            let origin = Origin {
+                process,
+                identity,
+                base,
+                length,
+            };
+            sound.then_some((handle, origin))
+        });
+        let message = "the handle of the GPU memory is corrupt, or from another version";
+        decoded.ok_or_else(|| Error::new(Status::INVALID, message))
+    }
+}
+
+impl Origin {
+    /// Whether this allocation proves that the owner has freed `older`. Identities only grow.
+    fn replaces(&self, older: &Self) -> bool {
+        self.process == older.process
+            && self.identity > older.identity
+            && self.base < older.base + older.length
+            && older.base < self.base + self.length
+    }
+
+    /// Whether this allocation of our own process is still there.
+    fn exists<D: Driver>(&self) -> bool {
+        matches!(D::classify(self.base, self.length), Ok(Some(now))
+            if (now.identity, now.base, now.length) == (self.identity, self.base, self.length))
+    }
+}
+
+/// Names this process on the node, where process ids may repeat.
+fn this_process() -> Result<u64> {
+    static NAME: OnceLock<Result<u64>> = OnceLock::new();
+    let name = NAME.get_or_init(random).clone()?;
+    Ok(name ^ u64::from(std::process::id()))
+}
+
+fn freed() -> Error {
+    Error::new(Status::NOT_FOUND, "its owner has freed the GPU memory")
+}
+
+/// Refuses memory of a visible device that `near` cannot reach. Ordinals differ between processes,
+/// so the device is found by its UUID. About one that is hidden, only the driver can tell.
+fn check_reach<D: Driver>(driver: &D, near: &Context, uuid: [u8; 16]) -> Result<()> {
+    if uuid == near.device.uuid {
+        return Ok(());
+    }
+    for device in 0..driver.device_count()? {
+        let info = driver.device_info(device)?;
+        if info.uuid == uuid && !driver.can_access(near.place.device, device)? {
+            let (near, far) = (near.device.pci_address, info.pci_address);
+            let (near, far) = (near.as_str(), far.as_str());
+            let message = format!("the GPU at {near} has no peer access to the one at {far}");
+            return Err(Error::new(Status::UNREACHABLE, message));
+        }
+    }
+    Ok(())
+}
+
+/// Lets `near` use memory that is mapped in `holder`.
+fn bridge<D: Driver>(near: &Context, holder: &Context) -> Result<()> {
+    if near.place.device == holder.place.device {
+        return Ok(());
+    }
+    near.enter::<D>()?.enable_access(holder.place)
+}
+
+fn close<D: Driver>(import: &Import) {
+    if let Some(driver) = import.context.enter_to_free::<D>() {
+        // SAFETY: the mapping is open in this context, and has left the table.
+        unsafe { driver.close(import.mapping) };
+    }
+}
+
+fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Option<Mapping>> {
+    let [socket, secret] = handle.ticket;
+    let ticket = (socket != 0).then_some(Ticket { socket, secret });
+    let shared = Shared {
+        method: handle.method,
+        handle: handle.vendor,
+        descriptor: ticket.map(Ticket::redeem).transpose()?,
+    };
+    near.enter::<D>()?.open(near.place, shared, origin.length)
+}
+
+/// Maps another process's allocation, and gives the import's identity and address.
+fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<(u64, u64)> {
+    let driver = D::running()?;
+    let mut imports = lock(&D::process().imports);
+    let same = |import: &Import| import.origin == origin && import.context.exists(driver);
+    if let Some((&identity, import)) = imports.iter_mut().find(|(_, import)| same(import)) {
+        bridge::<D>(near, import.context)?;
+        import.users += 1;
+        return Ok((identity, import.mapping.address));
+    }
+    if (imports.values()).any(|import| import.origin.replaces(&origin)) {
+        return Err(freed());
+    }
+    let mut mapping = open::<D>(handle, origin, near)?;
+    if mapping.is_none() {
+        // Nothing can rightly use memory that its owner has freed. When the host closes these
+        // imports, it finds them gone.
+        imports.retain(|_, old| {
+            let stale = origin.replaces(&old.origin);
+            if stale {
+                close::<D>(old);
+            }
+            !stale
+        });
+        mapping = open::<D>(handle, origin, near)?;
+    }
+    let message = "an earlier mapping of the peer's GPU memory is in the way";
+    let mapping = mapping.ok_or_else(|| Error::new(Status::LIMIT, message))?;
+    // The counter orders nothing.
+    let identity = NEXT_IMPORT.fetch_add(1, Ordering::Relaxed);
+    let import = Import {
+        origin,
+        context: near,
+        mapping,
+        users: 1,
+    };
+    imports.insert(identity, import);
+    Ok((identity, mapping.address))
+}
+
+// SAFETY: an import is the driver's mapping, whose length it has checked, or a live allocation of
+// this process. A mapping is closed by its last user, or once its owner has freed it.
+unsafe impl<D: Driver> Sharing for Gpu<D> {
+    fn sharing_info(&self) -> SharingInfo {
+        SharingInfo {
+            lane: Name::new(D::IPC_LANE),
+            bandwidth: D::BANDWIDTH[Direction::ON_DEVICE.0 as usize],
+            ..SharingInfo::EMPTY
+        }
+    }
+
+    fn export(&self, region: &Region) -> Result<Export> {
+        let kind = region.kind.as_str();
+        if kind != D::KINDS[DEVICE as usize] {
+            return Err(Error::unsupported(&format!("exporting {kind} memory")));
+        }
+        if region.flags & MEMORY_COMPOSITE != 0 {
+            let what = "exporting a range that spans several allocations";
+            return Err(Error::unsupported(what));
+        }
+        let context = Context::named::<D>(region.context)?;
+        let origin = Origin {
+            process: this_process()?,
+            identity: region.identity,
+            base: region.base,
+            length: region.length,
+        };
+        let shared = context.enter::<D>()?.export(origin.base)?;
+        let ticket = match shared.descriptor {
+            // Keeping this descriptor would keep the memory after the application frees it.
+            Some(_) => D::process().offers.offer(move || {
+                let driver = context.enter_to_free::<D>()?;
+                let shared = origin.exists::<D>().then(|| driver.export(origin.base))?;
+                shared.ok()?.descriptor
+            })?,
+            None => Ticket::default(),
+        };
+        let handle = Handle {
+            version: VERSION,
+            method: shared.method,
+            origin: [origin.process, origin.identity, origin.base, origin.length],
+            ticket: [ticket.socket, ticket.secret],
+            device: region.device,
+            vendor: shared.handle,
+        };
+        Ok(Export {
+            id: ticket.secret,
+            handle: handle.encode(),
+        })
+    }
+
+    fn release_export(&self, id: u64) {
+        D::process().offers.withdraw(id);
+    }
+
+    fn import(&self, handle: &[u8], near: &Region) -> Result<Region> {
+        let (handle, origin) = Handle::decode(handle)?;
+        let driver = D::running()?;
+        let near = Context::named::<D>(near.context)?;
+        check_reach(driver, near, handle.device)?;
+        let (identity, base) = if origin.process != this_process()? {
+            map::<D>(&handle, origin, near)?
+        } else if origin.exists::<D>() {
+            bridge::<D>(near, Context::at(driver, driver.owner(origin.base)?)?)?;
+            (origin.identity, origin.base)
+        } else {
+            return Err(freed());
+        };
+        Ok(Region {
+            base,
+            length: origin.length,
+            identity,
+            context: near.name,
+            device: handle.device,
+            kind: Name::new(D::KINDS[DEVICE as usize]),
+            ..Region::EMPTY
+        })
+    }
+
+    unsafe fn close_import(&self, mapped: &Region) {
+        let mut imports = lock(&D::process().imports);
+        let Some(import) = imports.get_mut(&mapped.identity) else {
+            return;
+        };
+        import.users -= 1;
+        if import.users == 0 {
+            close::<D>(import);
+            imports.remove(&mapped.identity);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn handle(origin: [u64; 4]) -> Handle {
+        Handle {
+            version: VERSION,
+            method: 2,
+            origin,
+            ticket: [0; 2],
+            device: [7; 16],
+            vendor: VendorHandle([9; 64]),
+        }
+    }
+
+    #[test]
+    fn cut_newer_and_wrapping_handles_are_refused() {
+        let good = handle([1, 2, 4096, 100]);
+        let bytes = good.encode();
+        assert_eq!(Handle::decode(&bytes).unwrap().1.length, 100);
+        for length in 0..bytes.len() {
+            assert!(Handle::decode(&bytes[..length]).is_err());
+        }
+        assert!(Handle::decode(&Handle { version: 2, ..good }.encode()).is_err());
+        assert!(Handle::decode(&handle([1, 2, 4096, u64::MAX]).encode()).is_err());
+    }
+
+    #[test]
+    fn only_a_later_overlapping_allocation_of_the_same_process_replaces_another() {
+        let origin = |fields| Handle::decode(&handle(fields).encode()).unwrap().1;
+        let old = origin([1, 5, 1000, 100]);
+        assert!(origin([1, 6, 1099, 100]).replaces(&old));
+        assert!(!origin([1, 6, 1100, 100]).replaces(&old));
+        assert!(!origin([1, 4, 1000, 100]).replaces(&old));
+        assert!(!origin([2, 6, 1000, 100]).replaces(&old));
+    }
+}

@@ -1,0 +1,207 @@
+//! The three ways in which CUDA shares an allocation: a legacy handle, a descriptor of virtual
+//! memory, and a descriptor of a pool. Whatever a failed import has made is undone.
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use memlane_plugin_api::gpu::{Mapping, Place, Shared, VendorHandle};
+use memlane_plugin_api::{Error, Result, Status};
+
+use crate::driver::{Cuda, adopt};
+use crate::error::call;
+use crate::sys::*;
+
+const LEGACY: u32 = 0;
+const VIRTUAL: u32 = 1;
+const POOL: u32 = 2;
+
+const DESCRIPTOR: c_int = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+fn full_access(place: Place) -> CUmemAccessDesc {
+    CUmemAccessDesc {
+        location: CUmemLocation {
+            r#type: CU_MEM_LOCATION_TYPE_DEVICE,
+            id: place.device,
+        },
+        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+impl Cuda {
+    pub fn export_allocation(&self, base: u64) -> Result<Shared> {
+        let names = [
+            CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+            CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        ];
+        let [legacy, allowed, pool] = self.attributes(&names, names.len(), base)?;
+        if legacy == 0 && allowed & DESCRIPTOR as u64 == 0 {
+            let message = "the allocation cannot be exported; create it, or its pool, with \
+                           CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR";
+            return Err(Error::new(Status::UNSUPPORTED, message));
+        }
+        let (api, mut handle, mut raw) = (&self.api, VendorHandle([0; 64]), -1);
+        let out = (&raw mut raw).cast();
+        // SAFETY: the outputs are locals, and a descriptor is adopted only after it was made.
+        let (method, descriptor) = unsafe {
+            if legacy != 0 {
+                call!(api, cuIpcGetMemHandle?(&mut handle, base))?;
+                (LEGACY, None)
+            } else if pool != 0 {
+                call!(
+                    api,
+                    cuMemPoolExportToShareableHandle?(out, pool, DESCRIPTOR, 0)
+                )?;
+                let descriptor = adopt(raw);
+                call!(api, cuMemPoolExportPointer?(&mut handle, base))?;
+                (POOL, Some(descriptor))
+            } else {
+                let mut memory = 0;
+                call!(api, cuMemRetainAllocationHandle?(&mut memory, base))?;
+                let made = call!(
+                    api,
+                    cuMemExportToShareableHandle?(out, memory, DESCRIPTOR, 0)
+                );
+                _ = call!(api, cuMemRelease?(memory));
+                (VIRTUAL, Some(made.map(|()| adopt(raw))?))
+            }
+        };
+        Ok(Shared {
+            method,
+            handle,
+            descriptor,
+        })
+    }
+
+    pub fn open_allocation(
+        &self,
+        place: Place,
+        shared: Shared,
+        length: u64,
+    ) -> Result<Option<Mapping>> {
+        let (address, owner) = match (shared.method, &shared.descriptor) {
+            (LEGACY, None) => match self.open_legacy(shared.handle)? {
+                Some(address) => (address, 0),
+                None => return Ok(None),
+            },
+            (VIRTUAL, Some(descriptor)) => (self.open_virtual(place, descriptor, length)?, 0),
+            (POOL, Some(descriptor)) => self.open_pooled(place, descriptor, shared.handle)?,
+            _ => return Err(Error::unsupported("the peer's way of sharing CUDA memory")),
+        };
+        let mapping = Mapping {
+            method: shared.method,
+            address,
+            length,
+            owner,
+        };
+        // SAFETY: nothing else has seen the mapping.
+        let undo = |_: &Error| unsafe { self.close_allocation(mapping) };
+        self.check_length(mapping).inspect_err(undo)?;
+        Ok(Some(mapping))
+    }
+
+    /// The length is the peer's word, and only the driver knows it.
+    fn check_length(&self, mapping: Mapping) -> Result<()> {
+        let (mut base, mut size, address) = (0, 0, mapping.address);
+        // SAFETY: the outputs are locals.
+        unsafe {
+            call!(
+                self.api,
+                cuMemGetAddressRange_v2(&mut base, &mut size, address)
+            )
+        }?;
+        if mapping.length > (base + size as u64).saturating_sub(address) {
+            let message = "the peer's GPU memory is shorter than its handle says";
+            return Err(Error::new(Status::INVALID, message));
+        }
+        Ok(())
+    }
+
+    fn open_legacy(&self, handle: VendorHandle) -> Result<Option<u64>> {
+        let (mut address, flags) = (0, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+        let blocked = CUDA_ERROR_ALREADY_MAPPED;
+        // SAFETY: the output is a local, and the driver checks the handle.
+        let opened = unsafe {
+            call!(self.api, cuIpcOpenMemHandle_v2?(&mut address, handle, flags) or blocked)
+        };
+        Ok(opened?.then_some(address))
+    }
+
+    fn open_virtual(&self, place: Place, descriptor: &OwnedFd, length: u64) -> Result<u64> {
+        let (api, descriptor, length) = (&self.api, descriptor.as_raw_fd(), length as usize);
+        let (mut memory, mut address) = (0, 0);
+        // SAFETY: the outputs are locals, and each step uses or undoes only what the ones before
+        // it made. The mapping holds the memory once the handle is released.
+        unsafe {
+            call!(
+                api,
+                cuMemImportFromShareableHandle?(&mut memory, descriptor as usize, DESCRIPTOR)
+            )?;
+            let mapped =
+                call!(api, cuMemAddressReserve?(&mut address, length, 0, 0, 0)).and_then(|()| {
+                    call!(api, cuMemMap?(address, length, 0, memory, 0))
+                        .inspect_err(|_| _ = call!(api, cuMemAddressFree?(address, length)))
+                });
+            _ = call!(api, cuMemRelease?(memory));
+            mapped?;
+            call!(
+                api,
+                cuMemSetAccess?(address, length, &full_access(place), 1)
+            )
+            .inspect_err(|_| self.unmap(address, length))?;
+        }
+        Ok(address)
+    }
+
+    fn open_pooled(
+        &self,
+        place: Place,
+        descriptor: &OwnedFd,
+        mut handle: VendorHandle,
+    ) -> Result<(u64, CUmemoryPool)> {
+        let (api, descriptor) = (&self.api, descriptor.as_raw_fd() as usize);
+        let (mut pool, mut address) = (0, 0);
+        // SAFETY: the outputs are locals, and the pool is used only after it was made.
+        unsafe {
+            call!(
+                api,
+                cuMemPoolImportFromShareableHandle?(&mut pool, descriptor, DESCRIPTOR, 0)
+            )?;
+            call!(api, cuMemPoolSetAccess?(pool, &full_access(place), 1))
+                .and_then(|()| {
+                    call!(
+                        api,
+                        cuMemPoolImportPointer?(&mut address, pool, &mut handle)
+                    )
+                })
+                .inspect_err(|_| _ = call!(api, cuMemPoolDestroy?(pool)))?;
+        }
+        Ok((address, pool))
+    }
+
+    /// # Safety
+    /// `open_virtual` mapped the range, and nothing uses it.
+    unsafe fn unmap(&self, address: u64, length: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            _ = call!(self.api, cuMemUnmap?(address, length));
+            _ = call!(self.api, cuMemAddressFree?(address, length));
+        }
+    }
+
+    /// # Safety
+    /// `open_allocation` made the mapping in the current context, and nothing uses it.
+    pub unsafe fn close_allocation(&self, mapping: Mapping) {
+        // SAFETY: the caller's promise. Only a failed context refuses, and it frees everything.
+        unsafe {
+            match mapping.method {
+                LEGACY => _ = call!(self.api, cuIpcCloseMemHandle?(mapping.address)),
+                VIRTUAL => self.unmap(mapping.address, mapping.length as usize),
+                _ => {
+                    _ = call!(self.api, cuMemFree_v2(mapping.address));
+                    _ = call!(self.api, cuMemPoolDestroy?(mapping.owner));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! NVIDIA GPUs, through the driver API: the kinds `cuda`, `cuda-managed` and `cuda-pinned`, and the
+//! lanes `cuda_copy` and `cuda_ipc`. It builds without the toolkit and links no driver.
+
+mod driver;
+mod error;
+mod ipc;
+mod pointer;
+pub mod sys;
+
+use memlane_plugin_api::gpu::Gpu;
+
+type Plugin = Gpu<driver::Cuda>;
+
+memlane_plugin_api::export_plugin! {
+    name: "cuda",
+    manifest: [
+        "lane=cuda_copy",
+        "lane=cuda_ipc",
+        "library=libcuda.so.1",
+        "device=/dev/nvidiactl",
+    ],
+    plugin: Plugin,
+    memory: Plugin,
+    copier: Plugin,
+    sharing: Plugin,
+}
