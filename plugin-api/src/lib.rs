@@ -7,6 +7,9 @@
 pub mod abi;
 mod error;
 pub mod gpu;
+#[cfg(feature = "layout")]
+#[doc(hidden)]
+pub mod layout;
 #[cfg(feature = "loader")]
 #[doc(hidden)]
 pub mod loader;

@@ -23,6 +23,8 @@
 //! environment and `shm.ring_size` elsewhere. Settings are declared here, not in a table, so that
 //! one settings file is valid on nodes that skip the plugin.
 
+/// With the plugin's name after it, the optional symbol that gives the layout of its ABI types.
+pub const LAYOUT_SYMBOL_PREFIX: &str = "memlane_layout_0_11_";
 /// The section that holds the note.
 pub const NOTE_SECTION: &str = ".note.memlane";
 /// The note's owner.

@@ -12,6 +12,7 @@ pub const COPIER_BY_CPU: u64 = 2;
 /// Which sides of a copy are device memory.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Direction(pub u32);
 
 impl Direction {
@@ -26,8 +27,10 @@ impl Direction {
 /// A copier's lane and costs. The arrays are indexed by `Direction`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct CopierInfo {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `COPIER_*` flags.
     pub flags: u64,
@@ -42,8 +45,10 @@ pub struct CopierInfo {
 /// A copy of `rows` rows of `width` bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct CopyParams {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Which sides are device memory.
     pub direction: Direction,
@@ -69,8 +74,10 @@ pub struct CopyParams {
 /// belongs to one worker. Every call leaves the thread's driver context as it was.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct CopierTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Required. Starts no driver.
     pub info: Option<unsafe extern "C" fn(instance: *mut c_void, info: *mut CopierInfo) -> Status>,

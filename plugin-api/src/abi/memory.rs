@@ -20,8 +20,10 @@ pub const CURRENT_DEVICE: u32 = 0xffff_ffff;
 /// A kind of memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct KindInfo {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `MEMORY_*` flags.
     pub flags: u64,
@@ -32,8 +34,10 @@ pub struct KindInfo {
 /// A device that has memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct DeviceInfo {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// The model.
     pub name: Name,
@@ -46,8 +50,10 @@ pub struct DeviceInfo {
 /// The cheap facts about a pointer, from one driver query.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct Allocation {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `MEMORY_COMPOSITE` or zero.
     pub flags: u32,
@@ -64,8 +70,10 @@ pub struct Allocation {
 /// All that is known about a range of memory.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct Region {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `MEMORY_*` flags.
     pub flags: u64,
@@ -122,8 +130,10 @@ impl Region {
 /// context as it was. `context` arguments come from a `Region`; streams are the vendor's handles.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct MemoryTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Required. The kind numbered `index`; `NOT_FOUND` past the last. Starts no driver.
     pub kind: Option<

@@ -7,12 +7,17 @@ use super::{CopierTable, LogLevel, MemoryTable, SharingTable, Status, TransportT
 /// The function that the manifest names. It only returns a table that lives for ever.
 pub type Entry = unsafe extern "C" fn() -> *const PluginTable;
 
+/// Takes one fact from `describe`.
+pub type Emit = unsafe extern "C" fn(sink: *mut c_void, key: *const c_char, value: *const c_char);
+
 /// What the host offers a plugin. It stays valid until the plugin's `close` returns, and its calls
 /// are thread-safe.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct HostTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// The first argument of every call below.
     pub host: *mut c_void,
@@ -39,8 +44,10 @@ pub struct HostTable {
 /// What a plugin offers. Each context of the application opens its own instance.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct PluginTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Required. Makes an instance. It must not start a GPU driver. `NOT_FOUND` means that there
     /// is nothing for the plugin to do on this machine, and skips it.
@@ -54,13 +61,9 @@ pub struct PluginTable {
     /// Reports facts for people to read, without starting a GPU driver. The key `net_device` lists
     /// a name that `MEMLANE_NET_DEVICES` may hold, and `limitation` names a capability that is
     /// off, with the reason. Thread-safe.
-    pub describe: Option<
-        unsafe extern "C" fn(
-            instance: *mut c_void,
-            sink: *mut c_void,
-            emit: unsafe extern "C" fn(sink: *mut c_void, key: *const c_char, value: *const c_char),
-        ),
-    >,
+    #[cfg_attr(feature = "layout", sabi(unsafe_opaque_field))]
+    pub describe:
+        Option<unsafe extern "C" fn(instance: *mut c_void, sink: *mut c_void, emit: Emit)>,
     /// Carries bytes between workers.
     pub transport: *const TransportTable,
     /// Knows a kind of memory.

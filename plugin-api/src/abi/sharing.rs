@@ -10,8 +10,10 @@ pub const MAX_SHARING_HANDLE: usize = 256;
 /// A sharing lane and its costs.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct SharingInfo {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `MEMORY_HOST_ACCESSIBLE` if it shares the host memory that its `allocate` returns.
     /// Otherwise it shares the memory of its own plugin's Memory table.
@@ -26,8 +28,10 @@ pub struct SharingInfo {
 /// context as it was. The host caches exports and imports, and falls back when either fails.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct SharingTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Required. Starts no driver.
     pub info: Option<unsafe extern "C" fn(instance: *mut c_void, info: *mut SharingInfo) -> Status>,

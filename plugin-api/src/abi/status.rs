@@ -5,6 +5,7 @@ use std::fmt;
 /// The outcome of a call. Errors are negative.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Status(pub i32);
 
 impl Status {
@@ -45,6 +46,7 @@ impl Status {
 /// How much a log message matters.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct LogLevel(pub u32);
 
 impl LogLevel {
@@ -63,6 +65,7 @@ impl LogLevel {
 /// A short UTF-8 name, padded with at least one NUL.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Name {
     /// The bytes of the name.
     pub text: [u8; 64],

@@ -7,16 +7,19 @@ use super::{Name, Region, Status};
 /// The plugin's name for a connection, valid until `disconnect`.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Connection(pub u64);
 
 /// The host's name for a connection, which events carry.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Cookie(pub u64);
 
 /// The host's name for an operation. Tokens may repeat. Zero asks for no completion.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct Token(pub u64);
 
 impl Token {
@@ -27,6 +30,7 @@ impl Token {
 /// An atomic operation on an unsigned integer.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct AtomicOp(pub u32);
 
 impl AtomicOp {
@@ -78,6 +82,7 @@ pub const ACCESS_LOCAL_WRITE: u32 = 8;
 /// One piece of a message.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]
 pub struct IoVec {
     /// The first byte. Never null.
     pub base: *const u8,
@@ -88,8 +93,10 @@ pub struct IoVec {
 /// The capabilities and costs of one opened device.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct TransportInfo {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// `TRANSPORT_*` flags.
     pub flags: u64,
@@ -124,8 +131,10 @@ pub struct TransportInfo {
 /// A put or a get.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct TransferParams {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// The local buffer. It stays valid until the completion.
     pub local: *mut u8,
@@ -146,8 +155,10 @@ pub struct TransferParams {
 /// An atomic operation. Its completion carries the old value.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct AtomicParams {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// What to do.
     pub op: AtomicOp,
@@ -171,8 +182,10 @@ pub struct AtomicParams {
 /// call on the transport from inside one. None is null.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct EventTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// A peer that holds this transport's address has connected. It precedes the connection's
     /// other events, which carry the returned cookie.
@@ -214,8 +227,10 @@ pub struct EventTable {
 /// event still follows.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
 pub struct TransportTable {
     /// The size of this struct.
+    #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
     /// Required. Opens the device numbered `index`, counted from zero; `NOT_FOUND` past the last.
     /// After another error the host goes on with the next index. Thread-safe.

@@ -10,3 +10,6 @@ pub use elf::{is_native_library, read_note};
 pub use manifest::Manifest;
 pub use setting::{Declaration, SettingType};
 pub use tables::{Tables, read_tables};
+
+/// Where this crate was built from: the SDK of a `memlane` command that is not installed.
+pub const SOURCE_FOLDER: &str = env!("CARGO_MANIFEST_DIR");

@@ -63,6 +63,8 @@ macro_rules! export_plugin {
                 &TABLE
             }
 
+            $crate::__export_layout!($name);
+
             $crate::manifest::Linked { manifest: MANIFEST, entry }
         };
     };
@@ -75,6 +77,27 @@ macro_rules! __memory_line {
     ($memory:ty) => {
         "table=memory\n"
     };
+}
+
+/// Exports the ABI's layout. The symbol carries the version of `abi_stable`, whose types it uses.
+#[cfg(feature = "layout")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __export_layout {
+    ($name:literal) => {
+        #[unsafe(export_name = concat!("memlane_layout_0_11_", $name))]
+        extern "C" fn layout() -> $crate::layout::Layouts {
+            $crate::layout::LAYOUTS
+        }
+    };
+}
+
+/// Without the `layout` feature there is nothing to export.
+#[cfg(not(feature = "layout"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __export_layout {
+    ($name:literal) => {};
 }
 
 /// The ABI's version as a string literal, for manifests.

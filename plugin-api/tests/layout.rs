@@ -1,0 +1,73 @@
+//! The ABI still starts with every released version of it, and the comparison can tell.
+
+use memlane_plugin_api::layout::{LAYOUTS, Layouts, compare, target};
+
+#[path = "frozen/v1_0.rs"]
+mod v1_0;
+
+#[test]
+fn the_abi_extends_release_1_0() {
+    compare(LAYOUTS, v1_0::LAYOUTS).unwrap();
+    for frozen in v1_0::LAYOUTS {
+        let (name, fields) = target(frozen);
+        let mut now = LAYOUTS.iter().map(|now| target(now));
+        let kept = now.any(|now| now.0 == name && now.1.len() >= fields.len());
+        assert!(kept && fields.len() > 1, "{name} has lost fields");
+    }
+}
+
+#[test]
+fn the_constants_of_release_1_0_keep_their_values() {
+    let header = include_str!("../include/memlane_plugin.h");
+    for line in include_str!("frozen/v1_0_constants.h").lines().skip(1) {
+        assert!(header.lines().any(|now| now == line), "{line}");
+    }
+}
+
+/// The layouts of an ABI whose `KindInfo` has these fields after its size.
+macro_rules! kind_info {
+    ($module:ident { $($field:ident: $type:ty),* }) => {
+        #[allow(dead_code)]
+        mod $module {
+            #[repr(C)]
+            #[derive(abi_stable::StableAbi)]
+            #[sabi(kind(Prefix))]
+            pub struct KindInfo {
+                #[sabi(last_prefix_field)]
+                pub size: u64,
+                $(pub $field: $type),*
+            }
+            memlane_plugin_api::__layouts!(KindInfo KindInfo_Prefix);
+        }
+    };
+}
+
+kind_info!(shorter { flags: u64 });
+kind_info!(longer {
+    flags: u64,
+    name: memlane_plugin_api::Name,
+    more: u64
+});
+kind_info!(retyped {
+    flags: i64,
+    name: memlane_plugin_api::Name
+});
+kind_info!(swapped {
+    name: memlane_plugin_api::Name,
+    flags: u64
+});
+
+#[test]
+fn shorter_and_longer_structs_pass_and_changed_ones_fail() {
+    let both_ways = |other: Layouts| [compare(LAYOUTS, other), compare(other, LAYOUTS)];
+    assert_eq!(both_ways(shorter::LAYOUTS), [Ok(()), Ok(())]);
+    assert_eq!(both_ways(longer::LAYOUTS), [Ok(()), Ok(())]);
+    for changed in [retyped::LAYOUTS, swapped::LAYOUTS] {
+        assert!(both_ways(changed).iter().all(Result::is_err));
+        let why = compare(LAYOUTS, changed).unwrap_err();
+        assert!(
+            why.contains("`KindInfo`") && why.contains("`flags`"),
+            "{why}"
+        );
+    }
+}
