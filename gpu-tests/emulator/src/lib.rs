@@ -11,6 +11,7 @@ mod report;
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 pub use control::Control;
@@ -90,6 +91,13 @@ impl Emulator {
             path.extend([":".into(), rest]);
         }
         variables.insert("LD_LIBRARY_PATH".into(), path);
+        // Other settings make another machine, for which the verdicts of trial loads do not hold.
+        let mut machine = DefaultHasher::new();
+        self.variables.hash(&mut machine);
+        let trials = self
+            .folder()
+            .join(format!("trials-{:016x}", machine.finish()));
+        (variables.entry("MEMLANE_TRIAL_CACHE".into())).or_insert(trials.into());
         variables.insert(MARKER.into(), self.libraries.vendor().into());
         variables
     }

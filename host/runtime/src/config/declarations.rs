@@ -26,7 +26,7 @@ pub(super) const RUNTIME: &[&str] = &[
     "import_cache_age duration 1s How long an unused import stays mapped.",
     "pin_cache_size size 128MiB How much device memory stays pinned for reuse.",
     "trial bool true Try each plugin file in a helper process before loading it.",
-    "trial_timeout duration 10s How long a plugin's trial may take before the plugin is rejected.",
+    "trial_timeout duration 15s How long a plugin's trial may take before the plugin is rejected.",
     "trial_cache text - The folder that remembers the verdicts of trials. Empty means a private \
      folder on this node.",
     "allow_writable_plugins bool false Load plugin files that any user could have written or \

@@ -59,6 +59,7 @@ impl Given {
 }
 
 /// Everything that was set, strongest first.
+#[derive(Default)]
 pub(crate) struct Sources(pub(super) Vec<Given>);
 
 /// The variable of the setting `name`.

@@ -41,7 +41,7 @@ pub(super) fn candidates(settings: &Settings, linked: &[Linked]) -> Vec<Candidat
     let chosen = (settings.text("plugin_path").split(':'))
         .filter_map(|folder| path::absolute(folder.trim()).ok())
         .map(|folder| (folder, true));
-    let installed = MODULE.as_deref().and_then(installed_folder);
+    let installed = installed_folder();
     let mut found = BTreeMap::new();
     for (folder, chosen) in chosen.chain(installed.map(|folder| (folder, false))) {
         let entries = fs::read_dir(&folder).inspect_err(|error| {
@@ -95,8 +95,8 @@ fn read(name: &str, path: PathBuf, chosen: bool) -> Candidate {
 }
 
 /// `lib/memlane`, as seen from a module in `bin`, `lib` or `lib/libfabric`.
-fn installed_folder(module: &Path) -> Option<PathBuf> {
-    let folder = module.parent()?;
+pub(super) fn installed_folder() -> Option<PathBuf> {
+    let folder = MODULE.as_ref()?.parent()?;
     Some(match folder.file_name().and_then(OsStr::to_str) {
         Some("bin") => folder.with_file_name("lib/memlane"),
         Some("libfabric") => folder.with_file_name("memlane"),

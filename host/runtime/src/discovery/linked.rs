@@ -2,4 +2,9 @@
 
 use memlane_plugin_api::manifest::Linked;
 
-pub(super) const FIRST_PARTY: &[Linked] = &[];
+pub(super) const FIRST_PARTY: &[Linked] = &[
+    #[cfg(feature = "tcp")]
+    memlane_tcp::LINKED,
+    #[cfg(feature = "cuda")]
+    memlane_cuda::LINKED,
+];

@@ -95,7 +95,12 @@ fn search(name: &str, cache: &[u8]) -> Option<PathBuf> {
 
 /// Fails if this CPU lacks a feature that the manifest names.
 pub(super) fn check_cpu(manifest: &Manifest) -> Result<(), String> {
-    let has = |feature: &str| detected(feature).unwrap_or_else(|| listed_by_kernel(feature));
+    let known = cpu_features();
+    let has = |feature: &str| {
+        let same = |name: &str| name.replace('.', "") == feature.replace(['_', '.'], "");
+        let found = known.iter().find(|(name, _)| same(name));
+        found.map_or_else(|| listed_by_kernel(feature), |&(_, present)| present)
+    };
     match manifest.cpu_features.iter().find(|feature| !has(feature)) {
         Some(feature) => Err(format!(
             "it needs the CPU feature {feature}, which this CPU lacks; rebuild it for this CPU"
@@ -106,15 +111,9 @@ pub(super) fn check_cpu(manifest: &Manifest) -> Result<(), String> {
 
 /// Asks the CPU itself, because under an emulator `/proc/cpuinfo` describes the real one.
 #[cfg(target_arch = "x86_64")]
-fn detected(feature: &str) -> Option<bool> {
+pub(super) fn cpu_features() -> Vec<(&'static str, bool)> {
     macro_rules! detect {
-        ($($name:tt)*) => {{
-            let feature = feature.replace(['_', '.'], "");
-            $(if feature == $name.replace('.', "") {
-                return Some(std::arch::is_x86_feature_detected!($name));
-            })*
-            None
-        }};
+        ($($name:tt)*) => { vec![$(($name, std::arch::is_x86_feature_detected!($name))),*] };
     }
     detect!("ssse3" "sse4.1" "sse4.2" "popcnt" "aes" "pclmulqdq" "avx" "avx2" "fma" "f16c" "bmi1"
         "bmi2" "adx" "movbe" "gfni" "vaes" "vpclmulqdq" "avx512f" "avx512cd" "avx512bw" "avx512dq"
@@ -123,8 +122,8 @@ fn detected(feature: &str) -> Option<bool> {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn detected(_feature: &str) -> Option<bool> {
-    None
+pub(super) fn cpu_features() -> Vec<(&'static str, bool)> {
+    Vec::new()
 }
 
 fn listed_by_kernel(feature: &str) -> bool {

@@ -4,8 +4,12 @@
 mod find;
 mod linked;
 mod machine;
+mod permissions;
 mod report;
 mod requested;
+#[cfg(test)]
+mod tests;
+mod trial;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -56,7 +60,10 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
     for candidate in &candidates {
         let mut report = PluginReport::new(candidate);
         match discovery.open(candidate) {
-            Ok(instance) => discovery.instances.push(Arc::new(instance)),
+            Ok((instance, note)) => {
+                discovery.instances.push(Arc::new(instance));
+                report.reason = note;
+            }
             Err(Refusal::Skipped(why)) => {
                 (report.state, report.reason) = (PluginState::Skipped, why)
             }
@@ -77,29 +84,40 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
 }
 
 impl Discovery {
-    fn open(&self, candidate: &Candidate) -> std::result::Result<Instance, Refusal> {
+    /// The instance, and what its report should say.
+    fn open(&self, candidate: &Candidate) -> std::result::Result<(Instance, String), Refusal> {
         if let Some(why) = requested::exclusion(&self.settings, candidate) {
             return Err(Refusal::Skipped(why));
         }
         let manifest =
             (candidate.manifest.as_ref()).map_err(|why| Refusal::Rejected(why.clone()))?;
-        let _driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
+        let driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
         machine::check_cpu(manifest).map_err(Refusal::Rejected)?;
+        let mut note = String::new();
         let entry = match &candidate.origin {
             Origin::Linked(entry) => *entry,
-            Origin::File { path, .. } => load(path, manifest).map_err(Refusal::Rejected)?,
+            Origin::File { path, chosen } => {
+                if !self.settings.flag("allow_writable_plugins") {
+                    permissions::check(path, *chosen).map_err(|why| {
+                        Refusal::Rejected(format!(
+                            "{why}, or set MEMLANE_ALLOW_WRITABLE_PLUGINS=yes"
+                        ))
+                    })?;
+                }
+                note = trial::run(path, manifest, &driver, &self.settings)?;
+                load(path, manifest).map_err(Refusal::Rejected)?
+            }
         };
         // SAFETY: whoever installs or links a plugin vouches for it, and it is never unloaded.
-        unsafe { Instance::open(entry, manifest, &self.settings, &self.counters) }.map_err(
-            |error| {
-                let why = error.message().to_owned();
-                match error.status() {
-                    Status::NOT_FOUND => Refusal::Skipped(why),
-                    Status::BAD_SETTING => Refusal::BadSetting(why),
-                    _ => Refusal::Rejected(why),
-                }
-            },
-        )
+        let opened = unsafe { Instance::open(entry, manifest, &self.settings, &self.counters) };
+        opened.map(|instance| (instance, note)).map_err(|error| {
+            let why = error.message().to_owned();
+            match error.status() {
+                Status::NOT_FOUND => Refusal::Skipped(why),
+                Status::BAD_SETTING => Refusal::BadSetting(why),
+                _ => Refusal::Rejected(why),
+            }
+        })
     }
 }
 

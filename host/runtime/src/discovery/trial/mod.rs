@@ -1,0 +1,128 @@
+//! The trial load: a plugin file first runs in a helper process, where a crash, an exit or a hang
+//! does no harm. The helper sees only what the verdict is remembered under.
+
+mod cache;
+mod process;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use memlane_plugin_api::loader::Manifest;
+use memlane_plugin_api::manifest::LAYOUT_SYMBOL_PREFIX;
+
+use super::machine::Driver;
+use super::report::Refusal;
+use super::{find, permissions};
+use crate::config::{Settings, Sources};
+use crate::log::log;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Verdict {
+    Passed,
+    Skipped(String),
+    Rejected(String),
+    /// No helper could run, for this reason.
+    Untried(String),
+}
+
+impl Verdict {
+    /// Reads the form that the helper prints and the cache keeps.
+    fn parse(text: &str) -> Option<Self> {
+        let (code, why) = text.split_at_checked(1)?;
+        let why = why.trim().to_owned();
+        match code {
+            "P" => Some(Self::Passed),
+            "S" => Some(Self::Skipped(why)),
+            "R" => Some(Self::Rejected(why)),
+            "U" => Some(Self::Untried(why)),
+            _ => None,
+        }
+    }
+
+    /// The same form, for a verdict that is worth remembering.
+    fn text(&self) -> Option<String> {
+        match self {
+            Self::Passed => Some("P".into()),
+            Self::Skipped(why) => Some(format!("S{why}")),
+            Self::Rejected(why) => Some(format!("R{why}")),
+            Self::Untried(_) => None,
+        }
+    }
+}
+
+/// Tries the file, unless a verdict is remembered. Success says why there was no trial, if there
+/// was none.
+pub(super) fn run(
+    path: &Path,
+    manifest: &Manifest,
+    driver: &Driver,
+    settings: &Settings,
+) -> Result<String, Refusal> {
+    if !settings.flag("trial") {
+        return Ok(format!(
+            "not tried first, because of {}",
+            settings.describe("trial")
+        ));
+    }
+    let limit = settings.duration("trial_timeout");
+    let checker = layout_checker();
+    let arguments = arguments(path, manifest, driver, settings, checker.as_deref());
+    let files = (driver
+        .libraries
+        .iter()
+        .chain(&driver.devices)
+        .map(PathBuf::as_path))
+    .chain([path]);
+    let key = cache::Key::new(&manifest.name, &arguments, files, limit);
+    let verdict = cache::remembered(settings.text("trial_cache"), &key, limit, || {
+        log!(DEBUG, "trying {} in a helper process", path.display());
+        process::run(&arguments, limit)
+    });
+    match verdict {
+        Verdict::Passed => Ok(String::new()),
+        Verdict::Untried(why) => Ok(format!("not tried first, because no helper can run: {why}")),
+        Verdict::Skipped(why) => Err(Refusal::Skipped(why)),
+        Verdict::Rejected(why) => Err(Refusal::Rejected(why)),
+    }
+}
+
+/// The helper's arguments after the time limit.
+fn arguments(
+    path: &Path,
+    manifest: &Manifest,
+    driver: &Driver,
+    settings: &Settings,
+    checker: Option<&Path>,
+) -> Vec<OsString> {
+    let vendor = match (driver.libraries.first(), manifest.libraries.first()) {
+        (Some(path), _) => path.into(),
+        (None, Some(name)) => name.into(),
+        (None, None) => "up".into(),
+    };
+    let mut arguments: Vec<OsString> = vec![
+        path.into(),
+        manifest.entry.clone().into(),
+        format!("{LAYOUT_SYMBOL_PREFIX}{}", manifest.name).into(),
+        checker.unwrap_or(Path::new("")).into(),
+        vendor,
+    ];
+    let in_use = driver.libraries.iter().filter(|_| driver.in_use);
+    arguments.extend(in_use.flat_map(std::path::absolute).map(OsString::from));
+    for declaration in &manifest.settings {
+        let value = settings.text(&format!("{}.{}", manifest.name, declaration.name));
+        arguments.push(format!("{}={value}", declaration.name).into());
+    }
+    // The runtime's settings often differ from rank to rank, which would mean a trial for each.
+    if let Ok(defaults) = Settings::resolve(&Sources::default()) {
+        let pair = |name: &str| format!("{name}={}", defaults.text(name)).into();
+        arguments.extend(defaults.list().iter().map(|info| pair(&info.name)));
+    }
+    arguments
+}
+
+/// The `memlane` command of the installed tree that this code is part of.
+fn layout_checker() -> Option<PathBuf> {
+    let plugins = find::installed_folder()?;
+    let command = plugins.ancestors().nth(2)?.join("bin/memlane");
+    (plugins.is_dir() && permissions::check(&command, false).is_ok()).then_some(command)
+}
