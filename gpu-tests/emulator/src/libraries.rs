@@ -12,7 +12,11 @@ pub const DRIVER: &str = "libgpu_emulator.so";
 const HSA: &str = "libhsa-runtime64.so.1";
 
 /// Symbols that came with a later ROCm than the oldest, and their first major versions.
-const ADDED: [(&str, u32); 3] = [
+const ADDED: [(&str, u32); 7] = [
+    ("hipLaunchHostFunc", 6),
+    ("hipPointerSetAttribute", 6),
+    ("hipStreamGetDevice", 6),
+    ("hipStreamBatchMemOp", 7),
     ("hsa_amd_portable_export_dmabuf", 6),
     ("hsa_amd_portable_close_dmabuf", 6),
     ("hipMemGetHandleForAddressRange", 7),

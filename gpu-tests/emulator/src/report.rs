@@ -50,6 +50,8 @@ report! {
     peak_imported_bytes,
     /// Host memory that is pinned or registered now.
     pinned_bytes,
+    /// Pins that gdrcopy holds now.
+    gdrcopy_pins,
     /// Copies of any kind that were accepted, apart from gdrcopy's.
     copies,
     /// Those with pageable memory at either end.

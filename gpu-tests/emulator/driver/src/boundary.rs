@@ -89,3 +89,10 @@ impl Out<u8> {
         self.set_bytes(&[&text.as_bytes()[..text.len().min(room)], &[0]].concat())
     }
 }
+
+/// For a structure that the caller has partly filled in.
+impl<T> From<Out<u8>> for In<T> {
+    fn from(out: Out<u8>) -> Self {
+        Self(out.0.cast())
+    }
+}

@@ -6,3 +6,5 @@ mod calls;
 mod cuda;
 mod cuda_sharing;
 mod cuda_streams;
+mod gdrcopy;
+mod rocm;

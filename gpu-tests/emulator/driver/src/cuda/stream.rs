@@ -3,46 +3,9 @@
 use super::enter_started as enter;
 use crate::boundary::{In, Out};
 use crate::error::{Error, Result};
-use crate::model::copy::FlagOperation;
+use crate::model::flag::{Batched, WAIT_32, WAIT_64, WRITE_32, WRITE_64, operation};
 use crate::model::host_function::{Callback, HostFn};
 use crate::model::{Gpu, Handle};
-
-const WAIT_32: u32 = 1;
-const WRITE_32: u32 = 2;
-const WAIT_64: u32 = 4;
-const WRITE_64: u32 = 5;
-const BARRIER: u32 = 6;
-const FLUSH_REMOTE_WRITES: u32 = 3;
-const WAIT_FLUSH: u32 = 1 << 30;
-
-/// `CUstreamBatchMemOpParams`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Batched {
-    operation: u32,
-    address: usize,
-    value: u64,
-    flags: u32,
-    rest: [u64; 2],
-}
-
-fn operation(kind: u32, address: usize, value: u64, flags: u32) -> Result<FlagOperation> {
-    // The devices do not claim `CAN_FLUSH_REMOTE_WRITES`.
-    Error::NOT_SUPPORTED.unless(kind != FLUSH_REMOTE_WRITES && flags & WAIT_FLUSH == 0)?;
-    let wait = match kind {
-        WAIT_32 | WAIT_64 => Some(flags),
-        WRITE_32 | WRITE_64 if flags <= 1 => None,
-        _ => return Err(Error::INVALID_VALUE),
-    };
-    let wide = matches!(kind, WAIT_64 | WRITE_64);
-    Ok(FlagOperation {
-        address,
-        wide,
-        value,
-        mask: u64::MAX,
-        wait,
-    })
-}
 
 export!(
     fn cuStreamCreate(gpu: &mut Gpu, stream: Out<Handle>, flags: u32) -> Result {
@@ -152,10 +115,7 @@ export!(
         flags: u32,
     ) -> Result {
         Error::INVALID_VALUE.unless(count < 256 && flags == 0)?;
-        let operations = (batch.array(count as usize)?.into_iter())
-            .filter(|entry| entry.operation != BARRIER)
-            .map(|entry| operation(entry.operation, entry.address, entry.value, entry.flags));
-        gpu.enqueue_flags(stream, &operations.collect::<Result<Vec<_>>>()?)
+        gpu.enqueue_batch(stream, &batch.array(count as usize)?)
     }
 
     fn cuEventCreate(gpu: &mut Gpu, event: Out<Handle>, flags: u32) -> Result {

@@ -31,7 +31,7 @@ pub struct Backing {
 /// A shared mapping of part of a backing.
 pub struct Mapping {
     pub start: usize,
-    size: usize,
+    pub size: usize,
 }
 
 impl Backing {

@@ -138,6 +138,14 @@ impl State {
         Ok((handle, self.contexts[&handle].device))
     }
 
+    /// For calls on memory that CUDA wants a context for. HIP goes by the memory's own device.
+    pub(super) fn expect_context(&mut self) -> Result {
+        match rocm_version() {
+            Some(_) => Ok(()),
+            None => self.current().map(drop),
+        }
+    }
+
     pub(super) fn healthy(&self, context: Handle) -> Result {
         self.contexts[&context].fault.map_or(Ok(()), Err)
     }

@@ -1,15 +1,13 @@
-//! Work on memory: copies, fills and flags. Addresses are checked and translated at the call; the
+//! Work on memory: copies and fills. Addresses are checked and translated at the call; the
 //! bytes move when the engine gets there.
 
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use super::backing::{self, Backing};
 use super::engine::Action;
 use super::memory::Kind;
 use super::{Gpu, Handle, State};
-use crate::control::rocm_version;
 use crate::error::{Error, Result};
 
 /// What the caller says a pointer is.
@@ -30,9 +28,13 @@ pub struct End {
 
 impl Claim {
     pub fn at(self, address: usize) -> End {
+        self.rows(address, usize::MAX)
+    }
+
+    pub fn rows(self, address: usize, pitch: usize) -> End {
         End {
             address,
-            pitch: usize::MAX,
+            pitch,
             claim: self,
         }
     }
@@ -50,24 +52,29 @@ struct Span {
 
 /// A range, translated.
 #[derive(Clone, Default)]
-struct Place {
+pub(super) struct Place {
     spans: Vec<Span>,
     pitch: usize,
     /// `None` for pageable memory.
-    kind: Option<Kind>,
+    pub kind: Option<Kind>,
     imported: bool,
 }
 
 impl Place {
+    /// Where the emulator reaches the first byte.
+    pub fn host(&self) -> usize {
+        self.spans[0].host
+    }
+
     fn is_device(&self) -> bool {
         !matches!(self.kind, None | Some(Kind::Pinned | Kind::Registered))
     }
 
-    fn uses(&self, region: u64) -> bool {
+    pub fn uses(&self, region: u64) -> bool {
         self.spans.iter().any(|span| span.region == Some(region))
     }
 
-    fn is_mapped(&self) -> bool {
+    pub fn is_mapped(&self) -> bool {
         (self.spans.iter()).all(|s| s.backing.is_some() || backing::is_mapped(s.host, s.size))
     }
 
@@ -152,71 +159,14 @@ impl Transfer {
     }
 }
 
-/// An aligned word that a stream writes or waits for, and the value in question.
-#[derive(Clone)]
-pub struct Flag {
-    place: Place,
-    wide: bool,
-    value: u64,
-    mask: u64,
-}
-
-/// A stream memory operation, as the caller gave it.
-#[derive(Clone, Copy)]
-pub struct FlagOperation {
-    pub address: usize,
-    pub wide: bool,
-    pub value: u64,
-    pub mask: u64,
-    /// The comparison to wait for (0 at least, 1 equal, 2 and, 3 nor); `None` writes.
-    pub wait: Option<u32>,
-}
-
-impl Flag {
-    pub(super) fn uses(&self, region: u64) -> bool {
-        self.place.uses(region)
-    }
-
-    pub(super) fn is_mapped(&self) -> bool {
-        self.place.is_mapped()
-    }
-
-    pub(super) fn write(&self) {
-        let word = self.place.spans[0].host;
-        // SAFETY: aligned, and mapped as for a transfer. Pairs with the load in `passes`, or a CPU's.
-        unsafe {
-            match self.wide {
-                true => AtomicU64::from_ptr(word as _).store(self.value, SeqCst),
-                false => AtomicU32::from_ptr(word as _).store(self.value as u32, SeqCst),
-            }
-        }
-    }
-
-    pub(super) fn passes(&self, comparison: u32) -> bool {
-        let word = self.place.spans[0].host;
-        // SAFETY: as in `write`, with whose store this pairs.
-        let seen = unsafe {
-            match self.wide {
-                true => AtomicU64::from_ptr(word as _).load(SeqCst),
-                false => AtomicU32::from_ptr(word as _).load(SeqCst).into(),
-            }
-        };
-        // In the top bits, both widths compare alike.
-        let shift = if self.wide { 0 } else { 32 };
-        let (seen, value) = ((seen & self.mask) << shift, self.value << shift);
-        match comparison {
-            // CUDA's comparison is cyclic; HIP's is not.
-            0 if rocm_version().is_none() => seen.wrapping_sub(value) as i64 >= 0,
-            0 => seen >= value,
-            1 => seen == value,
-            2 => seen & value != 0,
-            _ => !(seen | value) & (self.mask << shift) != 0,
-        }
-    }
-}
-
 impl State {
-    fn place(&mut self, end: End, width: usize, height: usize, write: bool) -> Result<Place> {
+    pub(super) fn place(
+        &mut self,
+        end: End,
+        width: usize,
+        height: usize,
+        write: bool,
+    ) -> Result<Place> {
         Error::INVALID_VALUE.unless(end.address != 0 && end.pitch >= width)?;
         let extent = (height - 1)
             .checked_mul(end.pitch)
@@ -288,40 +238,6 @@ impl State {
             kind: Some(first.kind),
             imported: first.imports > 0,
         })
-    }
-
-    /// Queues all of the operations, or none.
-    pub fn enqueue_flags(&mut self, stream: Handle, operations: &[FlagOperation]) -> Result {
-        Error::NOT_SUPPORTED.unless(self.settings.stream_memops)?;
-        let stream = self.working_stream(stream)?;
-        let mut actions = Vec::new();
-        for &FlagOperation {
-            address,
-            wide,
-            value,
-            mask,
-            wait,
-        } in operations
-        {
-            let size = if wide { 8 } else { 4 };
-            Error::INVALID_VALUE.unless(address.is_multiple_of(size) && wait <= Some(3))?;
-            let place = self.place(Claim::Device.at(address), size, 1, wait.is_none())?;
-            Error::INVALID_VALUE.unless(place.kind != Some(Kind::Managed))?;
-            let flag = Flag {
-                place,
-                wide,
-                value,
-                mask,
-            };
-            actions.push(match wait {
-                Some(comparison) => Action::Wait(flag, comparison),
-                None => Action::Write(flag),
-            });
-        }
-        for action in actions {
-            self.enqueue(stream, action, None);
-        }
-        Ok(())
     }
 }
 

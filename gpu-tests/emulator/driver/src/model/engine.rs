@@ -7,7 +7,8 @@ use std::sync::{Arc, Condvar, OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::copy::{Flag, Transfer};
+use super::copy::Transfer;
+use super::flag::Flag;
 use super::stream::Mark;
 use super::{Gpu, Handle, State};
 use crate::error::Error;

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::backing::Backing;
 use super::device::Device;
 use super::memory::{Kind, PAGE, Region};
-use super::{Gpu, State};
+use super::{Gpu, State, context};
 use crate::control::rocm_version;
 use crate::error::{Error, Result};
 
@@ -74,7 +74,7 @@ impl Ticket {
 impl State {
     /// CUDA takes any address and exports its whole allocation; HIP wants the base.
     pub fn export(&mut self, address: usize) -> Result<IpcHandle> {
-        self.current()?;
+        self.expect_context()?;
         let region = self.region(address)?;
         Error::INVALID_VALUE.unless(region.kind == Kind::Device)?;
         Error::INVALID_VALUE.unless(rocm_version().is_none() || address == region.base)?;
@@ -133,10 +133,10 @@ impl State {
 
 impl Gpu {
     pub fn close_import(&mut self, base: usize) -> Result {
-        let (context, _) = self.current()?;
+        self.expect_context()?;
         let region = self.releasable(base, |r| r.kind == Kind::Device && r.imports > 0)?;
         let (id, imports) = (region.id, region.imports);
-        if region.context != Some(context) && rocm_version().is_none() {
+        if region.context != context::top() && rocm_version().is_none() {
             return Err(self.misuse(Error::INVALID_CONTEXT, "another context opened the handle"));
         }
         if imports > 1 {

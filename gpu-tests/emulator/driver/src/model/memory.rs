@@ -211,7 +211,7 @@ impl State {
 impl Gpu {
     /// Frees device memory, after waiting for everything queued on its device.
     pub fn free(&mut self, base: usize) -> Result {
-        self.current()?;
+        self.expect_context()?;
         let region = self.releasable(base, |region| match region.kind {
             Kind::Device | Kind::Managed => region.imports == 0,
             kind => matches!(kind, Kind::Pool(_)),
@@ -227,7 +227,7 @@ impl Gpu {
 
     /// Frees pinned memory or unregisters registered memory.
     pub fn release_host(&mut self, base: usize, kind: Kind) -> Result {
-        self.current()?;
+        self.expect_context()?;
         Error::NOT_REGISTERED.unless(kind == Kind::Pinned || self.region(base).is_ok())?;
         let id = self.releasable(base, |region| region.kind == kind)?.id;
         self.expect_idle(id);

@@ -7,6 +7,7 @@ pub mod context;
 pub mod copy;
 pub mod device;
 pub mod engine;
+pub mod flag;
 pub mod host_function;
 pub mod ipc;
 pub mod memory;
@@ -55,6 +56,7 @@ pub struct State {
     streams: BTreeMap<Handle, stream::Stream>,
     events: BTreeMap<Handle, stream::Event>,
     engine: engine::Engine,
+    pub gdrcopy: crate::gdrcopy::Pins,
 }
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
@@ -80,7 +82,7 @@ impl State {
     }
 
     /// What is alive now.
-    pub fn levels(&self) -> [(&'static str, usize); 8] {
+    pub fn levels(&self) -> [(&'static str, usize); 9] {
         let contexts = self.contexts.values().filter(|context| context.is_live());
         let streams = self.streams.values().filter(|stream| stream.is_explicit());
         let pinned =
@@ -96,6 +98,7 @@ impl State {
                 self.device_bytes(|_, imported| !imported),
             ),
             ("imported_bytes", self.imported_bytes()),
+            ("gdrcopy_pins", self.gdrcopy.count()),
             ("pinned_bytes", self.region_bytes(pinned)),
         ]
     }
