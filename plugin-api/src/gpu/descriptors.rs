@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
@@ -32,6 +32,18 @@ pub struct Ticket {
 pub struct Offers {
     socket: Mutex<Option<u64>>,
     makers: Mutex<BTreeMap<u64, Maker>>,
+}
+
+/// Takes over a descriptor that a driver made, and closes it on `exec`.
+///
+/// # Safety
+/// It is open, and nothing else owns it.
+pub unsafe fn adopt(descriptor: RawFd) -> OwnedFd {
+    // SAFETY: the caller's promise.
+    unsafe {
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        OwnedFd::from_raw_fd(descriptor)
+    }
 }
 
 /// A random number that is not zero.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
 use super::Process;
-use crate::{Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result};
+use crate::{Allocation, CopyParams, DeviceInfo, Facts, Region, Result};
 
 /// The index of the kind that only devices can touch.
 pub const DEVICE: u32 = 0;
@@ -160,12 +160,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Maps `length` bytes that a peer exported. `None` if a mapping of memory that the peer has
     /// since freed is in the way.
     fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>>;
+    /// The first byte and the length of the allocation or mapping at `address`.
+    fn range(&self, address: u64) -> Result<(u64, u64)>;
     /// Undoes `open`.
     unsafe fn close(&self, mapping: Mapping);
-
-    /// The error for an optional function that the library lacks.
-    fn lacking(function: &str) -> Error {
-        let message = format!("the driver lacks {function}; install a newer one");
-        Error::new(crate::Status::UNSUPPORTED, message)
-    }
 }

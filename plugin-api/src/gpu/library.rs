@@ -94,10 +94,14 @@ impl Library {
     /// `F` is the type of a pointer to that function.
     pub unsafe fn required<F: Copy>(self, name: &str) -> Result<F> {
         // SAFETY: the caller's promise.
-        unsafe { self.function(name) }.ok_or_else(|| {
-            let message = format!("{} lacks {name}; install a newer version", self.path());
-            Error::new(Status::UNSUPPORTED, message)
-        })
+        unsafe { self.function(name) }.ok_or_else(|| self.lacks(name))
+    }
+
+    /// The error for a function that the library does not have.
+    #[cold]
+    pub fn lacks(self, name: &str) -> Error {
+        let message = format!("{} lacks {name}; install a newer version", self.path());
+        Error::new(Status::UNSUPPORTED, message)
     }
 
     /// Reports the library's file, and a `limitation` for each of `functions` that it lacks.

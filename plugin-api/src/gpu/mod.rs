@@ -13,12 +13,13 @@ mod symbols;
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use descriptors::adopt;
 pub use driver::{
     DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VendorHandle,
 };
 pub use library::{Binding, Late, Library};
 pub use queue::Queue;
-pub use symbols::Function;
+pub use symbols::{Codes, Function};
 
 use crate::{Error, Facts, Host, Plugin, Result, Status};
 

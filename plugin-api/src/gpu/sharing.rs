@@ -143,7 +143,20 @@ fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Op
         handle: handle.vendor,
         descriptor: ticket.map(Ticket::redeem).transpose()?,
     };
-    near.enter::<D>()?.open(near.place, shared, origin.length)
+    let driver = near.enter::<D>()?;
+    let Some(mapping) = driver.open(near.place, shared, origin.length)? else {
+        return Ok(None);
+    };
+    // The length is only the peer's word.
+    let checked = driver.range(mapping.address).and_then(|(base, length)| {
+        if mapping.length > (base + length).saturating_sub(mapping.address) {
+            let message = "the peer's GPU memory is shorter than its handle says";
+            return Err(Error::new(Status::INVALID, message));
+        }
+        Ok(Some(mapping))
+    });
+    // SAFETY: the mapping is open in this context, and nothing else has seen it.
+    checked.inspect_err(|_| unsafe { driver.close(mapping) })
 }
 
 /// Maps another process's allocation, and gives the import's identity and address.

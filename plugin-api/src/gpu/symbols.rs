@@ -1,5 +1,7 @@
-//! Macros that declare a vendor library's functions and constants. Each also lists what it
-//! declares, so that tests can hold the whole binding against the vendor's headers.
+//! Macros that declare and call a vendor library's functions. Declarations also list what they
+//! declare, so that tests can hold the whole binding against the vendor's headers.
+
+use crate::Error;
 
 /// A function of a vendor library, as a binding declares it.
 #[derive(Clone, Copy, Debug)]
@@ -78,4 +80,49 @@ macro_rules! vendor_constants {
         /// The name and value of every constant.
         pub const CONSTANTS: &[(&str, i64)] = &[$((stringify!($name), $name as i64)),*];
     };
+}
+
+/// Interprets the codes that a library's functions return, of which zero is success.
+pub trait Codes {
+    /// The error for a call of `function` that returned `code`.
+    fn failure(&self, function: &str, code: i32) -> Error;
+
+    /// Called after a code that the caller expected.
+    fn tolerate(&self) {}
+}
+
+/// Calls a function of a table that implements [`Codes`], and gives a `Result`. A `?` follows the
+/// name of an optional function. Codes after `or` are no errors: the result is then false, and
+/// true on success.
+#[macro_export]
+macro_rules! vendor_call {
+    ($table:expr, $name:ident?($($argument:expr),*) $(, or $($tolerated:expr),+)?) => {
+        match $table.$name {
+            Some(function) => {
+                $crate::vendor_call!(@ $table, $name, function($($argument),*) $($(, $tolerated)+)?)
+            }
+            None => Err($table.library.lacks(stringify!($name))),
+        }
+    };
+    ($table:expr, $name:ident($($argument:expr),*) $(, or $($tolerated:expr),+)?) => {
+        $crate::vendor_call!(@ $table, $name, ($table.$name)($($argument),*) $($(, $tolerated)+)?)
+    };
+    (@ $table:expr, $name:ident, $code:expr) => {{
+        use $crate::gpu::Codes as _;
+        match $code {
+            0 => Ok(()),
+            code => Err($table.failure(stringify!($name), code)),
+        }
+    }};
+    (@ $table:expr, $name:ident, $code:expr, $($tolerated:expr),+) => {{
+        use $crate::gpu::Codes as _;
+        match $code {
+            0 => Ok(true),
+            code if $(code == $tolerated)||+ => {
+                $table.tolerate();
+                Ok(false)
+            }
+            code => Err($table.failure(stringify!($name), code)),
+        }
+    }};
 }

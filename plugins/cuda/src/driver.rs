@@ -1,20 +1,20 @@
 //! The SDK's driver primitives in CUDA's terms.
 
 use std::ffi::{CStr, c_int};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::ptr;
 
 use memlane_plugin_api::abi::Growable;
 use memlane_plugin_api::gpu::{
     Binding, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
-    Shared, Stream,
+    Shared, Stream, adopt,
 };
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result, Status,
 };
 
-use crate::error::call;
 use crate::sys::*;
+use memlane_plugin_api::vendor_call as call;
 
 static CUDA: Late<Cuda> = Late::new();
 
@@ -33,18 +33,6 @@ impl Binding for Cuda {
         // SAFETY: the output is a local. This is one of the few calls that need no `cuInit`.
         unsafe { (api.cuDriverGetVersion)(&mut version) };
         Ok(Self { api, version })
-    }
-}
-
-/// Takes over a descriptor that the driver made.
-///
-/// # Safety
-/// It is open, and nothing else owns it.
-pub unsafe fn adopt(descriptor: c_int) -> OwnedFd {
-    // SAFETY: the caller's promise.
-    unsafe {
-        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-        OwnedFd::from_raw_fd(descriptor)
     }
 }
 
@@ -249,7 +237,7 @@ unsafe impl Driver for Cuda {
     unsafe fn pin(&self, address: u64, length: u64) -> Result<bool> {
         let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         let pinned = CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
-        unsafe { call!(self.api, cuMemHostRegister_v2(address, length as usize, flags) or pinned) }
+        unsafe { call!(self.api, cuMemHostRegister_v2(address, length as usize, flags), or pinned) }
     }
 
     fn device_address(&self, address: u64) -> Result<u64> {
@@ -269,7 +257,7 @@ unsafe impl Driver for Cuda {
 
     fn enable_access(&self, peer: Place) -> Result<()> {
         let enabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
-        unsafe { call!(self.api, cuCtxEnablePeerAccess(peer.handle, 0) or enabled) }.map(drop)
+        unsafe { call!(self.api, cuCtxEnablePeerAccess(peer.handle, 0), or enabled) }.map(drop)
     }
 
     fn create_stream(&self) -> Result<Stream> {
@@ -302,7 +290,7 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn reached(&self, event: Event) -> Result<bool> {
-        unsafe { call!(self.api, cuEventQuery(event) or CUDA_ERROR_NOT_READY) }
+        unsafe { call!(self.api, cuEventQuery(event), or CUDA_ERROR_NOT_READY) }
     }
 
     unsafe fn destroy_event(&self, event: Event) {
@@ -328,7 +316,7 @@ unsafe impl Driver for Cuda {
             Height: params.rows as usize,
             ..CUDA_MEMCPY2D::default()
         };
-        unsafe { call!(self.api, cuMemcpy2DAsync_v2?(&copy, stream) or CUDA_ERROR_INVALID_VALUE) }
+        unsafe { call!(self.api, cuMemcpy2DAsync_v2?(&copy, stream), or CUDA_ERROR_INVALID_VALUE) }
     }
 
     unsafe fn write_flag(&self, stream: Stream, flag: u64, value: u32) -> Result<()> {
@@ -400,6 +388,17 @@ unsafe impl Driver for Cuda {
 
     fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>> {
         self.open_allocation(place, shared, length)
+    }
+
+    fn range(&self, address: u64) -> Result<(u64, u64)> {
+        let (mut base, mut length) = (0, 0);
+        unsafe {
+            call!(
+                self.api,
+                cuMemGetAddressRange_v2(&mut base, &mut length, address)
+            )
+        }?;
+        Ok((base, length as u64))
     }
 
     unsafe fn close(&self, mapping: Mapping) {

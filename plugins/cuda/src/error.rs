@@ -1,38 +1,11 @@
-//! Calls the driver, and turns its codes into errors that say whose fault they are.
+//! Turns the driver's codes into errors that say whose fault they are.
 
 use std::ffi::CStr;
 
+use memlane_plugin_api::gpu::Codes;
 use memlane_plugin_api::{Error, Status};
 
 use crate::sys::*;
-
-/// Calls a function of the table, which is optional if a `?` follows its name. The code that comes
-/// after `or` is not an error, and makes the result false.
-macro_rules! call {
-    ($api:expr, $name:ident?($($argument:expr),*) $(or $tolerated:expr)?) => {
-        match $api.$name {
-            Some(function) => call!(@ $api, $name, function($($argument),*) $(, $tolerated)?),
-            None => Err(<$crate::driver::Cuda as memlane_plugin_api::gpu::Driver>::lacking(stringify!($name))),
-        }
-    };
-    ($api:expr, $name:ident($($argument:expr),*) $(or $tolerated:expr)?) => {
-        call!(@ $api, $name, ($api.$name)($($argument),*) $(, $tolerated)?)
-    };
-    (@ $api:expr, $name:ident, $code:expr) => {
-        match $code {
-            CUDA_SUCCESS => Ok(()),
-            code => Err($crate::error::failure(&$api, stringify!($name), code)),
-        }
-    };
-    (@ $api:expr, $name:ident, $code:expr, $tolerated:expr) => {
-        match $code {
-            CUDA_SUCCESS => Ok(true),
-            code if code == $tolerated => Ok(false),
-            code => Err($crate::error::failure(&$api, stringify!($name), code)),
-        }
-    };
-}
-pub(crate) use call;
 
 /// Whether the code reports earlier device work, and will be returned by every call from now on.
 pub fn is_sticky(code: CUresult) -> bool {
@@ -47,36 +20,39 @@ pub fn is_sticky(code: CUresult) -> bool {
     )
 }
 
-#[cold]
-pub fn failure(api: &Api, function: &str, code: CUresult) -> Error {
-    let mut name = std::ptr::null();
-    // SAFETY: the driver stores a static string, or nothing.
-    let name = unsafe {
-        (api.cuGetErrorName)(code, &mut name);
-        (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
-    };
-    let what = format!("{} ({code})", name.as_deref().unwrap_or("a CUDA error"));
-    if is_sticky(code) {
-        let message = format!(
-            "the GPU reports {what}, an asynchronous error from earlier work such as one of the \
+impl Codes for Api {
+    #[cold]
+    fn failure(&self, function: &str, code: CUresult) -> Error {
+        let mut name = std::ptr::null();
+        // SAFETY: the driver stores a static string, or nothing.
+        let name = unsafe {
+            (self.cuGetErrorName)(code, &mut name);
+            (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
+        };
+        let what = format!("{} ({code})", name.as_deref().unwrap_or("a CUDA error"));
+        if is_sticky(code) {
+            let message = format!(
+                "the GPU reports {what}, an asynchronous error from earlier work such as one of the \
              application's kernels; {function} only met it. CUDA_LAUNCH_BLOCKING=1 or \
              compute-sanitizer finds its source"
-        );
-        return Error::new(Status::DEVICE, message);
+            );
+            return Error::new(Status::DEVICE, message);
+        }
+        let status = match code {
+            CUDA_ERROR_STUB_LIBRARY => {
+                let path = self.library.path();
+                let message = format!("{path} is the toolkit's stub, not a driver");
+                return Error::new(Status::NOT_FOUND, message);
+            }
+            CUDA_ERROR_NO_DEVICE => {
+                let message =
+                    format!("the CUDA driver finds no device: {function} returned {what}");
+                return Error::new(Status::NOT_FOUND, message);
+            }
+            CUDA_ERROR_OUT_OF_MEMORY => Status::NO_MEMORY,
+            CUDA_ERROR_NOT_SUPPORTED => Status::UNSUPPORTED,
+            _ => Status::DEVICE,
+        };
+        Error::new(status, format!("{function} failed with {what}"))
     }
-    let status = match code {
-        CUDA_ERROR_STUB_LIBRARY => {
-            let path = api.library.path();
-            let message = format!("{path} is the toolkit's stub, not a driver");
-            return Error::new(Status::NOT_FOUND, message);
-        }
-        CUDA_ERROR_NO_DEVICE => {
-            let message = format!("the CUDA driver finds no device: {function} returned {what}");
-            return Error::new(Status::NOT_FOUND, message);
-        }
-        CUDA_ERROR_OUT_OF_MEMORY => Status::NO_MEMORY,
-        CUDA_ERROR_NOT_SUPPORTED => Status::UNSUPPORTED,
-        _ => Status::DEVICE,
-    };
-    Error::new(status, format!("{function} failed with {what}"))
 }

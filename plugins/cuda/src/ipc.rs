@@ -4,11 +4,10 @@
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use memlane_plugin_api::gpu::{Mapping, Place, Shared, VendorHandle};
-use memlane_plugin_api::{Error, Result, Status};
+use memlane_plugin_api::gpu::{Mapping, Place, Shared, VendorHandle, adopt};
+use memlane_plugin_api::{Error, Result, Status, vendor_call as call};
 
-use crate::driver::{Cuda, adopt};
-use crate::error::call;
+use crate::driver::Cuda;
 use crate::sys::*;
 
 const LEGACY: u32 = 0;
@@ -88,33 +87,12 @@ impl Cuda {
             (POOL, Some(descriptor)) => self.open_pooled(place, descriptor, shared.handle)?,
             _ => return Err(Error::unsupported("the peer's way of sharing CUDA memory")),
         };
-        let mapping = Mapping {
+        Ok(Some(Mapping {
             method: shared.method,
             address,
             length,
             owner,
-        };
-        // SAFETY: nothing else has seen the mapping.
-        let undo = |_: &Error| unsafe { self.close_allocation(mapping) };
-        self.check_length(mapping).inspect_err(undo)?;
-        Ok(Some(mapping))
-    }
-
-    /// The length is the peer's word, and only the driver knows it.
-    fn check_length(&self, mapping: Mapping) -> Result<()> {
-        let (mut base, mut size, address) = (0, 0, mapping.address);
-        // SAFETY: the outputs are locals.
-        unsafe {
-            call!(
-                self.api,
-                cuMemGetAddressRange_v2(&mut base, &mut size, address)
-            )
-        }?;
-        if mapping.length > (base + size as u64).saturating_sub(address) {
-            let message = "the peer's GPU memory is shorter than its handle says";
-            return Err(Error::new(Status::INVALID, message));
-        }
-        Ok(())
+        }))
     }
 
     fn open_legacy(&self, handle: VendorHandle) -> Result<Option<u64>> {
@@ -122,7 +100,7 @@ impl Cuda {
         let blocked = CUDA_ERROR_ALREADY_MAPPED;
         // SAFETY: the output is a local, and the driver checks the handle.
         let opened = unsafe {
-            call!(self.api, cuIpcOpenMemHandle_v2?(&mut address, handle, flags) or blocked)
+            call!(self.api, cuIpcOpenMemHandle_v2?(&mut address, handle, flags), or blocked)
         };
         Ok(opened?.then_some(address))
     }

@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
-use memlane_plugin_api::gpu::{DEVICE, MANAGED, PINNED};
+use memlane_plugin_api::gpu::{Codes, DEVICE, MANAGED, PINNED};
 use memlane_plugin_api::{Allocation, Result};
 
 use crate::driver::Cuda;
-use crate::error::{failure, is_sticky};
+use crate::error::is_sticky;
 use crate::sys::*;
 
 /// The attributes of a mapping came with this version, and go last in the query.
@@ -30,7 +30,7 @@ impl Cuda {
         // SAFETY: there is a place of eight bytes for each attribute, and none is larger.
         match unsafe { (self.api.cuPointerGetAttributes)(count, names.as_ptr(), places, address) } {
             CUDA_SUCCESS => Ok(values),
-            code if is_sticky(code) => Err(failure(&self.api, "cuPointerGetAttributes", code)),
+            code if is_sticky(code) => Err(self.api.failure("cuPointerGetAttributes", code)),
             // It has not started, could not start or has shut down, so it has no memory.
             _ => Ok([0; N]),
         }

@@ -1,0 +1,27 @@
+//! AMD GPUs, through HIP 5, 6 or 7: the kinds `rocm`, `rocm-managed` and `rocm-pinned`, and the
+//! lanes `rocm_copy` and `rocm_ipc`. It builds without ROCm and links none of it.
+
+mod driver;
+mod error;
+mod pointer;
+pub mod sys;
+
+use memlane_plugin_api::gpu::Gpu;
+
+type Plugin = Gpu<driver::Hip>;
+
+memlane_plugin_api::export_plugin! {
+    name: "rocm",
+    manifest: [
+        "lane=rocm_copy",
+        "lane=rocm_ipc",
+        "library=libamdhip64.so.7",
+        "library=libamdhip64.so.6",
+        "library=libamdhip64.so.5",
+        "device=/dev/kfd",
+    ],
+    plugin: Plugin,
+    memory: Plugin,
+    copier: Plugin,
+    sharing: Plugin,
+}
