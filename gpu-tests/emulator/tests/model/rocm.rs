@@ -57,6 +57,16 @@ fn versions_differ_in_their_numbers_and_symbols() {
             assert_eq!(query(memory.as_ptr() as usize), (unknown, 0));
             assert_eq!(call!(hipGetLastError()), unknown);
 
+            let mut id = usize::MAX;
+            let (ask, outs) = ([7_u32], [&raw mut id]);
+            ok!(hipDrvPointerGetAttributes(
+                1,
+                ask.as_ptr(),
+                outs.as_ptr(),
+                ask.as_ptr()
+            ));
+            assert_eq!(id, usize::MAX << 32);
+
             let huge = get!(hipMalloc((4_usize << 30) + 5));
             assert_eq!(get!(hipPointerGetAttribute(12, huge)), 5);
             assert_eq!(symbol("hsa_amd_portable_export_dmabuf") != 0, version >= 6);

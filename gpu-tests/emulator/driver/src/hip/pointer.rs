@@ -41,23 +41,35 @@ fn memory_type(region: &Region) -> u32 {
     u32::from(!cpu_reaches(region)) + u32::from(version() > 5)
 }
 
-/// Writes an attribute at HIP's width for it, which is often narrower than CUDA's.
-fn answer(gpu: &Gpu, out: Out<u8>, attribute: u32, address: usize) -> Result {
-    let region = gpu.region(address)?;
+/// Writes an attribute at HIP's width for it, which is often narrower than CUDA's. An unknown
+/// pointer gets a default and an error.
+fn answer(gpu: &mut Gpu, out: Out<u8>, attribute: u32, address: usize) -> Result {
+    if attribute == MEMORY_TYPE && gpu.region(address).is_err() {
+        let what = "HIP reads through a pointer that it does not know, taking it for an array";
+        return Err(gpu.misuse(Error::INVALID_VALUE, what));
+    }
+    let region = gpu.region(address).ok();
+    let on_host = region.filter(|region| cpu_reaches(region));
     match attribute {
-        MEMORY_TYPE => out.set_as(memory_type(region)),
-        DEVICE_POINTER => out.set_as(address),
-        HOST_POINTER if cpu_reaches(region) => out.set_as(address),
-        SYNC_MEMOPS => out.set_as(region.sync_memops),
-        BUFFER_ID => out.set_as(region.id as u32),
-        IS_MANAGED => out.set_as(region.kind == Kind::Managed),
-        DEVICE_ORDINAL => out.set_as(gpu.ordinal(region.device)),
-        RANGE_START => out.set_as(region.base),
-        RANGE_SIZE => out.set_as(region.size as u32),
-        MAPPED => out.set_as(true),
+        MEMORY_TYPE => out.set_as(region.map_or(0, memory_type)),
+        DEVICE_POINTER => out.set_as(region.map_or(0, |_| address)),
+        HOST_POINTER => out.set_as(on_host.map_or(0, |_| address)),
+        SYNC_MEMOPS => out.set_as(true),
+        BUFFER_ID => out.set_as(region.map_or(0, |region| region.id as u32)),
+        IS_MANAGED => out.set_as(region.is_some_and(|region| region.kind == Kind::Managed)),
+        DEVICE_ORDINAL => out.set_as(region.map_or(-2, |region| gpu.ordinal(region.device))),
+        RANGE_START => out.set_as(region.map_or(0, |region| region.base)),
+        RANGE_SIZE => out.set_as(region.map_or(0, |region| region.size as u32)),
+        MAPPED => out.set_as(region.is_some()),
         1 | 5 | 10 | 14..=17 => Err(Error::NOT_SUPPORTED),
         _ => Err(Error::INVALID_VALUE),
-    }
+    }?;
+    let subject = if attribute == HOST_POINTER {
+        on_host
+    } else {
+        region
+    };
+    Error::INVALID_VALUE.unless(subject.is_some())
 }
 
 export!(
@@ -101,8 +113,11 @@ export!(
         address: usize,
     ) -> Result {
         let outs = outs.array(count as usize)?;
-        let mut pairs = attributes.array(count as usize)?.into_iter().zip(outs);
-        pairs.try_for_each(|(attribute, out)| answer(gpu, out, attribute, address))
+        for (attribute, out) in attributes.array(count as usize)?.into_iter().zip(outs) {
+            // HIP drops each answer's error.
+            let _ = answer(gpu, out, attribute, address);
+        }
+        Error::INVALID_VALUE.unless(count > 0 && address != 0)
     }
 
     fn hipPointerSetAttribute(
