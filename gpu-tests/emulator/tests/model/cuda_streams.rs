@@ -175,3 +175,15 @@ fn an_idle_or_blocked_emulator_uses_next_to_no_cpu() {
         }
     });
 }
+
+#[test]
+fn exchanging_the_capture_mode_returns_the_last_one() {
+    Emulator::cuda().isolate(|_| {
+        start(0);
+        let previous = [2_u32, 0].map(|mut mode| {
+            ok!(cuThreadExchangeStreamCaptureMode(&raw mut mode));
+            mode
+        });
+        assert_eq!(previous, [0, 2]);
+    });
+}

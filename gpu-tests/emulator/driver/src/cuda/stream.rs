@@ -5,6 +5,7 @@ use crate::boundary::{In, Out};
 use crate::error::{Error, Result};
 use crate::model::flag::{Batched, WAIT_32, WAIT_64, WRITE_32, WRITE_64, operation};
 use crate::model::host_function::{Callback, HostFn};
+use crate::model::stream::exchange_capture_mode;
 use crate::model::{Gpu, Handle};
 
 export!(
@@ -44,6 +45,10 @@ export!(
     fn cuStreamIsCapturing(gpu: &mut Gpu, stream: Handle, status: Out<u32>) -> Result {
         gpu.describe_stream(stream)?;
         status.set(0)
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(_: &mut Gpu, mode: Out<u8>) -> Result {
+        mode.set_as(exchange_capture_mode(In::from(mode).get()?)?)
     }
 
     fn cuStreamWaitEvent(gpu: &mut Gpu, stream: Handle, event: Handle, _flags: u32) -> Result {
