@@ -85,35 +85,40 @@ impl Suite {
     }
 
     pub fn run(&self) -> Result<()> {
-        let folders: Vec<_> = (self.rigs.iter())
-            .filter_map(|(name, folder)| Some((rigs::variable(name), folder.as_ref().ok()?)))
-            .collect();
         let mut failed = Vec::new();
         for program in &self.programs {
             let runnable = (program.tests.iter()).filter(|test| self.missing_rig(test).is_none());
-            let names: Vec<_> = runnable.map(|test| &test.name).collect();
-            if names.is_empty() {
-                continue;
-            }
-            eprintln!("-- {}", program.label);
-            let start = Instant::now();
-            let status = Command::new("timeout")
-                .args(["--foreground", "--verbose", "--kill-after=10", TIME_LIMIT])
-                .arg(&program.executable)
-                .args(["--include-ignored", "--exact"])
-                .args(names)
-                .current_dir(&program.package_folder)
-                .env("CARGO_MANIFEST_DIR", &program.package_folder)
-                .envs(folders.iter().cloned())
-                .stdin(Stdio::null())
-                .status()?;
-            eprintln!("-- {}: {:.1?}", program.label, start.elapsed());
-            if !status.success() {
-                failed.push(program.label.as_str());
+            // Apart, because Memlane warns of a rig's variable as of any that is not a setting.
+            let (plain, rigged): (Vec<_>, _) = runnable.partition(|test| test.rigs.is_empty());
+            for tests in [plain, rigged] {
+                if !tests.is_empty() && !self.passes(program, &tests)? {
+                    failed.push(program.label.as_str());
+                }
             }
         }
+        failed.dedup();
         ensure!(failed.is_empty(), "{}", failed.join(", "));
         Ok(())
+    }
+
+    fn passes(&self, program: &Program, tests: &[&Test]) -> Result<bool> {
+        let folders = (tests.iter().flat_map(|test| &test.rigs))
+            .filter_map(|name| Some((rigs::variable(name), self.rigs[name].as_ref().ok()?)));
+        eprintln!("-- {}", program.label);
+        let start = Instant::now();
+        let status = Command::new("timeout")
+            .args(["--foreground", "--verbose", "--kill-after=10", TIME_LIMIT])
+            .arg(&program.executable)
+            .args(["--include-ignored", "--exact"])
+            .args(tests.iter().map(|test| &test.name))
+            .current_dir(&program.package_folder)
+            .env("CARGO_MANIFEST_DIR", &program.package_folder)
+            .env_remove("MEMLANE_RIG_CACHE")
+            .envs(folders)
+            .stdin(Stdio::null())
+            .status()?;
+        eprintln!("-- {}: {:.1?}", program.label, start.elapsed());
+        Ok(status.success())
     }
 
     pub fn report_skips(&self, forbidden: bool) -> Result<()> {
