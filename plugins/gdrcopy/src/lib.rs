@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use memlane_plugin_api::abi::{COPIER_BY_CPU, Direction, Growable, MEMORY_COMPOSITE};
 use memlane_plugin_api::{
     Copier, CopierInfo, CopyParams, CopyQueue, Error, Facts, Host, Name, Plugin, Region, Result,
-    Status, export_plugin,
+    export_plugin,
 };
 
 use connection::{Connection, Window};
@@ -17,7 +17,6 @@ use connection::{Connection, Window};
 struct Gdrcopy {
     /// Made on first use.
     connection: OnceLock<Result<Arc<Connection>>>,
-    max_allocation: u64,
 }
 
 impl Gdrcopy {
@@ -30,10 +29,9 @@ impl Gdrcopy {
 }
 
 impl Plugin for Gdrcopy {
-    fn open(host: Host) -> Result<Self> {
+    fn open(_host: Host) -> Result<Self> {
         Ok(Self {
             connection: OnceLock::new(),
-            max_allocation: host.size("max_allocation")?,
         })
     }
 
@@ -77,13 +75,6 @@ impl Copier for Gdrcopy {
     }
 
     fn attach(&self, region: &Region) -> Result<u64> {
-        if region.length > self.max_allocation {
-            let (length, limit) = (region.length, self.max_allocation);
-            let message = format!(
-                "an allocation of {length} bytes is over MEMLANE_GDRCOPY_MAX_ALLOCATION={limit}"
-            );
-            return Err(Error::new(Status::LIMIT, message));
-        }
         let window = Window::open(self.connection()?, region.base, region.length)?;
         Ok(Box::into_raw(Box::new(window)) as u64)
     }
@@ -128,7 +119,6 @@ export_plugin! {
         "lane=gdrcopy",
         "library=libgdrapi.so.2",
         "device=/dev/gdrdrv",
-        "setting=max_allocation size 64MiB The largest allocation that is mapped; some GPUs can map only 256 MiB in all",
     ],
     plugin: Gdrcopy,
     copier: Gdrcopy,

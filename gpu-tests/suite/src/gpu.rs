@@ -1,0 +1,475 @@
+//! The application's side of the vendor API. It shares no code with the plugins, so that a mistake
+//! in their bindings cannot cancel out here.
+
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+/// A vendor's API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// The CUDA driver API.
+    Cuda,
+    /// HIP.
+    Rocm,
+}
+
+impl Vendor {
+    /// Its plugin, which is also the name of its device memory.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cuda => "cuda",
+            Self::Rocm => "rocm",
+        }
+    }
+
+    /// The vendor of that name.
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Cuda, Self::Rocm]
+            .into_iter()
+            .find(|vendor| vendor.name() == name)
+    }
+
+    fn libraries(self) -> &'static [&'static str] {
+        match self {
+            Self::Cuda => &["libcuda.so.1"],
+            Self::Rocm => &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+        }
+    }
+}
+
+/// A way to get memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Ordinary pages.
+    Host,
+    /// Page-locked host memory.
+    Pinned,
+    /// Managed memory.
+    Managed,
+    /// Plain device memory.
+    Device,
+    /// From the default pool, which cannot be exported. CUDA only, like those below.
+    Pool,
+    /// From a pool that was created for export.
+    SharedPool,
+    /// Virtual memory that cannot be exported.
+    Virtual,
+    /// Virtual memory that was created for export.
+    SharedVirtual,
+    /// One virtual range over several allocations.
+    Spanning,
+}
+
+/// Virtual memory is mapped in multiples of this.
+pub const GRANULE: usize = 2 << 20;
+
+/// The code of the function `$name`, whose argument types are those of the arguments.
+#[macro_export]
+macro_rules! try_call {
+    ($gpu:expr, $name:ident($($argument:expr),*)) => {{
+        let function: unsafe extern "C" fn($($crate::try_call!(@infer $argument)),*) -> i32 =
+            $gpu.function(stringify!($name));
+        #[allow(clippy::macro_metavars_in_unsafe, reason = "test code calls the vendor freely")]
+        // SAFETY: callers pass what the vendor's header asks for.
+        let code = unsafe { function($($argument),*) };
+        code
+    }};
+    (@infer $argument:expr) => { _ };
+}
+
+/// Calls a function that must succeed; or one of two, the first for CUDA and the second for HIP.
+#[macro_export]
+macro_rules! call {
+    ($gpu:expr, $name:ident $arguments:tt) => {
+        assert_eq!($crate::try_call!($gpu, $name $arguments), 0, stringify!($name))
+    };
+    ($gpu:expr, $cuda:ident $cuda_arguments:tt, $hip:ident $hip_arguments:tt) => {
+        match $gpu.vendor {
+            $crate::gpu::Vendor::Cuda => $crate::call!($gpu, $cuda $cuda_arguments),
+            $crate::gpu::Vendor::Rocm => $crate::call!($gpu, $hip $hip_arguments),
+        }
+    };
+}
+
+/// The handle of a legacy IPC export.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// One device, with its primary context and a stream.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    /// Whose it is.
+    pub vendor: Vendor,
+    /// Its ordinal.
+    pub device: i32,
+    /// A non-blocking stream.
+    pub stream: usize,
+    context: usize,
+    library: &'static Library,
+}
+
+impl Gpu {
+    /// Loads the vendor's library without starting the driver. Only `function` works on the result.
+    pub fn load(vendor: Vendor) -> Option<Self> {
+        static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+        // SAFETY: these are the vendors' libraries, or stand in for them.
+        let open = |name: &&str| unsafe { Library::new(name) }.ok();
+        let library = LIBRARY.get_or_init(|| vendor.libraries().iter().find_map(open));
+        Some(Self {
+            vendor,
+            device: 0,
+            stream: 0,
+            context: 0,
+            library: library.as_ref()?,
+        })
+    }
+
+    /// Starts the driver, and tells how many devices are visible.
+    pub fn count(vendor: Vendor) -> i32 {
+        let (gpu, mut count) = (Self::load(vendor).expect("the vendor's library"), 0i32);
+        call!(gpu, cuInit(0), hipInit(0));
+        call!(
+            gpu,
+            cuDeviceGetCount(&raw mut count),
+            hipGetDeviceCount(&raw mut count)
+        );
+        count
+    }
+
+    /// Starts the driver, and makes a device current.
+    pub fn open(vendor: Vendor, device: i32) -> Self {
+        assert!(device < Self::count(vendor), "there is no device {device}");
+        let mut gpu = Self {
+            device,
+            ..Self::load(vendor).expect("the vendor's library")
+        };
+        let (mut context, mut stream) = (0usize, 0usize);
+        if vendor == Vendor::Cuda {
+            call!(gpu, cuDevicePrimaryCtxRetain(&raw mut context, device));
+        }
+        gpu.context = context;
+        gpu.select();
+        call!(
+            gpu,
+            cuStreamCreate(&raw mut stream, 1),
+            hipStreamCreateWithFlags(&raw mut stream, 1)
+        );
+        Self { stream, ..gpu }
+    }
+
+    /// A function of the library.
+    pub fn function<F: Copy>(&self, name: &str) -> F {
+        // SAFETY: calling the result is unsafe, and that is where its type matters.
+        *unsafe { self.library.get(name.as_bytes()) }.expect(name)
+    }
+
+    /// The device's model.
+    pub fn name(&self) -> String {
+        let mut name = [0u8; 128];
+        let (room, device) = (name.as_mut_ptr().cast::<c_char>(), self.device);
+        call!(
+            self,
+            cuDeviceGetName(room, 127, device),
+            hipDeviceGetName(room, 127, device)
+        );
+        let name = CStr::from_bytes_until_nul(&name).expect("a final NUL");
+        name.to_string_lossy().into_owned()
+    }
+
+    /// Makes this device current on the thread.
+    pub fn select(&self) {
+        call!(
+            self,
+            cuCtxSetCurrent(self.context),
+            hipSetDevice(self.device)
+        );
+    }
+
+    /// The thread's current context or device.
+    pub fn current(&self) -> usize {
+        let mut current = 0usize;
+        call!(
+            self,
+            cuCtxGetCurrent(&raw mut current),
+            hipGetDevice(&raw mut current)
+        );
+        current
+    }
+
+    /// Destroys the context with everything in it, and starts again.
+    pub fn reset(self) -> Self {
+        self.select();
+        call!(
+            self,
+            cuDevicePrimaryCtxReset_v2(self.device),
+            hipDeviceReset()
+        );
+        Self::open(self.vendor, self.device)
+    }
+
+    /// The bytes that are free on the device.
+    pub fn free_bytes(&self) -> usize {
+        let (mut free, mut total) = (0usize, 0usize);
+        let (out, unused) = (&raw mut free, &raw mut total);
+        call!(
+            self,
+            cuMemGetInfo_v2(out, unused),
+            hipMemGetInfo(out, unused)
+        );
+        free
+    }
+
+    /// Enqueues a copy on the stream.
+    pub fn start_copy(&self, to: u64, from: u64, length: usize) {
+        let stream = self.stream;
+        call!(
+            self,
+            cuMemcpyAsync(to, from, length, stream),
+            hipMemcpyAsync(to, from, length, 4, stream)
+        );
+    }
+
+    /// Waits for the stream.
+    pub fn finish(&self) {
+        call!(
+            self,
+            cuStreamSynchronize(self.stream),
+            hipStreamSynchronize(self.stream)
+        );
+    }
+
+    /// Holds the stream until the first word of some pinned memory is at least one.
+    pub fn hold_stream(&self, flag: &Memory) {
+        let (stream, flag) = (self.stream, flag.address);
+        call!(
+            self,
+            cuStreamWaitValue32_v2(stream, flag, 1, 0),
+            hipStreamWaitValue32(stream, flag, 1, 0, u32::MAX)
+        );
+    }
+
+    /// Exports plain device memory.
+    pub fn export(&self, memory: &Memory) -> IpcHandle {
+        let mut handle = IpcHandle([0; 64]);
+        let (out, address) = (&raw mut handle, memory.address);
+        call!(
+            self,
+            cuIpcGetMemHandle(out, address),
+            hipIpcGetMemHandle(out, address)
+        );
+        handle
+    }
+
+    /// Maps another process's memory for the life of this one.
+    pub fn import(&self, handle: IpcHandle) -> u64 {
+        let (mut address, mut version) = (0u64, 0i32);
+        call!(
+            self,
+            cuDriverGetVersion(&raw mut version),
+            hipRuntimeGetVersion(&raw mut version)
+        );
+        let (out, lazy) = (&raw mut address, i32::from(version >= 60_000_000));
+        call!(
+            self,
+            cuIpcOpenMemHandle_v2(out, handle, 1),
+            hipIpcOpenMemHandle(out, handle, lazy)
+        );
+        address
+    }
+
+    /// Runs a CUDA kernel that stores to a bad address, which fails the context for good.
+    pub fn run_faulting_kernel(&self) {
+        const CODE: &CStr = c".version 7.0\n.target sm_52\n.address_size 64\n\
+            .visible .entry fault() { .reg .b64 a; mov.u64 a, 8; st.global.u64 [a], a; ret; }";
+        let (mut module, mut kernel, none) = (0usize, 0usize, 0usize);
+        call!(self, cuModuleLoadData(&raw mut module, CODE.as_ptr()));
+        call!(
+            self,
+            cuModuleGetFunction(&raw mut kernel, module, c"fault".as_ptr())
+        );
+        call!(
+            self,
+            cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, self.stream, none, none)
+        );
+        assert_ne!(try_call!(self, cuStreamSynchronize(self.stream)), 0);
+    }
+
+    /// Allocates on this device, and leaves it current.
+    pub fn allocate(&self, kind: Kind, length: usize) -> Memory {
+        self.select();
+        let (mut address, size, stream) = (0u64, length.max(1), self.stream);
+        let out = &raw mut address;
+        match kind {
+            Kind::Host => return Memory::host(length),
+            Kind::Pinned => call!(
+                self,
+                cuMemHostAlloc(out, size, 3),
+                hipHostMalloc(out, size, 3)
+            ),
+            Kind::Managed => call!(
+                self,
+                cuMemAllocManaged(out, size, 1),
+                hipMallocManaged(out, size, 1)
+            ),
+            Kind::Device => call!(self, cuMemAlloc_v2(out, size), hipMalloc(out, size)),
+            Kind::Pool => call!(self, cuMemAllocAsync(out, size, stream)),
+            Kind::SharedPool => call!(
+                self,
+                cuMemAllocFromPoolAsync(out, size, self.shared_pool(), stream)
+            ),
+            Kind::Virtual | Kind::SharedVirtual | Kind::Spanning => {
+                let size = size.next_multiple_of(GRANULE);
+                call!(self, cuMemAddressReserve(out, size, 0usize, 0u64, 0u64));
+                for (offset, piece) in pieces(kind, size) {
+                    self.map(address + offset, piece, kind != Kind::Virtual);
+                }
+            }
+        }
+        self.finish();
+        Memory {
+            address,
+            length,
+            kind,
+            gpu: Some(*self),
+        }
+    }
+
+    /// Puts new memory under a reserved range.
+    pub fn map(&self, address: u64, length: usize, exportable: bool) {
+        // `CUmemAllocationProp` and `CUmemAccessDesc`.
+        let properties = [1, i32::from(exportable), 1, self.device, 0, 0, 0, 0];
+        let (access, mut handle) = ([1, self.device, 3], 0u64);
+        call!(
+            self,
+            cuMemCreate(&raw mut handle, length, properties.as_ptr(), 0u64)
+        );
+        call!(self, cuMemMap(address, length, 0usize, handle, 0u64));
+        call!(self, cuMemRelease(handle));
+        call!(
+            self,
+            cuMemSetAccess(address, length, access.as_ptr(), 1usize)
+        );
+    }
+
+    fn shared_pool(&self) -> usize {
+        static POOLS: [OnceLock<usize>; 16] = [const { OnceLock::new() }; 16];
+        *POOLS[self.device as usize].get_or_init(|| {
+            // `CUmemPoolProps`.
+            let (mut properties, mut pool) = ([0i32; 22], 0usize);
+            properties[..4].copy_from_slice(&[1, 1, 1, self.device]);
+            call!(self, cuMemPoolCreate(&raw mut pool, properties.as_ptr()));
+            pool
+        })
+    }
+}
+
+/// The offset and length of each mapping in a virtual range.
+fn pieces(kind: Kind, size: usize) -> impl Iterator<Item = (u64, usize)> {
+    let step = if kind == Kind::Spanning {
+        GRANULE
+    } else {
+        size
+    };
+    (0..size as u64)
+        .step_by(step)
+        .map(move |offset| (offset, step))
+}
+
+/// An allocation, which is freed on drop.
+pub struct Memory {
+    /// Its first byte.
+    pub address: u64,
+    /// Its length.
+    pub length: usize,
+    /// How it was made.
+    pub kind: Kind,
+    gpu: Option<Gpu>,
+}
+
+impl Memory {
+    /// Ordinary pages outside the heap, so that only the driver can tell what they are.
+    pub fn host(length: usize) -> Self {
+        let (access, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+        );
+        // SAFETY: it maps new pages.
+        let address =
+            unsafe { libc::mmap(std::ptr::null_mut(), length.max(1), access, flags, -1, 0) };
+        assert_ne!(address, libc::MAP_FAILED);
+        Self {
+            address: address as u64,
+            length,
+            kind: Kind::Host,
+            gpu: None,
+        }
+    }
+
+    fn copy(&self, to: u64, from: u64, length: usize) {
+        match self.gpu.filter(|_| self.kind != Kind::Pinned && length > 0) {
+            Some(gpu) => {
+                gpu.select();
+                gpu.start_copy(to, from, length);
+                gpu.finish();
+            }
+            // SAFETY: both are host ranges that the callers have checked.
+            None => unsafe { (to as *mut u8).copy_from(from as *const u8, length) },
+        }
+    }
+
+    /// Stores bytes at an offset, and waits until they are there.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.length);
+        self.copy(
+            self.address + offset as u64,
+            bytes.as_ptr() as u64,
+            bytes.len(),
+        );
+    }
+
+    /// The bytes at an offset.
+    pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
+        assert!(offset + length <= self.length);
+        let mut bytes = vec![0; length];
+        self.copy(
+            bytes.as_mut_ptr() as u64,
+            self.address + offset as u64,
+            length,
+        );
+        bytes
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let address = self.address;
+        // A failing case may still have requests on it.
+        if std::thread::panicking() {
+            return;
+        }
+        let Some(gpu) = self.gpu else {
+            // SAFETY: `host` mapped the range.
+            unsafe { libc::munmap(address as _, self.length.max(1)) };
+            return;
+        };
+        gpu.select();
+        match self.kind {
+            Kind::Pinned => call!(gpu, cuMemFreeHost(address), hipHostFree(address)),
+            Kind::Pool | Kind::SharedPool => {
+                call!(gpu, cuMemFreeAsync(address, gpu.stream));
+                gpu.finish();
+            }
+            Kind::Virtual | Kind::SharedVirtual | Kind::Spanning => {
+                let size = self.length.max(1).next_multiple_of(GRANULE);
+                for (offset, piece) in pieces(self.kind, size) {
+                    call!(gpu, cuMemUnmap(address + offset, piece));
+                }
+                call!(gpu, cuMemAddressFree(address, size));
+            }
+            _ => call!(gpu, cuMemFree_v2(address), hipFree(address)),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Looks every symbol up in the real libraries.
+
+use std::process::Command;
+
+use memlane_cuda::sys::Api;
+use memlane_plugin_api::gpu::Function;
+use memlane_rocm::sys::{HipApi, HsaApi};
+
+use crate::rig;
+
+/// Optional functions that came after ROCm 5.2.
+pub const NOT_IN_ROCM_5: &[&str] = &["hsa_amd_portable_export_dmabuf"];
+
+/// Those of `functions` that a rig's library does not export.
+fn missing(rig_name: &str, library: &str, functions: &[Function]) -> Vec<&'static str> {
+    let path = rig(rig_name).join("lib").join(library);
+    let mut nm = Command::new("nm");
+    let output = nm
+        .args(["--dynamic", "--defined-only"])
+        .arg(path)
+        .output()
+        .expect("nm");
+    assert!(output.status.success(), "{output:?}");
+    let listing = String::from_utf8(output.stdout).unwrap();
+    let exported: Vec<_> = listing.split([' ', '@', '\n']).collect();
+    let names = functions.iter().map(|function| function.name);
+    names.filter(|name| !exported.contains(name)).collect()
+}
+
+#[test]
+#[ignore = "rig: cuda-driver"]
+fn the_cuda_driver_has_every_symbol() {
+    assert_eq!(
+        missing("cuda-driver", "libcuda.so.1", Api::FUNCTIONS),
+        [""; 0]
+    );
+}
+
+#[test]
+#[ignore = "rig: hip5, hip6"]
+fn rocm_has_every_symbol() {
+    let hsa = "libhsa-runtime64.so.1";
+    assert_eq!(
+        missing("hip5", "libamdhip64.so.5", HipApi::FUNCTIONS),
+        [""; 0]
+    );
+    assert_eq!(missing("hip5", hsa, HsaApi::FUNCTIONS), NOT_IN_ROCM_5);
+    assert_eq!(
+        missing("hip6", "libamdhip64.so.6", HipApi::FUNCTIONS),
+        [""; 0]
+    );
+    assert_eq!(missing("hip6", hsa, HsaApi::FUNCTIONS), [""; 0]);
+}
