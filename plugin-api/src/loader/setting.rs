@@ -58,7 +58,8 @@ const NAMES: [(&str, SettingType); 7] = [
 ];
 
 impl SettingType {
-    fn parse(name: &str) -> Option<Self> {
+    /// The type that is displayed as `name`.
+    pub fn parse(name: &str) -> Option<Self> {
         match name.strip_prefix("choice:") {
             Some(choices) => Some(Self::Choice(choices.split('|').map(Into::into).collect())),
             None => NAMES.into_iter().find(|row| row.0 == name).map(|row| row.1),

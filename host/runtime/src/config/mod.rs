@@ -2,6 +2,8 @@
 //! checked before any plugin runs.
 
 mod declarations;
+#[cfg(all(test, feature = "default"))]
+mod page;
 mod selection;
 mod settings;
 mod sources;

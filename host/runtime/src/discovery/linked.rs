@@ -2,9 +2,13 @@
 
 use memlane_plugin_api::manifest::Linked;
 
-pub(super) const FIRST_PARTY: &[Linked] = &[
+pub(crate) const FIRST_PARTY: &[Linked] = &[
     #[cfg(feature = "tcp")]
     memlane_tcp::LINKED,
     #[cfg(feature = "cuda")]
     memlane_cuda::LINKED,
+    #[cfg(feature = "rocm")]
+    memlane_rocm::LINKED,
+    #[cfg(feature = "gdrcopy")]
+    memlane_gdrcopy::LINKED,
 ];

@@ -2,7 +2,7 @@
 //! the earlier steps have passed, and a plugin that fails one costs only its own lanes.
 
 mod find;
-mod linked;
+pub(crate) mod linked;
 mod machine;
 mod permissions;
 mod report;
