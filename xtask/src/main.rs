@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
 
 mod emulate;
+mod rdma_vm;
 mod rigs;
 mod test;
 mod workspace;
@@ -15,6 +16,8 @@ use clap::Parser;
 enum Command {
     /// Run a command with emulated GPU vendor libraries.
     Emulate(emulate::Args),
+    /// Run a command in a guest that has soft-RoCE devices.
+    RdmaVm(rdma_vm::Args),
     /// Set up a test rig and print its folder; without a name, list the rigs.
     Rig(rigs::Args),
     /// Set up what the tests need, then lint and test everything.
@@ -24,6 +27,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Emulate(args) => emulate::run(args),
+        Command::RdmaVm(args) => rdma_vm::run(args),
         Command::Rig(args) => rigs::run(args),
         Command::Test(args) => test::run(args),
     };

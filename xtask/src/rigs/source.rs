@@ -30,6 +30,10 @@ pub enum Source {
     Tool(&'static str, Names),
     /// A symbolic link and its target, both relative to the folder.
     Link(&'static str, &'static str),
+    /// Another source, applied to a subfolder.
+    Within(&'static str, &'static Source),
+    /// The RDMA guest's boot files, with this first process, from what is unpacked already.
+    GuestImage(&'static str),
 }
 
 impl Source {
@@ -49,6 +53,8 @@ impl Source {
                 dependencies,
             } => debian(&sh, folder, suite, packages, dependencies),
             Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
+            Self::Within(name, source) => source.apply(&folder.join(name), cache),
+            Self::GuestImage(init) => crate::rdma_vm::image::assemble(&sh, folder, init),
             Self::Link(name, target) => Ok(symlink(target, folder.join(name))?),
         }
     }

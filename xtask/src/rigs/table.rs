@@ -2,6 +2,7 @@
 //! and programs under `bin`.
 
 use super::Rig;
+use super::source::Source::{self, GuestImage, Within};
 use super::source::Source::{Conda, CondaAlone, Debian, Link, Tool, Wheels};
 
 pub const RIGS: &[Rig] = &[
@@ -95,6 +96,51 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/ip", "bin/nft"],
     },
     Rig {
+        name: crate::rdma_vm::RIG,
+        about: "QEMU, and a Linux guest with soft-RoCE and the RDMA tools",
+        sources: &[
+            Within(
+                "qemu",
+                &bookworm(&[
+                    "qemu-system-x86",
+                    "qemu-system-common",
+                    "qemu-system-data",
+                    "seabios",
+                ]),
+            ),
+            Within(
+                "tools",
+                &bookworm(&[
+                    "libibverbs1",
+                    "ibverbs-providers",
+                    "ibverbs-utils",
+                    "perftest",
+                    "iproute2",
+                ]),
+            ),
+            Within(
+                "packages",
+                &Debian {
+                    suite: "trixie",
+                    packages: &["linux-image-amd64", "busybox-static"],
+                    dependencies: true,
+                },
+            ),
+            GuestImage(crate::rdma_vm::INIT),
+        ],
+        provides: &["qemu/usr/bin/qemu-system-x86_64", "vmlinuz", "initrd"],
+    },
+    Rig {
+        name: "verbs",
+        about: "libibverbs and its headers",
+        sources: &[
+            bookworm(&["libibverbs-dev", "libibverbs1"]),
+            Link("lib", "usr/lib/x86_64-linux-gnu"),
+            Link("include", "usr/include"),
+        ],
+        provides: &["include/infiniband/verbs.h"],
+    },
+    Rig {
         name: "clang",
         about: "clang and clang++",
         sources: &[Tool("clang", &["clang", "clang++"])],
@@ -113,6 +159,14 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/ruff", "mypy"],
     },
 ];
+
+const fn bookworm(packages: &'static [&'static str]) -> Source {
+    Debian {
+        suite: "bookworm",
+        packages,
+        dependencies: true,
+    }
+}
 
 const HIP5_FILES: &[&str] = &[
     "include/hip/hip_runtime_api.h",
