@@ -49,15 +49,11 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     let rig = rigs::set_up(RIG)?;
     let job = Shell::new()?.create_temp_dir()?;
     let job = job.path();
-    let mut command = format!(
-        "export {}={}\n",
-        rigs::variable(RIG),
-        quote(&rig.to_string_lossy())
-    );
+    let mut command = String::new();
     for (name, value) in env::vars_os() {
         let name = name.to_string_lossy();
         if ["PATH", "HOME"].contains(&&*name)
-            || name.starts_with("MEMLANE_")
+            || (name.starts_with("MEMLANE_") && name != "MEMLANE_RIG_CACHE")
             || name.starts_with("RUST_")
         {
             command += &format!("export {}\n", quote(&format!("{name}={}", value.display())));

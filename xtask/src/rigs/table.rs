@@ -135,7 +135,6 @@ pub const RIGS: &[Rig] = &[
         about: "libibverbs and its headers",
         sources: &[
             bookworm(&["libibverbs-dev", "libibverbs1"]),
-            Link("lib", "usr/lib/x86_64-linux-gnu"),
             Link("include", "usr/include"),
         ],
         provides: &["include/infiniband/verbs.h"],

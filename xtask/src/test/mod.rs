@@ -38,6 +38,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(mut suite) = stages.run("build", || Suite::build(sh, &args.package, args.filter)) {
         stages.run("rigs", || suite.set_up_rigs());
         stages.run("tests", || suite.run());
+        stages.run("rdma guest", || suite.run_in_guest());
         stages.run("skips", || suite.report_skips(in_ci()));
     }
     if everything {

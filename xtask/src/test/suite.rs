@@ -1,7 +1,8 @@
 //! Builds the test programs and runs them with their rigs.
 //!
 //! A test marked `#[ignore = "rig: NAME, NAME"]` runs when all those rigs could be set up, and is
-//! reported as skipped otherwise. A test ignored for any other reason stays ignored.
+//! reported as skipped otherwise. A test ignored for any other reason stays ignored. The tests
+//! that need the rig `rdma-vm` run inside its guest, one at a time and all in one boot.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
+use crate::rdma_vm::{self, quote};
 use crate::rigs;
 
 /// Seconds after which a test program counts as hung.
@@ -84,10 +86,47 @@ impl Suite {
         test.rigs.iter().find(|&name| self.rigs[name].is_err())
     }
 
+    fn runnable<'a>(
+        &'a self,
+        program: &'a Program,
+        in_guest: bool,
+    ) -> impl Iterator<Item = &'a Test> {
+        program.tests.iter().filter(move |test| {
+            self.missing_rig(test).is_none()
+                && test.rigs.iter().any(|rig| rig == rdma_vm::RIG) == in_guest
+        })
+    }
+
+    pub fn run_in_guest(&self) -> Result<()> {
+        let path = |path: &Path| quote(&path.to_string_lossy());
+        let mut script = String::new();
+        for program in &self.programs {
+            let names: Vec<_> = self
+                .runnable(program, true)
+                .map(|test| quote(&test.name))
+                .collect();
+            if !names.is_empty() {
+                script += &format!(
+                    "echo -- {0} >&2; cd {1}; CARGO_MANIFEST_DIR={1} {2} --include-ignored --test-threads 1 --exact {3} || failed=1\n",
+                    quote(&program.label),
+                    path(&program.package_folder),
+                    path(&program.executable),
+                    names.join(" ")
+                );
+            }
+        }
+        if !script.is_empty() {
+            let status =
+                rdma_vm::run_script(&format!("{script}exit $failed"), TIME_LIMIT.parse()?)?;
+            ensure!(status == 0, "a test failed in the guest");
+        }
+        Ok(())
+    }
+
     pub fn run(&self) -> Result<()> {
         let mut failed = Vec::new();
         for program in &self.programs {
-            let runnable = (program.tests.iter()).filter(|test| self.missing_rig(test).is_none());
+            let runnable = self.runnable(program, false);
             // Apart, because Memlane warns of a rig's variable as of any that is not a setting.
             let (plain, rigged): (Vec<_>, _) = runnable.partition(|test| test.rigs.is_empty());
             for tests in [plain, rigged] {

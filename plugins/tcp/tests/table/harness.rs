@@ -1,10 +1,12 @@
-//! A host that drives the plugin through its C table and records the events.
+//! A host that drives the plugin through its C table and records the events. The verbs plugin's
+//! tests use it too; each names its plugin and settings in `crate::PLUGIN` and `crate::DEFAULTS`.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::fs::File;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::io::{BufRead, BufReader};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::process::{Child, Command, Stdio};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,8 +19,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 struct Services {
     settings: HashMap<String, CString>,
     error: Mutex<String>,
-    writes: AtomicU64,
-    strangers: AtomicU64,
+    counters: Mutex<HashMap<String, Box<AtomicU64>>>,
 }
 
 #[derive(Default)]
@@ -26,6 +27,8 @@ pub struct Seen {
     pub accepted: Vec<Connection>,
     pub messages: Vec<Vec<u8>>,
     pub completed: Vec<(u64, Status)>,
+    /// The value of the last completion.
+    pub value: u64,
     pub failed: Vec<String>,
 }
 
@@ -43,12 +46,13 @@ unsafe extern "C" fn setting(host: *mut c_void, name: *const c_char) -> *const c
 
 unsafe extern "C" fn counter(host: *mut c_void, name: *const c_char) -> *mut u64 {
     let (services, name) = unsafe { (&*host.cast::<Services>(), text(name)) };
-    if name == "writes" {
-        &services.writes
-    } else {
-        &services.strangers
-    }
-    .as_ptr()
+    services
+        .counters
+        .lock()
+        .unwrap()
+        .entry(name)
+        .or_default()
+        .as_ptr()
 }
 
 unsafe extern "C" fn accepted(seen: *mut c_void, connection: Connection) -> Cookie {
@@ -68,10 +72,12 @@ unsafe extern "C" fn completed(
     seen: *mut c_void,
     token: Token,
     status: Status,
-    _: u64,
+    value: u64,
     _: *const c_char,
 ) {
-    unsafe { (*seen.cast::<Seen>()).completed.push((token.0, status)) };
+    let seen = unsafe { &mut *seen.cast::<Seen>() };
+    seen.completed.push((token.0, status));
+    seen.value = value;
 }
 
 unsafe extern "C" fn failed(seen: *mut c_void, _: Cookie, _: Status, cause: *const c_char) {
@@ -89,10 +95,10 @@ pub struct Node {
 unsafe impl Send for Node {}
 
 fn plugin() -> &'static PluginTable {
-    unsafe { &*(memlane_tcp::LINKED.entry)() }
+    unsafe { &*(crate::PLUGIN.entry)() }
 }
 
-fn table() -> &'static TransportTable {
+pub fn table() -> &'static TransportTable {
     unsafe { &*plugin().transport }
 }
 
@@ -106,13 +112,7 @@ impl Node {
     }
 
     pub fn open(namespace: Option<&File>, settings: &[(&str, &str)]) -> Result<Self, String> {
-        let defaults = [
-            ("net_devices", "lo"),
-            ("peer_timeout", "30000000000"),
-            ("port_range", ""),
-            ("linger", "20000000000"),
-        ];
-        let settings = (defaults.iter().chain(settings))
+        let settings = (crate::DEFAULTS.iter().chain(settings))
             .map(|&(name, value)| (name.into(), CString::new(value).unwrap()))
             .collect();
         let mut node = Self {
@@ -142,7 +142,7 @@ impl Node {
         if opened { Ok(node) } else { Err(node.error()) }
     }
 
-    fn handle(&self) -> *mut c_void {
+    pub fn handle(&self) -> *mut c_void {
         self.namespace.iter().for_each(enter);
         self.transport
     }
@@ -151,8 +151,8 @@ impl Node {
         self.services.error.lock().unwrap().clone()
     }
 
-    pub fn strangers(&self) -> u64 {
-        self.services.strangers.load(Ordering::Relaxed)
+    pub fn count(&self, name: &str) -> u64 {
+        self.services.counters.lock().unwrap()[name].load(Ordering::Relaxed)
     }
 
     pub fn address(&self) -> Vec<u8> {
@@ -161,13 +161,6 @@ impl Node {
             unsafe { table().address.unwrap()(self.handle(), bytes.as_mut_ptr(), &mut length) };
         assert_eq!(status, Status::OK);
         bytes[..length].into()
-    }
-
-    /// Where it listens first, from the layout of its address.
-    pub fn listener(&self) -> SocketAddr {
-        let entry = &self.address()[53..71];
-        let ip = Ipv6Addr::from(*entry.first_chunk::<16>().unwrap()).to_canonical();
-        SocketAddr::new(ip, u16::from_le_bytes([entry[16], entry[17]]))
     }
 
     pub fn reach(&self, address: &[u8]) -> Status {
@@ -219,7 +212,10 @@ impl Node {
             table().register_memory.unwrap()(
                 self.handle(),
                 &region,
-                ACCESS_REMOTE_READ,
+                ACCESS_REMOTE_READ
+                    | ACCESS_REMOTE_WRITE
+                    | ACCESS_REMOTE_ATOMIC
+                    | ACCESS_LOCAL_WRITE,
                 &mut id,
                 key.as_mut_ptr(),
                 &mut length,
@@ -346,4 +342,34 @@ pub fn fill(node: &mut Node, connection: Connection) -> usize {
         assert!(count < 2000, "the buffer has no bound");
     }
     count
+}
+
+/// The test `peers::remote` in another process, and the address that it prints.
+pub struct Remote(pub Child, pub Vec<u8>);
+
+impl Remote {
+    pub fn start(role: &str) -> Self {
+        let mut child = Command::new(std::env::current_exe().unwrap())
+            .args(["--ignored", "--exact", "--nocapture", "peers::remote"])
+            .env("ROLE", role)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut line = String::new();
+        BufReader::new(child.stderr.as_mut().unwrap())
+            .read_line(&mut line)
+            .unwrap();
+        let address = line.trim_matches(['[', ']', '\n']).split(", ");
+        let address = address.map(|byte| byte.parse().expect(&line)).collect();
+        Self(child, address)
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }

@@ -1,28 +1,28 @@
 //! Strangers, impostors, and peers that die or run out of descriptors.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use memlane_plugin_api::Status;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::harness::{Node, join, run, until};
+use crate::harness::{Node, Remote, join, run, until};
 
 #[test]
 fn strangers_are_dropped_and_hold_neither_descriptors_nor_real_peers() {
     let (mut a, mut b) = (Node::new(), Node::new());
     let mut talker = TcpStream::connect(b.listener()).unwrap();
     talker.write_all(&[0xff; 100]).unwrap();
-    until(|| b.progress() >= 0 && b.strangers() == 1);
+    until(|| b.progress() >= 0 && b.count("strangers") == 1);
     assert!(matches!(talker.read(&mut [0; 1]), Ok(0) | Err(_)));
 
     let _silent: Vec<_> = (0..100)
         .map(|_| TcpStream::connect(b.listener()).unwrap())
         .collect();
     let (connection, _) = join(&mut a, &mut b);
-    assert!(b.strangers() > 100 - 32, "{}", b.strangers());
+    assert!(b.count("strangers") > 100 - 32, "{}", b.count("strangers"));
     a.send(connection, b"real", 0);
     run(&mut a, &mut b, |_, b| b.seen.messages == [b"real"]);
     assert!(b.seen.accepted.is_empty() && b.seen.failed.is_empty());
@@ -38,7 +38,7 @@ fn a_worker_of_another_job_on_the_same_port_is_not_connected() {
     let connection = a.connect(&address);
     run(&mut a, &mut other, |a, _| !a.seen.failed.is_empty());
     assert!(other.seen.accepted.is_empty());
-    assert_eq!(other.strangers(), 1);
+    assert_eq!(other.count("strangers"), 1);
     assert_eq!(a.send(connection, b"x", 0), Status::PEER_FAILED);
 
     let error = Node::open(None, &[("port_range", &port)]).err().unwrap();
@@ -58,36 +58,6 @@ fn a_listener_without_the_secret_is_not_trusted() {
         .unwrap();
     a.sleep_until(|seen| !seen.failed.is_empty());
     assert!(a.seen.failed[0].contains("secret"), "{:?}", a.seen.failed);
-}
-
-/// A transport in another process, which ends when its standard input does.
-struct Remote(Child, Vec<u8>);
-
-impl Remote {
-    fn start(role: &str) -> Self {
-        let mut child = Command::new(std::env::current_exe().unwrap())
-            .args(["--ignored", "--exact", "--nocapture", "peers::remote"])
-            .env("ROLE", role)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut line = String::new();
-        BufReader::new(child.stderr.as_mut().unwrap())
-            .read_line(&mut line)
-            .unwrap();
-        let address = line.trim_matches(['[', ']', '\n']).split(", ");
-        let address = address.map(|byte| byte.parse().expect(&line)).collect();
-        Self(child, address)
-    }
-}
-
-impl Drop for Remote {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 #[test]

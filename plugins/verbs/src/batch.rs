@@ -1,0 +1,71 @@
+//! Work requests that are posted with one call. All of them are for one queue pair.
+
+use std::ptr::null_mut;
+
+use memlane_plugin_api::Result;
+
+use crate::nic::QueuePair;
+use crate::sys::{ibv_send_wr, ibv_sge};
+
+pub const BATCH: usize = 16;
+/// The most bytes that travel inside a work request. More would slow down the NIC's fetch of each.
+pub const MAX_INLINE: usize = 220;
+
+pub struct Batch {
+    requests: [ibv_send_wr; BATCH],
+    entries: [ibv_sge; BATCH],
+    inline: [[u8; MAX_INLINE]; BATCH],
+    pub count: usize,
+    /// The slot of the link that they are for.
+    pub link: usize,
+}
+
+// SAFETY: its pointers are set just before a post, and lead only into itself.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    pub fn new() -> Box<Self> {
+        Box::new(Self {
+            requests: [ibv_send_wr::ZERO; BATCH],
+            entries: [ibv_sge::ZERO; BATCH],
+            inline: [[0; MAX_INLINE]; BATCH],
+            count: 0,
+            link: 0,
+        })
+    }
+
+    /// Room for the next request's inline data.
+    #[inline]
+    pub fn inline(&mut self) -> &mut [u8] {
+        &mut self.inline[self.count]
+    }
+
+    /// Adds a request for the caller to fill in.
+    #[inline]
+    pub fn push(&mut self, entry: ibv_sge) -> &mut ibv_send_wr {
+        self.entries[self.count] = entry;
+        self.count += 1;
+        &mut self.requests[self.count - 1]
+    }
+
+    /// # Safety
+    /// The requests' buffers are the NIC's until they complete or `pair` is dropped.
+    #[inline]
+    pub unsafe fn post(&mut self, pair: &QueuePair) -> Result<()> {
+        let mut next = null_mut();
+        let count = std::mem::take(&mut self.count);
+        for (request, entry) in self.requests[..count]
+            .iter_mut()
+            .zip(&mut self.entries)
+            .rev()
+        {
+            // To some cards a length of zero means 2 GiB, so an empty request has no entry.
+            request.num_sge = (entry.length > 0).into();
+            request.sg_list = entry;
+            request.next = next;
+            next = request;
+        }
+        // SAFETY: the chain was just linked, and the caller vouches for the buffers.
+        unsafe { pair.send(next) }
+    }
+}

@@ -1,0 +1,111 @@
+//! Registered buffers of one size, named by their index. They are shared by all peers.
+
+use std::sync::Arc;
+
+use memlane_plugin_api::{Error, Result};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+
+use crate::nic::{self, Device, MemoryRegion};
+use crate::sys::{IBV_ACCESS_LOCAL_WRITE, ibv_sge};
+
+/// What a work request's identifier starts with; the rest is a number of that class's own.
+#[derive(Clone, Copy)]
+pub enum Class {
+    Send,
+    Receive,
+    DatagramSend,
+    DatagramReceive,
+}
+
+impl Class {
+    #[inline]
+    pub fn identifier(self, number: u64) -> u64 {
+        number << 2 | self as u64
+    }
+
+    #[inline]
+    pub fn of(identifier: u64) -> (Self, u64) {
+        let classes = [
+            Self::Send,
+            Self::Receive,
+            Self::DatagramSend,
+            Self::DatagramReceive,
+        ];
+        (classes[identifier as usize & 3], identifier >> 2)
+    }
+}
+
+struct Mapping(usize, usize);
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: `grow` mapped the range, and its registration has ended.
+        let _ = unsafe { munmap(self.0 as _, self.1) };
+    }
+}
+
+pub struct Buffers {
+    size: usize,
+    /// The address and local key of each.
+    places: Vec<(u64, u32)>,
+    blocks: Vec<(MemoryRegion, Mapping)>,
+}
+
+impl Buffers {
+    pub fn new(device: &Arc<Device>, size: usize, count: usize) -> Result<Self> {
+        let mut buffers = Self {
+            size,
+            places: Vec::new(),
+            blocks: Vec::new(),
+        };
+        buffers.grow(device, count)?;
+        Ok(buffers)
+    }
+
+    pub fn grow(&mut self, device: &Arc<Device>, count: usize) -> Result<()> {
+        let (length, protection) = (count * self.size, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the mapping is new, and outlives its registration.
+        let (region, mapping) = unsafe {
+            let base = mmap_anonymous(std::ptr::null_mut(), length, protection, MapFlags::PRIVATE)
+                .map_err(|error| Error::system("allocate RDMA buffers", error))?;
+            let mapping = Mapping(base as usize, length);
+            // A fork would otherwise copy every pinned page.
+            let _ = madvise(base, length, Advice::LinuxWipeOnFork);
+            let region = device
+                .register(base as u64, length as u64, IBV_ACCESS_LOCAL_WRITE)
+                .map_err(|error| {
+                    nic::failure("register RDMA buffers", Some(length as u64), error)
+                })?;
+            (region, mapping)
+        };
+        self.places
+            .extend((0..count).map(|index| ((mapping.0 + index * self.size) as u64, region.lkey)));
+        self.blocks.push((region, mapping));
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.places.len()
+    }
+
+    /// The first `length` bytes of a buffer, for the NIC.
+    #[inline]
+    pub fn entry(&self, index: u32, length: usize) -> ibv_sge {
+        let (addr, lkey) = self.places[index as usize];
+        ibv_sge {
+            addr,
+            length: length.min(self.size) as u32,
+            lkey,
+        }
+    }
+
+    /// # Safety
+    /// The NIC does not have the buffer.
+    #[inline]
+    pub unsafe fn bytes(&mut self, index: u32) -> &mut [u8] {
+        // SAFETY: it lies in a mapping of ours, and nothing else uses it.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.places[index as usize].0 as *mut u8, self.size)
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The `verbs` lane: InfiniBand and RoCE through `libibverbs`. Each active port is one device.
+//!
+//! Workers meet through datagrams (`handshake`, `datagrams`) and then talk over reliable queue
+//! pairs (`link`), which share one receive queue (`buffers`, `credits`). Only `nic` calls the
+//! library, so a faster way to post and poll on some card would replace that module's data calls.
+
+mod address;
+mod atomics;
+mod batch;
+mod buffers;
+mod counters;
+mod credits;
+mod datagrams;
+mod fork;
+mod gids;
+mod handshake;
+mod link;
+mod memory;
+mod nic;
+mod poller;
+mod ports;
+mod settings;
+mod sys;
+mod transport;
+
+use std::path::Path;
+
+use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status, export_plugin};
+
+use ports::Port;
+use settings::Settings;
+
+/// What the transports of one context share.
+pub struct Verbs {
+    host: Host,
+    settings: Settings,
+    ports: Vec<Port>,
+}
+
+impl Plugin for Verbs {
+    fn open(host: Host) -> Result<Self> {
+        let ports = ports::scan(Path::new("/sys/class/infiniband"), &ports::subnets());
+        if ports.is_empty() {
+            return Err(Error::new(
+                Status::NOT_FOUND,
+                "there is no InfiniBand or RoCE device",
+            ));
+        }
+        Ok(Self {
+            settings: Settings::read(&host)?,
+            ports,
+            host,
+        })
+    }
+
+    fn probe(&self) -> Result<()> {
+        nic::DeviceList::new().map(drop)
+    }
+
+    fn describe(&self, facts: &mut Facts<'_>) {
+        if let Ok(functions) = sys::functions() {
+            functions.library.report(sys::Functions::FUNCTIONS, facts);
+        }
+        for port in &self.ports {
+            facts.add("net_device", port.name());
+            facts.add("port", port);
+            let offered = gids::offered(port, &self.settings);
+            for gid in &port.gids {
+                let role = match offered.iter().position(|other| other.index == gid.index) {
+                    Some(0) => ", chosen unless the peer is on another one's subnet",
+                    Some(_) => "",
+                    None => ", not used",
+                };
+                facts.add("gid", format_args!("{} {gid}{role}", port.name()));
+            }
+        }
+    }
+}
+
+export_plugin! {
+    name: "verbs",
+    manifest: [
+        "lane=verbs",
+        "library=libibverbs.so.1",
+        "setting=gid_index text - The GID to use on every port; by default, a RoCE v2 GID on the peer's subnet.",
+        "setting=service_level integer 0 The service level, 0 to 15.",
+        "setting=traffic_class integer 0 The traffic class, 0 to 255; on RoCE v2 it is four times the DSCP.",
+        "setting=partition_key text - The partition key, such as 0x8001; by default, the port's first.",
+        "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
+        "setting=on_demand_paging choice:auto|always|never auto When memory is registered without pinning it; auto is for managed memory and when pinning fails.",
+        "setting=connect_timeout duration 300s How long a peer may take to answer a first contact, which needs it to make progress.",
+    ],
+    plugin: Verbs,
+    transport: transport::VerbsTransport,
+}

@@ -1,0 +1,182 @@
+//! One reliable connection: its queue pair, its state and the work that the NIC has not finished.
+//!
+//! A link never ends at once. Its queue pair is stopped, the completion queue is drained of what
+//! had arrived, and only after the queue pair is destroyed does unfinished work fail. So no buffer
+//! is returned while the NIC could still touch it.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use memlane_plugin_api::{Cookie, Error, Result, Token};
+
+use crate::credits::Credits;
+use crate::handshake::{Packet, Terms};
+use crate::nic::QueuePair;
+use crate::settings::Settings;
+use crate::sys::*;
+
+/// The entries of a send queue.
+pub const DEPTH: usize = 256;
+/// How long a stopped queue pair is given for its last completions and acknowledgements.
+pub const SETTLING: Duration = Duration::from_millis(10);
+/// Seven would mean for ever to some drivers.
+const RETRIES: u8 = 6;
+
+/// A request that is repeated until it is answered.
+pub struct Dial {
+    pub packet: Packet,
+    pub secret: [u8; 16],
+    pub mailbox: u32,
+    pub next_try: Instant,
+    pub pause: Duration,
+    pub deadline: Instant,
+}
+
+pub enum State {
+    Dialing(Box<Dial>),
+    /// A request is answered; the dialer has until then to confirm.
+    Answered(Instant),
+    Open,
+    /// The host has disconnected. It ends when the peer acknowledges the farewell.
+    Closing {
+        deadline: Instant,
+        said_farewell: bool,
+    },
+    /// It is destroyed at that time.
+    Ending(Instant, Error),
+    /// The host has been told, and has yet to disconnect.
+    Failed(Error),
+}
+
+/// What a work request holds until it completes.
+pub enum Work {
+    Nothing,
+    Buffer(u32),
+    Transfer(Token),
+    /// The update's slot, and the buffer for the old value.
+    Atomic(u32, u32),
+    Farewell,
+}
+
+pub struct Link {
+    /// `None` once it has failed.
+    pub pair: Option<QueuePair>,
+    pub state: State,
+    /// Set while the host knows the connection and wants its events.
+    pub cookie: Option<Cookie>,
+    /// This side answered, and the host has not heard of it. Its first message changes that, even
+    /// if the link is ending by then.
+    pub unconfirmed: bool,
+    /// Tells it from earlier links in the same slot.
+    pub serial: u32,
+    pub path: ibv_ah_attr,
+    pub terms: Terms,
+    pub peer_tag: u64,
+    /// The dialer's name for it, if this side answered.
+    pub dialer_link: Option<u64>,
+    pub process: Option<OwnedFd>,
+    pub credits: Credits,
+    /// Oldest first; the oldest has the number `retired`.
+    pub work: VecDeque<Work>,
+    pub retired: u16,
+    /// Requests since the last one that asked for a completion.
+    pub unsignalled: u32,
+    /// The number and status of the first request that failed.
+    pub culprit: Option<(u16, u32)>,
+    /// The round of progress in which it last sent, and how many messages it did.
+    pub burst: (u64, u32),
+    /// Whether it sent a message since the last keepalive.
+    pub busy: bool,
+    /// It is in the list of links that owe their peer a notice.
+    pub listed: bool,
+}
+
+impl Link {
+    /// Joins the queue pair to the peer's.
+    pub fn join(&mut self, peer: &Terms, own_reads: u8, settings: &Settings) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            ah_attr: self.path,
+            path_mtu: self.terms.mtu.min(peer.mtu).into(),
+            dest_qp_num: peer.queue_pair.get(),
+            rq_psn: peer.first_packet.get(),
+            sq_psn: self.terms.first_packet.get(),
+            max_dest_rd_atomic: self.terms.reads,
+            max_rd_atomic: own_reads.min(peer.reads),
+            // 0.64 ms, and for ever: a peer that is not receiving is not dead.
+            min_rnr_timer: 12,
+            rnr_retry: 7,
+            timeout: ack_timeout(settings.peer_timeout),
+            retry_cnt: RETRIES,
+            ..ibv_qp_attr::ZERO
+        };
+        if let Some(pair) = &self.pair {
+            let receiving = IBV_QP_AV
+                | IBV_QP_PATH_MTU
+                | IBV_QP_DEST_QPN
+                | IBV_QP_RQ_PSN
+                | IBV_QP_MAX_DEST_RD_ATOMIC
+                | IBV_QP_MIN_RNR_TIMER;
+            let sending = IBV_QP_SQ_PSN
+                | IBV_QP_TIMEOUT
+                | IBV_QP_RETRY_CNT
+                | IBV_QP_RNR_RETRY
+                | IBV_QP_MAX_QP_RD_ATOMIC;
+            pair.modify(IBV_QPS_RTR, receiving, &attributes)?;
+            pair.modify(IBV_QPS_RTS, sending, &attributes)?;
+        }
+        self.credits.available = peer.credits.get().into();
+        Ok(())
+    }
+
+    pub fn is_sending(&self) -> bool {
+        matches!(
+            self.state,
+            State::Open
+                | State::Closing {
+                    said_farewell: false,
+                    ..
+                }
+        )
+    }
+
+    /// Keeps the peer from reading, while what this side has posted still goes out.
+    pub fn refuse_reads(&self) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
+            ..ibv_qp_attr::ZERO
+        };
+        self.pair
+            .iter()
+            .try_for_each(|pair| pair.modify(IBV_QPS_RTS, IBV_QP_ACCESS_FLAGS, &attributes))
+    }
+
+    pub fn stop(&self) {
+        // If this fails, the device is lost and has stopped anyway.
+        let _ = self
+            .pair
+            .as_ref()
+            .map(|pair| pair.modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO));
+    }
+}
+
+/// The NIC waits 4.096 µs times two to this power for each acknowledgement. It is the smallest with
+/// which all tries last `peer_timeout`.
+fn ack_timeout(peer_timeout: Duration) -> u8 {
+    let total = |power: &u8| Duration::from_nanos(4096 << power) * u32::from(RETRIES + 1);
+    (8..31)
+        .find(|power| total(power) >= peer_timeout)
+        .unwrap_or(31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_nic_gives_up_no_sooner_than_the_timeout() {
+        assert_eq!(ack_timeout(Duration::from_secs(30)), 20);
+        assert_eq!(ack_timeout(Duration::from_secs(31)), 21);
+        assert_eq!(ack_timeout(Duration::from_secs(1 << 30)), 31);
+    }
+}

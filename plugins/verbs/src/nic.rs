@@ -1,0 +1,543 @@
+//! The library's objects, each freed on drop. No other module calls the library.
+//!
+//! In a forked child they still belong to the parent, so there nothing is freed.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::sync::{Arc, Once};
+
+use memlane_plugin_api::{Error, Result, Status};
+use rustix::process::{Resource, getrlimit};
+
+use crate::fork;
+use crate::sys::{self, *};
+
+/// The error of a call that pins `bytes` of memory, or an unknown amount.
+pub fn failure(action: &str, bytes: Option<u64>, error: io::Error) -> Error {
+    match (error.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
+            let need = bytes.map_or("more".into(), |bytes| {
+                format!("{} KiB more", bytes.div_ceil(1024))
+            });
+            let message = format!(
+                "cannot {action}: locked memory has run out; RLIMIT_MEMLOCK is {} KiB and this \
+                 needs {need}; raise it with `ulimit -l unlimited`",
+                limit / 1024
+            );
+            Error::new(Status::LIMIT, message)
+        }
+        _ => Error::system(action, error),
+    }
+}
+
+fn made<T>(object: *mut T, action: &str) -> Result<*mut T> {
+    if object.is_null() {
+        return Err(failure(action, None, io::Error::last_os_error()));
+    }
+    Ok(object)
+}
+
+#[inline]
+fn done(code: i32, action: &str) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(Error::system(action, io::Error::last_os_error())),
+        code => Err(Error::system(
+            action,
+            io::Error::from_raw_os_error(code.abs()),
+        )),
+    }
+}
+
+fn never_block(fd: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(|error| Error::system("set up RDMA events", error))
+}
+
+pub struct DeviceList(&'static Functions, *mut Opaque, usize);
+
+impl DeviceList {
+    /// The devices that the library has a driver for; at least one.
+    pub fn new() -> Result<Self> {
+        static FORK: Once = Once::new();
+        let functions = sys::functions()?;
+        let mut count = 0;
+        // SAFETY: these calls take nothing but a place for the count.
+        let list = unsafe {
+            // Before Linux 5.12, a fork would take registered pages away from the parent.
+            FORK.call_once(|| {
+                if functions
+                    .ibv_is_fork_initialized
+                    .is_none_or(|ask| ask() != IBV_FORK_UNNEEDED)
+                {
+                    (functions.ibv_fork_init)();
+                }
+            });
+            (functions.ibv_get_device_list)(&mut count)
+        };
+        let list = (!list.is_null()).then(|| Self(functions, list, count as usize));
+        list.filter(|list| list.2 > 0).ok_or_else(|| {
+            let cause = "libibverbs finds no device; check its providers and /dev/infiniband";
+            Error::new(Status::NOT_FOUND, cause)
+        })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list is the library's, and is freed once.
+        unsafe { (self.0.ibv_free_device_list)(self.1) }
+    }
+}
+
+/// An open device with its protection domain.
+pub struct Device {
+    functions: &'static Functions,
+    context: *mut ibv_context,
+    domain: Opaque,
+    owner: u32,
+    pub limits: ibv_device_attr,
+    /// The `IBV_ODP_SUPPORT_*` bits of reliable connections.
+    pub paging: u32,
+}
+
+// SAFETY: the library's calls are thread-safe, and the fields never change.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+/// Something that happened to the device.
+pub enum Incident {
+    QueuePair { number: u32, access: bool },
+    Port(u8),
+    Fatal,
+    Other,
+}
+
+impl Device {
+    pub fn open(name: &str) -> Result<Arc<Self>> {
+        let list = DeviceList::new()?;
+        let functions = list.0;
+        // SAFETY: the list holds that many named devices. The context is open from its check on,
+        // and `abi_compat` says whether it is the end of a `verbs_context` of `sz` bytes.
+        unsafe {
+            let mut devices = std::slice::from_raw_parts(list.1, list.2).iter();
+            let named = |&&found: &&Opaque| {
+                CStr::from_ptr((functions.ibv_get_device_name)(found)).to_bytes() == name.as_bytes()
+            };
+            let found = devices.find(named).ok_or_else(|| {
+                Error::new(
+                    Status::DEVICE,
+                    format!("libibverbs cannot use {name}; install its provider"),
+                )
+            })?;
+            let context = made((functions.ibv_open_device)(*found), &format!("open {name}"))?;
+            fork::withhold((*context).cmd_fd);
+            let mut device = Self {
+                functions,
+                context,
+                domain: null_mut(),
+                owner: std::process::id(),
+                limits: ibv_device_attr::ZERO,
+                paging: 0,
+            };
+            device.domain = made(
+                (functions.ibv_alloc_pd)(context),
+                "make a protection domain",
+            )?;
+            done(
+                (functions.ibv_query_device)(context, &mut device.limits),
+                "query the device",
+            )?;
+            never_block(device.incident_fd())?;
+
+            let extended = context
+                .wrapping_byte_sub(std::mem::offset_of!(verbs_context, context))
+                .cast::<verbs_context>();
+            let mut attributes = ibv_device_attr_ex::ZERO;
+            if (*context).abi_compat == usize::MAX
+                && (*extended).sz >= size_of::<verbs_context>()
+                && let Some(query) = (*extended).query_device_ex
+                && query(
+                    context,
+                    null_mut(),
+                    &mut attributes,
+                    size_of_val(&attributes),
+                ) == 0
+                && attributes.general_caps & IBV_ODP_SUPPORT != 0
+            {
+                device.paging = attributes.rc_odp_caps;
+            }
+            Ok(Arc::new(device))
+        }
+    }
+
+    /// False in a forked child.
+    pub fn is_ours(&self) -> bool {
+        self.owner == std::process::id()
+    }
+
+    /// The context's data calls, which the header inlines.
+    #[inline]
+    fn operations(&self) -> &ibv_context {
+        // SAFETY: the context is open, and the fields that are read never change.
+        unsafe { &*self.context }
+    }
+
+    pub fn port(&self, number: u8) -> Result<ibv_port_attr> {
+        let mut port = ibv_port_attr::ZERO;
+        // SAFETY: the context is open and the struct is as large as this symbol expects.
+        let code = unsafe { (self.functions.ibv_query_port)(self.context, number, &mut port) };
+        done(code, "query the port")?;
+        Ok(port)
+    }
+
+    pub fn incident_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw(self.operations().async_fd) }
+    }
+
+    pub fn next_incident(&self) -> Option<Incident> {
+        let mut event = ibv_async_event::ZERO;
+        // SAFETY: the event's type says what it names, which lives until it is acknowledged.
+        unsafe {
+            if (self.functions.ibv_get_async_event)(self.context, &mut event) != 0 {
+                return None;
+            }
+            let incident = match event.event_type {
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                    Incident::QueuePair {
+                        number: (*event.qp).qp_num,
+                        access: event.event_type == IBV_EVENT_QP_ACCESS_ERR,
+                    }
+                }
+                IBV_EVENT_PORT_ACTIVE | IBV_EVENT_PORT_ERR => {
+                    Incident::Port((&raw const event.qp).cast::<i32>().read() as u8)
+                }
+                IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => Incident::Fatal,
+                _ => Incident::Other,
+            };
+            (self.functions.ibv_ack_async_event)(&mut event);
+            Some(incident)
+        }
+    }
+
+    pub fn status_text(&self, status: u32) -> String {
+        // SAFETY: the library returns a static string for every value.
+        unsafe { CStr::from_ptr((self.functions.ibv_wc_status_str)(status)) }
+            .to_string_lossy()
+            .into()
+    }
+
+    fn own<T>(
+        self: &Arc<Self>,
+        raw: *mut T,
+        free: unsafe extern "C" fn(*mut T) -> i32,
+    ) -> Owned<T> {
+        Owned {
+            device: self.clone(),
+            raw,
+            free,
+        }
+    }
+
+    /// # Safety
+    /// The range may be used as `access` says until the result is dropped.
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        base: u64,
+        length: u64,
+        access: u32,
+    ) -> io::Result<MemoryRegion> {
+        // SAFETY: the caller's promise.
+        self.region(unsafe {
+            (self.functions.ibv_reg_mr)(self.domain, base as _, length as usize, access)
+        })
+    }
+
+    /// Registers a part of a dma-buf, to be addressed from `base`.
+    ///
+    /// # Safety
+    /// As for `register`.
+    pub unsafe fn register_dmabuf(
+        self: &Arc<Self>,
+        (fd, offset): (i32, u64),
+        base: u64,
+        length: u64,
+        access: u32,
+    ) -> io::Result<MemoryRegion> {
+        let register = self
+            .functions
+            .ibv_reg_dmabuf_mr
+            .ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the caller's promise.
+        self.region(unsafe { register(self.domain, offset, length as usize, base, fd, access) })
+    }
+
+    fn region(self: &Arc<Self>, raw: *mut ibv_mr) -> io::Result<MemoryRegion> {
+        // SAFETY: the library has just returned it.
+        let &ibv_mr { lkey, rkey, .. } =
+            unsafe { raw.as_ref() }.ok_or_else(io::Error::last_os_error)?;
+        Ok(MemoryRegion {
+            _region: self.own(raw, self.functions.ibv_dereg_mr),
+            lkey,
+            rkey,
+        })
+    }
+
+    pub fn address_handle(self: &Arc<Self>, mut path: ibv_ah_attr) -> Result<AddressHandle> {
+        // SAFETY: the domain is alive.
+        let raw = made(
+            unsafe { (self.functions.ibv_create_ah)(self.domain, &mut path) },
+            "find a path to the peer's port",
+        )?;
+        Ok(AddressHandle(self.own(raw, self.functions.ibv_destroy_ah)))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            fork::forget(self.operations().cmd_fd);
+            // SAFETY: everything made from the device held it alive, and so is gone.
+            unsafe {
+                if !self.domain.is_null() {
+                    (self.functions.ibv_dealloc_pd)(self.domain);
+                }
+                (self.functions.ibv_close_device)(self.context);
+            }
+        }
+    }
+}
+
+struct Owned<T> {
+    device: Arc<Device>,
+    raw: *mut T,
+    free: unsafe extern "C" fn(*mut T) -> i32,
+}
+
+// SAFETY: the library's objects may be used from any thread, also at the same time.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.device.is_ours() {
+            // SAFETY: `free` goes with the object, which is freed once.
+            unsafe { (self.free)(self.raw) };
+        }
+    }
+}
+
+pub struct MemoryRegion {
+    _region: Owned<ibv_mr>,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+pub struct AddressHandle(Owned<std::ffi::c_void>);
+
+impl AddressHandle {
+    pub fn raw(&self) -> Opaque {
+        self.0.raw
+    }
+}
+
+/// A completion queue with its channel.
+pub struct Completions {
+    queue: Owned<std::ffi::c_void>,
+    channel: Owned<ibv_comp_channel>,
+}
+
+impl Completions {
+    pub fn new(device: &Arc<Device>, entries: usize) -> Result<Arc<Self>> {
+        let functions = device.functions;
+        // SAFETY: the context is open, and the channel outlives the queue.
+        let completions = unsafe {
+            let channel = made(
+                (functions.ibv_create_comp_channel)(device.context),
+                "make a completion channel",
+            )?;
+            let channel = device.own(channel, functions.ibv_destroy_comp_channel);
+            let queue = (functions.ibv_create_cq)(
+                device.context,
+                entries as i32,
+                null_mut(),
+                channel.raw,
+                0,
+            );
+            Self {
+                queue: device.own(
+                    made(queue, "make a completion queue")?,
+                    functions.ibv_destroy_cq,
+                ),
+                channel,
+            }
+        };
+        never_block(completions.fd())?;
+        Ok(Arc::new(completions))
+    }
+
+    /// Fills the start of `entries`, and returns how many.
+    #[inline]
+    pub fn poll(&self, entries: &mut [ibv_wc]) -> Result<usize> {
+        let poll = self.queue.device.operations().poll_cq;
+        // SAFETY: the queue is alive and `entries` has that much room.
+        let count = poll.map_or(-1, |poll| unsafe {
+            poll(self.queue.raw, entries.len() as i32, entries.as_mut_ptr())
+        });
+        usize::try_from(count)
+            .map_err(|_| Error::new(Status::DEVICE, "the completion queue has failed"))
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: it is open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.raw).fd) }
+    }
+
+    /// Makes the next completion wake the descriptor.
+    pub fn arm(&self) -> Result<()> {
+        let notify = self.queue.device.operations().req_notify_cq;
+        // SAFETY: the queue is alive.
+        done(
+            notify.map_or(libc::ENOSYS, |notify| unsafe { notify(self.queue.raw, 0) }),
+            "arm the completion queue",
+        )
+    }
+
+    /// Takes the wake-ups out of the descriptor.
+    pub fn acknowledge(&self) {
+        let (functions, mut queue, mut context) =
+            (self.queue.device.functions, null_mut(), null_mut());
+        // SAFETY: the channel is alive, and names only its one queue.
+        unsafe {
+            while (functions.ibv_get_cq_event)(self.channel.raw, &mut queue, &mut context) == 0 {
+                (functions.ibv_ack_cq_events)(queue, 1);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `queue` is alive, and the chain and its buffers are fit for `post`.
+#[inline]
+unsafe fn post<Q, R>(post: Option<Post<Q, R>>, queue: *mut Q, first: *mut R) -> Result<()> {
+    // SAFETY: the caller's promise.
+    done(
+        post.map_or(libc::ENOSYS, |post| unsafe {
+            post(queue, first, &mut null_mut())
+        }),
+        "post a work request",
+    )
+}
+
+pub struct SharedQueue(Owned<std::ffi::c_void>);
+
+impl SharedQueue {
+    pub fn new(device: &Arc<Device>, entries: usize) -> Result<Arc<Self>> {
+        let mut attributes = ibv_srq_init_attr {
+            max_wr: entries as u32,
+            max_sge: 1,
+            ..ibv_srq_init_attr::ZERO
+        };
+        // SAFETY: the domain is alive.
+        let raw = unsafe { (device.functions.ibv_create_srq)(device.domain, &mut attributes) };
+        Ok(Arc::new(Self(device.own(
+            made(raw, "make a shared receive queue")?,
+            device.functions.ibv_destroy_srq,
+        ))))
+    }
+
+    /// # Safety
+    /// The chain is well formed, and its buffers are the NIC's until they complete.
+    #[inline]
+    pub unsafe fn receive(&self, first: *mut ibv_recv_wr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { post(self.0.device.operations().post_srq_recv, self.0.raw, first) }
+    }
+}
+
+pub struct QueuePair {
+    pair: Owned<ibv_qp>,
+    _queues: (Arc<Completions>, Option<Arc<SharedQueue>>),
+    pub number: u32,
+}
+
+impl QueuePair {
+    /// A reliable one if it is given a shared queue, and otherwise one for datagrams.
+    pub fn new(
+        completions: &Arc<Completions>,
+        shared: Option<&Arc<SharedQueue>>,
+        cap: ibv_qp_cap,
+    ) -> Result<Self> {
+        let device = &completions.queue.device;
+        let mut attributes = ibv_qp_init_attr {
+            send_cq: completions.queue.raw,
+            recv_cq: completions.queue.raw,
+            srq: shared.map_or(null_mut(), |shared| shared.0.raw),
+            cap,
+            qp_type: if shared.is_some() {
+                IBV_QPT_RC
+            } else {
+                IBV_QPT_UD
+            },
+            ..ibv_qp_init_attr::ZERO
+        };
+        // SAFETY: the domain is alive, and the result keeps the queues alive.
+        unsafe {
+            let raw = made(
+                (device.functions.ibv_create_qp)(device.domain, &mut attributes),
+                "make a queue pair",
+            )?;
+            Ok(Self {
+                pair: device.own(raw, device.functions.ibv_destroy_qp),
+                _queues: (completions.clone(), shared.cloned()),
+                number: (*raw).qp_num,
+            })
+        }
+    }
+
+    /// Moves to `state`, and sets the attributes in `mask`.
+    pub fn modify(&self, state: u32, mask: u32, attributes: &ibv_qp_attr) -> Result<()> {
+        let mut attributes = ibv_qp_attr {
+            qp_state: state,
+            ..*attributes
+        };
+        let modify = self.pair.device.functions.ibv_modify_qp;
+        // SAFETY: the queue pair is alive.
+        done(
+            unsafe { modify(self.pair.raw, &mut attributes, mask | IBV_QP_STATE) },
+            "set up a queue pair",
+        )
+    }
+
+    /// # Safety
+    /// The chain is well formed, and its buffers are the NIC's until they complete or this is
+    /// dropped.
+    #[inline]
+    pub unsafe fn send(&self, first: *mut ibv_send_wr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            post(
+                self.pair.device.operations().post_send,
+                self.pair.raw,
+                first,
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for `send`.
+    pub unsafe fn receive(&self, first: *mut ibv_recv_wr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            post(
+                self.pair.device.operations().post_recv,
+                self.pair.raw,
+                first,
+            )
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Everything that comes out of the completion queue.
+
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+
+use memlane_plugin_api::{Connection, Error, Events, Result, Status};
+
+use super::{MAX_MESSAGE, VerbsTransport};
+use crate::buffers::Class;
+use crate::credits::Notice;
+use crate::link::{State, Work};
+use crate::sys::*;
+
+pub const AT_ONCE: usize = 32;
+
+impl VerbsTransport {
+    #[inline]
+    pub(super) fn report_owed(&mut self, events: &mut Events<'_>) -> u32 {
+        let count = self.owed.len();
+        for (token, error) in self.owed.drain(..) {
+            events.completed(token, error.as_ref().map_or(Ok(0), Err));
+        }
+        count as u32
+    }
+
+    /// Handles one helping of completions, and returns how many.
+    #[inline]
+    pub(super) fn poll(&mut self, events: &mut Events<'_>) -> Result<u32> {
+        self.poll_into(Some(events))
+    }
+
+    /// Without `events`, the transport is closing and nobody is told anything.
+    #[inline]
+    pub(super) fn poll_into(&mut self, mut events: Option<&mut Events<'_>>) -> Result<u32> {
+        let count = match std::mem::take(&mut self.polled_count) {
+            0 => self.completions.poll(&mut self.polled[..])?,
+            count => count,
+        };
+        if count == 0 {
+            return Ok(0);
+        }
+        let (mut emptied, mut emptied_count) = ([0; AT_ONCE], 0);
+        for index in 0..count {
+            let completion = self.polled[index];
+            match Class::of(completion.wr_id) {
+                (Class::Receive, buffer) => {
+                    self.received(&completion, buffer as u32, events.as_deref_mut());
+                    emptied[emptied_count] = buffer as u32;
+                    emptied_count += 1;
+                }
+                (Class::Send, number) => self.sent(&completion, number, events.as_deref_mut()),
+                _ => self.datagram(&completion, events.is_some()),
+            }
+        }
+        // The buffers go back before the credits that stand for them.
+        self.post_receives(&emptied[..emptied_count])?;
+        self.send_notices();
+        Ok(count as u32)
+    }
+
+    /// The buffers are not the NIC's.
+    #[inline]
+    pub(super) fn post_receives(&mut self, buffers: &[u32]) -> Result<()> {
+        for buffers in buffers.chunks(AT_ONCE) {
+            let mut chain = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; AT_ONCE];
+            let mut next = null_mut();
+            for (place, &buffer) in chain.iter_mut().zip(buffers) {
+                let wr_id = Class::Receive.identifier(buffer.into());
+                let request = ibv_recv_wr {
+                    wr_id,
+                    next,
+                    sg_list: null_mut(),
+                    num_sge: 1,
+                };
+                let (request, entry) =
+                    place.write((request, self.receive_buffers.entry(buffer, MAX_MESSAGE)));
+                request.sg_list = entry;
+                next = request;
+            }
+            // SAFETY: the chain was just linked, and the buffers outlive the queue pairs.
+            unsafe { self.receive_queue.receive(next) }?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn received(&mut self, completion: &ibv_wc, buffer: u32, mut events: Option<&mut Events<'_>>) {
+        let Some(&slot) = self.by_number.get(&completion.qp_num) else {
+            return;
+        };
+        if completion.status != IBV_WC_SUCCESS {
+            return self.fail(slot, self.explain(completion));
+        }
+        let link = &mut self.links[slot];
+        if link.unconfirmed
+            && let Some(events) = events.as_deref_mut()
+        {
+            link.unconfirmed = false;
+            link.cookie = Some(events.accepted(Connection(slot as u64)));
+            if matches!(link.state, State::Answered(_)) {
+                link.state = State::Open;
+            }
+        }
+        if completion.byte_len > 0 {
+            if let (Some(cookie), Some(events)) = (link.cookie, events) {
+                // SAFETY: the completion has returned the buffer.
+                let bytes = unsafe { self.receive_buffers.bytes(buffer) };
+                events.message(cookie, &bytes[..completion.byte_len as usize]);
+            }
+            link.credits.release(1, &mut self.pool);
+            if !link.listed && link.credits.due(&self.pool) {
+                link.listed = true;
+                self.listed.push(slot);
+            }
+        }
+        if completion.wc_flags & IBV_WC_WITH_IMM != 0 {
+            let notice = Notice::unpack(completion.imm_data);
+            link.credits.available = link.credits.available.saturating_add(notice.granted);
+            link.credits.release(notice.returned, &mut self.pool);
+            if notice.farewell {
+                // Not stopped, since the NIC may not have acknowledged the farewell yet.
+                self.wind_down(
+                    slot,
+                    Error::new(Status::PEER_FAILED, "the peer closed the connection"),
+                );
+            }
+        }
+    }
+
+    /// Sends the credits and farewells that are due. Those without room stay listed.
+    #[inline]
+    pub(super) fn send_notices(&mut self) {
+        let mut index = 0;
+        while let Some(&slot) = self.listed.get(index) {
+            if self.admits_notice(slot) {
+                let link = &mut self.links[slot];
+                if let State::Closing { said_farewell, .. } = &mut link.state {
+                    *said_farewell = true;
+                    self.send_notice(Notice {
+                        farewell: true,
+                        ..Notice::default()
+                    });
+                } else if let granted @ 1.. = link.credits.grant(&mut self.pool) {
+                    self.send_notice(Notice {
+                        granted,
+                        ..Notice::default()
+                    });
+                }
+            } else if self.links[slot].is_sending() {
+                index += 1;
+                continue;
+            }
+            self.links[slot].listed = false;
+            self.listed.swap_remove(index);
+        }
+    }
+
+    /// A completion also stands for the unsignalled requests before it.
+    #[inline]
+    fn sent(&mut self, completion: &ibv_wc, number: u64, mut events: Option<&mut Events<'_>>) {
+        let slot = self.by_number.get(&completion.qp_num).copied();
+        let Some(slot) = slot.filter(|&slot| u64::from(self.links[slot].serial) == number >> 16)
+        else {
+            return;
+        };
+        let link = &self.links[slot];
+        let earlier = usize::from((number as u16).wrapping_sub(link.retired));
+        if earlier >= link.work.len() {
+            return;
+        }
+        if completion.status != IBV_WC_SUCCESS {
+            let error = self.explain(completion);
+            self.links[slot]
+                .culprit
+                .get_or_insert((number as u16, completion.status));
+            return self.fail(slot, error);
+        }
+        for _ in 0..=earlier {
+            self.retire(slot, None, events.as_deref_mut());
+        }
+    }
+
+    /// Ends a link's oldest request, which the NIC has let go of.
+    #[inline]
+    pub(super) fn retire(
+        &mut self,
+        slot: usize,
+        error: Option<&Error>,
+        events: Option<&mut Events<'_>>,
+    ) {
+        let link = &mut self.links[slot];
+        let Some(work) = link.work.pop_front() else {
+            return;
+        };
+        link.retired = link.retired.wrapping_add(1);
+        self.outstanding -= 1;
+        let closed = || Error::new(Status::CANCELLED, "the connection was closed");
+        let (token, result) = match work {
+            Work::Nothing => return,
+            Work::Buffer(buffer) => return self.free_buffers.push(buffer),
+            Work::Farewell => return self.fail(slot, closed()),
+            Work::Transfer(token) => (token, error.cloned().map_or(Ok(0), Err)),
+            Work::Atomic(update, buffer) => {
+                let mut found = [0; 8];
+                // SAFETY: the NIC has let go of the buffer.
+                found.copy_from_slice(&unsafe { self.send_buffers.bytes(buffer) }[..8]);
+                let result = match (
+                    error,
+                    self.updates[update as usize].finish(u64::from_ne_bytes(found)),
+                ) {
+                    (Some(error), _) => Err(error.clone()),
+                    (None, Some(old)) => Ok(old),
+                    (None, None) if link.is_sending() => return self.attempt(slot, update, buffer),
+                    (None, None) => Err(closed()),
+                };
+                self.free_buffers.push(buffer);
+                (self.updates.remove(update as usize).token, result)
+            }
+        };
+        if let Some(events) = events {
+            events.completed(token, result.as_ref().copied());
+        }
+    }
+
+    #[cold]
+    fn explain(&self, completion: &ibv_wc) -> Error {
+        let cause = match completion.status {
+            IBV_WC_RETRY_EXC_ERR => "the peer's NIC gave no answer within MEMLANE_PEER_TIMEOUT; the peer has ended or the link is cut".into(),
+            IBV_WC_REM_ACCESS_ERR => "the peer's NIC refused a key; the memory is no longer registered, or the peer has disconnected".into(),
+            IBV_WC_LOC_PROT_ERR => "a local buffer is not registered for this transfer".into(),
+            IBV_WC_WR_FLUSH_ERR => "the NIC stopped the connection".into(),
+            status => format!("{} (vendor code {:#x})", self.device.status_text(status), completion.vendor_err),
+        };
+        Error::new(
+            Status::PEER_FAILED,
+            format!("{}: {cause}", self.port.name()),
+        )
+    }
+}
