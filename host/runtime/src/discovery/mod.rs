@@ -93,7 +93,7 @@ impl Discovery {
             (candidate.manifest.as_ref()).map_err(|why| Refusal::Rejected(why.clone()))?;
         let driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
         machine::check_cpu(manifest).map_err(Refusal::Rejected)?;
-        let mut note = String::new();
+        let mut findings = trial::Findings::default();
         let entry = match &candidate.origin {
             Origin::Linked(entry) => *entry,
             Origin::File { path, chosen } => {
@@ -104,20 +104,22 @@ impl Discovery {
                         ))
                     })?;
                 }
-                note = trial::run(path, manifest, &driver, &self.settings)?;
+                findings = trial::run(path, manifest, &driver, &self.settings)?;
                 load(path, manifest).map_err(Refusal::Rejected)?
             }
         };
         // SAFETY: whoever installs or links a plugin vouches for it, and it is never unloaded.
         let opened = unsafe { Instance::open(entry, manifest, &self.settings, &self.counters) };
-        opened.map(|instance| (instance, note)).map_err(|error| {
+        let mut instance = opened.map_err(|error| {
             let why = error.message().to_owned();
             match error.status() {
                 Status::NOT_FOUND => Refusal::Skipped(why),
                 Status::BAD_SETTING => Refusal::BadSetting(why),
                 _ => Refusal::Rejected(why),
             }
-        })
+        })?;
+        instance.limitations = findings.limitations;
+        Ok((instance, findings.note))
     }
 }
 

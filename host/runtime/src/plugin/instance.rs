@@ -24,6 +24,8 @@ pub(crate) struct Instance {
     raw: *mut c_void,
     table: PluginTable,
     services: Arc<Services>,
+    /// What the plugin reported in its trial, where its vendor library was running.
+    pub(crate) limitations: Vec<String>,
 }
 
 /// What `HostTable::host` points to.
@@ -80,6 +82,7 @@ impl Instance {
                 raw,
                 table,
                 services,
+                limitations: Vec::new(),
             }),
             status => Err(Error::new(status, cause(&manifest.name, status))),
         }
@@ -111,6 +114,12 @@ impl Instance {
         if let Some(describe) = self.table.describe {
             // SAFETY: the instance is open, and `emit` goes with this sink.
             unsafe { describe(self.raw, (&raw mut facts).cast(), emit) };
+        }
+        for limitation in &self.limitations {
+            let fact = ("limitation".to_owned(), limitation.clone());
+            if !facts.contains(&fact) {
+                facts.push(fact);
+            }
         }
         facts
     }

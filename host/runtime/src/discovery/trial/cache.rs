@@ -175,7 +175,7 @@ fn read(file: &File, key: &Key) -> Option<Verdict> {
         )
     };
     Verdict::parse(verdict).filter(|verdict| match verdict {
-        Verdict::Passed => true,
+        Verdict::Passed(_) => true,
         Verdict::Untried(_) => false,
         _ => fresh() == Some(true) && circumstances == key.circumstances(),
     })

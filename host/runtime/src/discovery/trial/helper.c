@@ -1,6 +1,7 @@
 /* Tries one plugin in a child process, and prints the verdict: P (passed), S (skipped), R (rejected)
- * or U (it could not be tried), then the reason. The child does the risky part and this process
- * only watches, so the verdict does not depend on how the application treats its own children.
+ * or U (it could not be tried), then the reason, or after P a line for each limitation. The child
+ * does the risky part and this process only watches, so the verdict does not depend on how the
+ * application treats its own children.
  *
  * Arguments: MILLISECONDS PLUGIN ENTRY LAYOUT_SYMBOL LAYOUT_CHECKER VENDOR, then any of
  * /PATH (a library to load first) and NAME=VALUE (a setting). */
@@ -26,7 +27,7 @@
 enum { LIMIT = 1, PLUGIN, ENTRY, LAYOUT_SYMBOL, LAYOUT_CHECKER, VENDOR, EXTRAS };
 
 /* Shared with the child, so that it survives a crash. */
-static struct { char verdict, stage[1024], reason[2048]; } *page;
+static struct { char verdict, stage[1024], reason[2048], limitations[4096]; } *page;
 static char **arguments;
 
 #define STAGE(...) snprintf(page->stage, sizeof page->stage, __VA_ARGS__)
@@ -57,8 +58,12 @@ static uint64_t *host_counter(void *host, const char *name) {
   return &unread;
 }
 
-static void ignore_fact(void *sink, const char *key, const char *value) {
-  (void)sink, (void)key, (void)value;
+/* Some limitations show only once the vendor library has started, which it may never elsewhere. */
+static void keep_limitation(void *sink, const char *key, const char *value) {
+  (void)sink;
+  size_t used = strlen(page->limitations);
+  if (key && value && !strcmp(key, "limitation"))
+    snprintf(page->limitations + used, sizeof page->limitations - used, "%s\n", value);
 }
 
 /* The comparison needs Rust, so the `memlane` command does it, and prints any difference. */
@@ -120,7 +125,7 @@ static char try_plugin(void) {
     return REASON("it failed while %s: %s", page->stage, cause), 'R';
   }
   STAGE("describing itself");
-  if (OFFERS(table, describe)) table->describe(instance, NULL, ignore_fact);
+  if (OFFERS(table, describe)) table->describe(instance, NULL, keep_limitation);
   STAGE("being closed");
   if (OFFERS(table, close)) table->close(instance);
   return 'P';
@@ -201,6 +206,8 @@ int main(int count, char **values) {
     printf("Rit crashed with %s (%s) while %.1023s", signal_name(end.si_status), strsignal(end.si_status), page->stage);
   else if (!page->verdict)
     printf("Rit exited with status %d while %.1023s", end.si_status, page->stage);
+  else if (page->verdict == 'P')
+    printf("P%.4095s", page->limitations);
   else
     printf("%c%.2047s", page->verdict, page->reason);
   /* A child that is stuck inside a driver may never die. */

@@ -18,7 +18,8 @@ use crate::log::log;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Verdict {
-    Passed,
+    /// With a line for each limitation that the plugin reported.
+    Passed(String),
     Skipped(String),
     Rejected(String),
     /// No helper could run, for this reason.
@@ -31,7 +32,7 @@ impl Verdict {
         let (code, why) = text.split_at_checked(1)?;
         let why = why.trim().to_owned();
         match code {
-            "P" => Some(Self::Passed),
+            "P" => Some(Self::Passed(why)),
             "S" => Some(Self::Skipped(why)),
             "R" => Some(Self::Rejected(why)),
             "U" => Some(Self::Untried(why)),
@@ -42,7 +43,7 @@ impl Verdict {
     /// The same form, for a verdict that is worth remembering.
     fn text(&self) -> Option<String> {
         match self {
-            Self::Passed => Some("P".into()),
+            Self::Passed(lines) => Some(format!("P{lines}")),
             Self::Skipped(why) => Some(format!("S{why}")),
             Self::Rejected(why) => Some(format!("R{why}")),
             Self::Untried(_) => None,
@@ -50,19 +51,31 @@ impl Verdict {
     }
 }
 
-/// Tries the file, unless a verdict is remembered. Success says why there was no trial, if there
-/// was none.
+/// What is known about a plugin that may be loaded.
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Why there was no trial, if there was none.
+    pub(super) note: String,
+    /// What the plugin found to be off once its vendor library had started.
+    pub(super) limitations: Vec<String>,
+}
+
+fn untried(why: &str) -> Findings {
+    Findings {
+        note: format!("not tried first, because {why}"),
+        limitations: Vec::new(),
+    }
+}
+
+/// Tries the file, unless a verdict is remembered.
 pub(super) fn run(
     path: &Path,
     manifest: &Manifest,
     driver: &Driver,
     settings: &Settings,
-) -> Result<String, Refusal> {
+) -> Result<Findings, Refusal> {
     if !settings.flag("trial") {
-        return Ok(format!(
-            "not tried first, because of {}",
-            settings.describe("trial")
-        ));
+        return Ok(untried(&format!("of {}", settings.describe("trial"))));
     }
     let limit = settings.duration("trial_timeout");
     let checker = layout_checker();
@@ -79,8 +92,11 @@ pub(super) fn run(
         process::run(&arguments, limit)
     });
     match verdict {
-        Verdict::Passed => Ok(String::new()),
-        Verdict::Untried(why) => Ok(format!("not tried first, because no helper can run: {why}")),
+        Verdict::Passed(lines) => Ok(Findings {
+            note: String::new(),
+            limitations: lines.lines().map(Into::into).collect(),
+        }),
+        Verdict::Untried(why) => Ok(untried(&format!("no helper can run: {why}"))),
         Verdict::Skipped(why) => Err(Refusal::Skipped(why)),
         Verdict::Rejected(why) => Err(Refusal::Rejected(why)),
     }
