@@ -64,6 +64,13 @@ impl Plugin for Verbs {
         for port in &self.ports {
             facts.add("net_device", port.name());
             facts.add("port", port);
+            if !port.active {
+                let remedy = "check its cable, and on InfiniBand the subnet manager";
+                facts.add(
+                    "limitation",
+                    format_args!("the port {} is down; {remedy}", port.name()),
+                );
+            }
             let offered = gids::offered(port, &self.settings);
             for gid in &port.gids {
                 let role = match offered.iter().position(|other| other.index == gid.index) {

@@ -5,6 +5,8 @@ use memlane_plugin_api::manifest::Linked;
 pub(crate) const FIRST_PARTY: &[Linked] = &[
     #[cfg(feature = "tcp")]
     memlane_tcp::LINKED,
+    #[cfg(feature = "verbs")]
+    memlane_verbs::LINKED,
     #[cfg(feature = "cuda")]
     memlane_cuda::LINKED,
     #[cfg(feature = "rocm")]

@@ -59,11 +59,8 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
     };
     for candidate in &candidates {
         let mut report = PluginReport::new(candidate);
-        match discovery.open(candidate) {
-            Ok((instance, note)) => {
-                discovery.instances.push(Arc::new(instance));
-                report.reason = note;
-            }
+        match discovery.open(candidate, &mut report) {
+            Ok(instance) => discovery.instances.push(Arc::new(instance)),
             Err(Refusal::Skipped(why)) => {
                 (report.state, report.reason) = (PluginState::Skipped, why)
             }
@@ -84,14 +81,19 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
 }
 
 impl Discovery {
-    /// The instance, and what its report should say.
-    fn open(&self, candidate: &Candidate) -> std::result::Result<(Instance, String), Refusal> {
+    /// Takes a plugin through the steps, and notes in `report` what it learns on the way.
+    fn open(
+        &self,
+        candidate: &Candidate,
+        report: &mut PluginReport,
+    ) -> std::result::Result<Instance, Refusal> {
         if let Some(why) = requested::exclusion(&self.settings, candidate) {
             return Err(Refusal::Skipped(why));
         }
         let manifest =
             (candidate.manifest.as_ref()).map_err(|why| Refusal::Rejected(why.clone()))?;
         let driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
+        report.has_driver = !(driver.libraries.is_empty() && driver.devices.is_empty());
         machine::check_cpu(manifest).map_err(Refusal::Rejected)?;
         let mut findings = trial::Findings::default();
         let entry = match &candidate.origin {
@@ -119,7 +121,8 @@ impl Discovery {
             }
         })?;
         instance.limitations = findings.limitations;
-        Ok((instance, findings.note))
+        report.reason = findings.note;
+        Ok(instance)
     }
 }
 

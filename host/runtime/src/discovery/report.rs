@@ -50,6 +50,8 @@ pub struct PluginReport {
     pub version: String,
     /// The lanes that its manifest names.
     pub lanes: Vec<String>,
+    /// Whether it is wanted, and a vendor library or device file that it names is present.
+    pub has_driver: bool,
 }
 
 impl PluginReport {
@@ -65,6 +67,7 @@ impl PluginReport {
             reason: String::new(),
             version: manifest.version,
             lanes: manifest.lanes,
+            has_driver: false,
         }
     }
 }
