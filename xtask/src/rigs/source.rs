@@ -28,6 +28,8 @@ pub enum Source {
     /// A Debian package and its programs, which are linked into `bin`. It is installed only if one
     /// of them is missing.
     Tool(&'static str, Names),
+    /// Nothing, and only for root.
+    Root,
     /// A symbolic link and its target, both relative to the folder.
     Link(&'static str, &'static str),
     /// Another source, applied to a subfolder.
@@ -55,6 +57,10 @@ impl Source {
             Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
             Self::Within(name, source) => source.apply(&folder.join(name), cache),
             Self::GuestImage(init) => crate::rdma_vm::image::assemble(&sh, folder, init),
+            Self::Root => {
+                ensure!(rustix::process::geteuid().is_root(), "run as root");
+                Ok(fs::create_dir_all(folder)?)
+            }
             Self::Link(name, target) => Ok(symlink(target, folder.join(name))?),
         }
     }

@@ -140,6 +140,18 @@ pub const RIGS: &[Rig] = &[
         provides: &["include/infiniband/verbs.h"],
     },
     Rig {
+        name: "qemu-user",
+        about: "qemu-x86_64, which runs a program on an emulated CPU",
+        sources: &[Tool("qemu-user", &["qemu-x86_64"])],
+        provides: &["bin/qemu-x86_64"],
+    },
+    Rig {
+        name: "root",
+        about: "the right to act as other users",
+        sources: &[Source::Root],
+        provides: &[],
+    },
+    Rig {
         name: "clang",
         about: "clang and clang++",
         sources: &[Tool("clang", &["clang", "clang++"])],
