@@ -53,7 +53,8 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     for (name, value) in env::vars_os() {
         let name = name.to_string_lossy();
         if ["PATH", "HOME"].contains(&&*name)
-            || (name.starts_with("MEMLANE_") && name != "MEMLANE_RIG_CACHE")
+            || name.starts_with("MEMLANE_")
+            || (name.starts_with("TEST_RIG_") && name != "TEST_RIG_CACHE")
             || name.starts_with("RUST_")
         {
             command += &format!("export {}\n", quote(&format!("{name}={}", value.display())));

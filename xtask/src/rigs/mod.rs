@@ -28,7 +28,7 @@ pub struct Rig {
 pub struct Args {
     /// The rigs to set up.
     names: Vec<String>,
-    /// Print `MEMLANE_RIG_NAME=FOLDER`, the form in which tests take a rig.
+    /// Print `TEST_RIG_NAME=FOLDER`, the form in which tests take a rig.
     #[arg(long)]
     env: bool,
 }
@@ -51,7 +51,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The environment variable that carries a rig's folder to tests.
 pub fn variable(name: &str) -> String {
-    format!("MEMLANE_RIG_{}", name.to_uppercase().replace('-', "_"))
+    format!("TEST_RIG_{}", name.to_uppercase().replace('-', "_"))
 }
 
 /// The row of that name.
@@ -71,10 +71,10 @@ pub fn set_up(name: &str) -> Result<PathBuf> {
 
 /// The folder that holds every rig.
 pub fn cache() -> Result<PathBuf> {
-    let folder = match env::var_os("MEMLANE_RIG_CACHE") {
+    let folder = match env::var_os("TEST_RIG_CACHE") {
         Some(folder) => path::absolute(folder)?,
         None => env::home_dir()
-            .context("there is no home folder; set MEMLANE_RIG_CACHE")?
+            .context("there is no home folder; set TEST_RIG_CACHE")?
             .join(".cache/memlane-rigs"),
     };
     fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;

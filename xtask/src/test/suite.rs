@@ -152,7 +152,7 @@ impl Suite {
             .args(tests.iter().map(|test| &test.name))
             .current_dir(&program.package_folder)
             .env("CARGO_MANIFEST_DIR", &program.package_folder)
-            .env_remove("MEMLANE_RIG_CACHE")
+            .env_remove("TEST_RIG_CACHE")
             .envs(folders)
             .stdin(Stdio::null())
             .status()?;

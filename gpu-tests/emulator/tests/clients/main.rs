@@ -12,7 +12,7 @@ use memlane_emulator::{Emulator, Reports};
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 
 fn rig(name: &str) -> PathBuf {
-    let folder = env::var_os(format!("MEMLANE_RIG_{name}"));
+    let folder = env::var_os(format!("TEST_RIG_{name}"));
     folder.expect("run this with `cargo xtask test`").into()
 }
 

@@ -13,7 +13,7 @@ use crate::harness::{Node, enter, fill, join, run, until};
 
 fn tool(namespace: &File, program: &str, arguments: [&str; 2], script: &str) {
     enter(namespace);
-    let rig = std::env::var("MEMLANE_RIG_NETWORK_TOOLS").expect("run this with `cargo xtask test`");
+    let rig = std::env::var("TEST_RIG_NETWORK_TOOLS").expect("run this with `cargo xtask test`");
     let mut child = Command::new(format!("{rig}/bin/{program}"))
         .args(arguments)
         .stdin(Stdio::piped())

@@ -29,7 +29,7 @@ const UNION_FIELDS: &[(&str, usize)] = &[
 #[test]
 #[ignore = "rig: verbs"]
 fn layouts_constants_and_symbols_match_the_real_header_and_library() {
-    let rig = std::env::var("MEMLANE_RIG_VERBS").expect("run this with `cargo xtask test`");
+    let rig = std::env::var("TEST_RIG_VERBS").expect("run this with `cargo xtask test`");
     let mut claims = Vec::new();
     for Layout {
         name,
