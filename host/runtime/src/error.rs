@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use memlane_plugin_api::Status;
 
+use crate::Completion;
+
 /// The result of a call or request.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -44,13 +46,13 @@ pub enum ErrorKind {
 
 /// A failed call or request. One pointer wide, and cheap to clone.
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<(ErrorKind, String, Option<Completion>)>);
 
 impl Error {
     /// An error whose message names the cause, then the remedy if there is one.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into())))
+        Self(Arc::new((kind, message.into(), None)))
     }
 
     /// What went wrong, coarsely.
@@ -61,6 +63,31 @@ impl Error {
     /// The cause in words.
     pub fn message(&self) -> &str {
         &self.0.1
+    }
+
+    /// For a receive that matched a message and then failed, that message's tag, source and real
+    /// length. After [`ErrorKind::Truncated`], the buffer holds as much of it as fits.
+    pub fn completion(&self) -> Option<&Completion> {
+        self.0.2.as_ref()
+    }
+
+    #[cold]
+    pub(crate) fn with_completion(&self, completion: Completion) -> Self {
+        Self(Arc::new((
+            self.kind(),
+            self.message().to_owned(),
+            Some(completion),
+        )))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    #[cold]
+    pub(crate) fn system(action: &str, error: impl Into<std::io::Error>) -> Self {
+        memlane_plugin_api::Error::system(action, error).into()
     }
 
     /// The error behind a plugin's status.

@@ -14,7 +14,7 @@ pub(super) const RUNTIME: &[&str] = &[
     "peer_timeout duration 30s How long the network may stay silent before a peer counts as dead.",
     "stats bool false Print the counters when the context ends, or at exit.",
     "eager_limit size|auto auto The longest message that is sent without waiting for its receive.",
-    "unexpected_limit size 256KiB The unreceived payload that is held for each peer before it \
+    "unexpected_limit size 1MiB The unreceived payload that is held for each peer before it \
      sends only envelopes.",
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
     "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",

@@ -1,0 +1,174 @@
+//! Active messages: they are not matched, but run a handler on arrival, in the order sent.
+
+use foldhash::HashMap;
+
+use super::worker::Worker;
+use crate::memory::buffer::Buffer;
+use crate::protocol::{Arrival, Endpoint, Message, Notice, Request};
+use crate::wire::frame::{Class, Envelope, MAX_HEADER};
+use crate::{Error, ErrorKind, Result};
+
+type Handler = Box<dyn FnMut(&mut Worker, &mut ActiveMessage) + Send>;
+
+#[derive(Default)]
+pub(super) struct Handlers(HashMap<u16, Slot>);
+
+#[derive(Default)]
+struct Slot {
+    handler: Option<Handler>,
+    /// Counts changes of the handler, so that one made by the handler itself is kept.
+    version: u32,
+    /// What came while there was none.
+    backlog: Vec<Arrival>,
+}
+
+/// An active message in its handler. Unless the handler holds it, it is released afterwards.
+pub struct ActiveMessage {
+    /// `None` once it is held.
+    arrival: Option<Arrival>,
+    source: Endpoint,
+    length: usize,
+    worker: [u8; 16],
+}
+
+impl ActiveMessage {
+    /// The longest header.
+    pub const MAX_HEADER: usize = MAX_HEADER;
+
+    /// Who sent it.
+    pub fn source(&self) -> Endpoint {
+        self.source
+    }
+
+    /// The length of its payload.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Its header; empty once it is held.
+    pub fn header(&self) -> &[u8] {
+        self.arrival.as_ref().map_or(&[], Arrival::header)
+    }
+
+    /// Its payload, if that came with it and it is not held yet. Otherwise the payload is still
+    /// with the sender: hold the message and receive it.
+    pub fn data(&self) -> Option<&[u8]> {
+        self.arrival.as_ref()?.payload()
+    }
+}
+
+impl Worker {
+    /// Sets the handler of the active messages with this `id`. Those that arrive before there is
+    /// one wait for it.
+    pub fn set_active_handler(
+        &mut self,
+        id: u16,
+        handler: impl FnMut(&mut Worker, &mut ActiveMessage) + Send + 'static,
+    ) {
+        let inner = &mut **self.0;
+        let slot = inner.handlers.0.entry(id).or_default();
+        slot.handler = Some(Box::new(handler));
+        slot.version = slot.version.wrapping_add(1);
+        for arrival in std::mem::take(&mut slot.backlog).into_iter().rev() {
+            inner.engine.notices.push_front(Notice::Active(arrival));
+        }
+    }
+
+    /// Removes a handler.
+    pub fn clear_active_handler(&mut self, id: u16) {
+        let slot = self.0.handlers.0.entry(id).or_default();
+        (slot.handler, slot.version) = (None, slot.version.wrapping_add(1));
+    }
+
+    /// Keeps an active message beyond its handler, to receive, read or release it later.
+    pub fn hold(&mut self, message: &mut ActiveMessage) -> Result<Message> {
+        let arrival = message
+            .arrival
+            .take_if(|_| message.worker == self.address().contents().worker);
+        Ok(self.0.engine.hold(arrival.ok_or_else(|| {
+            Error::invalid("the active message is already held, or came to another worker")
+        })?))
+    }
+
+    /// Starts to send an active message. The header is copied at once.
+    ///
+    /// # Safety
+    /// As for [`post_send`](Self::post_send).
+    #[inline]
+    pub unsafe fn post_active(
+        &mut self,
+        to: Endpoint,
+        id: u16,
+        header: &[u8],
+        mut buffer: Buffer,
+    ) -> Result<Request> {
+        if header.len() > MAX_HEADER {
+            return Err(Error::new(
+                ErrorKind::Limit,
+                format!(
+                    "the header has {} bytes, and at most {MAX_HEADER} are allowed",
+                    header.len()
+                ),
+            ));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0.engine.regions.locate(&mut buffer)?;
+            self.0.engine.send(
+                to,
+                &Envelope {
+                    channel: id,
+                    ..Envelope::new(Class::Active, 0)
+                },
+                header,
+                buffer,
+            )
+        }
+    }
+
+    /// Sends an active message from host memory, and waits until that may be reused.
+    pub fn send_active(&mut self, to: Endpoint, id: u16, header: &[u8], data: &[u8]) -> Result<()> {
+        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
+        let request = unsafe {
+            self.post_active(
+                to,
+                id,
+                header,
+                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+            )
+        }?;
+        self.wait(request).map(drop)
+    }
+
+    pub(super) fn run_handler(&mut self, arrival: Arrival) {
+        let id = arrival.channel();
+        let slot = self.0.handlers.0.entry(id).or_default();
+        let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
+            return slot.backlog.push(arrival);
+        };
+        let (source, length, worker) = (
+            arrival.source(),
+            arrival.completion().length,
+            self.address().contents().worker,
+        );
+        let mut message = ActiveMessage {
+            arrival: Some(arrival),
+            source,
+            length,
+            worker,
+        };
+        self.call(|worker| handler(worker, &mut message));
+        if let Some(slot) = self
+            .0
+            .handlers
+            .0
+            .get_mut(&id)
+            .filter(|slot| slot.version == version)
+        {
+            slot.handler = Some(handler);
+        }
+        if let Some(arrival) = message.arrival.filter(|_| message.worker == worker) {
+            self.0.engine.release(arrival);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The context: settings, plugins and memory detection, shared by its workers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::stats::Stats;
+use super::worker::Worker;
+use crate::Result;
+use crate::config::{Config, SettingInfo};
+use crate::discovery::{Discovery, PluginReport, discover};
+use crate::memory::allocation::{Allocation, Allocator, HOST_KIND};
+use crate::memory::devices::Devices;
+use crate::plugin::instance::Instance;
+
+/// The loaded plugins and the settings. Clones are cheap and thread-safe, and each worker keeps
+/// its context alive.
+#[derive(Clone)]
+pub struct Context(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) allocator: Arc<Allocator>,
+    pub(super) devices: Arc<Devices>,
+    pub(super) loopback: Arc<Instance>,
+    pub(super) discovery: Discovery,
+    _stats: Option<Stats>,
+}
+
+/// What a pointer points to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// The name of its kind, such as `host` or `cuda`.
+    pub kind: String,
+    /// Whether the CPU may use it like any other memory.
+    pub host_accessible: bool,
+    /// Its device. Zero for ordinary memory.
+    pub device_uuid: [u8; 16],
+}
+
+/// A device that has memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Device {
+    /// Its number in [`Context::allocate`].
+    pub index: u32,
+    /// The model.
+    pub name: String,
+    /// The same in every process, whatever its visibility mask.
+    pub uuid: [u8; 16],
+    /// Such as `0000:3b:00.0`.
+    pub pci_address: String,
+}
+
+impl Context {
+    /// Loads the plugins, with the settings of the environment and of the settings file.
+    pub fn new() -> Result<Self> {
+        Self::with_config(&Config::new())
+    }
+
+    /// The same, with settings that take precedence over those.
+    pub fn with_config(config: &Config) -> Result<Self> {
+        let discovery = discover(config)?;
+        let Discovery {
+            settings,
+            counters,
+            instances,
+            ..
+        } = &discovery;
+        let devices = Arc::new(Devices::new(instances, settings, counters));
+        let loopback = Arc::new(crate::plugin::open_loopback(settings, counters)?);
+        let stats = settings.flag("stats").then(|| Stats::new(counters));
+        Ok(Self(Arc::new(Shared {
+            allocator: Allocator::new(&devices),
+            devices,
+            loopback,
+            discovery,
+            _stats: stats,
+        })))
+    }
+
+    /// Makes a worker, with every lane that the settings allow.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self)
+    }
+
+    /// Every plugin that was found, and what became of it.
+    pub fn plugins(&self) -> &[PluginReport] {
+        &self.0.discovery.reports
+    }
+
+    /// What a loaded plugin says about itself, as keys and values. Keys may repeat.
+    pub fn plugin_facts(&self, plugin: &str) -> Vec<(String, String)> {
+        self.0
+            .discovery
+            .instances
+            .iter()
+            .filter(|instance| instance.name() == plugin)
+            .flat_map(|instance| instance.facts())
+            .collect()
+    }
+
+    /// Every setting, with its value and where that came from.
+    pub fn settings(&self) -> Vec<SettingInfo> {
+        self.0.discovery.settings.list()
+    }
+
+    /// The counters of the plugins and of all workers. A worker adds its counts every few
+    /// milliseconds of progress, when it ends, and in [`Worker::counters`].
+    pub fn counters(&self) -> BTreeMap<String, u64> {
+        self.0.discovery.counters.snapshot()
+    }
+
+    /// The kinds of memory that the loaded plugins know, `host` first.
+    pub fn memory_kinds(&self) -> Vec<String> {
+        self.0.allocator.kinds()
+    }
+
+    /// The devices on which `kind` can be allocated. This starts their driver.
+    pub fn devices(&self, kind: &str) -> Result<Vec<Device>> {
+        let plugin = self
+            .0
+            .devices
+            .memories
+            .iter()
+            .find(|plugin| plugin.kinds.iter().any(|known| known.name.as_str() == kind));
+        let devices = plugin.map_or(Ok(Vec::new()), |plugin| plugin.devices())?;
+        let describe = |(index, device): (u32, memlane_plugin_api::DeviceInfo)| Device {
+            index,
+            name: device.name.as_str().into(),
+            uuid: device.uuid,
+            pci_address: device.pci_address.as_str().into(),
+        };
+        Ok((0..).zip(devices).map(describe).collect())
+    }
+
+    /// Finds out what memory the range lies in. The pointer is not followed.
+    pub fn query_memory(&self, address: *const u8, length: usize) -> Result<MemoryInfo> {
+        let resident = self.0.devices.query(address as u64, length.max(1))?;
+        Ok(match resident.as_ref().map(|resident| &resident.region) {
+            Some(region) => MemoryInfo {
+                kind: region.kind.as_str().into(),
+                host_accessible: region.is_host_accessible(),
+                device_uuid: region.device,
+            },
+            None => MemoryInfo {
+                kind: HOST_KIND.into(),
+                host_accessible: true,
+                device_uuid: [0; 16],
+            },
+        })
+    }
+
+    /// Allocates memory of a kind, on a device or else on the thread's current one.
+    pub fn allocate(&self, kind: &str, device: Option<u32>, length: usize) -> Result<Allocation> {
+        self.0.allocator.allocate(kind, device, length)
+    }
+}

@@ -1,0 +1,24 @@
+//! The public objects. They check arguments, find out what each buffer is, and run the
+//! application's callbacks; the rest is the protocol's.
+
+mod active;
+mod context;
+mod listener;
+mod one_sided;
+mod owned;
+mod request;
+mod shared;
+mod sleep;
+mod stats;
+mod tagged;
+mod worker;
+
+pub use active::ActiveMessage;
+pub use context::{Context, Device, MemoryInfo};
+pub use listener::Listener;
+pub use one_sided::Signal;
+pub use owned::{OwnedBuffer, Transfer};
+pub use shared::{SharedWorker, WorkerGuard};
+pub use sleep::Waker;
+pub use tagged::SendOptions;
+pub use worker::{LaneInfo, Worker};

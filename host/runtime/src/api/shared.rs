@@ -1,0 +1,264 @@
+//! A worker that several threads can use, and the optional thread that makes its progress.
+//!
+//! Of the threads that wait, one sleeps on the worker's descriptor and the rest on a condition
+//! variable. Any use of the worker may consume what they wait for, so it wakes them.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::request::timed_out;
+use super::sleep::{Backoff, Next, Waker, sleep_on};
+use super::worker::Worker;
+use crate::protocol::{Completion, Request};
+use crate::{Error, Result};
+
+/// How long the progress thread stays away after another thread has used the worker.
+const COURTESY: Duration = Duration::from_micros(500);
+
+/// A thread-safe worker. Share it by reference or in an `Arc`.
+pub struct SharedWorker {
+    shared: Arc<Shared>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    turn: Condvar,
+    /// Only the thread that sleeps on the descriptor reads this.
+    alarm: Waker,
+}
+
+struct State {
+    worker: Worker,
+    has_sleeper: bool,
+    sleeper_is_woken: bool,
+    followers: usize,
+    /// An application's thread has used the worker since the progress thread last looked.
+    was_used: bool,
+    is_stopping: bool,
+}
+
+/// The worker, locked. Calls that wait keep the lock, so prefer those of [`SharedWorker`].
+pub struct WorkerGuard<'a> {
+    state: MutexGuard<'a, State>,
+    shared: &'a Shared,
+}
+
+impl Deref for WorkerGuard<'_> {
+    type Target = Worker;
+
+    #[inline]
+    fn deref(&self) -> &Worker {
+        &self.state.worker
+    }
+}
+
+impl DerefMut for WorkerGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Worker {
+        &mut self.state.worker
+    }
+}
+
+impl Drop for WorkerGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.state.was_used = true;
+        self.shared.wake_sleeper(&mut self.state);
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The followers wake when the sleeper does.
+    #[inline]
+    fn wake_sleeper(&self, state: &mut State) {
+        if state.has_sleeper && !std::mem::replace(&mut state.sleeper_is_woken, true) {
+            self.alarm.wake();
+        }
+    }
+
+    /// Returns how many things happened on waking.
+    fn sleep<'a>(&'a self, mut state: MutexGuard<'a, State>, limit: Option<Duration>) -> usize {
+        if state.has_sleeper {
+            state.followers += 1;
+            state = self
+                .turn
+                .wait_timeout(state, limit.unwrap_or(Duration::from_secs(3600)))
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
+            state.followers -= 1;
+            return 0;
+        }
+        if state.worker.arm_lanes() {
+            let epoll = state.worker.0.sleep.epoll.clone();
+            (state.has_sleeper, state.sleeper_is_woken) = (true, false);
+            drop(state);
+            sleep_on([epoll.as_fd(), self.alarm.fd()], limit);
+            state = self.lock();
+            state.has_sleeper = false;
+            self.alarm.take();
+            if state.followers > 0 {
+                self.turn.notify_all();
+            }
+        }
+        state.worker.after_sleep()
+    }
+
+    fn wait_until(
+        &self,
+        timeout: Option<Duration>,
+        mut is_done: impl FnMut(&mut Worker) -> bool,
+    ) -> bool {
+        let (mut backoff, mut activity) = (None, 0);
+        loop {
+            let mut state = self.lock();
+            let backoff =
+                backoff.get_or_insert_with(|| Backoff::new(state.worker.0.sleep.patience, timeout));
+            let mut next = if is_done(&mut state.worker) {
+                None
+            } else {
+                Some(backoff.next(std::mem::take(&mut activity)))
+            };
+            if state.has_sleeper
+                && let Some(Next::Sleep(limit)) = next
+            {
+                // The sleeper makes the progress, and this thread leaves its arming alone.
+                self.sleep(state, limit);
+                continue;
+            }
+            if next.is_some() {
+                activity = state.worker.progress();
+                next = next.filter(|_| !is_done(&mut state.worker));
+            }
+            state.was_used = true;
+            self.wake_sleeper(&mut state);
+            match next {
+                None => return true,
+                Some(Next::GiveUp) => return false,
+                Some(Next::Sleep(limit)) if activity == 0 => activity = self.sleep(state, limit),
+                Some(Next::Yield) => {
+                    drop(state);
+                    std::thread::yield_now();
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// The progress thread. It never spins, and keeps out of the way of threads that are active.
+    fn serve(&self) {
+        loop {
+            let mut state = self.lock();
+            if state.is_stopping {
+                return;
+            }
+            if std::mem::take(&mut state.was_used) {
+                let activity = state.worker.progress();
+                self.wake_sleeper(&mut state);
+                drop(state);
+                if activity == 0 {
+                    std::thread::sleep(COURTESY);
+                }
+            } else if state.has_sleeper || state.worker.progress() == 0 {
+                self.sleep(state, None);
+            }
+        }
+    }
+}
+
+impl SharedWorker {
+    /// Wraps a worker.
+    pub fn new(worker: Worker) -> Result<Self> {
+        let state = State {
+            worker,
+            has_sleeper: false,
+            sleeper_is_woken: false,
+            followers: 0,
+            was_used: false,
+            is_stopping: false,
+        };
+        Ok(Self {
+            shared: Arc::new(Shared {
+                state: Mutex::new(state),
+                turn: Condvar::new(),
+                alarm: Waker::new()?,
+            }),
+            thread: Mutex::new(None),
+        })
+    }
+
+    /// Locks the worker. A callback is given the worker, and must not lock it again.
+    #[inline]
+    pub fn lock(&self) -> WorkerGuard<'_> {
+        WorkerGuard {
+            state: self.shared.lock(),
+            shared: &self.shared,
+        }
+    }
+
+    /// Like [`Worker::wait_until`], but other threads can use the worker meanwhile.
+    pub fn wait_until(
+        &self,
+        timeout: Option<Duration>,
+        is_done: impl FnMut(&mut Worker) -> bool,
+    ) -> bool {
+        self.shared.wait_until(timeout, is_done)
+    }
+
+    /// Like [`Worker::wait`], but other threads can use the worker meanwhile.
+    pub fn wait(&self, request: Request) -> Result<Completion> {
+        self.wait_for(request, None)
+    }
+
+    /// Like [`Worker::wait_timeout`], but other threads can use the worker meanwhile.
+    pub fn wait_timeout(&self, request: Request, timeout: Duration) -> Result<Completion> {
+        self.wait_for(request, Some(timeout))
+    }
+
+    fn wait_for(&self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
+        let mut result = None;
+        self.wait_until(timeout, |worker| {
+            result = worker.test(request);
+            result.is_some()
+        });
+        result.unwrap_or_else(|| Err(timed_out(timeout)))
+    }
+
+    /// Starts a thread that makes progress and runs callbacks until this is dropped. It takes
+    /// none of the application's signals.
+    pub fn start_progress_thread(&self) -> Result<()> {
+        let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
+        if thread.is_none() {
+            let shared = self.shared.clone();
+            *thread = Some(
+                crate::thread::spawn("memlane", move || shared.serve())
+                    .map_err(|error| Error::system("start a thread", error))?,
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Drop for SharedWorker {
+    fn drop(&mut self) {
+        let Some(thread) = self
+            .thread
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        else {
+            return;
+        };
+        self.lock().state.is_stopping = true;
+        self.shared.turn.notify_all();
+        let _ = thread.join();
+    }
+}

@@ -1,0 +1,310 @@
+//! Waiting: spin, then yield the core, then sleep on one descriptor for all lanes.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+use super::worker::Worker;
+use crate::clock::coarse_now;
+use crate::config::Settings;
+use crate::{Error, Result};
+
+/// A spinning wait reads the precise clock once in this many idle rounds.
+const SPINS_PER_CLOCK: u32 = 32;
+
+/// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity) from any thread, and makes its
+/// [`wakeup_fd`](Worker::wakeup_fd) readable. A wake that comes early is not lost.
+#[derive(Clone)]
+pub struct Waker(Arc<OwnedFd>);
+
+impl Waker {
+    pub(super) fn new() -> Result<Self> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|error| Error::system("make an eventfd", error))?;
+        Ok(Self(Arc::new(fd)))
+    }
+
+    /// Wakes the worker. It is safe in a signal handler.
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Whether it was woken since the last call.
+    pub(super) fn take(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(super) struct Sleep {
+    pub(super) epoll: Arc<OwnedFd>,
+    timer: OwnedFd,
+    timer_is_set: bool,
+    waker: Option<Waker>,
+    /// A wake was taken from the descriptor, and no wait has ended because of it yet.
+    was_woken: bool,
+    pub(super) patience: Patience,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Patience {
+    spin: Duration,
+    yielding: Duration,
+}
+
+impl Sleep {
+    pub(super) fn new<'a>(
+        lanes: impl Iterator<Item = BorrowedFd<'a>>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|error| Error::system("make an epoll set", error))?;
+        let timer = timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        );
+        let timer = timer.map_err(|error| Error::system("make a timer", error))?;
+        let patience = Patience {
+            spin: settings.duration("spin_time"),
+            yielding: settings.duration("yield_time"),
+        };
+        let sleep = Self {
+            epoll: Arc::new(epoll),
+            timer,
+            timer_is_set: false,
+            waker: None,
+            was_woken: false,
+            patience,
+        };
+        sleep.watch(sleep.timer.as_fd())?;
+        for lane in lanes {
+            sleep.watch(lane)?;
+        }
+        Ok(sleep)
+    }
+
+    /// Wakes the worker whenever `fd` is readable, until that is closed.
+    pub(super) fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            fd,
+            epoll::EventData::new_u64(0),
+            epoll::EventFlags::IN,
+        )
+        .map_err(|error| Error::system("watch a descriptor", error))
+    }
+
+    /// Setting the timer also forgets that it has expired.
+    fn set_timer(&mut self, after: Option<Duration>) {
+        if after.is_some() || self.timer_is_set {
+            let time = Itimerspec {
+                it_interval: timespec(Duration::ZERO),
+                it_value: timespec(after.unwrap_or_default()),
+            };
+            let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
+            self.timer_is_set = after.is_some();
+        }
+    }
+
+    pub(super) fn clear_timer(&mut self) {
+        self.set_timer(None);
+    }
+}
+
+fn timespec(time: Duration) -> Timespec {
+    Timespec {
+        tv_sec: time.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: time.subsec_nanos() as _,
+    }
+}
+
+/// Sleeps until a descriptor is readable, a signal comes or the time is up.
+pub(super) fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], limit: Option<Duration>) {
+    let _ = poll(
+        &mut fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)),
+        limit.map(timespec).as_ref(),
+    );
+}
+
+/// What to do after a round of progress in which the awaited thing did not happen.
+pub(super) enum Next {
+    Poll,
+    Yield,
+    /// For at most this long.
+    Sleep(Option<Duration>),
+    GiveUp,
+}
+
+/// The course of one wait. A short one never reads the clock.
+pub(super) struct Backoff {
+    patience: Patience,
+    timeout: Option<Duration>,
+    started: Option<Instant>,
+    idle_since: Option<Instant>,
+    rounds: u32,
+    is_spinning: bool,
+}
+
+impl Backoff {
+    #[inline(always)]
+    pub(super) fn new(patience: Patience, timeout: Option<Duration>) -> Self {
+        Self {
+            patience,
+            timeout,
+            started: None,
+            idle_since: None,
+            rounds: 0,
+            is_spinning: timeout != Some(Duration::ZERO),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn next(&mut self, activity: usize) -> Next {
+        if activity > 0 {
+            (self.idle_since, self.is_spinning) = (None, self.timeout != Some(Duration::ZERO));
+        }
+        self.rounds = self.rounds.wrapping_add(1);
+        if self.is_spinning && !self.rounds.is_multiple_of(SPINS_PER_CLOCK) {
+            Next::Poll
+        } else {
+            self.decide()
+        }
+    }
+
+    #[inline(never)]
+    fn decide(&mut self) -> Next {
+        let now = Instant::now();
+        let waited = now - *self.started.get_or_insert(now);
+        let left = self.timeout.map(|timeout| timeout.saturating_sub(waited));
+        let idle = now - *self.idle_since.get_or_insert(now);
+        self.is_spinning = idle < self.patience.spin;
+        match idle.saturating_sub(self.patience.spin) < self.patience.yielding {
+            _ if left == Some(Duration::ZERO) => Next::GiveUp,
+            _ if self.is_spinning => Next::Poll,
+            true => Next::Yield,
+            false => Next::Sleep(left),
+        }
+    }
+}
+
+impl Worker {
+    /// Makes progress until `is_done` holds, and returns true, or until the time is up.
+    ///
+    /// It spins for `MEMLANE_SPIN_TIME`, yields the core for `MEMLANE_YIELD_TIME`, and then sleeps.
+    /// So `is_done` must depend only on the worker and its callbacks: a peer's store into mapped
+    /// memory wakes nobody.
+    #[inline]
+    pub fn wait_until(
+        &mut self,
+        timeout: Option<Duration>,
+        mut is_done: impl FnMut(&mut Worker) -> bool,
+    ) -> bool {
+        self.wait_counting(timeout, |worker, _| is_done(worker))
+    }
+
+    /// `is_done` is also told how many things happened in the last round.
+    #[inline(always)]
+    fn wait_counting(
+        &mut self,
+        timeout: Option<Duration>,
+        mut is_done: impl FnMut(&mut Worker, usize) -> bool,
+    ) -> bool {
+        let (mut backoff, mut activity) = (Backoff::new(self.0.sleep.patience, timeout), 0);
+        while !is_done(self, activity) {
+            activity = self.progress();
+            match backoff.next(activity) {
+                Next::Poll => {}
+                _ if is_done(self, activity) => break,
+                Next::Yield => std::thread::yield_now(),
+                Next::Sleep(limit) => activity += self.sleep(limit, &mut is_done),
+                Next::GiveUp => return false,
+            }
+        }
+        true
+    }
+
+    #[cold]
+    fn sleep(
+        &mut self,
+        limit: Option<Duration>,
+        is_done: &mut dyn FnMut(&mut Worker, usize) -> bool,
+    ) -> usize {
+        if self.arm_lanes() && !self.take_wake() && !is_done(self, 0) {
+            sleep_on([self.0.sleep.epoll.as_fd()], limit);
+        }
+        self.after_sleep()
+    }
+
+    /// Looks at everything that may have ended a sleep.
+    pub(super) fn after_sleep(&mut self) -> usize {
+        self.take_wake();
+        self.housekeeping(coarse_now()) + self.progress()
+    }
+
+    /// Moves a wake from the descriptor to the flag, so that it ends no other sleep.
+    fn take_wake(&mut self) -> bool {
+        let sleep = &mut self.0.sleep;
+        let is_new = sleep.waker.as_ref().is_some_and(Waker::take);
+        sleep.was_woken |= is_new;
+        is_new
+    }
+
+    /// Waits until something happens or a [`Waker`] is used, and returns true, or until the time
+    /// is up.
+    pub fn wait_for_activity(&mut self, timeout: Option<Duration>) -> bool {
+        self.take_wake();
+        self.wait_counting(timeout, |worker, activity| {
+            activity > 0 || std::mem::take(&mut worker.0.sleep.was_woken)
+        })
+    }
+
+    /// A handle through which other threads can wake this worker.
+    pub fn waker(&mut self) -> Result<Waker> {
+        if let Some(waker) = &self.0.sleep.waker {
+            return Ok(waker.clone());
+        }
+        let waker = Waker::new()?;
+        self.0.sleep.watch(waker.fd())?;
+        Ok(self.0.sleep.waker.insert(waker).clone())
+    }
+
+    /// A descriptor for `epoll` or `poll`. After [`arm`](Self::arm) has returned true, it becomes
+    /// readable when there is work; it may also do so when there is none. Never read from it.
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
+        self.0.sleep.epoll.as_fd()
+    }
+
+    /// Prepares to sleep on [`wakeup_fd`](Self::wakeup_fd). False if there is work: call
+    /// [`progress`](Self::progress), look at your requests, and try again. Any other call on the
+    /// worker undoes it.
+    pub fn arm(&mut self) -> bool {
+        self.take_wake();
+        !std::mem::take(&mut self.0.sleep.was_woken) && self.arm_lanes()
+    }
+
+    pub(super) fn arm_lanes(&mut self) -> bool {
+        // Whether it sleeps or not, what is next may be news that only housekeeping finds.
+        self.0.next_housekeeping = Duration::ZERO;
+        if self.has_callbacks() || !self.0.engine.arm() {
+            return false;
+        }
+        let longest = [
+            self.0.engine.longest_sleep(),
+            self.0.listeners.longest_sleep(),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
+        self.0.sleep.set_timer(longest);
+        true
+    }
+}

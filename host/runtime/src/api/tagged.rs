@@ -1,0 +1,186 @@
+//! Tagged messages. Those from one sender match in the order sent, whatever their sizes and kinds.
+
+use super::worker::Worker;
+use crate::Result;
+use crate::memory::buffer::Buffer;
+use crate::protocol::{Completion, Endpoint, Filter, Message, Request};
+use crate::wire::frame::{Class, Envelope};
+
+/// What a tagged send may have besides its tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SendOptions {
+    synchronous: bool,
+    immediate: Option<u64>,
+    channel: u16,
+}
+
+impl SendOptions {
+    /// An ordinary send on channel 0.
+    #[inline]
+    pub const fn new() -> Self {
+        Self {
+            synchronous: false,
+            immediate: None,
+            channel: 0,
+        }
+    }
+
+    /// Completes only after a receive has matched it.
+    #[inline]
+    #[must_use]
+    pub const fn synchronous(self) -> Self {
+        Self {
+            synchronous: true,
+            ..self
+        }
+    }
+
+    /// Carries 64 bits that are not matched, and that the receiver finds in its completion.
+    #[inline]
+    #[must_use]
+    pub const fn immediate(self, data: u64) -> Self {
+        Self {
+            immediate: Some(data),
+            ..self
+        }
+    }
+
+    /// Uses another space of tags, which no receive on a different channel can match, not even a
+    /// wildcard. Channels from 0xff00 up are Memlane's own.
+    #[inline]
+    #[must_use]
+    pub const fn channel(self, channel: u16) -> Self {
+        Self { channel, ..self }
+    }
+}
+
+impl Worker {
+    /// Starts a send. When it completes, the buffer may be reused, and the message will arrive
+    /// without any further call on this side.
+    ///
+    /// # Safety
+    /// The buffer stays valid and unchanged until the request completes or the worker is dropped.
+    /// Its hint and its stream, if it has them, are true.
+    #[inline]
+    pub unsafe fn post_send(
+        &mut self,
+        to: Endpoint,
+        tag: u64,
+        mut buffer: Buffer,
+        options: SendOptions,
+    ) -> Result<Request> {
+        let SendOptions {
+            synchronous,
+            immediate,
+            channel,
+        } = options;
+        let envelope = Envelope {
+            class: Class::Tagged,
+            channel,
+            word: tag,
+            extra: immediate,
+            ticket: synchronous.then_some(0),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0.engine.regions.locate(&mut buffer)?;
+            self.0.engine.send(to, &envelope, &[], buffer)
+        }
+    }
+
+    /// Starts a receive. A longer message fills the buffer, and completes with
+    /// [`ErrorKind::Truncated`](crate::ErrorKind::Truncated).
+    ///
+    /// # Safety
+    /// The buffer stays valid, and nothing else uses it, until the request completes or the worker
+    /// is dropped. Its hint and its stream, if it has them, are true.
+    #[inline]
+    pub unsafe fn post_receive(&mut self, filter: Filter, mut buffer: Buffer) -> Result<Request> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.0.engine.regions.locate(&mut buffer)?;
+            self.0.engine.receive(&filter, buffer)
+        }
+    }
+
+    /// Sends host memory, and waits until it may be reused.
+    #[inline]
+    pub fn send(&mut self, to: Endpoint, tag: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
+        let request = unsafe {
+            self.post_send(
+                to,
+                tag,
+                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+                SendOptions::new(),
+            )
+        }?;
+        self.wait(request).map(drop)
+    }
+
+    /// Waits for a message, into host memory.
+    #[inline]
+    pub fn receive(&mut self, filter: Filter, room: &mut [u8]) -> Result<Completion> {
+        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
+        let request = unsafe {
+            self.post_receive(
+                filter,
+                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+            )
+        }?;
+        self.wait(request)
+    }
+
+    /// Describes the message that a receive would get now, if there is one. It makes no progress.
+    pub fn probe(&mut self, filter: Filter) -> Result<Option<Completion>> {
+        self.0.engine.probe(&filter)
+    }
+
+    /// Like [`probe`](Self::probe), but takes the message, so that no receive can match it.
+    pub fn claim(&mut self, filter: Filter) -> Result<Option<(Message, Completion)>> {
+        self.0.engine.claim(&filter)
+    }
+
+    /// The payload of a claimed or held message, if it came with its envelope. It stays at this
+    /// address until the message is received or released.
+    pub fn message_data(&self, message: Message) -> Result<Option<&[u8]>> {
+        Ok(self.0.engine.held(message)?.payload())
+    }
+
+    /// Starts to receive a claimed or held message. After an error the message is still there.
+    ///
+    /// # Safety
+    /// As for [`post_receive`](Self::post_receive).
+    pub unsafe fn post_receive_message(
+        &mut self,
+        message: Message,
+        mut buffer: Buffer,
+    ) -> Result<Request> {
+        let engine = &mut self.0.engine;
+        // SAFETY: the caller's promise.
+        unsafe {
+            engine.regions.locate(&mut buffer)?;
+            let arrival = engine.unhold(message)?;
+            Ok(engine.receive_arrival(arrival, buffer))
+        }
+    }
+
+    /// Receives a claimed or held message into host memory, and waits for it.
+    pub fn receive_message(&mut self, message: Message, room: &mut [u8]) -> Result<Completion> {
+        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
+        let request = unsafe {
+            self.post_receive_message(
+                message,
+                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+            )
+        }?;
+        self.wait(request)
+    }
+
+    /// Drops a claimed or held message. Its send completes with success.
+    pub fn release_message(&mut self, message: Message) -> Result<()> {
+        let arrival = self.0.engine.unhold(message)?;
+        self.0.engine.release(arrival);
+        Ok(())
+    }
+}

@@ -1,0 +1,319 @@
+//! The worker: its lanes, its endpoints, and progress.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::active::Handlers;
+use super::context::Context;
+use super::listener::Listeners;
+use super::owned::Owned;
+use super::sleep::Sleep;
+use crate::clock::coarse_now;
+use crate::log::log;
+use crate::plugin::SELF_LANE;
+use crate::plugin::transport::Transport;
+use crate::protocol::{Completion, Endpoint, EndpointEvent, Engine, Notice, Request};
+use crate::route::RouteReport;
+use crate::wire::address::Address;
+use crate::{Error, ErrorKind, Result};
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(2);
+/// A busy worker reads the clock once in this many calls; an idle one always does.
+const CALLS_PER_CLOCK: u32 = 16;
+
+pub(super) type Callback = Box<dyn FnOnce(&mut Worker, Result<Completion>) + Send>;
+type EndpointCallback = Box<dyn FnMut(&mut Worker, EndpointEvent) + Send>;
+
+/// Sends and receives for one thread at a time, without locks. Nothing moves unless the
+/// application calls [`progress`](Self::progress) or one of the calls that wait.
+///
+/// Dropping it abandons its pending requests; after that, nothing touches their buffers. Sends
+/// that had completed still arrive.
+pub struct Worker(pub(super) ManuallyDrop<Box<Inner>>);
+
+/// Fields drop in order: the engine stops before the buffers that it may use are freed.
+pub(super) struct Inner {
+    pub(super) engine: Engine,
+    pub(super) owned: Owned,
+    pub(super) sleep: Sleep,
+    pub(super) callbacks: Slab<Callback>,
+    pub(super) handlers: Handlers,
+    pub(super) listeners: Listeners,
+    on_endpoint: Option<EndpointCallback>,
+    /// A callback is running, so no other may start.
+    in_callback: bool,
+    calls: u32,
+    pub(super) next_housekeeping: Duration,
+    unavailable: Vec<String>,
+    /// A forked child must not close its parent's connections.
+    process: u32,
+    pub(super) context: Context,
+}
+
+/// One opened device of a transport.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LaneInfo {
+    /// The lane, such as `shm`.
+    pub name: String,
+    /// The device, if the lane has several.
+    pub device: String,
+    /// The estimated one-way time of a small message.
+    pub latency: Duration,
+    /// The estimated bytes per second of a large one.
+    pub bandwidth: u64,
+    /// What to know about it, such as why a faster method is off. May be empty.
+    pub note: String,
+}
+
+fn random_id() -> Result<[u8; 16]> {
+    let mut id = [0; 16];
+    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Error::system("get random bytes", error))?;
+    Ok(id)
+}
+
+/// The kernel's boot id, or without `/proc` its host name.
+fn node_id() -> [u8; 16] {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    let boot = boot.and_then(|text| u128::from_str_radix(&text.trim().replace('-', ""), 16).ok());
+    boot.unwrap_or_else(|| crc32fast::hash(rustix::system::uname().nodename().to_bytes()).into())
+        .to_le_bytes()
+}
+
+impl Worker {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        let (shared, mut opened, mut unavailable) = (&context.0, Vec::new(), Vec::new());
+        let settings = &shared.discovery.settings;
+        for instance in [&shared.loopback]
+            .into_iter()
+            .chain(&shared.discovery.instances)
+        {
+            let (known, mut failure) = (opened.len(), None);
+            for index in 0..Engine::MAX_LANES as u32 {
+                match Transport::open(instance, index) {
+                    Ok(Some((_, info)))
+                        if info.lane.as_str() != SELF_LANE
+                            && !settings.allows_lane(instance.name(), info.lane.as_str()) => {}
+                    Ok(Some(lane)) => opened.push(lane),
+                    Ok(None) => break,
+                    Err(error) => {
+                        let error =
+                            Error::new(error.kind(), format!("{}: {error}", instance.name()));
+                        log!(INFO, "{error}");
+                        unavailable.push(error.message().to_owned());
+                        failure = Some(error);
+                    }
+                }
+            }
+            // Without these, the worker would be silently slower than the user expects.
+            let is_named = settings
+                .text("transports")
+                .split(',')
+                .any(|name| name == instance.name());
+            let is_fatal = |error: &Error| {
+                error.kind() == ErrorKind::BadSetting
+                    || opened.len() == known
+                        && (is_named || known == 0 || error.kind() == ErrorKind::Limit)
+            };
+            failure.filter(is_fatal).map_or(Ok(()), Err)?;
+        }
+        unavailable.dedup();
+        let engine = Engine::new(opened, random_id()?, node_id(), &shared.devices)?;
+        Ok(Self(ManuallyDrop::new(Box::new(Inner {
+            sleep: Sleep::new(engine.wakeup_fds(), settings)?,
+            engine,
+            owned: Owned::default(),
+            callbacks: Slab::new(),
+            handlers: Handlers::default(),
+            listeners: Listeners::default(),
+            on_endpoint: None,
+            in_callback: false,
+            calls: 0,
+            next_housekeeping: Duration::ZERO,
+            unavailable,
+            process: std::process::id(),
+            context: context.clone(),
+        }))))
+    }
+
+    /// The context that made it.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// What peers need to reach it.
+    pub fn address(&self) -> &Address {
+        self.0.engine.address()
+    }
+
+    /// Its transports.
+    pub fn lanes(&self) -> Vec<LaneInfo> {
+        let describe = |info: &memlane_plugin_api::TransportInfo| LaneInfo {
+            name: info.lane.as_str().into(),
+            device: info.device.as_str().into(),
+            latency: Duration::from_nanos(info.latency_ns),
+            bandwidth: info.transfer_bandwidth,
+            note: info.note.as_str().into(),
+        };
+        self.0.engine.lanes().map(describe).collect()
+    }
+
+    /// The context's counters, with everything that this worker has counted so far.
+    pub fn counters(&mut self) -> BTreeMap<String, u64> {
+        self.0.engine.publish_counters();
+        self.0.context.counters()
+    }
+
+    /// The endpoint for a peer, which may be this worker. Asking again gives the same one until it
+    /// is closed. The connection is made at first use.
+    pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
+        self.0
+            .engine
+            .connect(address)
+            .map_err(|error| match self.0.unavailable.join("; ") {
+                unopened if unopened.is_empty() => error,
+                unopened => Error::new(error.kind(), format!("{error}; {unopened}")),
+            })
+    }
+
+    /// Connects now if nothing has yet, so that the peer hears of it and its death is noticed.
+    pub fn establish(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.0.engine.watch(endpoint)?;
+        self.endpoint_status(endpoint)
+    }
+
+    /// Why nothing can be sent to the endpoint, if that is so.
+    pub fn endpoint_status(&self, endpoint: Endpoint) -> Result<()> {
+        self.0.engine.endpoint_status(endpoint)
+    }
+
+    /// The address of the endpoint's peer.
+    pub fn endpoint_address(&self, endpoint: Endpoint) -> Result<&Address> {
+        self.0.engine.endpoint_address(endpoint)
+    }
+
+    /// The lane and protocol of each size and kind, and why faster ones are not used. This connects.
+    pub fn routes(&mut self, endpoint: Endpoint) -> Result<RouteReport> {
+        let mut report = self.0.engine.routes(endpoint)?;
+        report.notes.extend_from_slice(&self.0.unavailable);
+        Ok(report)
+    }
+
+    /// Closes an endpoint once its sends, matched receives and one-sided operations have ended.
+    /// Receives that still wait for it are cancelled. The peer then sees its endpoint fail.
+    pub fn close(&mut self, endpoint: Endpoint) -> Result<Request> {
+        self.0.engine.close(endpoint, false)
+    }
+
+    /// Closes an endpoint without waiting for the peer, and cancels every request that names it.
+    /// It may follow [`close`](Self::close). It completes when no buffer is in use any more.
+    pub fn force_close(&mut self, endpoint: Endpoint) -> Result<Request> {
+        self.0.engine.close(endpoint, true)
+    }
+
+    /// Sets the callback that hears of peers that connect or fail.
+    pub fn on_endpoint_event(
+        &mut self,
+        callback: impl FnMut(&mut Worker, EndpointEvent) + Send + 'static,
+    ) {
+        self.0.on_endpoint = Some(Box::new(callback));
+    }
+
+    /// Does the work that is due, without blocking, and runs callbacks. Returns how many things
+    /// happened.
+    ///
+    /// A callback may make any call on the worker, even one that waits, but no other callback runs
+    /// until it returns. A panic in one is logged and goes no further.
+    #[inline]
+    pub fn progress(&mut self) -> usize {
+        let inner = &mut **self.0;
+        let mut count = inner.engine.progress();
+        inner.calls = inner.calls.wrapping_add(1);
+        if count == 0 || inner.calls.is_multiple_of(CALLS_PER_CLOCK) {
+            let now = coarse_now();
+            if now >= inner.next_housekeeping || inner.engine.wants_housekeeping() {
+                count += self.housekeeping(now);
+            }
+        }
+        if self.has_callbacks() {
+            count += self.run_callbacks();
+        }
+        count
+    }
+
+    #[cold]
+    pub(super) fn housekeeping(&mut self, now: Duration) -> usize {
+        let inner = &mut **self.0;
+        inner.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
+        inner.sleep.clear_timer();
+        inner
+            .listeners
+            .serve(inner.engine.address(), &inner.sleep, now)
+            + inner.engine.housekeeping(now)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_callbacks(&self) -> bool {
+        let engine = &self.0.engine;
+        !(engine.notices.is_empty() && engine.requests.callbacks.is_empty() || self.0.in_callback)
+    }
+
+    /// Runs those that are due now, so that callbacks that start more cannot keep it here.
+    #[inline(never)]
+    fn run_callbacks(&mut self) -> usize {
+        let (notices, completions) = (
+            self.0.engine.notices.len(),
+            self.0.engine.requests.callbacks.len(),
+        );
+        for _ in 0..notices {
+            match self.0.engine.notices.pop_front() {
+                Some(Notice::Active(arrival)) => self.run_handler(arrival),
+                Some(Notice::Endpoint(event)) => {
+                    let Some(mut callback) = self.0.on_endpoint.take() else {
+                        continue;
+                    };
+                    self.call(|worker| callback(worker, event));
+                    self.0.on_endpoint.get_or_insert(callback);
+                }
+                None => {}
+            }
+        }
+        for _ in 0..completions {
+            if let Some((index, result)) = self.0.engine.requests.callbacks.pop_front() {
+                let callback = self.0.callbacks.remove(index);
+                self.call(|worker| callback(worker, result));
+            }
+        }
+        notices + completions
+    }
+
+    /// Runs the application's code. A blocking call further up may have lent a buffer to this
+    /// worker, so neither a panic nor another worker in its place may get back there.
+    #[inline]
+    pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
+        let identity = self.address().contents().worker;
+        self.0.in_callback = true;
+        if catch_unwind(AssertUnwindSafe(|| callback(self))).is_err() {
+            log!(ERROR, "a callback panicked");
+        }
+        if self.address().contents().worker != identity {
+            log!(ERROR, "a callback replaced its own worker");
+            std::process::abort();
+        }
+        self.0.in_callback = false;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.0.process == std::process::id() {
+            // SAFETY: this is the last use.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}

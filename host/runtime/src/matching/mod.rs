@@ -1,0 +1,77 @@
+//! Tag matching. A message matches the oldest posted receive that it fits, and a receive matches
+//! the oldest unexpected message that fits it, whatever masks and wildcards are mixed in.
+//!
+//! Receives that share a mask and a use of the source form a class, and each class is one hash
+//! table, so the cost grows with the number of classes and not with the number of entries.
+
+mod list;
+mod posted;
+#[cfg(test)]
+mod tests;
+mod unexpected;
+
+pub use posted::{Posted, Ticket};
+pub use unexpected::Unexpected;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Label {
+    pub tag: u64,
+    /// Never [`ANY_SOURCE`] on a message.
+    pub source: u64,
+    pub channel: u16,
+}
+
+/// The source of a pattern that takes messages from everyone.
+pub const ANY_SOURCE: u64 = 0;
+
+/// What a receive accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub label: Label,
+    pub mask: u64,
+}
+
+impl Pattern {
+    #[inline]
+    fn fits(&self, label: &Label) -> bool {
+        (self.label.tag ^ label.tag) & self.mask == 0
+            && self.label.channel == label.channel
+            && (self.label.source == ANY_SOURCE || self.label.source == label.source)
+    }
+
+    #[inline]
+    fn class(&self) -> Class {
+        Class {
+            mask: self.mask,
+            by_source: self.label.source != ANY_SOURCE,
+        }
+    }
+
+    #[inline]
+    fn key(&self) -> Label {
+        self.class().key(&self.label)
+    }
+}
+
+/// The parts of a label that a pattern looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Class {
+    mask: u64,
+    by_source: bool,
+}
+
+impl Class {
+    #[inline]
+    fn key(self, label: &Label) -> Label {
+        Label {
+            tag: label.tag & self.mask,
+            source: if self.by_source {
+                label.source
+            } else {
+                ANY_SOURCE
+            },
+            channel: label.channel,
+        }
+    }
+}

@@ -1,0 +1,360 @@
+//! A description of the application's memory: its shape, and where it lives once that is known.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use super::regions::{MemoryHandle, RegionId};
+use super::resident::Resident;
+use crate::plugin::memory::Mark;
+use crate::{Error, Result};
+
+/// The memory of one operation, of any kind. It only describes the memory; the call that takes it
+/// says how long that must stay valid. The two sides of a message may differ in shape and kind.
+pub struct Buffer {
+    pub(crate) address: u64,
+    /// The bytes in all its pieces.
+    pub(crate) length: usize,
+    pub(crate) hint: Hint,
+    /// Absent for contiguous host memory, which so needs no allocation.
+    pub(crate) detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hint {
+    None,
+    Host,
+    Handle(RegionId),
+}
+
+#[derive(Default)]
+pub struct Detail {
+    pub shape: Shape,
+    /// The device allocation that holds it, or its first piece that is on a device.
+    pub resident: Option<Arc<Resident>>,
+    pub stream: Option<usize>,
+    /// The work that must end before the memory is touched.
+    pub mark: Option<Mark>,
+}
+
+#[derive(Default)]
+pub enum Shape {
+    #[default]
+    Contiguous,
+    Strided {
+        width: usize,
+        stride: usize,
+    },
+    Pieces(Vec<Piece>),
+}
+
+pub struct Piece {
+    pub address: u64,
+    pub length: usize,
+    /// The bytes in the pieces before it.
+    offset: usize,
+    pub resident: Option<Arc<Resident>>,
+}
+
+/// `rows` rows of `width` bytes that are consecutive in the message.
+pub struct Run<'a> {
+    pub address: u64,
+    pub width: usize,
+    pub rows: usize,
+    pub pitch: usize,
+    pub resident: Option<&'a Arc<Resident>>,
+}
+
+impl Buffer {
+    /// `length` consecutive bytes. The address may be null if there are none.
+    #[inline]
+    pub fn new(address: *const u8, length: usize) -> Self {
+        Self {
+            address: address as u64,
+            length,
+            hint: Hint::None,
+            detail: None,
+        }
+    }
+
+    /// `count` items of `width` bytes, whose starts lie `stride` bytes apart.
+    pub fn strided(address: *const u8, width: usize, stride: usize, count: usize) -> Result<Self> {
+        if stride < width && count > 1 {
+            return Err(Error::invalid(format!(
+                "items of {width} bytes overlap at a stride of {stride}"
+            )));
+        }
+        let extent = stride.max(width).checked_mul(count).ok_or_else(too_long)?;
+        check_range(address as u64, if width == 0 { 0 } else { extent })?;
+        let mut buffer = Self::new(address, width * count);
+        if stride != width && count > 1 && width > 0 {
+            buffer.detail_mut().shape = Shape::Strided { width, stride };
+        }
+        Ok(buffer)
+    }
+
+    /// Pieces, each an address and a length, that follow one another in the message. They may be
+    /// of different kinds.
+    pub fn iovec(pieces: impl IntoIterator<Item = (*const u8, usize)>) -> Result<Self> {
+        let (mut list, mut total) = (Vec::new(), 0usize);
+        for (address, length) in pieces.into_iter().filter(|&(_, length)| length > 0) {
+            check_range(address as u64, length)?;
+            list.push(Piece {
+                address: address as u64,
+                length,
+                offset: total,
+                resident: None,
+            });
+            total = total.checked_add(length).ok_or_else(too_long)?;
+        }
+        let mut buffer = Self::new(
+            list.first().map_or(0, |piece| piece.address) as *const u8,
+            total,
+        );
+        if list.len() > 1 {
+            buffer.detail_mut().shape = Shape::Pieces(list);
+        }
+        Ok(buffer)
+    }
+
+    /// Promises that the CPU can use this memory, so that no driver is asked.
+    #[inline]
+    #[must_use]
+    pub fn in_host_memory(mut self) -> Self {
+        self.hint = Hint::Host;
+        self
+    }
+
+    /// Says that it lies inside a handle's memory, so that no driver is asked. That is checked.
+    #[inline]
+    #[must_use]
+    pub fn with_handle(mut self, handle: MemoryHandle) -> Self {
+        self.hint = Hint::Handle(handle.0);
+        self
+    }
+
+    /// Makes the operation wait for the work that is in `stream`, such as a `CUstream`, at the
+    /// time of the call. The stream never waits for the operation.
+    #[must_use]
+    pub fn after_stream(mut self, stream: *mut c_void) -> Self {
+        self.detail_mut().stream = Some(stream as usize);
+        self
+    }
+
+    /// The bytes in all its pieces.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    pub(crate) fn detail_mut(&mut self) -> &mut Detail {
+        self.detail.get_or_insert_default()
+    }
+
+    /// Contiguous host memory that waits for nothing.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.detail.is_none()
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.detail
+            .as_ref()
+            .is_none_or(|detail| matches!(detail.shape, Shape::Contiguous))
+    }
+
+    pub(crate) fn has_pieces(&self) -> bool {
+        self.detail
+            .as_ref()
+            .is_some_and(|detail| matches!(detail.shape, Shape::Pieces(_)))
+    }
+
+    /// Set if any of it is on a device.
+    #[inline]
+    pub(crate) fn device(&self) -> Option<&Arc<Resident>> {
+        self.detail.as_ref()?.resident.as_ref()
+    }
+
+    /// From its first byte to its last, for shapes other than pieces.
+    pub(crate) fn extent(&self) -> usize {
+        match self.detail.as_deref() {
+            Some(Detail {
+                shape: Shape::Strided { width, stride },
+                ..
+            }) => (self.length / width - 1) * stride + width,
+            _ => self.length,
+        }
+    }
+
+    /// Whether its stream has let it go.
+    #[inline]
+    pub(crate) fn poll_ready(&mut self) -> Result<bool> {
+        let Some(detail) = &mut self.detail else {
+            return Ok(true);
+        };
+        if let Some(mark) = &detail.mark {
+            if !mark.is_reached()? {
+                return Ok(false);
+            }
+            detail.mark = None;
+        }
+        Ok(true)
+    }
+
+    /// Visits the memory of `length` bytes of the message from `offset`, in order.
+    pub(crate) fn runs<'a>(
+        &'a self,
+        mut offset: usize,
+        length: usize,
+        mut visit: impl FnMut(Run<'a>),
+    ) {
+        let end = offset + length;
+        assert!(end <= self.length, "a range lies outside its buffer");
+        while offset < end {
+            let left = end - offset;
+            let row = |address, width, resident| Run {
+                address,
+                width,
+                rows: 1,
+                pitch: width,
+                resident,
+            };
+            let run = match self.detail.as_ref().map(|detail| &detail.shape) {
+                None | Some(Shape::Contiguous) => {
+                    row(self.address + offset as u64, left, self.device())
+                }
+                Some(&Shape::Strided { width, stride }) => {
+                    let (address, into) = (
+                        self.address + (offset / width * stride) as u64,
+                        offset % width,
+                    );
+                    if into == 0 && left >= width {
+                        Run {
+                            address,
+                            width,
+                            rows: left / width,
+                            pitch: stride,
+                            resident: self.device(),
+                        }
+                    } else {
+                        row(address + into as u64, left.min(width - into), self.device())
+                    }
+                }
+                Some(Shape::Pieces(pieces)) => {
+                    let piece = &pieces[pieces.partition_point(|piece| piece.offset <= offset) - 1];
+                    let into = offset - piece.offset;
+                    row(
+                        piece.address + into as u64,
+                        left.min(piece.length - into),
+                        piece.resident.as_ref(),
+                    )
+                }
+            };
+            offset += run.width * run.rows;
+            visit(run);
+        }
+    }
+
+    /// Copies the message's bytes from `offset` into `out`.
+    ///
+    /// # Safety
+    /// The buffer is valid host memory.
+    pub(crate) unsafe fn pack(&self, offset: usize, out: &mut [u8]) {
+        let (length, mut packed) = (out.len(), out.as_mut_ptr());
+        self.runs(offset, length, |run| {
+            // SAFETY: the caller's promise; the runs add up to the length of `out`.
+            packed = unsafe { run.copy_on_host(packed, false) }
+        });
+    }
+
+    /// Copies `length` bytes at `packed` into the message's bytes from `offset`.
+    ///
+    /// # Safety
+    /// The buffer is valid, writable host memory, and the bytes at `packed` are readable.
+    pub(crate) unsafe fn unpack(&self, offset: usize, packed: *const u8, length: usize) {
+        let mut packed = packed.cast_mut();
+        self.runs(offset, length, |run| {
+            // SAFETY: the caller's promise; the runs add up to `length`, and `packed` is only read.
+            packed = unsafe { run.copy_on_host(packed, true) }
+        });
+    }
+}
+
+impl Run<'_> {
+    /// Copies between the rows and consecutive bytes, and returns the end of those.
+    ///
+    /// # Safety
+    /// Both sides are valid host memory, and the one that is written is writable.
+    pub unsafe fn copy_on_host(&self, mut packed: *mut u8, into_rows: bool) -> *mut u8 {
+        for row in 0..self.rows {
+            let row = (self.address as usize + row * self.pitch) as *mut u8;
+            let (source, target) = if into_rows {
+                (packed, row)
+            } else {
+                (row, packed)
+            };
+            // SAFETY: the caller's promise.
+            unsafe {
+                copy_bytes(source, target, self.width);
+                packed = packed.add(self.width);
+            }
+        }
+        packed
+    }
+}
+
+#[cold]
+fn too_long() -> Error {
+    Error::invalid("the buffer is longer than the address space")
+}
+
+/// Refuses null and wrapping ranges, unless they are empty.
+#[inline(always)]
+pub fn check_range(address: u64, length: usize) -> Result<()> {
+    if address != 0 && (address | length as u64) <= isize::MAX as u64 || length == 0 {
+        return Ok(());
+    }
+    Err(if address == 0 {
+        Error::invalid("the buffer is null, and its length is not zero")
+    } else {
+        too_long()
+    })
+}
+
+/// Like `ptr::copy`, but without a call for the lengths where that would be most of the cost.
+///
+/// # Safety
+/// Both ranges are valid. Either may be null if `length` is zero.
+#[inline(always)]
+pub unsafe fn copy_bytes(source: *const u8, target: *mut u8, length: usize) {
+    /// Copies the first and the last `T`, which may overlap.
+    #[inline(always)]
+    unsafe fn ends<T>(source: *const u8, target: *mut u8, length: usize) {
+        // SAFETY: `length` is at least the size of `T`, and both ranges are valid.
+        unsafe {
+            let last = length - size_of::<T>();
+            let (head, tail) = (
+                source.cast::<T>().read_unaligned(),
+                source.add(last).cast::<T>().read_unaligned(),
+            );
+            target.cast::<T>().write_unaligned(head);
+            target.add(last).cast::<T>().write_unaligned(tail);
+        }
+    }
+    // SAFETY: the caller's promise, and each arm's range fits its type.
+    unsafe {
+        match length {
+            8..=16 => ends::<MaybeUninit<u64>>(source, target, length),
+            17..=32 => ends::<MaybeUninit<u128>>(source, target, length),
+            4..=7 => ends::<MaybeUninit<u32>>(source, target, length),
+            0 => {}
+            _ => std::ptr::copy(source, target, length),
+        }
+    }
+}

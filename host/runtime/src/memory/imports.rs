@@ -1,0 +1,196 @@
+//! A worker's cache of its peers' allocations.
+//!
+//! An import keeps the peer's memory alive, and a peer's free of device memory cannot be seen. So
+//! device imports are capped in bytes and in age, and closed as soon as the peer offers another
+//! allocation at the same addresses. Host allocations say themselves when they are freed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use memlane_plugin_api::Region;
+
+use super::regions::live_word;
+use super::resident::{ContextKey, Resident};
+use crate::config::Settings;
+use crate::log::log;
+use crate::plugin::sharing::{Import, SharingPlugin};
+use crate::wire::key::Share;
+
+/// Drivers also limit the number of mappings, and each may hold a descriptor.
+const MAX_IMPORTS: usize = 512;
+
+struct Entry {
+    identity: u64,
+    end: u64,
+    /// One for each context that needed it. `None` where the import failed.
+    mappings: Vec<(Option<ContextKey>, Option<Arc<Import>>)>,
+    /// What counts against the budget: nothing for host memory.
+    bytes: u64,
+    /// Its place in the order of use.
+    turn: u64,
+    /// Set at the first sweep after a use.
+    idle_since: Option<Duration>,
+}
+
+pub struct Imports {
+    /// By peer, and by base in the peer's address space.
+    entries: BTreeMap<(u64, u64), Entry>,
+    bytes: u128,
+    turn: u64,
+    budget: u128,
+    pub max_age: Duration,
+}
+
+impl Imports {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        let (budget, max_age) = (
+            settings.size("import_cache_size").into(),
+            settings.duration("import_cache_age"),
+        );
+        Self {
+            entries: BTreeMap::new(),
+            bytes: 0,
+            turn: 0,
+            budget,
+            max_age,
+        }
+    }
+
+    /// The mapping of `share` for copies into `near`, or into host memory without it. It is at
+    /// least as long as `share` says.
+    pub fn get(
+        &mut self,
+        peer: u64,
+        share: &Share,
+        plugin: &Arc<SharingPlugin>,
+        near: Option<&Resident>,
+    ) -> Option<Arc<Import>> {
+        let (key, end, context) = (
+            (peer, share.base),
+            share.base.checked_add(share.length)?,
+            near.map(Resident::context),
+        );
+        if self
+            .entries
+            .get(&key)
+            .is_none_or(|entry| (entry.identity, entry.end) != (share.identity, end))
+        {
+            self.remove(key);
+            while let Some((&stale, _)) = self
+                .entries
+                .range((peer, 0)..(peer, end))
+                .next_back()
+                .filter(|(_, entry)| entry.end > share.base)
+            {
+                self.remove(stale);
+            }
+            let bytes = if plugin.is_for_host() {
+                0
+            } else {
+                share.length
+            };
+            self.make_room(bytes.into());
+            self.bytes += u128::from(bytes);
+            self.entries.insert(
+                key,
+                Entry {
+                    identity: share.identity,
+                    end,
+                    mappings: Vec::new(),
+                    bytes,
+                    turn: 0,
+                    idle_since: None,
+                },
+            );
+        }
+        let entry = self.entries.get_mut(&key)?;
+        self.turn += 1;
+        (entry.turn, entry.idle_since) = (self.turn, None);
+        let import = match entry.mappings.iter().find(|(known, _)| *known == context) {
+            Some((_, import)) => import.clone(),
+            None => {
+                let import = plugin.import(
+                    &share.handle,
+                    &near.map_or(Region::host(0, 0), |near| near.region),
+                );
+                let import = import
+                    .inspect_err(|error| {
+                        log!(
+                            INFO,
+                            "{} cannot map a peer's buffer: {error}",
+                            plugin.lane()
+                        )
+                    })
+                    .ok();
+                let import = import
+                    .filter(|import| import.region.length >= share.length)
+                    .map(Arc::new);
+                entry.mappings.push((context, import.clone()));
+                import
+            }
+        };
+        // What cannot be kept is closed when its operation ends.
+        if self.bytes > self.budget && entry.bytes > 0 {
+            self.remove(key);
+        }
+        import
+    }
+
+    fn make_room(&mut self, bytes: u128) {
+        loop {
+            let crowded = self.entries.len() >= MAX_IMPORTS;
+            if !crowded && (bytes > self.budget || self.bytes + bytes <= self.budget) {
+                return;
+            }
+            let oldest = self
+                .entries
+                .iter()
+                .filter(|(_, entry)| crowded || entry.bytes > 0)
+                .min_by_key(|(_, entry)| entry.turn);
+            let Some((&key, _)) = oldest else { return };
+            self.remove(key);
+        }
+    }
+
+    fn remove(&mut self, key: (u64, u64)) {
+        self.bytes -= self
+            .entries
+            .remove(&key)
+            .map_or(0, |entry| u128::from(entry.bytes));
+    }
+
+    fn retain(&mut self, mut keep: impl FnMut(u64, &mut Entry) -> bool) {
+        self.entries.retain(|&(peer, _), entry| keep(peer, entry));
+        self.bytes = self
+            .entries
+            .values()
+            .map(|entry| u128::from(entry.bytes))
+            .sum();
+    }
+
+    pub fn forget_peer(&mut self, gone: u64) {
+        self.retain(|peer, _| peer != gone);
+    }
+
+    pub fn sweep(&mut self, now: Duration) {
+        let max_age = self.max_age;
+        self.retain(|_, entry| {
+            let young = now - *entry.idle_since.get_or_insert(now) <= max_age;
+            let host = entry
+                .mappings
+                .iter()
+                .filter_map(|(_, import)| import.as_ref())
+                .find(|import| import.plugin.is_for_host());
+            host.map_or(young, |import| {
+                // SAFETY: the import keeps the mapping alive during the load.
+                unsafe { live_word(&import.region) }.load(Ordering::Relaxed) != 0
+            })
+        });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+}

@@ -1,0 +1,15 @@
+//! What a buffer is, and how to copy to and from it inside this process.
+//!
+//! An address is never an identity: everything cached here is keyed by the identity that the
+//! driver gives an allocation, and that is asked for anew with every operation.
+
+pub mod allocation;
+pub mod buffer;
+pub mod copies;
+pub mod devices;
+mod host_ranges;
+pub mod imports;
+pub mod pages;
+pub mod regions;
+pub mod resident;
+pub mod staging;

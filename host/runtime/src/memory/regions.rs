@@ -1,0 +1,315 @@
+//! A worker's memory handles, and the look-up that tells what a buffer is.
+//!
+//! A region that is being deregistered takes no new users, and goes when its last one has ended.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memlane_plugin_api::Region as Range;
+use slotmap::{Key, SlotMap};
+
+use super::allocation::Allocation;
+use super::buffer::{Buffer, Detail, Hint, Shape, check_range};
+use super::copies::no_lane;
+use super::devices::Devices;
+use super::pages::whole_pages;
+use super::resident::Resident;
+use crate::plugin::sharing::{Export, SharedAllocation, SharingPlugin};
+use crate::plugin::transport::Registration;
+use crate::{Error, ErrorKind, Request, Result};
+
+slotmap::new_key_type! {
+    pub struct RegionId;
+}
+
+crate::handle::handle! {
+    /// Memory that is registered with one worker, and that holders of its remote key may access.
+    MemoryHandle(RegionId)
+}
+
+/// Host memory that peers on the node map. Its last word, on a page that the application is not
+/// given, is non-zero until it is deregistered; a peer checks that before each access.
+pub struct Mappable {
+    pub export: Export,
+    pub allocation: SharedAllocation,
+}
+
+impl Mappable {
+    pub fn new(plugin: &Arc<SharingPlugin>, length: usize) -> Result<Self> {
+        let allocation =
+            plugin.allocate((whole_pages(length)? + rustix::param::page_size()) as u64)?;
+        let mappable = Self {
+            export: plugin.export(&allocation.region)?,
+            allocation,
+        };
+        mappable.set_live(true);
+        Ok(mappable)
+    }
+
+    pub fn set_live(&self, live: bool) {
+        // SAFETY: the allocation is mapped while this lives.
+        unsafe { live_word(&self.allocation.region) }.store(live.into(), Ordering::SeqCst);
+    }
+}
+
+impl Drop for Mappable {
+    fn drop(&mut self) {
+        self.set_live(false);
+    }
+}
+
+/// The last word of a [`Mappable`], here or in an importer.
+///
+/// # Safety
+/// `mapping` is whole pages of host memory that stay mapped during `'a`.
+#[inline(always)]
+pub unsafe fn live_word<'a>(mapping: &Range) -> &'a AtomicU64 {
+    // SAFETY: the caller's promise; the word is aligned, and only used atomically.
+    unsafe { AtomicU64::from_ptr((mapping.base + mapping.length - 8) as *mut u64) }
+}
+
+/// Who owns a region's memory.
+pub enum Backing {
+    Application,
+    Mappable(Box<Mappable>),
+    Allocated { _allocation: Allocation },
+}
+
+pub struct Region {
+    pub base: u64,
+    pub length: usize,
+    pub device: Option<Arc<Resident>>,
+    pub backing: Backing,
+    /// By lane. `None` where the lane refused.
+    pub registrations: Vec<(usize, Option<Registration>)>,
+    /// The operations that touch it now.
+    pub users: usize,
+    /// Its deregistration.
+    pub closing: Option<Request>,
+}
+
+/// Whether `length` bytes at `address` lie in the `size` bytes at `base`.
+#[inline(always)]
+pub fn lies_in(address: u64, length: u64, base: u64, size: u64) -> bool {
+    address >= base && length <= size && address - base <= size - length
+}
+
+impl Region {
+    #[inline]
+    fn check(&self, address: u64, length: u64) -> Result<()> {
+        let size = self.length as u64;
+        if lies_in(address, length, self.base, size) {
+            Ok(())
+        } else {
+            Err(outside(address, length, self.base, size))
+        }
+    }
+}
+
+pub struct Regions {
+    pub table: SlotMap<RegionId, Region>,
+    by_base: BTreeMap<(u64, u64), RegionId>,
+    /// Whether any memory plugin is loaded.
+    detects: bool,
+    devices: Arc<Devices>,
+}
+
+impl Regions {
+    pub fn new(devices: &Arc<Devices>) -> Self {
+        Self {
+            table: SlotMap::with_key(),
+            by_base: BTreeMap::new(),
+            detects: !devices.memories.is_empty(),
+            devices: devices.clone(),
+        }
+    }
+
+    pub fn insert(
+        &mut self,
+        base: u64,
+        length: usize,
+        device: Option<Arc<Resident>>,
+        backing: Backing,
+    ) -> RegionId {
+        let id = self.table.insert(Region {
+            base,
+            length,
+            device,
+            backing,
+            registrations: Vec::new(),
+            users: 0,
+            closing: None,
+        });
+        self.by_base.insert((base, id.data().as_ffi()), id);
+        id
+    }
+
+    /// Starts a deregistration: from now on, nothing finds the region.
+    pub fn close(&mut self, id: RegionId, request: Request) {
+        let region = &mut self.table[id];
+        region.closing = Some(request);
+        self.by_base.remove(&(region.base, id.data().as_ffi()));
+        if let Backing::Mappable(mappable) = &region.backing {
+            mappable.set_live(false);
+        }
+    }
+
+    #[inline]
+    pub fn open(&self, id: RegionId) -> Result<&Region> {
+        let region = self.table.get(id).filter(|region| region.closing.is_none());
+        region.ok_or_else(|| {
+            Error::invalid(
+                "the memory handle is not valid: it was deregistered, or belongs to another worker",
+            )
+        })
+    }
+
+    /// The region that holds the range. Where regions overlap, only the nearest is tried.
+    #[inline]
+    pub fn holding(&self, address: u64, length: usize) -> Option<RegionId> {
+        if self.by_base.is_empty() {
+            return None;
+        }
+        let (_, &id) = self.by_base.range(..=(address, u64::MAX)).next_back()?;
+        let region = &self.table[id];
+        lies_in(address, length as u64, region.base, region.length as u64).then_some(id)
+    }
+
+    /// The region that a located, contiguous buffer lies in. It counts as in use until the
+    /// engine lets it go.
+    pub fn acquire(&mut self, buffer: &Buffer) -> Option<RegionId> {
+        let id = match buffer.hint {
+            Hint::Handle(id) => self.table.contains_key(id).then_some(id),
+            _ if buffer.is_contiguous() => self.holding(buffer.address, buffer.length),
+            _ => None,
+        }?;
+        self.table[id].users += 1;
+        Some(id)
+    }
+
+    /// The part of a region that a peer asks for.
+    pub fn slice(&self, id: u64, address: u64, length: u64) -> Result<Buffer> {
+        let found =
+            MemoryHandle::from_raw(id).and_then(|handle| Some((handle, self.open(handle.0).ok()?)));
+        let (handle, region) = found.ok_or_else(stale_key)?;
+        region.check(address, length)?;
+        let mut buffer = Buffer::new(address as *const u8, length as usize).with_handle(handle);
+        if let Some(device) = region.device.as_ref().filter(|_| length > 0) {
+            buffer.detail_mut().resident = Some(device.clone());
+        }
+        Ok(buffer)
+    }
+
+    /// Checks a buffer from the application and finds out where it lives.
+    ///
+    /// # Safety
+    /// The buffer's stream, if it has one, is live.
+    #[inline(always)]
+    pub unsafe fn locate(&self, buffer: &mut Buffer) -> Result<()> {
+        if buffer.is_plain() {
+            check_range(buffer.address, buffer.length)?;
+            if buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects {
+                return Ok(());
+            }
+            let Some(device) = self.device_of(buffer.hint, buffer.address, buffer.length)? else {
+                return Ok(());
+            };
+            buffer.detail_mut().resident = Some(device);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.locate_detailed(buffer) }
+    }
+
+    /// # Safety
+    /// As for `locate`.
+    #[inline(never)]
+    unsafe fn locate_detailed(&self, buffer: &mut Buffer) -> Result<()> {
+        let (hint, address, extent) = (buffer.hint, buffer.address, buffer.extent());
+        check_range(address, extent)?;
+        let Detail {
+            shape,
+            resident,
+            stream,
+            mark,
+        } = buffer.detail_mut();
+        let movable = |device: &Arc<Resident>| {
+            if device.can_stage || device.sharing.is_some() {
+                Ok(())
+            } else {
+                Err(no_lane(&self.devices, device))
+            }
+        };
+        let is_ours = |device: &Arc<Resident>| {
+            self.devices
+                .memories
+                .iter()
+                .any(|plugin| Arc::ptr_eq(plugin, &device.plugin))
+        };
+        if let Shape::Pieces(pieces) = shape {
+            for piece in pieces.iter_mut() {
+                piece.resident = self.device_of(hint, piece.address, piece.length)?;
+                piece.resident.as_ref().map_or(Ok(()), movable)?;
+            }
+            *resident = pieces.iter().find_map(|piece| piece.resident.clone());
+        } else if extent == 0 || resident.is_none() {
+            *resident = self.device_of(hint, address, extent)?;
+        } else if !resident.as_ref().is_some_and(is_ours) {
+            return Err(Error::invalid(
+                "the allocation belongs to another context than this worker",
+            ));
+        } else if let Hint::Handle(id) = hint {
+            self.open(id)?.check(address, extent as u64)?;
+        }
+        resident.as_ref().map_or(Ok(()), movable)?;
+        if let Some(stream) = stream.filter(|_| extent > 0) {
+            let owner = resident
+                .clone()
+                .map_or_else(|| self.devices.query(address, 1), |device| Ok(Some(device)))?;
+            let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
+            // SAFETY: the caller's promise.
+            *mark = Some(unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) }?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn device_of(
+        &self,
+        hint: Hint,
+        address: u64,
+        length: usize,
+    ) -> Result<Option<Arc<Resident>>> {
+        let id = match hint {
+            Hint::Handle(id) if length > 0 => id,
+            Hint::None if self.detects && length > 0 => match self.holding(address, length) {
+                Some(id) => id,
+                None => return self.devices.device_holding(address, length),
+            },
+            _ => return Ok(None),
+        };
+        let region = self.open(id)?;
+        region
+            .check(address, length as u64)
+            .map_err(|error| Error::invalid(error.message()))?;
+        Ok(region.device.clone())
+    }
+}
+
+#[cold]
+pub fn outside(address: u64, length: u64, base: u64, registered: u64) -> Error {
+    Error::new(
+        ErrorKind::Access,
+        format!(
+            "{length} bytes at {address:#x} lie outside the {registered} bytes that are registered at {base:#x}"
+        ),
+    )
+}
+
+#[cold]
+pub fn stale_key() -> Error {
+    Error::new(
+        ErrorKind::Access,
+        "the remote key is stale: its memory is no longer registered",
+    )
+}

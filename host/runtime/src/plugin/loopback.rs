@@ -1,0 +1,173 @@
+//! The lane `self`, on which a worker sends to itself. It is a transport like any other, so that
+//! such messages take no special path.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use memlane_plugin_api::abi::{Growable, PluginTable};
+use memlane_plugin_api::manifest::Linked;
+use memlane_plugin_api::*;
+use slab::Slab;
+
+/// Beyond this many queued bytes, sends report busy.
+const CAPACITY: usize = 256 << 10;
+const MAX_MESSAGE: usize = 16 << 10;
+
+/// The manifest and entry point of the lane.
+pub const LINKED: Linked = {
+    static TABLE: PluginTable = PluginTable {
+        transport: &__private::transport_table::<Provider, Loopback>(),
+        ..__private::plugin_table::<Provider>()
+    };
+    extern "C" fn entry() -> *const PluginTable {
+        &TABLE
+    }
+    Linked {
+        manifest: concat!(
+            "name=self\nversion=1\nentry=none\nlane=self\nabi=",
+            abi_version!(),
+            "\n"
+        ),
+        entry,
+    }
+};
+
+struct Provider;
+
+impl Plugin for Provider {
+    fn open(_host: Host) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+/// A connection has one end here: what is sent on it arrives on it.
+struct Loopback {
+    id: [u8; 16],
+    connections: Slab<Cookie>,
+    regions: Slab<Region>,
+    frames: VecDeque<(Cookie, usize)>,
+    bytes: Vec<u8>,
+}
+
+impl Transport for Loopback {
+    type Plugin = Provider;
+    const OFFERS: TransportOffers = TransportOffers::GET.union(TransportOffers::WAKEUP);
+
+    fn open(_plugin: &Arc<Provider>, index: u32) -> Result<Option<Self>> {
+        let mut id = [0; 16];
+        rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Error::system("get random bytes", error))?;
+        Ok((index == 0).then(|| Self {
+            id,
+            connections: Slab::new(),
+            regions: Slab::new(),
+            frames: VecDeque::new(),
+            bytes: Vec::new(),
+        }))
+    }
+
+    fn info(&self) -> TransportInfo {
+        TransportInfo {
+            lane: Name::new(super::SELF_LANE),
+            latency_ns: 20,
+            overhead_ns: 10,
+            register_ns: 200,
+            bandwidth: 15_000_000_000,
+            transfer_bandwidth: 30_000_000_000,
+            max_message: MAX_MESSAGE as u64,
+            ..TransportInfo::EMPTY
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.id.to_vec()
+    }
+
+    fn reach(&mut self, address: &[u8]) -> Result<()> {
+        if address == self.id {
+            Ok(())
+        } else {
+            Err(Error::new(
+                Status::UNREACHABLE,
+                "the peer is another worker",
+            ))
+        }
+    }
+
+    fn connect(&mut self, _address: &[u8], cookie: Cookie) -> Result<Connection> {
+        Ok(Connection(self.connections.insert(cookie) as u64))
+    }
+
+    fn disconnect(&mut self, connection: Connection) {
+        self.connections.try_remove(connection.0 as usize);
+    }
+
+    fn send(
+        &mut self,
+        connection: Connection,
+        pieces: &[IoSlice<'_>],
+        _deferrable: bool,
+        _token: Token,
+    ) -> Result<Outcome> {
+        let start = self.bytes.len();
+        if start >= CAPACITY {
+            return Ok(Outcome::Busy);
+        }
+        for piece in pieces {
+            self.bytes.extend_from_slice(piece);
+        }
+        self.frames.push_back((
+            self.connections[connection.0 as usize],
+            self.bytes.len() - start,
+        ));
+        Ok(Outcome::Done)
+    }
+
+    fn progress(&mut self, _housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+        let (count, mut start) = (self.frames.len() as u32, 0);
+        while let Some((cookie, length)) = self.frames.pop_front() {
+            events.message(cookie, &self.bytes[start..start + length]);
+            start += length;
+        }
+        self.bytes.clear();
+        Ok(count)
+    }
+
+    /// Nothing arrives while the worker sleeps, so there is nothing to wake it for.
+    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn arm(&mut self) -> Result<bool> {
+        Ok(self.frames.is_empty())
+    }
+
+    unsafe fn register(&mut self, region: &Region, _access: u32) -> Result<Registration> {
+        let id = self.regions.insert(*region) as u64;
+        Ok(Registration::new(id, &id.to_le_bytes()))
+    }
+
+    fn deregister(&mut self, registration: u64) {
+        self.regions.try_remove(registration as usize);
+    }
+
+    unsafe fn get(&mut self, _connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
+        let region = transfer
+            .key
+            .try_into()
+            .ok()
+            .and_then(|key| self.regions.get(u64::from_le_bytes(key) as usize));
+        if !region.is_some_and(|region| region.contains(transfer.remote, transfer.length as u64)) {
+            return Err(Error::new(Status::ACCESS, "the range is not registered"));
+        }
+        // SAFETY: the source lies in a registered region, and the caller vouches for the target.
+        unsafe {
+            transfer
+                .local
+                .copy_from(transfer.remote as *const u8, transfer.length)
+        };
+        Ok(Outcome::Done)
+    }
+}

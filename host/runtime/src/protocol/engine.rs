@@ -1,0 +1,385 @@
+//! The state of one worker, and the loop that drives it.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use memlane_plugin_api::TransportInfo;
+use slotmap::SlotMap;
+
+use super::delivery::{Delivery, DeliveryId};
+use super::inbound::{Arrival, Spares};
+use super::leases::DeviceKeys;
+use super::parts::{Part, PartId};
+use super::peer::{EndpointEvent, Link, LinkId, Peer, PeerId};
+use super::receive::MessageId;
+use super::requests::{RequestId, Requests};
+use super::send::{Send, SendId};
+use super::serve::{Chunk, ChunkId};
+use super::tally::Tally;
+use super::target::DeviceAtomic;
+use crate::matching::{Posted, Unexpected};
+use crate::memory::copies::Copies;
+use crate::memory::devices::Devices;
+use crate::memory::imports::Imports;
+use crate::memory::regions::Regions;
+use crate::plugin::transport::Transport;
+use crate::route::Lane;
+use crate::wire::address::{Address, Contents, Entry, WorkerId};
+use crate::wire::control::Control;
+use crate::{Error, Result};
+
+/// How long a worker may sleep while a GPU works for it, since that wakes nobody.
+const DEVICE_POLL: Duration = Duration::from_micros(100);
+/// The same for lanes without a wake-up descriptor, and for peers that are dying.
+const LANE_POLL: Duration = Duration::from_millis(1);
+
+slotmap::new_key_type! {
+    pub struct TokenId;
+}
+
+/// What goes on when a lane's operation or a copy ends.
+#[derive(Clone, Copy)]
+pub enum Waiter {
+    Nobody,
+    /// An operation that is complete once its one frame is sure to arrive.
+    Request(PeerId, RequestId),
+    Send(SendId),
+    Chunk(ChunkId),
+    Delivery(DeliveryId),
+    /// The `Finish` frame of a delivery.
+    Finish(DeliveryId),
+    Part(PartId),
+    /// The copy of a staged part into its buffer.
+    Unstage(PartId),
+    DeviceAtomic,
+}
+
+/// Work that is put off until no lane's callback is running.
+pub enum Task {
+    Ended(Waiter, Result<()>),
+    Deliver(DeliveryId),
+    Control(PeerId, Control),
+    LinkFailed(LinkId, Error),
+    LaneFailed(usize, Error),
+}
+
+/// An operation that waits for one of the application's streams.
+#[derive(Clone, Copy)]
+pub enum Gated {
+    Send(SendId),
+    Delivery(DeliveryId),
+}
+
+/// What the worker passes on to the application's callbacks.
+pub enum Notice {
+    Active(Arrival),
+    Endpoint(EndpointEvent),
+}
+
+pub struct Limits {
+    pub window: u64,
+    pub eager: Option<u64>,
+    pub staging: usize,
+    pub strict: bool,
+}
+
+/// Fields drop in order: lanes and copies stop before any memory that they use is freed.
+pub struct Engine {
+    /// Empty while they are being polled, so that a callback cannot call one.
+    pub(super) transports: Vec<Transport>,
+    pub(super) copies: Copies<Waiter>,
+    pub(super) lanes: Vec<Lane>,
+    /// A bit for each lane that has connections or did something at the last housekeeping.
+    pub(super) busy_lanes: u64,
+    /// The lane whose callbacks are running.
+    pub(super) polled_lane: usize,
+    pub(super) limits: Limits,
+    pub(super) address: Address,
+
+    pub(super) peers: SlotMap<PeerId, Peer>,
+    pub(super) links: SlotMap<LinkId, Link>,
+    pub(super) by_worker: HashMap<WorkerId, PeerId>,
+    /// The next epoch of peers whose endpoint was closed.
+    pub(super) epochs: HashMap<WorkerId, u32>,
+    pub(super) dying: Vec<PeerId>,
+
+    pub requests: Requests,
+    pub notices: VecDeque<Notice>,
+    pub(super) posted: Posted<RequestId>,
+    pub(super) unexpected: Unexpected<Arrival>,
+    pub(super) claimed: SlotMap<MessageId, Arrival>,
+    pub(super) sends: SlotMap<SendId, Send>,
+    pub(super) chunks: SlotMap<ChunkId, Chunk>,
+    pub(super) deliveries: SlotMap<DeliveryId, Delivery>,
+    pub(super) parts: SlotMap<PartId, Part>,
+    /// The lanes' pending operations, each with its lane.
+    pub(super) tokens: SlotMap<TokenId, (usize, Waiter)>,
+    pub(super) device_atomics: VecDeque<DeviceAtomic>,
+
+    pub(super) tasks: VecDeque<Task>,
+    /// Peers with something new to send, and peers whose lane was busy.
+    pub(super) unflushed: VecDeque<PeerId>,
+    pub(super) blocked: Vec<PeerId>,
+    pub(super) gated: Vec<Gated>,
+    /// Something suggests that the lanes have news that only housekeeping finds.
+    pub(super) wants_housekeeping: bool,
+
+    pub(super) device_keys: DeviceKeys,
+    pub(super) imports: Imports,
+    pub regions: Regions,
+    pub(super) devices: Arc<Devices>,
+    pub(super) tally: Tally,
+    pub(super) spares: Spares,
+    pub(super) scratch: Vec<u8>,
+}
+
+impl Engine {
+    pub const MAX_LANES: usize = 64;
+
+    pub fn new(
+        opened: Vec<(Transport, TransportInfo)>,
+        worker: WorkerId,
+        node: [u8; 16],
+        devices: &Arc<Devices>,
+    ) -> Result<Self> {
+        let settings = &devices.settings;
+        let limits = Limits {
+            window: settings.size("unexpected_limit").min(1 << 40),
+            eager: settings.optional_size("eager_limit"),
+            staging: settings.size("staging_size").clamp(4 << 10, 1 << 30) as usize,
+            strict: settings.flag("strict_routes"),
+        };
+        let (mut transports, mut lanes, mut entries) = (Vec::new(), Vec::new(), Vec::new());
+        for (mut transport, info) in opened.into_iter().take(Self::MAX_LANES) {
+            entries.push(Entry {
+                lane: info.lane.as_str().into(),
+                max_message: info.max_message as u32,
+                address: transport.address()?,
+            });
+            lanes.push(Lane {
+                info,
+                can_get: transport.can_get(),
+                can_put: transport.can_put(),
+            });
+            transports.push(transport);
+        }
+        Ok(Self {
+            transports,
+            copies: Copies::new(devices.clone(), true),
+            tally: Tally::new(&devices.counters, &lanes),
+            lanes,
+            busy_lanes: 0,
+            polled_lane: 0,
+            address: Address::new(Contents {
+                worker,
+                node,
+                window: limits.window,
+                entries,
+            }),
+            limits,
+            peers: SlotMap::with_key(),
+            links: SlotMap::with_key(),
+            by_worker: HashMap::default(),
+            epochs: HashMap::default(),
+            dying: Vec::new(),
+            requests: Requests::default(),
+            notices: VecDeque::new(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            claimed: SlotMap::with_key(),
+            sends: SlotMap::with_key(),
+            chunks: SlotMap::with_key(),
+            deliveries: SlotMap::with_key(),
+            parts: SlotMap::with_key(),
+            tokens: SlotMap::with_key(),
+            device_atomics: VecDeque::new(),
+            tasks: VecDeque::new(),
+            unflushed: VecDeque::new(),
+            blocked: Vec::new(),
+            gated: Vec::new(),
+            wants_housekeeping: false,
+            device_keys: DeviceKeys::default(),
+            imports: Imports::new(settings),
+            regions: Regions::new(devices),
+            devices: devices.clone(),
+            spares: Spares::default(),
+            scratch: Vec::new(),
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = &TransportInfo> {
+        self.lanes.iter().map(|lane| &lane.info)
+    }
+
+    /// Polls the lanes that have connections. Returns how many things happened.
+    #[inline]
+    pub fn progress(&mut self) -> usize {
+        let count = self.poll_lanes(self.busy_lanes, false).0;
+        if self.tasks.is_empty()
+            && self.unflushed.is_empty()
+            && self.blocked.is_empty()
+            && self.gated.is_empty()
+            && self.copies.is_idle()
+        {
+            return count;
+        }
+        count + self.progress_operations()
+    }
+
+    #[inline(never)]
+    fn progress_operations(&mut self) -> usize {
+        if !self.copies.is_idle() {
+            self.copies.poll();
+        }
+        let mut count = 0;
+        for gated in std::mem::take(&mut self.gated) {
+            let is_through = match gated {
+                Gated::Send(id) => self.poll_gated_send(id),
+                Gated::Delivery(id) => self.poll_gated_delivery(id),
+            };
+            if is_through {
+                count += 1
+            } else {
+                self.gated.push(gated)
+            }
+        }
+        self.unflushed.extend(self.blocked.drain(..));
+        count + self.run_tasks()
+    }
+
+    /// Also polls for connections and dead peers, and ages the caches.
+    pub fn housekeeping(&mut self, now: Duration) -> usize {
+        self.wants_housekeeping = false;
+        let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
+        self.imports.sweep(now);
+        self.sweep_device_keys(now);
+        self.devices.sweep(now);
+        self.tally.publish();
+        count + self.progress_operations()
+    }
+
+    #[inline]
+    pub fn wants_housekeeping(&self) -> bool {
+        self.wants_housekeeping
+    }
+
+    pub fn publish_counters(&mut self) {
+        self.tally.publish();
+    }
+
+    pub(super) fn poll_all_lanes(&mut self) -> usize {
+        let (count, stirred) =
+            self.poll_lanes(u64::MAX >> (Self::MAX_LANES - self.lanes.len()), true);
+        self.busy_lanes = self
+            .links
+            .values()
+            .fold(stirred, |busy, link| busy | 1 << link.path.lane);
+        count
+    }
+
+    /// Returns how many things happened, and a bit for each lane on which something did.
+    #[inline(always)]
+    pub(super) fn poll_lanes(&mut self, mut lanes: u64, housekeeping: bool) -> (usize, u64) {
+        let mut transports = std::mem::take(&mut self.transports);
+        let (mut total, mut stirred) = (0, 0);
+        while lanes != 0 {
+            let lane = lanes.trailing_zeros() as usize;
+            lanes &= lanes - 1;
+            self.polled_lane = lane;
+            match transports[lane].progress(housekeeping, self) {
+                Ok(count) => {
+                    (total, stirred) = (
+                        total + count as usize,
+                        stirred | u64::from(count > 0) << lane,
+                    )
+                }
+                Err(error) if transports[lane].is_open() => {
+                    self.tasks.push_back(Task::LaneFailed(lane, error))
+                }
+                Err(_) => {}
+            }
+        }
+        // What is replaced is the empty vector, which owns nothing.
+        std::mem::forget(std::mem::replace(&mut self.transports, transports));
+        (total, stirred)
+    }
+
+    /// Does all the work that is due. Returns how many things happened.
+    pub(super) fn run_tasks(&mut self) -> usize {
+        let mut count = 0;
+        loop {
+            if let Some(task) = self.tasks.pop_front() {
+                match task {
+                    Task::Ended(waiter, result) => self.resume(waiter, result),
+                    Task::Deliver(id) => self.advance_delivery(id),
+                    Task::Control(peer, control) => self.obey(peer, control),
+                    Task::LinkFailed(link, error) => self.link_failed(link, error),
+                    Task::LaneFailed(lane, error) => self.lane_failed(lane, error),
+                }
+                count += 1;
+            } else if let Some((waiter, result)) = self.copies.finished.pop_front() {
+                self.resume(waiter, result);
+                count += 1;
+            } else if let Some(peer) = self.unflushed.pop_front() {
+                count += self.flush_peer(peer);
+            } else {
+                return count;
+            }
+        }
+    }
+
+    pub(super) fn resume(&mut self, waiter: Waiter, result: Result<()>) {
+        match waiter {
+            Waiter::Nobody => {}
+            Waiter::Request(peer, request) => {
+                self.requests.end(request, result);
+                self.operation_ended(peer);
+            }
+            Waiter::Send(id) => self.send_hold_ended(id, result),
+            Waiter::Chunk(id) => self.chunk_staged(id, result),
+            Waiter::Delivery(id) => self.delivery_hold_ended(id, result),
+            Waiter::Finish(id) => self.finish_sent(id, result),
+            Waiter::Part(id) => self.part_arrived(id, result),
+            Waiter::Unstage(id) => self.part_ended(id, result),
+            Waiter::DeviceAtomic => self.device_atomic_stepped(result),
+        }
+    }
+
+    pub fn wakeup_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.transports.iter().filter_map(Transport::wakeup_fd)
+    }
+
+    /// Arms the lanes. False if there is work, so that the worker must not sleep.
+    pub fn arm(&mut self) -> bool {
+        self.tasks.is_empty()
+            && self.unflushed.is_empty()
+            && !self.wants_housekeeping
+            && self.transports.iter_mut().all(Transport::arm)
+    }
+
+    /// How long the worker may sleep even though no descriptor is readable.
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        if !self.copies.is_idle() || !self.gated.is_empty() {
+            Some(DEVICE_POLL)
+        } else if !self.dying.is_empty()
+            || self
+                .transports
+                .iter()
+                .any(|transport| transport.is_open() && !transport.can_wake())
+        {
+            Some(LANE_POLL)
+        } else {
+            let ages = !self.imports.is_empty()
+                || !self.device_keys.is_empty()
+                || self.devices.has_entries();
+            ages.then(|| (self.imports.max_age / 2).max(LANE_POLL))
+        }
+    }
+}

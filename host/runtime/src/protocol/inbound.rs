@@ -1,0 +1,330 @@
+//! The lanes' callbacks. Everything here runs inside a lane's `progress`, so it only copies what
+//! is borrowed, matches in the order of arrival, and leaves the rest to tasks.
+
+use memlane_plugin_api::{Connection, Cookie, Token};
+use slotmap::{Key, KeyData};
+
+use super::engine::{Engine, Notice, Task, Waiter};
+use super::peer::{Endpoint, Link, LinkId, PeerId, charge, violation};
+use super::requests::Completion;
+use crate::plugin::transport::Events;
+use crate::route::Path;
+use crate::wire::control::{Control, Method};
+use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame};
+use crate::{Error, Result};
+
+/// Credit goes back once this share of the window is consumed.
+const CREDIT_SHARE: u64 = 4;
+
+/// A message that has been taken off its lane.
+pub struct Arrival {
+    pub(super) peer: PeerId,
+    pub(super) envelope: Envelope,
+    pub(super) kind: BodyKind,
+    /// The length of the payload, wherever that is.
+    pub(super) length: usize,
+    header_length: usize,
+    /// The header, then the body.
+    bytes: Vec<u8>,
+}
+
+impl Arrival {
+    pub(super) fn frame(&self) -> MessageFrame<'_> {
+        let (header, body) = self.bytes.split_at(self.header_length);
+        MessageFrame {
+            envelope: self.envelope,
+            kind: self.kind,
+            header,
+            body,
+        }
+    }
+
+    pub fn channel(&self) -> u16 {
+        self.envelope.channel
+    }
+
+    pub fn source(&self) -> Endpoint {
+        Endpoint(self.peer)
+    }
+
+    pub fn header(&self) -> &[u8] {
+        self.frame().header
+    }
+
+    /// The payload, if it came with the envelope.
+    #[inline]
+    pub fn payload(&self) -> Option<&[u8]> {
+        (self.kind == BodyKind::Eager).then(|| &self.bytes[self.header_length..])
+    }
+
+    #[inline]
+    pub fn completion(&self) -> Completion {
+        completion(self.peer, &self.envelope, self.length)
+    }
+}
+
+#[inline(always)]
+pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
+    let (tag, immediate) = if envelope.class == Class::Tagged {
+        (envelope.word, envelope.extra)
+    } else {
+        (0, None)
+    };
+    Completion {
+        length,
+        tag,
+        source: Some(Endpoint(peer)),
+        immediate,
+        value: 0,
+    }
+}
+
+/// The vectors of consumed arrivals, by the logarithm of their capacity, so that a steady state
+/// does not allocate.
+#[derive(Default)]
+pub struct Spares {
+    classes: [Vec<Vec<u8>>; 21],
+    bytes: usize,
+}
+
+impl Spares {
+    const SMALLEST: usize = 32;
+    const MAX_BYTES: usize = 2 << 20;
+
+    #[inline]
+    fn take(&mut self, length: usize) -> Vec<u8> {
+        let capacity = length.max(Self::SMALLEST).next_power_of_two();
+        let spare = self
+            .classes
+            .get_mut(capacity.ilog2() as usize)
+            .and_then(Vec::pop);
+        spare
+            .inspect(|spare| self.bytes -= spare.capacity())
+            .unwrap_or_else(|| Vec::with_capacity(capacity))
+    }
+
+    #[inline]
+    fn give_back(&mut self, mut spare: Vec<u8>) {
+        let capacity = spare.capacity();
+        if let Some(class) = self
+            .classes
+            .get_mut(capacity.ilog2() as usize)
+            .filter(|_| self.bytes + capacity <= Self::MAX_BYTES)
+        {
+            spare.clear();
+            class.push(spare);
+            self.bytes += capacity;
+        }
+    }
+}
+
+impl Events for Engine {
+    fn accepted(&mut self, connection: Connection) -> Cookie {
+        let path = Path {
+            lane: self.polled_lane,
+            entry: 0,
+        };
+        self.busy_lanes |= 1 << path.lane;
+        let link = Link {
+            peer: None,
+            path,
+            connection,
+            envelopes: false,
+            heard: false,
+            broken: false,
+            distrusted: false,
+            hello: Vec::new(),
+        };
+        Cookie(self.links.insert(link).data().as_ffi())
+    }
+
+    #[inline(always)]
+    fn message(&mut self, cookie: Cookie, bytes: &[u8]) {
+        let id = LinkId::from(KeyData::from_ffi(cookie.0));
+        let Some(link) = self.links.get_mut(id).filter(|link| !link.distrusted) else {
+            return;
+        };
+        let result = match (
+            link.peer.filter(|_| link.envelopes),
+            MessageFrame::parse(bytes),
+        ) {
+            (Some(peer), Some(frame)) => {
+                link.heard = true;
+                match frame.envelope.class {
+                    Class::Tagged => self.tagged_arrived(peer, &frame),
+                    _ => self.untagged_arrived(peer, bytes),
+                }
+            }
+            (peer, _) => self.other_frame_arrived(id, peer, bytes),
+        };
+        if let Err(error) = result {
+            self.distrust(id, error);
+        }
+    }
+
+    fn completed(&mut self, token: Token, result: Result<u64>) {
+        match self.tokens.remove(KeyData::from_ffi(token.0).into()) {
+            Some((_, waiter @ Waiter::Request(..))) => self.resume(waiter, result.map(drop)),
+            Some((_, waiter)) => self.tasks.push_back(Task::Ended(waiter, result.map(drop))),
+            None => {}
+        }
+    }
+
+    fn failed(&mut self, cookie: Cookie, error: Error) {
+        self.tasks
+            .push_back(Task::LinkFailed(KeyData::from_ffi(cookie.0).into(), error));
+    }
+}
+
+impl Engine {
+    /// Ends a connection on which something malformed came, and ignores what follows on it.
+    #[cold]
+    fn distrust(&mut self, id: LinkId, error: Error) {
+        let link = &mut self.links[id];
+        link.broken = true;
+        link.heard |= link.peer.is_some() && link.envelopes;
+        link.distrusted = true;
+        self.tasks.push_back(Task::LinkFailed(id, error));
+    }
+
+    #[inline(never)]
+    fn untagged_arrived(&mut self, peer: PeerId, bytes: &[u8]) -> Result<()> {
+        let frame = MessageFrame::parse(bytes).ok_or_else(|| violation("a malformed frame"))?;
+        match frame.envelope.class {
+            Class::Put => self.put_arrived(peer, &frame),
+            Class::Reply => self.reply_arrived(peer, &frame),
+            _ => self
+                .keep(peer, &frame)
+                .map(|arrival| self.notices.push_back(Notice::Active(arrival))),
+        }
+    }
+
+    #[inline(never)]
+    fn other_frame_arrived(
+        &mut self,
+        id: LinkId,
+        peer: Option<PeerId>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let frame = Frame::parse(bytes)
+            .ok_or_else(|| violation("a malformed frame, or one of another wire version"))?;
+        let link = &mut self.links[id];
+        link.heard |= peer.is_some();
+        match (frame, peer) {
+            (Frame::Hello { last, bytes }, _) => return self.hello_arrived(id, last, bytes),
+            (Frame::Data { part, bytes }, Some(peer)) => {
+                return self.data_arrived(peer, part, bytes);
+            }
+            (Frame::Control(Control::Credit(credit)), Some(peer)) => {
+                self.peers[peer].credit = self.peers[peer].credit.saturating_add(credit)
+            }
+            (Frame::Control(control), Some(peer)) => {
+                self.tasks.push_back(Task::Control(peer, control))
+            }
+            (_, None) => return Err(violation("a frame on a connection that may not carry it")),
+        }
+        Ok(())
+    }
+
+    /// Carries out a control frame. This is a task, not a callback.
+    pub(super) fn obey(&mut self, peer: PeerId, control: Control) {
+        if self
+            .peers
+            .get(peer)
+            .is_none_or(|peer| matches!(peer.health, super::peer::Health::Failed(_)))
+        {
+            return;
+        }
+        let result = match control {
+            Control::Credit(_) => Ok(()),
+            Control::Finish { ticket, result } => self.finished(peer, ticket, result),
+            Control::Pull {
+                ticket,
+                part,
+                offset,
+                length,
+            } => self.pulled(peer, ticket, part, offset, length),
+            Control::Abort { part, fault } => self.part_aborted(peer, part, fault),
+            Control::Get {
+                request,
+                region,
+                address,
+                length,
+            } => self.get_asked(peer, request, region, address, length),
+            Control::Atomic(atomic) => self.atomic_asked(peer, atomic),
+            Control::Fetched { request, result } => self.fetched(peer, request, result),
+            Control::Flush => self.flush_asked(peer),
+            Control::Flushed(fault) => self.flushed(peer, fault),
+        };
+        if let Err(error) = result {
+            let cause = format!("peer {} failed: {error}", self.peers[peer].address.name());
+            self.fail_peer(peer, Error::new(error.kind(), cause));
+        }
+    }
+
+    /// Checks a message and copies it off the lane. It must end in `discard`.
+    pub(super) fn keep(&mut self, id: PeerId, frame: &MessageFrame<'_>) -> Result<Arrival> {
+        let size = frame.header.len() + frame.body.len();
+        let length = match frame.kind {
+            BodyKind::Eager => {
+                let peer = &mut self.peers[id];
+                if peer.held + charge(size) > self.limits.window {
+                    return Err(violation("it sent more than its window allows"));
+                }
+                peer.held += charge(size);
+                frame.body.len()
+            }
+            BodyKind::Offer => {
+                frame
+                    .offer()
+                    .ok_or_else(|| violation("a malformed offer"))?
+                    .length as usize
+            }
+            BodyKind::Lost => 0,
+        };
+        let mut bytes = self.spares.take(size);
+        if !frame.header.is_empty() {
+            bytes.extend_from_slice(frame.header);
+        }
+        bytes.extend_from_slice(frame.body);
+        Ok(Arrival {
+            peer: id,
+            envelope: frame.envelope,
+            kind: frame.kind,
+            length,
+            header_length: frame.header.len(),
+            bytes,
+        })
+    }
+
+    /// Frees an arrival, and its part of the window.
+    #[inline]
+    pub(super) fn discard(&mut self, arrival: Arrival) {
+        if arrival.kind == BodyKind::Eager {
+            if let Some(peer) = self.peers.get_mut(arrival.peer) {
+                peer.held -= charge(arrival.bytes.len());
+            }
+            self.consumed(arrival.peer, arrival.header_length, arrival.length);
+        }
+        self.spares.give_back(arrival.bytes);
+    }
+
+    /// Counts an eager message whose bytes are no longer held.
+    #[inline(always)]
+    pub(super) fn consumed(&mut self, id: PeerId, header: usize, payload: usize) {
+        self.tally.received[Method::Eager as usize].add(payload);
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
+        };
+        peer.owed += charge(header + payload);
+        if peer.owed >= self.limits.window / CREDIT_SHARE {
+            self.return_credit(id);
+        }
+    }
+
+    #[cold]
+    fn return_credit(&mut self, id: PeerId) {
+        let credit = std::mem::take(&mut self.peers[id].owed);
+        self.queue_control(id, Control::Credit(credit), Waiter::Nobody);
+    }
+}

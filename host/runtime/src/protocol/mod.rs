@@ -1,0 +1,45 @@
+//! The protocols, written once above all lanes. They do no I/O of their own and read no clock.
+//!
+//! Tagged messages, active messages, puts and the answers to gets are all *messages*: an envelope
+//! with either the payload (eager) or an offer (rendezvous). The receiver of an offer chooses how
+//! to fetch it, and ends it with `Finish`.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `engine` | The state, and the loop that drives it |
+//! | `peer`, `connect`, `closing` | Peers, their connections, and how they end |
+//! | `outbox`, `send`, `serve` | What goes out: frames in order, messages, pulled ranges |
+//! | `inbound`, `receive` | What comes in, and its matching |
+//! | `delivery`, `parts` | Moving a matched payload into its buffer |
+//! | `keys`, `initiator`, `target` | One-sided operations |
+//! | `leases` | Memory that is registered with a lane |
+//!
+//! Two rules hold throughout. Code that runs inside a lane's callback never calls a lane; it
+//! queues a task. And an operation counts its `holds`, the things that may still touch its
+//! buffer, and completes only when there are none.
+
+mod closing;
+mod connect;
+mod delivery;
+mod engine;
+mod inbound;
+mod initiator;
+mod keys;
+mod leases;
+mod outbox;
+mod parts;
+mod peer;
+mod receive;
+mod requests;
+mod send;
+mod serve;
+mod tally;
+mod target;
+
+pub use engine::{Engine, Notice};
+pub use inbound::Arrival;
+pub use initiator::{Atomic, AtomicOp};
+pub use keys::RemoteKey;
+pub use peer::{Endpoint, EndpointEvent};
+pub use receive::{Filter, Message};
+pub use requests::{Completion, Notify, Request};

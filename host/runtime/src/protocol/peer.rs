@@ -1,0 +1,191 @@
+//! What a worker knows about one other worker, and about each connection to it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use memlane_plugin_api::Connection;
+use smallvec::SmallVec;
+
+use super::delivery::DeliveryId;
+use super::engine::Waiter;
+use super::initiator::Initiator;
+use super::requests::RequestId;
+use super::send::SendId;
+use super::serve::{ChunkId, Serve};
+use super::target::Target;
+use crate::route::{Path, Paths, Thresholds};
+use crate::wire::address::Address;
+use crate::wire::control::Control;
+use crate::{Error, ErrorKind, Result};
+
+slotmap::new_key_type! {
+    pub struct PeerId;
+    pub struct LinkId;
+}
+
+crate::handle::handle! {
+    /// A peer of one worker. A worker has one endpoint for each peer, whichever side connected.
+    Endpoint(PeerId)
+}
+
+/// News about an endpoint.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum EndpointEvent {
+    /// A peer for which there was no endpoint has connected.
+    Connected(Endpoint),
+    /// The peer died or closed its side. Messages that had arrived can still be received. Close
+    /// the endpoint to free it.
+    Failed(Endpoint, Error),
+}
+
+/// What an eager message takes from its receiver's window: its bytes, and its bookkeeping.
+#[inline(always)]
+pub fn charge(bytes: usize) -> u64 {
+    bytes as u64 + 128
+}
+
+pub enum Health {
+    Open,
+    /// It cannot be sent to, but its messages may still be on a connection that was not read yet.
+    Dying {
+        cause: Error,
+        since: Option<Duration>,
+    },
+    Failed(Error),
+}
+
+/// What must keep its place among the envelopes.
+pub enum Outgoing {
+    Message(SendId),
+    Control(Box<Control>, Waiter),
+}
+
+pub struct Peer {
+    /// Messages shorter than this may bypass the outbox. Zero whenever that is not empty, or the
+    /// peer is not ready for them.
+    pub direct_end: usize,
+    /// What is left of the peer's window.
+    pub credit: u64,
+    /// What was consumed of our window and is not yet handed back.
+    pub owed: u64,
+    /// What the peer's unconsumed messages hold of our window.
+    pub held: u64,
+    /// The lane and connection of `link`.
+    pub lane: usize,
+    pub connection: Connection,
+    /// The connection of every frame to it. It is chosen at the first frame and then stays, which
+    /// is what keeps them in order.
+    pub link: Option<LinkId>,
+    pub thresholds: Thresholds,
+    pub health: Health,
+    pub closing: Option<RequestId>,
+    pub address: Address,
+    pub epoch: u32,
+    pub same_node: bool,
+    pub was_linked: bool,
+    pub links: SmallVec<[LinkId; 2]>,
+    /// Found at first use.
+    pub paths: Option<Paths>,
+    pub rails: Vec<Path>,
+
+    pub outbox: VecDeque<Outgoing>,
+    /// Frames that overtake the outbox, so that they never wait for a stream or a copy.
+    pub control: VecDeque<(Control, Waiter)>,
+    pub serves: VecDeque<Serve>,
+    pub chunks: VecDeque<ChunkId>,
+    /// Deliveries that wait for a lane or for their turn at staging.
+    pub stalled: VecDeque<DeliveryId>,
+    pub staged_parts: usize,
+    /// It is in the list of peers to flush.
+    pub listed: bool,
+    /// Its sends and deliveries that have not ended.
+    pub operations: usize,
+    pub initiator: Initiator,
+    pub target: Target,
+}
+
+impl Peer {
+    pub fn new(address: Address, epoch: u32, same_node: bool) -> Self {
+        Self {
+            direct_end: 0,
+            credit: address.contents().window,
+            owed: 0,
+            held: 0,
+            lane: 0,
+            connection: Connection(0),
+            link: None,
+            thresholds: Thresholds::default(),
+            health: Health::Open,
+            closing: None,
+            address,
+            epoch,
+            same_node,
+            was_linked: false,
+            links: SmallVec::new(),
+            paths: None,
+            rails: Vec::new(),
+            outbox: VecDeque::new(),
+            control: VecDeque::new(),
+            serves: VecDeque::new(),
+            chunks: VecDeque::new(),
+            stalled: VecDeque::new(),
+            staged_parts: 0,
+            listed: false,
+            operations: 0,
+            initiator: Initiator::default(),
+            target: Target::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        matches!(self.health, Health::Open)
+    }
+
+    /// Why nothing can be sent to it, if that is so.
+    #[inline]
+    pub fn check_health(&self) -> Result<()> {
+        match &self.health {
+            Health::Open => Ok(()),
+            Health::Dying { cause, .. } | Health::Failed(cause) => Err(cause.clone()),
+        }
+    }
+
+    pub fn has_frames(&self) -> bool {
+        !(self.control.is_empty()
+            && self.outbox.is_empty()
+            && self.serves.is_empty()
+            && self.chunks.is_empty())
+    }
+}
+
+pub struct Link {
+    /// `None` until an accepted connection's hello is complete.
+    pub peer: Option<PeerId>,
+    pub path: Path,
+    pub connection: Connection,
+    /// It may carry frames, and is not only a rail.
+    pub envelopes: bool,
+    /// The peer sends its frames on this one.
+    pub heard: bool,
+    /// A call on it failed, and its failure is about to be handled.
+    pub broken: bool,
+    /// Something malformed came on it, so nothing more is read.
+    pub distrusted: bool,
+    /// What is still to be sent of our hello, or what has come of the peer's.
+    pub hello: Vec<u8>,
+}
+
+#[cold]
+pub fn closed_endpoint() -> Error {
+    Error::invalid("the endpoint is not valid: it was closed, or belongs to another worker")
+}
+
+#[cold]
+pub fn violation(what: &str) -> Error {
+    Error::new(
+        ErrorKind::PeerFailed,
+        format!("it broke the protocol: {what}"),
+    )
+}

@@ -1,0 +1,293 @@
+//! Tagged receives, probes and claimed messages.
+
+use slotmap::Key;
+
+use super::delivery::Purpose;
+use super::engine::Engine;
+use super::inbound::{Arrival, completion};
+use super::peer::{Endpoint, Health, PeerId};
+use super::requests::{Completion, Request, RequestId, Slot, State, unknown_request};
+use crate::matching::{ANY_SOURCE, Label, Pattern};
+use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::wire::frame::{BodyKind, MessageFrame};
+use crate::{Error, ErrorKind, Result};
+
+slotmap::new_key_type! {
+    pub struct MessageId;
+}
+
+crate::handle::handle! {
+    /// A message that the application has claimed or held. It stays, and counts against its
+    /// sender's window, until it is received or released.
+    Message(MessageId)
+}
+
+/// Which tagged messages a receive or probe accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    tag: u64,
+    mask: u64,
+    source: Option<Endpoint>,
+    channel: u16,
+}
+
+impl Filter {
+    /// Any tag from anyone, on channel 0.
+    pub const ANY: Self = Self::tag(0).mask(0);
+
+    /// Exactly this tag from anyone, on channel 0.
+    #[inline]
+    pub const fn tag(tag: u64) -> Self {
+        Self {
+            tag,
+            mask: u64::MAX,
+            source: None,
+            channel: 0,
+        }
+    }
+
+    /// Compares only the bits of the tag that are set in `mask`.
+    #[inline]
+    #[must_use]
+    pub const fn mask(self, mask: u64) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Accepts only this peer's messages. Such a receive fails when the peer does.
+    #[inline]
+    #[must_use]
+    pub const fn source(self, source: Endpoint) -> Self {
+        Self {
+            source: Some(source),
+            ..self
+        }
+    }
+
+    /// Looks at another channel. See [`SendOptions::channel`](crate::SendOptions::channel).
+    #[inline]
+    #[must_use]
+    pub const fn channel(self, channel: u16) -> Self {
+        Self { channel, ..self }
+    }
+
+    #[inline(always)]
+    fn pattern(&self) -> Pattern {
+        let source = self.source.map_or(ANY_SOURCE, Endpoint::to_raw);
+        Pattern {
+            label: Label {
+                tag: self.tag,
+                source,
+                channel: self.channel,
+            },
+            mask: self.mask,
+        }
+    }
+}
+
+/// Whether a payload can simply be copied into `buffer` now.
+#[inline(always)]
+pub(super) fn fits_plainly(frame: &MessageFrame<'_>, buffer: &Buffer) -> bool {
+    frame.kind == BodyKind::Eager
+        && frame.envelope.ticket.is_none()
+        && buffer.is_plain()
+        && frame.body.len() <= buffer.length
+}
+
+impl Engine {
+    /// Runs in a callback.
+    #[inline(always)]
+    pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
+        let label = Label {
+            tag: frame.envelope.word,
+            source: peer.data().as_ffi(),
+            channel: frame.envelope.channel,
+        };
+        let request = self.posted.take(&label);
+        if let Some(request) = request
+            && let State::Posted { buffer, .. } = &self.requests.slots[request].state
+            && fits_plainly(frame, buffer)
+        {
+            let length = frame.body.len();
+            // SAFETY: a posted buffer is valid, and this one is host memory with enough room.
+            unsafe { copy_bytes(frame.body.as_ptr(), buffer.address as *mut u8, length) };
+            self.requests
+                .complete(request, Ok(completion(peer, &frame.envelope, length)));
+            self.consumed(peer, frame.header.len(), length);
+            return Ok(());
+        }
+        self.keep_tagged(peer, MessageFrame { ..*frame }, label, request)
+    }
+
+    #[inline(never)]
+    fn keep_tagged(
+        &mut self,
+        peer: PeerId,
+        frame: MessageFrame<'_>,
+        label: Label,
+        request: Option<RequestId>,
+    ) -> Result<()> {
+        let arrival = self.keep(peer, &frame);
+        let Some(request) = request else {
+            self.tally.unexpected.add(1);
+            self.unexpected.push(label, arrival?);
+            return Ok(());
+        };
+        let State::Posted { buffer, .. } =
+            std::mem::replace(&mut self.requests.slots[request].state, State::Running)
+        else {
+            unreachable!("only posted receives are in the matcher")
+        };
+        let arrival =
+            arrival.inspect_err(|error| self.requests.complete(request, Err(error.clone())))?;
+        // SAFETY: a posted buffer is valid until its request completes.
+        unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
+        Ok(())
+    }
+
+    /// Posts a receive into a located buffer.
+    ///
+    /// # Safety
+    /// The buffer stays valid, and is not otherwise used, until the request completes.
+    #[inline(always)]
+    pub unsafe fn receive(&mut self, filter: &Filter, buffer: Buffer) -> Result<Request> {
+        if let Some(source) = filter.source {
+            self.watch(source)?;
+        }
+        let pattern = filter.pattern();
+        if !self.unexpected.is_empty()
+            && let Some(arrival) = self.unexpected.take(&pattern)
+        {
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { self.receive_arrival(arrival, buffer) });
+        }
+        self.check_source(filter)?;
+        let source = filter.source.map(|source| source.0);
+        let posted = |request| {
+            Slot::new(State::Posted {
+                buffer,
+                ticket: self.posted.insert(pattern, request),
+                source,
+            })
+        };
+        Ok(Request(self.requests.slots.insert_with_key(posted)))
+    }
+
+    /// Fails if the filter names a peer from which nothing more can come.
+    #[inline(always)]
+    fn check_source(&self, filter: &Filter) -> Result<()> {
+        match filter.source.map(|source| &self.peers[source.0].health) {
+            Some(Health::Failed(cause)) => Err(cause.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// # Safety
+    /// As for `receive`.
+    #[inline(never)]
+    pub unsafe fn receive_arrival(&mut self, arrival: Arrival, buffer: Buffer) -> Request {
+        let frame = arrival.frame();
+        let request = if fits_plainly(&frame, &buffer) {
+            // SAFETY: the caller's promise; the buffer is host memory with enough room.
+            unsafe {
+                copy_bytes(
+                    frame.body.as_ptr(),
+                    buffer.address as *mut u8,
+                    frame.body.len(),
+                )
+            };
+            let request = self.requests.start(State::Done(Ok(arrival.completion())));
+            self.discard(arrival);
+            request
+        } else {
+            let request = self.requests.start(State::Running);
+            // SAFETY: the caller's promise.
+            unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
+            request
+        };
+        self.run_due_tasks();
+        Request(request)
+    }
+
+    #[inline(always)]
+    fn run_due_tasks(&mut self) {
+        if !self.tasks.is_empty() || !self.unflushed.is_empty() {
+            self.run_tasks();
+        }
+    }
+
+    pub fn probe(&mut self, filter: &Filter) -> Result<Option<Completion>> {
+        filter.source.map_or(Ok(()), |source| self.watch(source))?;
+        match self.unexpected.peek(&filter.pattern()) {
+            Some(arrival) => Ok(Some(arrival.completion())),
+            None => self.check_source(filter).map(|()| None),
+        }
+    }
+
+    pub fn claim(&mut self, filter: &Filter) -> Result<Option<(Message, Completion)>> {
+        let Some(completion) = self.probe(filter)? else {
+            return Ok(None);
+        };
+        Ok(self
+            .unexpected
+            .take(&filter.pattern())
+            .map(|arrival| (self.hold(arrival), completion)))
+    }
+
+    pub fn hold(&mut self, arrival: Arrival) -> Message {
+        Message(self.claimed.insert(arrival))
+    }
+
+    pub fn held(&self, message: Message) -> Result<&Arrival> {
+        self.claimed.get(message.0).ok_or_else(unknown_message)
+    }
+
+    pub fn unhold(&mut self, message: Message) -> Result<Arrival> {
+        self.claimed.remove(message.0).ok_or_else(unknown_message)
+    }
+
+    /// Drops a message, and lets its send complete.
+    #[inline]
+    pub fn release(&mut self, arrival: Arrival) {
+        if arrival.envelope.ticket.is_none() {
+            self.discard(arrival);
+        } else {
+            // SAFETY: the buffer is empty.
+            unsafe {
+                self.deliver(
+                    arrival,
+                    Buffer::new(std::ptr::null(), 0),
+                    Purpose::Release,
+                    None,
+                )
+            };
+        }
+        self.run_due_tasks();
+    }
+
+    /// Whether the request will complete as cancelled. Otherwise it takes its normal course.
+    pub fn cancel(&mut self, request: Request) -> Result<bool> {
+        let cancelled = match self.requests.slots.get(request.0).map(|slot| &slot.state) {
+            Some(&State::Posted { ticket, .. }) => {
+                self.posted.remove(ticket);
+                self.requests.complete(
+                    request.0,
+                    Err(Error::new(
+                        ErrorKind::Cancelled,
+                        "the receive was cancelled",
+                    )),
+                );
+                true
+            }
+            Some(&State::Sending(send)) => self.cancel_send(send),
+            None if !request.is_immediate() => return Err(unknown_request()),
+            _ => false,
+        };
+        self.run_due_tasks();
+        Ok(cancelled)
+    }
+}
+
+#[cold]
+fn unknown_message() -> Error {
+    Error::invalid("the message is not valid: it was already received or released")
+}

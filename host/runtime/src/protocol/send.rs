@@ -1,0 +1,587 @@
+//! Sending a message. A small one from host memory goes straight to the lane. Any other waits its
+//! turn in the outbox, and goes as eager if it is short and the peer's window has room, and
+//! otherwise as an offer that stays open until the peer's `Finish`.
+
+use std::io::IoSlice;
+
+use memlane_plugin_api::Outcome;
+use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
+use slotmap::{Key, KeyData};
+use smallvec::SmallVec;
+
+use super::engine::{Engine, Gated, Waiter};
+use super::leases::Lease;
+use super::outbox::Turn;
+use super::peer::{Endpoint, LinkId, Outgoing, PeerId, charge, violation};
+use super::requests::{Request, RequestId, State};
+use super::tally::Fallback;
+use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::memory::copies::Flow;
+use crate::memory::regions::RegionId;
+use crate::memory::staging::Staged;
+use crate::wire::control::{Fault, Method};
+use crate::wire::frame::{BodyKind, Class, Envelope, MAX_PREFIX, encode};
+use crate::wire::key::{Offer, RailKey};
+use crate::{Error, ErrorKind, Result};
+
+/// This many small device messages are copied to the host ahead of their turn.
+const STAGE_AHEAD: usize = 32;
+
+slotmap::new_key_type! {
+    pub struct SendId;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// Its stream has not let it go yet.
+    Gated,
+    Queued,
+    /// It waits for the peer's `Finish`.
+    Offered,
+    /// It waits only for its holds.
+    Ending,
+}
+
+pub struct Send {
+    pub peer: PeerId,
+    /// `ticket` is set if the application wants to hear of the match.
+    envelope: Envelope,
+    header: Box<[u8]>,
+    pub buffer: Buffer,
+    request: Option<RequestId>,
+    pub phase: Phase,
+    pub holds: usize,
+    pub error: Option<Error>,
+    region: Option<RegionId>,
+    /// The payload of a small device message.
+    staged: Option<Staged>,
+    /// The encoded offer, if the lane was busy when it was made.
+    offer: Vec<u8>,
+    leases: SmallVec<[Lease; 1]>,
+}
+
+impl Engine {
+    /// Sends a located buffer.
+    ///
+    /// # Safety
+    /// The buffer stays valid and unchanged until the request completes.
+    #[inline(always)]
+    pub unsafe fn send(
+        &mut self,
+        to: Endpoint,
+        envelope: &Envelope,
+        header: &[u8],
+        buffer: Buffer,
+    ) -> Result<Request> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.send_directly(to.0, envelope, header, &buffer) {
+                Some(result) => result,
+                None => self.send_in_turn(to, *envelope, header, buffer),
+            }
+        }
+    }
+
+    /// Sends at once, if the message is small, plain and first in line, and the lane has room.
+    ///
+    /// # Safety
+    /// The buffer is valid during the call.
+    #[inline(always)]
+    pub(super) unsafe fn send_directly(
+        &mut self,
+        id: PeerId,
+        envelope: &Envelope,
+        header: &[u8],
+        buffer: &Buffer,
+    ) -> Option<Result<Request>> {
+        let peer = self.peers.get_mut(id)?;
+        let (length, source) = (buffer.length, buffer.address as *const u8);
+        let bytes = header.len() + length;
+        if bytes >= peer.direct_end
+            || peer.credit < charge(bytes)
+            || !buffer.is_plain()
+            || envelope.ticket.is_some()
+        {
+            return None;
+        }
+        let (lane, prefix) = (peer.lane, envelope.prefix_length());
+        let sent = self.transports[lane].send_in_place(peer.connection, prefix + bytes, |frame| {
+            envelope.write_prefix(BodyKind::Eager, header.len(), frame);
+            // SAFETY: the frame has room for both after the prefix, and the caller vouches for
+            // the payload.
+            unsafe {
+                copy_bytes(
+                    header.as_ptr(),
+                    frame.as_mut_ptr().add(prefix),
+                    header.len(),
+                );
+                copy_bytes(
+                    source,
+                    frame.as_mut_ptr().add(prefix + header.len()),
+                    length,
+                );
+            }
+        });
+        let request = match sent {
+            Some(Ok(())) => {
+                peer.credit -= charge(bytes);
+                Request::done()
+            }
+            Some(Err(error)) => {
+                let link = peer.link?;
+                self.call_failed(link, error);
+                return None;
+            }
+            // SAFETY: the caller's promise.
+            None => self.send_by_pieces(id, envelope, header, unsafe {
+                host_bytes(buffer.address, length)
+            })?,
+        };
+        self.tally.sent[Method::Eager as usize].add(length);
+        self.tally.lanes[lane].add(length);
+        Some(Ok(request))
+    }
+
+    #[inline(never)]
+    fn send_by_pieces(
+        &mut self,
+        id: PeerId,
+        envelope: &Envelope,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Option<Request> {
+        let link = self.peers[id].link?;
+        let request = self.requests.start(State::Running);
+        let outcome = self.transmit_message(
+            link,
+            envelope,
+            BodyKind::Eager,
+            header,
+            payload,
+            Waiter::Request(id, request),
+        );
+        let peer = &mut self.peers[id];
+        if outcome != Outcome::Busy {
+            peer.credit -= charge(header.len() + payload.len());
+        }
+        if outcome == Outcome::Pending {
+            peer.operations += 1;
+            return Some(Request(request));
+        }
+        self.requests.slots.remove(request);
+        (outcome == Outcome::Done).then(Request::done)
+    }
+
+    fn transmit_message(
+        &mut self,
+        link: LinkId,
+        envelope: &Envelope,
+        kind: BodyKind,
+        header: &[u8],
+        body: &[u8],
+        waiter: Waiter,
+    ) -> Outcome {
+        let mut prefix = [0; MAX_PREFIX];
+        envelope.write_prefix(kind, header.len(), &mut prefix);
+        let pieces = [&prefix[..envelope.prefix_length()], header, body].map(IoSlice::new);
+        // The application does not wait for an answer to its peer's get, so nothing would push it.
+        self.transmit(link, &pieces, envelope.class != Class::Reply, waiter)
+    }
+
+    /// # Safety
+    /// As for `send`.
+    #[inline(never)]
+    unsafe fn send_in_turn(
+        &mut self,
+        to: Endpoint,
+        envelope: Envelope,
+        header: &[u8],
+        buffer: Buffer,
+    ) -> Result<Request> {
+        self.watch(to)?;
+        self.look_for_credit(to.0, header.len() + buffer.length);
+        self.endpoint_status(to)?;
+        let request = self.requests.start(State::Running);
+        // SAFETY: the caller's promise.
+        unsafe { self.queue_send(to.0, envelope, header, buffer, Some(request)) };
+        self.run_tasks();
+        Ok(Request(request))
+    }
+
+    /// A sender that never waits has not seen the credit that came back.
+    pub(super) fn look_for_credit(&mut self, id: PeerId, bytes: usize) {
+        let peer = &self.peers[id];
+        if bytes < peer.direct_end && peer.credit < charge(bytes) {
+            self.poll_lanes(self.busy_lanes, false);
+            self.run_tasks();
+        }
+    }
+
+    /// Puts a message in the outbox of a peer that has not failed.
+    ///
+    /// # Safety
+    /// The buffer stays valid until the send ends.
+    pub(super) unsafe fn queue_send(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        header: &[u8],
+        buffer: Buffer,
+        request: Option<RequestId>,
+    ) -> SendId {
+        let is_gated = buffer
+            .detail
+            .as_ref()
+            .is_some_and(|detail| detail.mark.is_some());
+        let id = self.sends.insert(Send {
+            peer,
+            envelope,
+            header: header.into(),
+            region: self.regions.acquire(&buffer),
+            buffer,
+            request,
+            phase: if is_gated {
+                Phase::Gated
+            } else {
+                Phase::Queued
+            },
+            holds: 0,
+            error: None,
+            staged: None,
+            offer: Vec::new(),
+            leases: SmallVec::new(),
+        });
+        if let Some(request) = request {
+            self.requests.slots[request].state = State::Sending(id);
+        }
+        self.gated.extend(is_gated.then_some(Gated::Send(id)));
+        self.peers[peer].operations += 1;
+        self.queue_in_order(peer, Outgoing::Message(id));
+        if self.peers[peer].outbox.len() <= STAGE_AHEAD {
+            self.stage(id);
+        }
+        id
+    }
+
+    pub(super) fn poll_gated_send(&mut self, id: SendId) -> bool {
+        let Some(send) = self
+            .sends
+            .get_mut(id)
+            .filter(|send| send.phase == Phase::Gated)
+        else {
+            return true;
+        };
+        match send.buffer.poll_ready() {
+            Ok(false) => return false,
+            ready => (send.phase, send.error) = (Phase::Queued, ready.err()),
+        }
+        let peer = send.peer;
+        self.wake_peer(peer);
+        true
+    }
+
+    pub(super) fn stage_ahead(&mut self, peer: PeerId) {
+        if let Some(&Outgoing::Message(id)) = self.peers[peer].outbox.get(STAGE_AHEAD - 1) {
+            self.stage(id);
+        }
+    }
+
+    /// Starts to copy a small device message to the host, unless that is done or not needed.
+    fn stage(&mut self, id: SendId) {
+        let send = &mut self.sends[id];
+        let Some(device) = send.buffer.device().filter(|device| device.can_stage) else {
+            return;
+        };
+        let (length, is_due) = (
+            send.buffer.length,
+            send.phase == Phase::Queued && send.staged.is_none() && send.error.is_none(),
+        );
+        if !is_due || send.header.len() + length >= self.peers[send.peer].thresholds.eager_end {
+            return;
+        }
+        match self.copies.staging.take(device, length) {
+            Ok(staged) => {
+                // SAFETY: the hold keeps the send, and so both buffers, until the copy ends.
+                unsafe {
+                    self.copies.start(
+                        &send.buffer,
+                        0,
+                        length,
+                        Flow::ToHost,
+                        staged.address,
+                        Waiter::Send(id),
+                    )
+                };
+                (send.staged, send.holds) = (Some(staged), send.holds + 1);
+            }
+            Err(error) => send.error = Some(error),
+        }
+    }
+
+    /// Sends the envelope of the message at the head of the outbox.
+    pub(super) fn push_message(&mut self, id: SendId, link: LinkId) -> Turn {
+        self.stage(id);
+        let send = &self.sends[id];
+        if send.phase == Phase::Gated || send.holds > 0 {
+            return Turn::Idle;
+        }
+        let (peer_id, length, mut envelope) = (send.peer, send.buffer.length, send.envelope);
+        let (peer, bytes) = (&self.peers[peer_id], send.header.len() + length);
+        let is_small = bytes < peer.thresholds.eager_end
+            && (send.buffer.device().is_none() || send.staged.is_some());
+        let kind = match send.error {
+            Some(_) => BodyKind::Lost,
+            None if is_small && peer.credit >= charge(bytes) && send.offer.is_empty() => {
+                BodyKind::Eager
+            }
+            None => BodyKind::Offer,
+        };
+        let is_offered =
+            kind == BodyKind::Offer || kind == BodyKind::Eager && envelope.ticket.is_some();
+        envelope.ticket = is_offered.then(|| id.data().as_ffi());
+
+        let in_place = self.write_body(id, kind, is_small);
+        let (header, body) = (
+            std::mem::take(&mut self.sends[id].header),
+            std::mem::take(&mut self.scratch),
+        );
+        // SAFETY: it is the send's own buffer or its staged copy, in host memory.
+        let payload = in_place.map_or(&body[..], |address| unsafe { host_bytes(address, length) });
+        let outcome =
+            self.transmit_message(link, &envelope, kind, &header, payload, Waiter::Send(id));
+        self.scratch = body;
+        let send = &mut self.sends[id];
+        send.header = header;
+        if outcome == Outcome::Busy {
+            if kind == BodyKind::Offer {
+                send.offer.clone_from(&self.scratch);
+            }
+            return Turn::Blocked;
+        }
+        send.phase = if is_offered {
+            Phase::Offered
+        } else {
+            Phase::Ending
+        };
+        send.holds += usize::from(outcome == Outcome::Pending);
+        self.copies.staging.give_back(send.staged.take());
+        if kind == BodyKind::Eager {
+            let peer = &mut self.peers[peer_id];
+            peer.credit -= charge(bytes);
+            self.tally.sent[Method::Eager as usize].add(length);
+            self.tally.lanes[peer.lane].add(length);
+        }
+        self.settle_send(id);
+        Turn::Sent
+    }
+
+    /// Leaves the frame's body in `scratch`, or returns the address at which it already lies.
+    fn write_body(&mut self, id: SendId, kind: BodyKind, is_small: bool) -> Option<u64> {
+        let send = &self.sends[id];
+        match (kind, &send.error, &send.staged) {
+            (_, Some(error), _) => encode(&Fault::from(error), &mut self.scratch),
+            (BodyKind::Eager, _, Some(staged)) => return Some(staged.address),
+            (BodyKind::Eager, ..) if send.buffer.is_contiguous() => {
+                return Some(send.buffer.address);
+            }
+            (BodyKind::Eager, ..) => {
+                self.scratch.resize(send.buffer.length, 0);
+                // SAFETY: the send keeps its buffer valid, and a device buffer would be staged.
+                unsafe { send.buffer.pack(0, &mut self.scratch) };
+            }
+            _ if !send.offer.is_empty() => self.scratch.clone_from(&send.offer),
+            _ => {
+                let offer = self.make_offer(id, is_small);
+                encode(&offer, &mut self.scratch);
+            }
+        }
+        None
+    }
+
+    fn make_offer(&mut self, id: SendId, is_small: bool) -> Offer {
+        let send = &self.sends[id];
+        let (peer, region, device) = (send.peer, send.region, send.buffer.device().cloned());
+        let mut offer = Offer {
+            length: send.buffer.length as u64,
+            ..Offer::default()
+        };
+        if is_small {
+            self.tally.fall_back(Fallback::Window);
+        }
+        if is_small || !send.buffer.is_contiguous() || send.buffer.is_empty() {
+            return offer;
+        }
+        offer.address = send.buffer.address;
+        let room = self.peers[peer].thresholds.max_frame - MAX_PREFIX - send.header.len();
+        if self.peers[peer].same_node {
+            offer.share = self.share(region, device.as_deref());
+        }
+        for rail in 0..self.peers[peer].rails.len().min(Offer::keys_that_fit(room)) {
+            let lane = self.peers[peer].rails[rail].lane;
+            // SAFETY: the lease is returned before the send ends.
+            let lease = unsafe {
+                self.lease(
+                    lane,
+                    offer.address,
+                    offer.length,
+                    region,
+                    device.as_ref(),
+                    ACCESS_REMOTE_READ,
+                )
+            };
+            if let Some(lease) = lease {
+                offer.keys.push(RailKey {
+                    entry: lane as u16,
+                    key: lease.registration.key.clone(),
+                });
+                self.sends[id].leases.push(lease);
+            }
+        }
+        offer
+    }
+
+    /// The send that a frame from `peer` names, which must be waiting for it.
+    pub(super) fn offered(&mut self, peer: PeerId, ticket: u64) -> Result<(SendId, &mut Send)> {
+        let id = SendId::from(KeyData::from_ffi(ticket));
+        let send = self
+            .sends
+            .get_mut(id)
+            .filter(|send| send.peer == peer && send.phase == Phase::Offered);
+        Ok((
+            id,
+            send.ok_or_else(|| violation("it named a message that was not offered"))?,
+        ))
+    }
+
+    pub(super) fn finished(
+        &mut self,
+        peer: PeerId,
+        ticket: u64,
+        result: std::result::Result<Method, Fault>,
+    ) -> Result<()> {
+        let (id, send) = self.offered(peer, ticket)?;
+        send.phase = Phase::Ending;
+        match result {
+            Ok(Method::Eager) => {}
+            Ok(method) => self.count_rendezvous(id, method),
+            Err(fault) => _ = send.error.get_or_insert(fault.into()),
+        }
+        self.settle_send(id);
+        Ok(())
+    }
+
+    fn count_rendezvous(&mut self, id: SendId, method: Method) {
+        let send = &self.sends[id];
+        let length = send.buffer.length;
+        self.tally.sent[method as usize].add(length);
+        match (
+            method,
+            send.buffer
+                .device()
+                .and_then(|device| device.sharing.as_ref()),
+        ) {
+            (Method::Mapped, Some(sharing)) => self.tally.add_to_lane(sharing.lane(), length),
+            (Method::Rails, _) if !send.leases.is_empty() => send
+                .leases
+                .iter()
+                .for_each(|lease| self.tally.lanes[lease.lane].add(length / send.leases.len())),
+            _ => self.tally.lanes[self.peers[send.peer].lane].add(length),
+        }
+    }
+
+    pub(super) fn send_hold_ended(&mut self, id: SendId, result: Result<()>) {
+        let send = &mut self.sends[id];
+        send.holds -= 1;
+        send.error = send.error.take().or(result.err());
+        if send.phase == Phase::Queued {
+            let peer = send.peer;
+            self.wake_peer(peer);
+        }
+        self.settle_send(id);
+    }
+
+    /// Completes the send if nothing is left of it.
+    fn settle_send(&mut self, id: SendId) {
+        if self.sends[id].phase != Phase::Ending || self.sends[id].holds > 0 {
+            return;
+        }
+        let Some(Send {
+            peer,
+            envelope,
+            request,
+            error,
+            region,
+            staged,
+            leases,
+            ..
+        }) = self.sends.remove(id)
+        else {
+            return;
+        };
+        self.copies.staging.give_back(staged);
+        leases.into_iter().for_each(|lease| self.end_lease(lease));
+        self.release_region(region);
+        let result = error.map_or(Ok(()), Err);
+        if envelope.class == Class::Put {
+            self.one_sided_ended(peer, result.clone());
+        }
+        if let Some(request) = request {
+            self.requests.end(request, result);
+        }
+        self.operation_ended(peer);
+    }
+
+    pub(super) fn fail_sends(&mut self, peer: PeerId, cause: &Error) {
+        let failed = self
+            .sends
+            .iter_mut()
+            .filter(|(_, send)| send.peer == peer && send.phase != Phase::Ending);
+        let failed: Vec<SendId> = failed.map(|(id, _)| id).collect();
+        for id in failed {
+            self.abandon_send(id, cause.clone());
+        }
+    }
+
+    fn abandon_send(&mut self, id: SendId, cause: Error) {
+        let send = &mut self.sends[id];
+        send.phase = Phase::Ending;
+        send.error.get_or_insert(cause);
+        self.settle_send(id);
+    }
+
+    /// Withdraws a send whose envelope has not left yet.
+    pub(super) fn cancel_send(&mut self, id: SendId) -> bool {
+        let Send {
+            peer,
+            phase: Phase::Gated | Phase::Queued,
+            ..
+        } = self.sends[id]
+        else {
+            return false;
+        };
+        let outbox = &mut self.peers[peer].outbox;
+        if let Some(place) = outbox
+            .iter()
+            .rposition(|item| matches!(*item, Outgoing::Message(queued) if queued == id))
+        {
+            outbox.remove(place);
+        }
+        self.abandon_send(
+            id,
+            Error::new(ErrorKind::Cancelled, "the send was cancelled"),
+        );
+        self.wake_peer(peer);
+        true
+    }
+}
+
+/// # Safety
+/// The bytes are valid host memory that does not change during `'a`.
+#[inline(always)]
+pub(super) unsafe fn host_bytes<'a>(address: u64, length: usize) -> &'a [u8] {
+    if length == 0 {
+        return &[];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(address as *const u8, length) }
+}

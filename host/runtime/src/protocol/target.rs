@@ -1,0 +1,286 @@
+//! The target's side of puts, gets and atomics that come as frames. Every range is checked against
+//! its region here, whatever the initiator checked.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use memlane_plugin_api::AtomicOp;
+
+use super::delivery::Purpose;
+use super::engine::{Engine, Waiter};
+use super::peer::{PeerId, violation};
+use super::receive::fits_plainly;
+use super::requests::Request;
+use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::memory::copies::Flow;
+use crate::memory::regions::RegionId;
+use crate::memory::staging::Staged;
+use crate::wire::control::{AtomicFrame, Control};
+use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub struct Target {
+    /// The peer's puts and atomics that have arrived and are not applied yet.
+    applying: usize,
+    flush_is_asked: bool,
+    /// The first that failed since its last flush.
+    failure: Option<Error>,
+}
+
+/// An atomic on device memory. They run one at a time, as a copy out and a copy back, so they are
+/// atomic among this worker's but not against kernels.
+pub struct DeviceAtomic {
+    peer: PeerId,
+    frame: AtomicFrame,
+    buffer: Buffer,
+    region: Option<RegionId>,
+    staged: Option<Staged>,
+    /// Known once it is copied out.
+    old: Option<u64>,
+}
+
+/// Returns the old value.
+///
+/// # Safety
+/// `address` is an aligned integer of the frame's width in host memory.
+#[inline(always)]
+pub(super) unsafe fn apply_atomic(address: *mut u8, frame: &AtomicFrame) -> u64 {
+    macro_rules! apply {
+        ($atomic:ty) => {{
+            let (integer, operand) = (
+                // SAFETY: the caller's promise.
+                unsafe { <$atomic>::from_ptr(address.cast()) },
+                frame.operand as _,
+            );
+            match AtomicOp(frame.op) {
+                AtomicOp::ADD => integer.fetch_add(operand, SeqCst),
+                AtomicOp::AND => integer.fetch_and(operand, SeqCst),
+                AtomicOp::OR => integer.fetch_or(operand, SeqCst),
+                AtomicOp::XOR => integer.fetch_xor(operand, SeqCst),
+                AtomicOp::SWAP => integer.swap(operand, SeqCst),
+                _ => integer
+                    .compare_exchange(frame.compare as _, operand, SeqCst, SeqCst)
+                    .unwrap_or_else(|old| old),
+            }
+        }};
+    }
+    if frame.wide {
+        apply!(AtomicU64)
+    } else {
+        apply!(AtomicU32).into()
+    }
+}
+
+fn nowhere() -> Buffer {
+    Buffer::new(std::ptr::null(), 0)
+}
+
+impl Engine {
+    /// Runs in a callback.
+    pub(super) fn put_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
+        let (region, address) = (
+            frame.envelope.word,
+            frame
+                .envelope
+                .extra
+                .ok_or_else(|| violation("a put without an address"))?,
+        );
+        if frame.kind == BodyKind::Eager && frame.envelope.ticket.is_none() {
+            let length = frame.body.len();
+            let buffer = self.regions.slice(region, address, length as u64);
+            if buffer
+                .as_ref()
+                .map_or(true, |buffer| fits_plainly(frame, buffer))
+            {
+                // SAFETY: the range lies in a registered region of host memory.
+                let failure = buffer
+                    .map(|_| unsafe { copy_bytes(frame.body.as_ptr(), address as *mut u8, length) })
+                    .err();
+                let target = &mut self.peers[peer].target;
+                target.failure = target.failure.take().or(failure);
+                self.consumed(peer, frame.header.len(), length);
+                return Ok(());
+            }
+        }
+        let arrival = self.keep(peer, frame)?;
+        let (buffer, error) = match self.regions.slice(region, address, arrival.length as u64) {
+            Ok(buffer) => (buffer, None),
+            Err(error) => (nowhere(), Some(error)),
+        };
+        self.peers[peer].target.applying += 1;
+        // SAFETY: the delivery acquires the region, which keeps its memory valid.
+        unsafe { self.deliver(arrival, buffer, Purpose::Apply, error) };
+        Ok(())
+    }
+
+    pub(super) fn get_asked(
+        &mut self,
+        peer: PeerId,
+        request: u64,
+        region: u64,
+        address: u64,
+        length: u64,
+    ) -> Result<()> {
+        if !self.peers[peer].is_open() {
+            return Ok(());
+        }
+        let envelope = Envelope::new(Class::Reply, request);
+        let (buffer, error) = match self.regions.slice(region, address, length) {
+            Ok(buffer) => (buffer, None),
+            Err(error) => (nowhere(), Some(error)),
+        };
+        // SAFETY: the region is registered now, and a queued send acquires it.
+        unsafe {
+            match error
+                .is_none()
+                .then(|| self.send_directly(peer, &envelope, &[], &buffer))
+                .flatten()
+            {
+                Some(sent) => self
+                    .requests
+                    .redirect(sent.unwrap_or(Request::done()), super::Notify::Nobody)?,
+                None => {
+                    let send = self.queue_send(peer, envelope, &[], buffer, None);
+                    self.sends[send].error = self.sends[send].error.take().or(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn atomic_asked(&mut self, peer: PeerId, frame: AtomicFrame) -> Result<()> {
+        if frame.op > AtomicOp::COMPARE_SWAP.0
+            || !frame.address.is_multiple_of(frame.width() as u64)
+        {
+            return Err(violation("an unknown or misaligned atomic"));
+        }
+        let target = &mut self.peers[peer].target;
+        if frame.signal && target.failure.is_some() {
+            return Ok(());
+        }
+        target.applying += 1;
+        match self
+            .regions
+            .slice(frame.region, frame.address, frame.width() as u64)
+        {
+            Ok(buffer) if buffer.device().is_some() => {
+                let region = self.regions.acquire(&buffer);
+                self.device_atomics.push_back(DeviceAtomic {
+                    peer,
+                    frame,
+                    buffer,
+                    region,
+                    staged: None,
+                    old: None,
+                });
+                if self.device_atomics.len() == 1 {
+                    self.device_atomic_stepped(Ok(()));
+                }
+            }
+            // SAFETY: the integer is aligned and lies in a registered region of host memory.
+            buffer => self.atomic_ended(
+                peer,
+                &frame,
+                buffer.map(|_| unsafe { apply_atomic(frame.address as *mut u8, &frame) }),
+            ),
+        }
+        Ok(())
+    }
+
+    fn atomic_ended(&mut self, peer: PeerId, frame: &AtomicFrame, result: Result<u64>) {
+        let Some(request) = frame.request else {
+            return self.applied(peer, result.err());
+        };
+        self.queue_control(
+            peer,
+            Control::Fetched {
+                request,
+                result: result.map_err(|error| (&error).into()),
+            },
+            Waiter::Nobody,
+        );
+        self.applied(peer, None);
+    }
+
+    /// Takes the oldest device atomic one step on; `result` is that of its last step.
+    pub(super) fn device_atomic_stepped(&mut self, mut result: Result<()>) {
+        while let Some(atomic) = self.device_atomics.front_mut() {
+            let width = atomic.frame.width();
+            let copy = match (&atomic.staged, atomic.buffer.device()) {
+                _ if result.is_err() || atomic.old.is_some() => None,
+                (Some(staged), _) => {
+                    // SAFETY: a staging buffer is aligned host memory, and holds the integer now.
+                    atomic.old =
+                        Some(unsafe { apply_atomic(staged.address as *mut u8, &atomic.frame) });
+                    Some((Flow::FromHost, staged.address))
+                }
+                (None, device) => {
+                    result = device
+                        .map(|device| self.copies.staging.take(device, width))
+                        .transpose()
+                        .map(|staged| atomic.staged = staged);
+                    atomic
+                        .staged
+                        .as_ref()
+                        .map(|staged| (Flow::ToHost, staged.address))
+                }
+            };
+            if let Some((flow, address)) = copy {
+                // SAFETY: the atomic keeps its region and its staging buffer until the copy ends.
+                return unsafe {
+                    self.copies.start(
+                        &atomic.buffer,
+                        0,
+                        width,
+                        flow,
+                        address,
+                        Waiter::DeviceAtomic,
+                    )
+                };
+            }
+            let Some(DeviceAtomic {
+                peer,
+                frame,
+                region,
+                staged,
+                old,
+                ..
+            }) = self.device_atomics.pop_front()
+            else {
+                return;
+            };
+            self.copies.staging.give_back(staged);
+            self.release_region(region);
+            self.atomic_ended(
+                peer,
+                &frame,
+                std::mem::replace(&mut result, Ok(())).map(|()| old.unwrap_or_default()),
+            );
+        }
+    }
+
+    pub(super) fn applied(&mut self, id: PeerId, failure: Option<Error>) {
+        let Some(peer) = self.peers.get_mut(id) else {
+            return;
+        };
+        peer.target.applying -= 1;
+        peer.target.failure = peer.target.failure.take().or(failure);
+        self.answer_flush(id);
+    }
+
+    pub(super) fn flush_asked(&mut self, id: PeerId) -> Result<()> {
+        if std::mem::replace(&mut self.peers[id].target.flush_is_asked, true) {
+            return Err(violation("a second flush before the first was answered"));
+        }
+        self.answer_flush(id);
+        Ok(())
+    }
+
+    fn answer_flush(&mut self, id: PeerId) {
+        let target = &mut self.peers[id].target;
+        if target.applying == 0 && std::mem::take(&mut target.flush_is_asked) {
+            let fault = target.failure.take().map(|error| (&error).into());
+            self.queue_control(id, Control::Flushed(fault), Waiter::Nobody);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Which lanes reach a peer, and which protocol each size takes. All arithmetic is in integers,
+//! so that an application's floating-point traps stay quiet.
+
+mod report;
+
+use memlane_plugin_api::TransportInfo;
+use memlane_plugin_api::abi::TRANSPORT_ONE_SIDED;
+
+pub use self::report::{Protocol, Route, RouteReport, report};
+use crate::plugin::transport::Transport;
+use crate::wire::address::Contents;
+use crate::wire::frame::MAX_PREFIX;
+
+/// Envelope lanes are compared by the time of a message of this size.
+const TYPICAL_MESSAGE: u64 = 1024;
+/// An eager message takes at most this share of the peer's window, so that several are in flight.
+const WINDOW_SHARE: u64 = 4;
+
+/// One opened device. Its place among the worker's lanes is its entry in the worker's address.
+pub struct Lane {
+    pub info: TransportInfo,
+    pub can_get: bool,
+    pub can_put: bool,
+}
+
+impl Lane {
+    pub fn name(&self) -> &str {
+        self.info.lane.as_str()
+    }
+
+    /// The lane, and its device if it names one.
+    pub fn label(&self) -> String {
+        match self.info.device.as_str() {
+            "" => self.name().to_owned(),
+            device => format!("{}/{device}", self.name()),
+        }
+    }
+
+    pub fn has(&self, flag: u64) -> bool {
+        self.info.flags & flag != 0
+    }
+
+    pub fn is_one_sided(&self) -> bool {
+        self.has(TRANSPORT_ONE_SIDED) && self.can_get && self.can_put
+    }
+
+    fn message_time(&self) -> u128 {
+        u128::from(self.info.latency_ns)
+            + u128::from(self.info.overhead_ns)
+            + nanoseconds(TYPICAL_MESSAGE, self.info.bandwidth)
+    }
+
+    /// The size from which a rendezvous beats sending the payload with the envelope.
+    fn crossover(&self) -> u64 {
+        let TransportInfo {
+            latency_ns,
+            overhead_ns,
+            register_ns,
+            bandwidth,
+            transfer_bandwidth,
+            ..
+        } = self.info;
+        const MIB: u64 = 1 << 20;
+        let fixed =
+            2 * (u128::from(latency_ns) + u128::from(overhead_ns) + u128::from(register_ns));
+        let saved_per_mib =
+            nanoseconds(MIB, bandwidth).saturating_sub(nanoseconds(MIB, transfer_bandwidth));
+        let size = (fixed * u128::from(MIB))
+            .checked_div(saved_per_mib)
+            .filter(|_| self.can_get);
+        size.and_then(|size| size.try_into().ok())
+            .unwrap_or(u64::MAX)
+    }
+}
+
+fn nanoseconds(bytes: u64, bandwidth: u64) -> u128 {
+    u128::from(bytes) * 1_000_000_000 / u128::from(bandwidth)
+}
+
+/// A local device, and one of the peer's that it reaches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub lane: usize,
+    pub entry: usize,
+}
+
+/// The paths to one peer.
+#[derive(Default)]
+pub struct Paths {
+    /// The quickest for envelopes first.
+    pub reachable: Vec<Path>,
+    /// Why each other lane is of no use.
+    pub refused: Vec<String>,
+}
+
+impl Paths {
+    pub fn find(lanes: &[Lane], transports: &mut [Transport], peer: &Contents) -> Self {
+        let mut paths = Self::default();
+        for (index, (lane, transport)) in lanes.iter().zip(transports).enumerate() {
+            let (known, mut reason) = (paths.reachable.len(), None);
+            for (entry, remote) in peer
+                .entries
+                .iter()
+                .enumerate()
+                .filter(|(_, remote)| remote.lane == lane.name())
+            {
+                match transport.reach(&remote.address) {
+                    Ok(()) => paths.reachable.push(Path { lane: index, entry }),
+                    Err(error) => reason = Some(error.message().to_owned()),
+                }
+            }
+            if paths.reachable.len() == known && lane.name() != crate::plugin::SELF_LANE {
+                paths.refused.push(format!(
+                    "{}: {}",
+                    lane.label(),
+                    reason.as_deref().unwrap_or("the peer lacks this lane")
+                ));
+            }
+        }
+        // Among equals, like devices pair up, so that both sides make the same choice.
+        let rank = |path: &Path| {
+            let name = lanes[path.lane].name();
+            let local = lanes[..path.lane]
+                .iter()
+                .filter(|lane| lane.name() == name)
+                .count();
+            local.abs_diff(
+                peer.entries[..path.entry]
+                    .iter()
+                    .filter(|entry| entry.lane == name)
+                    .count(),
+            )
+        };
+        paths
+            .reachable
+            .sort_by_key(|path| (lanes[path.lane].message_time(), rank(path)));
+        paths
+    }
+
+    /// The paths over which payload is striped: those of the envelopes' kind of lane, with each
+    /// device on either side used once.
+    pub fn rails(&self, lanes: &[Lane], envelopes: Path) -> Vec<Path> {
+        let mut rails: Vec<Path> = Vec::new();
+        for &path in [&envelopes].into_iter().chain(&self.reachable) {
+            let lane = &lanes[path.lane];
+            let is_free = rails
+                .iter()
+                .all(|rail| rail.lane != path.lane && rail.entry != path.entry);
+            if lane.can_get && lane.name() == lanes[envelopes.lane].name() && is_free {
+                rails.push(path);
+            }
+        }
+        rails
+    }
+}
+
+/// The sizes that a send to one peer is compared with.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Thresholds {
+    /// Messages whose header and payload are shorter than this are eager.
+    pub eager_end: usize,
+    /// The longest frame that both sides take.
+    pub max_frame: usize,
+}
+
+impl Thresholds {
+    /// `eager_limit` is the setting of that name.
+    pub fn new(lane: &Lane, path: Path, peer: &Contents, eager_limit: Option<u64>) -> Self {
+        let max_frame = lane
+            .info
+            .max_message
+            .min(peer.entries[path.entry].max_message.into());
+        let eager = eager_limit
+            .unwrap_or_else(|| lane.crossover())
+            .min(max_frame - MAX_PREFIX as u64)
+            .min(peer.window / WINDOW_SHARE);
+        Self {
+            eager_end: eager as usize + 1,
+            max_frame: max_frame as usize,
+        }
+    }
+}

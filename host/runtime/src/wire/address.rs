@@ -1,0 +1,83 @@
+//! A worker's address. It holds the secrets of its lanes, and no facts about GPUs.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::sealed;
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: &[u8; 4] = b"MLad";
+
+/// Random, so that a restarted process is another peer.
+pub type WorkerId = [u8; 16];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Contents {
+    pub worker: WorkerId,
+    /// The same for all workers under one running kernel.
+    pub node: [u8; 16],
+    /// How much eager payload each peer may have outstanding at this worker.
+    pub window: u64,
+    pub entries: Vec<Entry>,
+}
+
+/// One opened device of a lane.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub lane: String,
+    pub max_message: u32,
+    pub address: Vec<u8>,
+}
+
+/// All that a peer needs to reach a worker. Whoever holds it can connect, so treat it as a secret.
+#[derive(Clone)]
+pub struct Address(Arc<(Contents, Vec<u8>)>);
+
+impl Address {
+    /// No address is longer than this.
+    pub const MAX_LENGTH: usize = 65536;
+
+    pub(crate) fn new(contents: Contents) -> Self {
+        let bytes = sealed::seal(MAGIC, &contents);
+        Self(Arc::new((contents, bytes)))
+    }
+
+    /// Checks and parses what [`as_bytes`](Self::as_bytes) gave. Padding after it is ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (contents, length) = sealed::open::<Contents>(MAGIC, "address", bytes)?;
+        let too_small =
+            |entry: &Entry| (entry.max_message as usize) < memlane_plugin_api::abi::MIN_MESSAGE;
+        if length > Self::MAX_LENGTH || contents.entries.iter().any(too_small) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "the address is corrupt: a size in it is out of range",
+            ));
+        }
+        Ok(Self(Arc::new((contents, bytes[..length].to_vec()))))
+    }
+
+    /// The form in which to hand it to a peer.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0.1
+    }
+
+    pub(crate) fn contents(&self) -> &Contents {
+        &self.0.0
+    }
+
+    /// A short name for messages, which gives no secret away.
+    pub(crate) fn name(&self) -> String {
+        self.contents().worker[..4]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Address({})", self.name())
+    }
+}

@@ -1,0 +1,148 @@
+//! Control frames: everything that is neither a message nor its payload.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind};
+
+/// A cause is cut to this many bytes, so that every control frame fits the smallest lane.
+const MAX_CAUSE: usize = 512;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// This much eager payload was consumed.
+    Credit(u64),
+    /// The receiver is done with the send that `ticket` names.
+    Finish {
+        ticket: u64,
+        result: Result<Method, Fault>,
+    },
+    /// Asks for a range of an offered message, as data frames.
+    Pull {
+        ticket: u64,
+        part: u64,
+        offset: u64,
+        length: u64,
+    },
+    /// The sender cannot deliver a part.
+    Abort {
+        part: u64,
+        fault: Fault,
+    },
+    /// Asks for a range of a region, as a message of the class `Reply`.
+    Get {
+        request: u64,
+        region: u64,
+        address: u64,
+        length: u64,
+    },
+    Atomic(AtomicFrame),
+    /// Answers an atomic that fetches.
+    Fetched {
+        request: u64,
+        result: Result<u64, Fault>,
+    },
+    /// Asks for `Flushed` once every earlier put and atomic is applied.
+    Flush,
+    /// Carries the first failure of a put or atomic since the last flush.
+    Flushed(Option<Fault>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct AtomicFrame {
+    /// Who wants the old value.
+    pub request: Option<u64>,
+    pub region: u64,
+    pub address: u64,
+    pub op: u32,
+    pub wide: bool,
+    pub operand: u64,
+    pub compare: u64,
+    /// It signals a put, so it is skipped if that failed.
+    pub signal: bool,
+}
+
+impl AtomicFrame {
+    /// In bytes.
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+}
+
+/// How a receiver moved a payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    /// It came with the envelope, or was not wanted.
+    Eager,
+    /// Copied from a mapping of the sender's allocation.
+    Mapped,
+    /// Read by the lanes' `get`.
+    Rails,
+    /// Sent as data frames.
+    Stream,
+}
+
+/// An error on its way to the peer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fault {
+    class: FaultClass,
+    cause: Box<str>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+enum FaultClass {
+    Access,
+    Device,
+    Unsupported,
+    Other,
+}
+
+impl From<&Error> for Fault {
+    fn from(error: &Error) -> Self {
+        let class = match error.kind() {
+            ErrorKind::Access => FaultClass::Access,
+            ErrorKind::Device => FaultClass::Device,
+            ErrorKind::Unsupported => FaultClass::Unsupported,
+            _ => FaultClass::Other,
+        };
+        let message = error.message();
+        let end = (0..=message.len().min(MAX_CAUSE))
+            .rfind(|&end| message.is_char_boundary(end))
+            .unwrap_or(0);
+        Self {
+            class,
+            cause: message[..end].into(),
+        }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        let kind = match fault.class {
+            FaultClass::Access => ErrorKind::Access,
+            FaultClass::Device => ErrorKind::Device,
+            FaultClass::Unsupported => ErrorKind::Unsupported,
+            FaultClass::Other => ErrorKind::PeerFailed,
+        };
+        Error::new(
+            kind,
+            format!(
+                "at the peer: {}",
+                fault.cause.replace(char::is_control, " ")
+            ),
+        )
+    }
+}
+
+/// The first thing on a connection, from the side that made it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub to: super::address::WorkerId,
+    /// How often the two have started over, so that a new endpoint is not taken for a closed one.
+    pub epoch: u32,
+    /// The connection's device, by its place in `address`.
+    pub entry: u16,
+    /// It carries envelopes, and not only payload.
+    pub envelopes: bool,
+    pub address: Vec<u8>,
+}

@@ -1,0 +1,229 @@
+//! Frames: what one message of a transport holds. The first byte gives the kind.
+//!
+//! A message frame is laid out by hand, in little-endian order, because it is the hot path:
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 1, 1, 2 | kind, class, flags |
+//! | 2, 2 | channel, length of the header |
+//! | 8 | word |
+//! | 8, 8 | extra and ticket, each only if its flag is set |
+//! | … | header, then the payload, offer or fault |
+
+use serde::Serialize;
+
+use super::control::{Control, Fault};
+use super::key::Offer;
+
+/// The longest header of an active message.
+pub const MAX_HEADER: usize = 1024;
+/// The most that a message frame holds before its header.
+pub const MAX_PREFIX: usize = 32;
+/// What a data frame holds before its bytes.
+pub const DATA_PREFIX: usize = 16;
+
+const EAGER: u8 = 1;
+const OFFER: u8 = 2;
+const LOST: u8 = 3;
+const DATA: u8 = 4;
+const CONTROL: u8 = 5;
+const HELLO: u8 = 6;
+
+const HAS_EXTRA: u16 = 1;
+const HAS_TICKET: u16 = 2;
+
+/// What a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// `word` is the tag, and `extra` the immediate data.
+    Tagged,
+    /// `channel` names the handler.
+    Active,
+    /// `word` is the region, and `extra` the address.
+    Put,
+    /// Answers a get; `word` is its request.
+    Reply,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub class: Class,
+    pub channel: u16,
+    pub word: u64,
+    pub extra: Option<u64>,
+    /// The sender waits for `Finish` with this.
+    pub ticket: Option<u64>,
+}
+
+/// What follows the header of a message frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BodyKind {
+    Eager = EAGER as isize,
+    Offer = OFFER as isize,
+    /// The sender could not read its buffer.
+    Lost = LOST as isize,
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn new(class: Class, word: u64) -> Self {
+        Self {
+            class,
+            channel: 0,
+            word,
+            extra: None,
+            ticket: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn prefix_length(&self) -> usize {
+        16 + 8 * (usize::from(self.extra.is_some()) + usize::from(self.ticket.is_some()))
+    }
+
+    /// Fills the first [`prefix_length`](Self::prefix_length) bytes of `out`.
+    #[inline(always)]
+    pub fn write_prefix(&self, kind: BodyKind, header_length: usize, out: &mut [u8]) {
+        let flags = self.extra.map_or(0, |_| HAS_EXTRA) | self.ticket.map_or(0, |_| HAS_TICKET);
+        let head = kind as u64
+            | (self.class as u64) << 8
+            | u64::from(flags) << 16
+            | u64::from(self.channel) << 32
+            | (header_length as u64) << 48;
+        out[..8].copy_from_slice(&head.to_le_bytes());
+        out[8..16].copy_from_slice(&self.word.to_le_bytes());
+        let mut at = 16;
+        for field in [self.extra, self.ticket].into_iter().flatten() {
+            out[at..at + 8].copy_from_slice(&field.to_le_bytes());
+            at += 8;
+        }
+    }
+}
+
+/// A message frame whose body is not yet looked at.
+#[derive(Debug)]
+pub struct MessageFrame<'a> {
+    pub envelope: Envelope,
+    pub kind: BodyKind,
+    pub header: &'a [u8],
+    pub body: &'a [u8],
+}
+
+#[inline(always)]
+fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(u64::from_le_bytes(*word))
+}
+
+impl<'a> MessageFrame<'a> {
+    /// `None` for other frames, and for malformed ones.
+    #[inline(always)]
+    pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
+        let head = take_u64(&mut bytes)?;
+        let kind = match head as u8 {
+            EAGER => BodyKind::Eager,
+            OFFER => BodyKind::Offer,
+            LOST => BodyKind::Lost,
+            _ => return None,
+        };
+        let class = *[Class::Tagged, Class::Active, Class::Put, Class::Reply]
+            .get((head >> 8) as u8 as usize)?;
+        let (flags, channel, header_length) = (
+            (head >> 16) as u16,
+            (head >> 32) as u16,
+            (head >> 48) as usize,
+        );
+        if flags > HAS_EXTRA | HAS_TICKET || header_length > MAX_HEADER {
+            return None;
+        }
+        let word = take_u64(&mut bytes)?;
+        let extra = if flags & HAS_EXTRA != 0 {
+            Some(take_u64(&mut bytes)?)
+        } else {
+            None
+        };
+        let ticket = if flags & HAS_TICKET != 0 {
+            Some(take_u64(&mut bytes)?)
+        } else {
+            None
+        };
+        let (header, body) = bytes.split_at_checked(header_length)?;
+        Some(Self {
+            envelope: Envelope {
+                class,
+                channel,
+                word,
+                extra,
+                ticket,
+            },
+            kind,
+            header,
+            body,
+        })
+    }
+
+    pub fn offer(&self) -> Option<Offer> {
+        let offer: Offer = postcard::from_bytes(self.body).ok()?;
+        (self.envelope.ticket.is_some()
+            && offer.length <= isize::MAX as u64
+            && offer.address.checked_add(offer.length).is_some())
+        .then_some(offer)
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        postcard::from_bytes(self.body).ok()
+    }
+}
+
+/// A frame that is not a message.
+#[derive(Debug)]
+pub enum Frame<'a> {
+    /// The next bytes of a part that was pulled.
+    Data {
+        part: u64,
+        bytes: &'a [u8],
+    },
+    Control(Control),
+    /// The next bytes of the connection's `Hello`.
+    Hello {
+        last: bool,
+        bytes: &'a [u8],
+    },
+}
+
+impl<'a> Frame<'a> {
+    pub fn parse(frame: &'a [u8]) -> Option<Self> {
+        match frame {
+            [DATA, _, _, _, _, _, _, _, rest @ ..] => {
+                let mut bytes = rest;
+                Some(Self::Data {
+                    part: take_u64(&mut bytes)?,
+                    bytes,
+                })
+            }
+            [CONTROL, rest @ ..] => postcard::from_bytes(rest).ok().map(Self::Control),
+            [HELLO, super::VERSION, last, bytes @ ..] => Some(Self::Hello {
+                last: *last != 0,
+                bytes,
+            }),
+            _ => None,
+        }
+    }
+}
+
+pub fn data_prefix(part: u64) -> [u8; DATA_PREFIX] {
+    (u128::from(DATA) | u128::from(part) << 64).to_le_bytes()
+}
+
+pub fn hello_prefix(last: bool) -> [u8; 3] {
+    [HELLO, super::VERSION, last.into()]
+}
+
+pub const CONTROL_PREFIX: [u8; 1] = [CONTROL];
+
+/// Replaces the contents of `out` by `value`.
+pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {
+    out.clear();
+    *out = postcard::to_extend(value, std::mem::take(out)).expect("plain data can be encoded");
+}

@@ -1,0 +1,54 @@
+//! The wrapping of blobs that applications carry between processes: four bytes of magic, the wire
+//! version, the body's length, the body, and a CRC-32 of all that. Padding after it is ignored,
+//! because an allgather pads to the longest blob.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::VERSION;
+use crate::{Error, ErrorKind, Result};
+
+const HEAD: usize = 9;
+
+pub fn seal(magic: &[u8; 4], value: &impl Serialize) -> Vec<u8> {
+    let body = postcard::to_allocvec(value).expect("plain data can be encoded");
+    let mut bytes = [
+        &magic[..],
+        &[VERSION],
+        &(body.len() as u32).to_le_bytes(),
+        &body,
+    ]
+    .concat();
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    bytes
+}
+
+/// The value, and the length of its blob without padding. `what` names it in errors.
+pub fn open<T: DeserializeOwned>(magic: &[u8; 4], what: &str, bytes: &[u8]) -> Result<(T, usize)> {
+    let refuse = |why: String| Error::new(ErrorKind::InvalidArgument, format!("the {what} {why}"));
+    let have = bytes.len();
+    let Some(&[m0, m1, m2, m3, version, l0, l1, l2, l3]) = bytes.first_chunk::<HEAD>() else {
+        return Err(refuse(format!("is truncated: it has only {have} bytes")));
+    };
+    if [m0, m1, m2, m3] != *magic {
+        return Err(refuse(format!("does not start like a Memlane {what}")));
+    }
+    if version != VERSION {
+        return Err(refuse(format!(
+            "has wire version {version}, and this library has {VERSION}; run the same release on both sides"
+        )));
+    }
+    let end = HEAD + u32::from_le_bytes([l0, l1, l2, l3]) as usize;
+    let Some(checksum) = bytes.get(end..end + 4) else {
+        return Err(refuse(format!(
+            "is truncated: it has {have} of {} bytes",
+            end + 4
+        )));
+    };
+    if checksum != crc32fast::hash(&bytes[..end]).to_le_bytes() {
+        return Err(refuse("is corrupt: its checksum is wrong".into()));
+    }
+    let value = postcard::from_bytes(&bytes[HEAD..end])
+        .map_err(|error| refuse(format!("is corrupt: {error}")))?;
+    Ok((value, end + 4))
+}

@@ -1,0 +1,99 @@
+//! What is written can be read, and nothing else is mistaken for it.
+
+use proptest::prelude::*;
+
+use super::address::{Address, Contents, Entry};
+use super::frame::*;
+use super::key::{Offer, PackedKey};
+
+fn address() -> Address {
+    let entries = vec![Entry {
+        lane: "shm".into(),
+        max_message: 4096,
+        address: vec![7; 40],
+    }];
+    Address::new(Contents {
+        worker: [1; 16],
+        node: [2; 16],
+        window: 1 << 20,
+        entries,
+    })
+}
+
+#[test]
+fn every_truncation_and_bit_flip_of_an_address_or_key_is_an_error() {
+    let key = PackedKey {
+        worker: [1; 16],
+        region: 5,
+        host: true,
+        offer: Offer::default(),
+    }
+    .to_bytes();
+    type Parser = fn(&[u8]) -> crate::Result<()>;
+    let parsers: [(Vec<u8>, Parser); 2] = [
+        (address().as_bytes().to_vec(), |bytes| {
+            Address::from_bytes(bytes).map(drop)
+        }),
+        (key, |bytes| PackedKey::from_bytes(bytes).map(drop)),
+    ];
+    for (bytes, parse) in parsers {
+        parse(&bytes).unwrap();
+        for length in 0..bytes.len() {
+            assert!(
+                parse(&bytes[..length])
+                    .unwrap_err()
+                    .message()
+                    .contains("truncated")
+            );
+        }
+        for bit in 0..bytes.len() * 8 {
+            let mut flipped = bytes.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(parse(&flipped).is_err(), "bit {bit}");
+        }
+    }
+}
+
+#[test]
+fn a_newer_address_is_refused_with_both_versions() {
+    let mut bytes = address().as_bytes().to_vec();
+    bytes[4] = 9;
+    assert!(
+        Address::from_bytes(&bytes)
+            .unwrap_err()
+            .message()
+            .contains("wire version 9, and this library has 1")
+    );
+}
+
+#[test]
+fn padding_after_an_address_is_ignored() {
+    let padded = [address().as_bytes(), &[0xee; 30]].concat();
+    assert_eq!(
+        Address::from_bytes(&padded).unwrap().as_bytes(),
+        address().as_bytes()
+    );
+}
+
+proptest! {
+    #[test]
+    fn message_frames_survive_the_wire(channel: u16, word: u64, extra: Option<u64>, ticket: Option<u64>, header: Vec<u8>, body: Vec<u8>) {
+        let envelope = Envelope { class: Class::Active, channel, word, extra, ticket };
+        let mut bytes = vec![0; envelope.prefix_length()];
+        envelope.write_prefix(BodyKind::Eager, header.len(), &mut bytes);
+        bytes.extend(header.iter().chain(&body));
+        let frame = MessageFrame::parse(&bytes).unwrap();
+        prop_assert_eq!((frame.envelope, frame.header, frame.body), (envelope, &header[..], &body[..]));
+    }
+
+    #[test]
+    fn no_frame_is_read_as_two_kinds(kind in 0..8u8, class in 0..5u8, flags in 0..5u8, rest: Vec<u8>) {
+        let bytes = [&[kind, class, flags, 0, 0, 0, 0, 0], &rest[..]].concat();
+        let message = MessageFrame::parse(&bytes);
+        if let Some(message) = &message {
+            prop_assert!(message.offer().is_none_or(|offer| offer.address.checked_add(offer.length).is_some()));
+            message.fault();
+        }
+        prop_assert!(message.is_none() || Frame::parse(&bytes).is_none());
+    }
+}
