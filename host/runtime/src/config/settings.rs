@@ -71,6 +71,7 @@ impl Settings {
             .filter(|e| e.info.name == "net_devices");
         if let Some(entry) = devices.find(|e| e.normal.as_bytes().eq_ignore_ascii_case(b"all")) {
             entry.normal = CString::default();
+            entry.info.value.clear();
         }
         this.transports = this.selection("transports");
         Ok(this)

@@ -81,10 +81,11 @@ fn search(name: &str, cache: &[u8]) -> Option<PathBuf> {
     }
     let variable = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let chosen = env::split_paths(&variable).filter(|folder| !folder.as_os_str().is_empty());
-    let suffix = format!("/{name}");
-    let cached = (cache.split(|&byte| byte == 0))
-        .filter(|text| text.ends_with(suffix.as_bytes()))
-        .map(|text| PathBuf::from(OsStr::from_bytes(text)));
+    let suffix = format!("/{name}\0");
+    let cached = memchr::memmem::find_iter(cache, &suffix).map(|at| {
+        let start = memchr::memrchr(0, &cache[..at]).map_or(0, |nul| nul + 1);
+        PathBuf::from(OsStr::from_bytes(&cache[start..at + suffix.len() - 1]))
+    });
     let multiarch = format!("/usr/lib/{}-linux-gnu", env::consts::ARCH);
     let standard = [&multiarch, "/usr/lib64", "/lib64", "/usr/lib", "/lib"];
     (chosen.map(|folder| folder.join(name)))
@@ -130,4 +131,19 @@ fn listed_by_kernel(feature: &str) -> bool {
     let text = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let flags = (text.lines()).find(|l| l.starts_with("flags") || l.starts_with("Features"));
     flags.is_some_and(|line| line.split_whitespace().any(|flag| flag == feature))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_is_found_through_the_linkers_cache_under_its_exact_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("libsample.so.12");
+        std::os::unix::fs::symlink(env::current_exe().unwrap(), &path).unwrap();
+        let cache = format!("\0/gone/libsample.so.12\0{}\0", path.display());
+        assert_eq!(search("libsample.so.12", cache.as_bytes()), Some(path));
+        assert_eq!(search("libsample.so.1", cache.as_bytes()), None);
+    }
 }
