@@ -160,7 +160,7 @@ impl<B: Binding> Late<B> {
     }
 
     /// The binding, or why it cannot be made, if the process has loaded the library.
-    #[inline]
+    #[inline(always)]
     pub fn resident(&self) -> Option<&Result<B>> {
         if let Some(bound) = self.bound.get() {
             return Some(bound);
@@ -207,7 +207,15 @@ impl<B: Binding> Late<B> {
         // Holding one of the application's own libraries open would defeat its `dlclose`.
         let permanent = |path: &&CString| {
             let starts = |prefix: &&str| file_name(path).starts_with(prefix.as_bytes());
-            ["libmemlane", "libc.so", "ld-linux"].iter().any(starts)
+            [
+                "libmemlane",
+                "libc.so",
+                "libgcc_s.so",
+                "libm.so",
+                "ld-linux",
+            ]
+            .iter()
+            .any(starts)
         };
         let last = paths.last().filter(permanent);
         if let Some(last) = last.and_then(|path| Library::resident(path)?.link_map()) {

@@ -41,7 +41,7 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         (D::KINDS[PINNED as usize], MEMORY_HOST_ACCESSIBLE),
     ];
 
-    #[inline]
+    #[inline(always)]
     fn classify(&self, address: u64, length: u64) -> Result<Option<Allocation>> {
         // A host buffer may start in pinned pages and go on in ordinary ones.
         Ok(D::classify(address, length)?.filter(|found| {

@@ -20,9 +20,9 @@ static CUDA: Late<Cuda> = Late::new();
 
 /// The driver library.
 pub struct Cuda {
-    pub api: Api,
+    pub(crate) api: Api,
     /// 1000 times the major version, plus 10 times the minor.
-    pub version: c_int,
+    pub(crate) version: c_int,
 }
 
 impl Binding for Cuda {
@@ -124,7 +124,7 @@ unsafe impl Driver for Cuda {
         Ok(cuda)
     }
 
-    #[inline]
+    #[inline(always)]
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         match CUDA.resident() {
             Some(Ok(cuda)) => cuda.extent(address, length),

@@ -27,7 +27,7 @@ fn full_access(place: Place) -> CUmemAccessDesc {
 }
 
 impl Cuda {
-    pub fn export_allocation(&self, base: u64) -> Result<Shared> {
+    pub(crate) fn export_allocation(&self, base: u64) -> Result<Shared> {
         let names = [
             CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
             CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES,
@@ -72,7 +72,7 @@ impl Cuda {
         })
     }
 
-    pub fn open_allocation(
+    pub(crate) fn open_allocation(
         &self,
         place: Place,
         shared: Shared,
@@ -169,7 +169,7 @@ impl Cuda {
 
     /// # Safety
     /// `open_allocation` made the mapping in the current context, and nothing uses it.
-    pub unsafe fn close_allocation(&self, mapping: Mapping) {
+    pub(crate) unsafe fn close_allocation(&self, mapping: Mapping) {
         // SAFETY: the caller's promise. Only a failed context refuses, and it frees everything.
         unsafe {
             match mapping.method {

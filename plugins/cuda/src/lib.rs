@@ -9,7 +9,9 @@ pub mod sys;
 
 use memlane_plugin_api::gpu::Gpu;
 
-type Plugin = Gpu<driver::Cuda>;
+pub use driver::Cuda;
+
+type Plugin = Gpu<Cuda>;
 
 memlane_plugin_api::export_plugin! {
     name: "cuda",

@@ -16,8 +16,8 @@ const MAPPINGS_SINCE: c_int = 12000;
 impl Cuda {
     /// The first `count` of the attributes, or zeroes if the driver is not running. The driver
     /// writes as little as a byte of each, which is the low end on every machine that it serves.
-    #[inline]
-    pub fn attributes<const N: usize>(
+    #[inline(always)]
+    pub(crate) fn attributes<const N: usize>(
         &self,
         names: &[c_int; N],
         count: usize,
@@ -37,7 +37,7 @@ impl Cuda {
     }
 
     /// The allocation at `address`, and the end of the address range that it is mapped into.
-    #[inline]
+    #[inline(always)]
     fn allocation(&self, address: u64) -> Result<Option<(Allocation, u64)>> {
         const NAMES: [c_int; 9] = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -89,20 +89,26 @@ impl Cuda {
         Ok(Some((allocation, base + length)))
     }
 
-    /// The allocation at `address`, joined to those that follow it in the same reservation as far
-    /// as `length` reaches.
-    #[inline]
-    pub fn extent(&self, address: u64, length: u64) -> Result<Option<Allocation>> {
-        let Some((mut found, limit)) = self.allocation(address)? else {
+    /// The allocation that holds the range, or as much of it as is mapped.
+    #[inline(never)]
+    pub(crate) fn extent(&self, address: u64, length: u64) -> Result<Option<Allocation>> {
+        let Some((found, limit)) = self.allocation(address)? else {
             return Ok(None);
         };
-        while found.base + found.length < limit.min(address.saturating_add(length)) {
+        self.join(found, limit.min(address.saturating_add(length)))
+            .map(Some)
+    }
+
+    /// Adds the allocations that follow `found` in its reservation, as far as `end`.
+    #[inline(never)]
+    fn join(&self, mut found: Allocation, end: u64) -> Result<Allocation> {
+        while found.base + found.length < end {
             let Some((next, _)) = self.allocation(found.base + found.length)? else {
                 break;
             };
             found.flags = MEMORY_COMPOSITE as u32;
             found.length += next.length.max(1);
         }
-        Ok(Some(found))
+        Ok(found)
     }
 }

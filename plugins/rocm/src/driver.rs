@@ -28,7 +28,7 @@ const UNCHANGED: u64 = u64::MAX;
 
 /// The HIP library.
 pub struct Hip {
-    pub api: HipApi,
+    pub(crate) api: HipApi,
     /// Asking for it starts the driver, so it is not asked for when binding.
     version: OnceLock<c_int>,
 }
@@ -51,7 +51,7 @@ fn major(version: c_int) -> c_int {
 }
 
 impl Hip {
-    pub fn dialect(&self) -> Result<Dialect> {
+    pub(crate) fn dialect(&self) -> Result<Dialect> {
         let major = major(*self.version.get_or_init(|| {
             let mut version = 0;
             // SAFETY: the output is a local.
@@ -119,7 +119,7 @@ unsafe impl Driver for Hip {
         Ok(hip)
     }
 
-    #[inline]
+    #[inline(always)]
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         pointer::classify(address, length)
     }

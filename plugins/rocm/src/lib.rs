@@ -8,7 +8,9 @@ pub mod sys;
 
 use memlane_plugin_api::gpu::Gpu;
 
-type Plugin = Gpu<driver::Hip>;
+pub use driver::Hip;
+
+type Plugin = Gpu<Hip>;
 
 memlane_plugin_api::export_plugin! {
     name: "rocm",

@@ -48,11 +48,16 @@ fn is_our_managed(address: u64) -> bool {
         && (our_managed().range(..=address).next_back()).is_some_and(covers)
 }
 
-#[inline]
+#[inline(always)]
 pub fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
-    let Some(Ok(hsa)) = HSA.resident() else {
-        return Ok(None);
-    };
+    match HSA.resident() {
+        Some(Ok(hsa)) => ask(hsa, address, length),
+        _ => Ok(None),
+    }
+}
+
+#[inline(never)]
+fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
     let mut info = hsa_amd_pointer_info_t {
         size: size_of::<hsa_amd_pointer_info_t>() as u32,
         ..Default::default()
@@ -97,7 +102,7 @@ pub struct Attributes {
 }
 
 impl Hip {
-    pub fn attributes(&self, address: u64) -> Result<Attributes> {
+    pub(crate) fn attributes(&self, address: u64) -> Result<Attributes> {
         const NAMES: [c_int; 5] = [
             HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             HIP_POINTER_ATTRIBUTE_MEMORY_TYPE,
