@@ -139,6 +139,20 @@ impl Gpu {
         count
     }
 
+    /// Like `count`, but in another process, so that this one's driver stays as it is.
+    pub fn count_elsewhere(vendor: Vendor) -> i32 {
+        let mut status = 0;
+        // SAFETY: cases call this before they start any thread, and the child only exits.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(Self::count(vendor)),
+                child => assert_eq!(libc::waitpid(child, &mut status, 0), child),
+            }
+        }
+        assert!(libc::WIFEXITED(status));
+        libc::WEXITSTATUS(status)
+    }
+
     /// Starts the driver, and makes a device current.
     pub fn open(vendor: Vendor, device: i32) -> Self {
         assert!(device < Self::count(vendor), "there is no device {device}");
@@ -158,6 +172,23 @@ impl Gpu {
             hipStreamCreateWithFlags(&raw mut stream, 1)
         );
         Self { stream, ..gpu }
+    }
+
+    /// Makes a CUDA context that is not the primary one, and leaves it current.
+    pub fn in_new_context() -> Self {
+        Self::count(Vendor::Cuda);
+        let (gpu, mut context, mut stream) = (
+            Self::load(Vendor::Cuda).expect("the library"),
+            0usize,
+            0usize,
+        );
+        call!(gpu, cuCtxCreate_v2(&raw mut context, 0, 0));
+        call!(gpu, cuStreamCreate(&raw mut stream, 1));
+        Self {
+            context,
+            stream,
+            ..gpu
+        }
     }
 
     /// A function of the library.

@@ -3,3 +3,9 @@
 //! count calls and to inject failures. This is test support: it panics on failure.
 
 pub mod gpu;
+pub mod runner;
+
+mod cases;
+mod link;
+mod pattern;
+mod rank;

@@ -30,10 +30,20 @@ impl Cuda {
         // SAFETY: there is a place of eight bytes for each attribute, and none is larger.
         match unsafe { (self.api.cuPointerGetAttributes)(count, names.as_ptr(), places, address) } {
             CUDA_SUCCESS => Ok(values),
-            code if is_sticky(code) => Err(self.api.failure("cuPointerGetAttributes", code)),
-            // It has not started, could not start or has shut down, so it has no memory.
-            _ => Ok([0; N]),
+            CUDA_ERROR_NOT_INITIALIZED => Ok([0; N]),
+            code => self.explain(code).map(|()| [0; N]),
         }
+    }
+
+    /// A driver that could not start or has shut down has no memory. Any other failure leaves the
+    /// pointer unknown, and taking it for a host pointer would be a guess.
+    #[cold]
+    fn explain(&self, code: CUresult) -> Result<()> {
+        // SAFETY: the output is a local.
+        if is_sticky(code) || unsafe { (self.api.cuDeviceGetCount)(&mut 0) } == CUDA_SUCCESS {
+            return Err(self.api.failure("cuPointerGetAttributes", code));
+        }
+        Ok(())
     }
 
     /// The allocation at `address`, and the end of the address range that it is mapped into.

@@ -16,6 +16,7 @@ vendor_constants! {
     CUDA_SUCCESS: CUresult = 0;
     CUDA_ERROR_INVALID_VALUE: CUresult = 1;
     CUDA_ERROR_OUT_OF_MEMORY: CUresult = 2;
+    CUDA_ERROR_NOT_INITIALIZED: CUresult = 3;
     CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
     CUDA_ERROR_NO_DEVICE: CUresult = 100;
     CUDA_ERROR_ALREADY_MAPPED: CUresult = 208;

@@ -64,10 +64,15 @@ fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
     };
     // SAFETY: `info` has the size that it says, and the list of agents is not asked for.
     let status = unsafe { (hsa.hsa_amd_pointer_info)(address, &mut info, 0, 0, 0) };
-    if status != HSA_STATUS_SUCCESS
-        || (info.r#type == HSA_EXT_POINTER_TYPE_UNKNOWN && !is_our_managed(address))
-    {
-        return Ok(None);
+    match status {
+        HSA_STATUS_SUCCESS
+            if info.r#type != HSA_EXT_POINTER_TYPE_UNKNOWN || is_our_managed(address) => {}
+        HSA_STATUS_SUCCESS | HSA_STATUS_ERROR_NOT_INITIALIZED => return Ok(None),
+        _ if address == 0 => return Ok(None),
+        _ => {
+            let message = format!("hsa_amd_pointer_info failed with status {status}");
+            return Err(Error::new(Status::DEVICE, message));
+        }
     }
     match Hip::running().and_then(|hip| hip.allocation(address, length, &info)) {
         Err(_) if is_on_host(hsa, &info) => Ok(None),

@@ -45,6 +45,7 @@ vendor_constants! {
     hipHostRegisterMapped: c_uint = 2;
 
     HSA_STATUS_SUCCESS: c_int = 0;
+    HSA_STATUS_ERROR_NOT_INITIALIZED: c_int = 0x100b;
     HSA_AGENT_INFO_DEVICE: c_int = 17;
     HSA_DEVICE_TYPE_CPU: c_int = 0;
     HSA_EXT_POINTER_TYPE_UNKNOWN: c_int = 0;

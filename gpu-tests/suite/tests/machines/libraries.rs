@@ -1,5 +1,7 @@
-//! Looks every symbol up in the real libraries.
+//! The real libraries have every symbol, and do not disturb host traffic where there is no GPU.
 
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::Command;
 
 use memlane_cuda::sys::Api;
@@ -50,4 +52,37 @@ fn rocm_has_every_symbol() {
         [""; 0]
     );
     assert_eq!(missing("hip6", hsa, HsaApi::FUNCTIONS), [""; 0]);
+}
+
+fn host_data_moves(vendor: &str, libraries: &Path) {
+    let report = crate::run_suite(
+        &[vendor, "whether_or_not_the_driver"],
+        [("LD_LIBRARY_PATH", libraries)],
+    );
+    assert!(report.contains("1 passed"));
+}
+
+#[test]
+#[ignore = "rig: cuda-driver"]
+fn host_data_moves_silently_beside_the_real_cuda_driver() {
+    host_data_moves("cuda", &rig("cuda-driver").join("lib"));
+}
+
+#[test]
+#[ignore = "rig: cuda-stub"]
+fn host_data_moves_silently_beside_the_cuda_stub() {
+    let folder = tempfile::tempdir().unwrap();
+    symlink(
+        rig("cuda-stub").join("lib/libcuda.so"),
+        folder.path().join("libcuda.so.1"),
+    )
+    .unwrap();
+    host_data_moves("cuda", folder.path());
+}
+
+#[test]
+#[ignore = "rig: hip5, hip6"]
+fn host_data_moves_silently_beside_real_rocm() {
+    host_data_moves("rocm", &rig("hip5").join("lib"));
+    host_data_moves("rocm", &rig("hip6").join("lib"));
 }

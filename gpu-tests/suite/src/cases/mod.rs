@@ -1,0 +1,41 @@
+//! The cases, by topic. Each is a function that every process of the case runs.
+
+use crate::rank::Rank;
+
+pub struct Case {
+    pub name: &'static str,
+    pub processes: usize,
+    pub run: fn(&mut Rank),
+}
+
+/// Lists a module's cases, each with its number of processes.
+macro_rules! cases {
+    ($($name:ident: $processes:literal,)*) => {
+        pub const CASES: &[super::Case] = &[
+            $(super::Case { name: stringify!($name), processes: $processes, run: $name },)*
+        ];
+    };
+}
+
+mod costs;
+mod detection;
+mod failures;
+mod messages;
+mod one_sided;
+mod process;
+mod routes;
+mod tables;
+
+pub fn all() -> impl Iterator<Item = &'static Case> {
+    let topics = [
+        messages::CASES,
+        detection::CASES,
+        routes::CASES,
+        one_sided::CASES,
+        process::CASES,
+        failures::CASES,
+        costs::CASES,
+        tables::CASES,
+    ];
+    topics.into_iter().flatten()
+}
