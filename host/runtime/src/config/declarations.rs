@@ -18,6 +18,7 @@ pub(super) const RUNTIME: &[&str] = &[
      sends only envelopes.",
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
     "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",
+    "nic_atomics bool true Have a NIC carry out the atomics on registered memory, so that they need no progress of its owner.",
     "staging_size size 512KiB The size of each piece when device memory is staged through the host.",
     "strict_routes bool false Fail instead of staging large device messages through the host.",
     "allocation_cache_entries integer 4096 How many device allocations are remembered.",

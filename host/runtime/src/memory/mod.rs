@@ -4,6 +4,7 @@
 //! driver gives an allocation, and that is asked for anew with every operation.
 
 pub mod allocation;
+pub mod bounce;
 pub mod buffer;
 pub mod copies;
 pub mod devices;

@@ -76,11 +76,22 @@ pub enum Backing {
     Allocated { _allocation: Allocation },
 }
 
+/// What carries out all the atomics on a region.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Applier {
+    /// The CPU, until its key is first packed.
+    Undecided,
+    Cpu,
+    /// The device of this lane.
+    Nic(usize),
+}
+
 pub struct Region {
     pub base: u64,
     pub length: usize,
     pub device: Option<Arc<Resident>>,
     pub backing: Backing,
+    pub applier: Applier,
     /// By lane. `None` where the lane refused.
     pub registrations: Vec<(usize, Option<Registration>)>,
     /// The operations that touch it now.
@@ -137,6 +148,7 @@ impl Regions {
             length,
             device,
             backing,
+            applier: Applier::Undecided,
             registrations: Vec::new(),
             users: 0,
             closing: None,

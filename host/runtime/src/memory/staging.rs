@@ -115,6 +115,13 @@ impl Staging {
         })
     }
 
+    /// The first byte and the length of the arena that a buffer was cut from.
+    pub fn arena_of(&self, staged: &Staged) -> Option<(u64, u64)> {
+        let arenas = self.pools[staged.pool].arenas.iter();
+        let mut ranges = arenas.map(|arena| (arena.pages.address, arena.pages.length as u64));
+        ranges.find(|&(base, length)| (base..base + length).contains(&staged.address))
+    }
+
     /// Takes back a buffer that nothing uses any more.
     pub fn give_back(&mut self, staged: Option<Staged>) {
         if let Some(staged) = staged {

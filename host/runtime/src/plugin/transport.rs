@@ -291,6 +291,18 @@ impl Transport {
         }
     }
 
+    /// # Safety
+    /// The key is readable.
+    pub unsafe fn atomic(
+        &mut self,
+        connection: Connection,
+        params: &AtomicParams,
+    ) -> Result<Outcome> {
+        let atomic = self.table.atomic.ok_or_else(|| not_offered("atomics"))?;
+        // SAFETY: the handle is open, and the caller vouches for the key.
+        self.outcome(unsafe { atomic(self.raw()?, connection, params) })
+    }
+
     /// A put if `write`, otherwise a get.
     ///
     /// # Safety

@@ -45,6 +45,9 @@ impl Engine {
         peer.links.retain(|known| *known != id);
         if !link.envelopes {
             peer.rails.retain(|rail| *rail != link.path);
+            // Either device may be the one that failed.
+            peer.crossings
+                .retain(|other| other.lane != link.path.lane && other.entry != link.path.entry);
             return;
         }
         let was_bound = peer.link.take_if(|bound| *bound == id).is_some();

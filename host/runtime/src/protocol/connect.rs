@@ -172,16 +172,7 @@ impl Engine {
                 &theirs.entries[path.entry].address,
                 Cookie(link.data().as_ffi()),
             )?;
-            Ok::<_, Error>(Link {
-                peer: Some(id),
-                path,
-                connection,
-                envelopes,
-                heard: false,
-                broken: false,
-                distrusted: false,
-                hello,
-            })
+            Ok::<_, Error>(Link::new(Some(id), path, connection, envelopes, hello))
         })?;
         log!(
             DEBUG,
@@ -215,6 +206,7 @@ impl Engine {
         self.paths(id);
         let peer = &mut self.peers[id];
         peer.rails = peer.paths.as_ref()?.rails(&self.lanes, path);
+        peer.crossings = peer.paths.as_ref()?.crossings(&self.lanes, &peer.rails);
         peer.thresholds = Thresholds::new(
             &self.lanes[path.lane],
             path,

@@ -11,9 +11,11 @@ use slotmap::SlotMap;
 
 use super::delivery::{Delivery, DeliveryId};
 use super::inbound::{Arrival, Spares};
-use super::leases::DeviceKeys;
+use super::leases::{DeviceKeys, OwnKeys};
+use super::nic_atomics::{NicAtomicId, NicAtomics};
 use super::parts::{Part, PartId};
 use super::peer::{EndpointEvent, Link, LinkId, Peer, PeerId};
+use super::rails::GpuDistances;
 use super::receive::MessageId;
 use super::requests::{RequestId, Requests};
 use super::send::{Send, SendId};
@@ -21,6 +23,7 @@ use super::serve::{Chunk, ChunkId};
 use super::tally::Tally;
 use super::target::DeviceAtomic;
 use crate::matching::{Posted, Unexpected};
+use crate::memory::bounce::Bounce;
 use crate::memory::copies::Copies;
 use crate::memory::devices::Devices;
 use crate::memory::imports::Imports;
@@ -55,6 +58,7 @@ pub enum Waiter {
     /// The copy of a staged part into its buffer.
     Unstage(PartId),
     DeviceAtomic,
+    NicAtomic(NicAtomicId),
 }
 
 /// Work that is put off until no lane's callback is running.
@@ -128,6 +132,10 @@ pub struct Engine {
     pub(super) wants_housekeeping: bool,
 
     pub(super) device_keys: DeviceKeys,
+    pub(super) own_keys: OwnKeys,
+    pub(super) bounce: Bounce,
+    pub(super) nic_atomics: NicAtomics,
+    pub(super) gpu_distances: GpuDistances,
     pub(super) imports: Imports,
     pub regions: Regions,
     pub(super) devices: Arc<Devices>,
@@ -159,11 +167,7 @@ impl Engine {
                 max_message: info.max_message as u32,
                 address: transport.address()?,
             });
-            lanes.push(Lane {
-                info,
-                can_get: transport.can_get(),
-                can_put: transport.can_put(),
-            });
+            lanes.push(Lane::new(info, transport.can_get(), transport.can_put()));
             transports.push(transport);
         }
         Ok(Self {
@@ -202,6 +206,10 @@ impl Engine {
             gated: Vec::new(),
             wants_housekeeping: false,
             device_keys: DeviceKeys::default(),
+            own_keys: OwnKeys::default(),
+            bounce: Bounce::default(),
+            nic_atomics: NicAtomics::default(),
+            gpu_distances: GpuDistances::default(),
             imports: Imports::new(settings),
             regions: Regions::new(devices),
             devices: devices.clone(),
@@ -258,6 +266,8 @@ impl Engine {
     pub fn housekeeping(&mut self, now: Duration) -> usize {
         self.wants_housekeeping = false;
         let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
+        self.age_rails(now);
+        self.retry_nic_atomics();
         self.imports.sweep(now);
         self.sweep_device_keys(now);
         self.devices.sweep(now);
@@ -349,6 +359,7 @@ impl Engine {
             Waiter::Part(id) => self.part_arrived(id, result),
             Waiter::Unstage(id) => self.part_ended(id, result),
             Waiter::DeviceAtomic => self.device_atomic_stepped(result),
+            Waiter::NicAtomic(id) => self.nic_atomic_ended(id, result),
         }
     }
 
@@ -369,6 +380,7 @@ impl Engine {
         if !self.copies.is_idle() || !self.gated.is_empty() {
             Some(DEVICE_POLL)
         } else if !self.dying.is_empty()
+            || self.nic_atomics.is_waiting()
             || self
                 .transports
                 .iter()

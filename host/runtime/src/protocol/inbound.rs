@@ -125,16 +125,7 @@ impl Events for Engine {
             entry: 0,
         };
         self.busy_lanes |= 1 << path.lane;
-        let link = Link {
-            peer: None,
-            path,
-            connection,
-            envelopes: false,
-            heard: false,
-            broken: false,
-            distrusted: false,
-            hello: Vec::new(),
-        };
+        let link = Link::new(None, path, connection, false, Vec::new());
         Cookie(self.links.insert(link).data().as_ffi())
     }
 
@@ -165,7 +156,12 @@ impl Events for Engine {
     fn completed(&mut self, token: Token, result: Result<u64>) {
         match self.tokens.remove(KeyData::from_ffi(token.0).into()) {
             Some((_, waiter @ Waiter::Request(..))) => self.resume(waiter, result.map(drop)),
-            Some((_, waiter)) => self.tasks.push_back(Task::Ended(waiter, result.map(drop))),
+            Some((_, waiter)) => {
+                if let (Waiter::NicAtomic(id), Ok(old)) = (waiter, &result) {
+                    self.nic_atomics.set_old_value(id, *old);
+                }
+                self.tasks.push_back(Task::Ended(waiter, result.map(drop)));
+            }
             None => {}
         }
     }

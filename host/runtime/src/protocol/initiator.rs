@@ -7,7 +7,6 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
-use memlane_plugin_api::abi::TRANSPORT_DEVICE_MEMORY;
 use slotmap::{Key, KeyData};
 
 use super::delivery::Purpose;
@@ -17,6 +16,7 @@ use super::peer::{Endpoint, Outgoing, PeerId, violation};
 use super::requests::{Completion, Request, RequestId, State};
 use super::target::apply_atomic;
 use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::route::Path;
 use crate::wire::control::{AtomicFrame, Control, Fault};
 use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
 use crate::wire::key::Offer;
@@ -122,7 +122,7 @@ enum Queued {
 pub struct Initiator {
     queue: VecDeque<Queued>,
     /// Puts and gets that have not ended, and a `Flush` that is not answered.
-    outstanding: usize,
+    pub outstanding: usize,
     /// Frames were sent that the target may not have applied.
     unconfirmed: bool,
     is_flushing: bool,
@@ -267,8 +267,10 @@ impl Engine {
         let id = key.endpoint.0;
         let is_plain = self.is_unfenced(key)? && buffer.is_plain();
         // Stores are in order, and so are two frames that the target applies as they arrive.
-        let in_frames =
-            key.is_host && key.local_pointer().is_none() && signal_key.local_pointer().is_none();
+        let in_frames = key.is_host
+            && key.local_pointer().is_none()
+            && signal_key.local_pointer().is_none()
+            && self.atomic_rail(signal_key).is_none();
         if is_plain && key.local_pointer().is_some() {
             // SAFETY: the caller's promise.
             unsafe { self.put_or_get(key, address, buffer, false) }?;
@@ -427,11 +429,15 @@ impl Engine {
             return;
         }
         self.bind(id);
+        let is_native = match &operation {
+            Operation::Put(buffer) | Operation::Get(buffer) => self.has_one_sided_rail(key, buffer),
+            Operation::Atomic { .. } => false,
+        };
         match (operation, request) {
-            (Operation::Put(buffer), _) if self.has_one_sided_rail(key, &buffer) => {
+            (Operation::Put(buffer), _) if is_native => {
                 self.issue_on_rails(key, address, buffer, Purpose::Put(request))
             }
-            (Operation::Get(buffer), Some(request)) if self.has_one_sided_rail(key, &buffer) => {
+            (Operation::Get(buffer), Some(request)) if is_native => {
                 self.issue_on_rails(key, address, buffer, Purpose::Get(request))
             }
             (Operation::Put(buffer), _) => {
@@ -455,6 +461,9 @@ impl Engine {
                 self.queue_in_order(id, Outgoing::Control(Box::new(get), Waiter::Nobody));
             }
             (Operation::Atomic { mut frame, fetch }, Some(request)) => {
+                if let Some(rail) = self.atomic_rail(key) {
+                    return self.issue_nic_atomic(key, rail, frame, request, fetch);
+                }
                 let peer = &mut self.peers[id];
                 peer.initiator.unconfirmed = true;
                 let waiter = if fetch {
@@ -517,7 +526,8 @@ impl Engine {
         }))
     }
 
-    fn has_one_sided_rail(&self, key: &RemoteKey, buffer: &Buffer) -> bool {
+    /// Whether a NIC can reach both sides. Host memory that it cannot register is bounced.
+    fn has_one_sided_rail(&mut self, key: &RemoteKey, buffer: &Buffer) -> bool {
         let Some(keys) = key
             .rails
             .as_ref()
@@ -525,15 +535,15 @@ impl Engine {
         else {
             return false;
         };
-        self.peers[key.endpoint.0].rails.iter().any(|rail| {
-            let lane = &self.lanes[rail.lane];
-            let reaches_buffer = buffer
-                .device()
-                .is_none_or(|device| device.is_fixed() && lane.has(TRANSPORT_DEVICE_MEMORY));
-            lane.is_one_sided()
-                && reaches_buffer
-                && keys.iter().any(|key| usize::from(key.entry) == rail.entry)
-        })
+        let has_key = |rail: &Path| keys.iter().any(|key| usize::from(key.entry) == rail.entry);
+        let rails = self.rails_near(
+            key.endpoint.0,
+            buffer.device().map(|device| &**device),
+            has_key,
+        );
+        rails
+            .iter()
+            .any(|rail| self.lanes[rail.lane].is_one_sided() && self.can_reach(rail.lane, buffer))
     }
 
     fn issue_on_rails(&mut self, key: &RemoteKey, address: u64, buffer: Buffer, purpose: Purpose) {

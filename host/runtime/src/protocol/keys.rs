@@ -32,6 +32,8 @@ pub struct RemoteKey {
     mapping: Option<(Arc<Import>, u64)>,
     /// The keys of one-sided lanes.
     pub(super) rails: Option<Arc<[RailKey]>>,
+    /// The peer's device that does all atomics, if its CPU does not.
+    pub(super) atomic_entry: Option<u16>,
 }
 
 impl RemoteKey {
@@ -47,6 +49,7 @@ impl RemoteKey {
             is_host: false,
             mapping: None,
             rails: None,
+            atomic_entry: None,
         }
     }
 
@@ -196,6 +199,7 @@ impl Engine {
             worker: self.address.contents().worker,
             region: handle.to_raw(),
             host,
+            atomic_entry: self.choose_applier(handle.0).map(|lane| lane as u16),
             offer,
         }
         .to_bytes())
@@ -206,6 +210,7 @@ impl Engine {
             worker,
             region,
             host,
+            atomic_entry,
             offer,
         } = PackedKey::from_bytes(bytes)?;
         let peer = self.peer(endpoint)?;
@@ -245,6 +250,7 @@ impl Engine {
             is_host: host,
             mapping,
             rails,
+            atomic_entry,
         })
     }
 }

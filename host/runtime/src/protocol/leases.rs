@@ -1,7 +1,8 @@
 //! Memory that is registered with a lane.
 //!
-//! Registrations are kept for memory handles, and for device allocations under their identity.
-//! Other host memory has no identity, so it is registered for one operation.
+//! Registrations are kept for memory handles, for the worker's own buffers, and for device
+//! allocations under their identity. Other host memory has no identity, so it is registered for
+//! one operation, or copied if that is cheaper.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use super::engine::Engine;
 use super::tally::Fallback;
 use crate::Result;
 use crate::log::log;
+use crate::memory::buffer::Buffer;
 use crate::memory::regions::{Backing, RegionId};
 use crate::memory::resident::Resident;
 use crate::plugin::transport::Registration;
@@ -51,7 +53,49 @@ impl DeviceKeys {
     }
 }
 
+/// The registrations of the worker's staging and bounce memory, by lane and first byte. That
+/// memory outlives the lanes.
+#[derive(Default)]
+pub struct OwnKeys(Vec<(usize, u64, Option<u64>)>);
+
 impl Engine {
+    /// The local registration of a range that the worker keeps for as long as it lives.
+    pub(super) fn own_key(&mut self, lane: usize, (base, length): (u64, u64)) -> Option<u64> {
+        if let Some(&(.., known)) = self
+            .own_keys
+            .0
+            .iter()
+            .find(|key| (key.0, key.1) == (lane, base))
+        {
+            return known;
+        }
+        // SAFETY: the memory is freed only after the lanes are closed.
+        let registration = unsafe { self.register(lane, base, length, None, ACCESS_LOCAL_WRITE) };
+        let registration = registration.map(|registration| registration.id);
+        self.own_keys.0.push((lane, base, registration));
+        registration
+    }
+
+    pub(super) fn bounce_key(&mut self, lane: usize) -> Option<u64> {
+        let range = self.bounce.range()?;
+        self.own_key(lane, range)
+    }
+
+    /// Whether a put or get on `lane` can use a contiguous buffer, itself or by bouncing it.
+    pub(super) fn can_reach(&mut self, lane: usize, buffer: &Buffer) -> bool {
+        let Some(device) = buffer.device() else {
+            return !self.lanes[lane].has(TRANSPORT_REGISTER_LOCAL)
+                || self.bounce_key(lane).is_some();
+        };
+        if !device.is_fixed() || !self.lanes[lane].has(TRANSPORT_DEVICE_MEMORY) {
+            return false;
+        }
+        match self.regions.holding(buffer.address, buffer.length) {
+            Some(region) => self.region_key(lane, region).is_some(),
+            None => self.device_key(lane, device).registration.is_some(),
+        }
+    }
+
     /// Registers a range that lies in `region` or on `device`, if those are given.
     ///
     /// # Safety

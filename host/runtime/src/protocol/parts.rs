@@ -1,7 +1,8 @@
 //! Fetching a rendezvous payload in parts: by `get` on the rails, or by pulling data frames.
 //!
 //! A part lands in the buffer itself where the lane can reach that, and otherwise in a staging
-//! buffer from which it is copied on. A part that fails on a rail is fetched again another way.
+//! or bounce buffer from which it is copied on. A part that fails on a rail is fetched again
+//! another way.
 
 use std::ops::Range;
 
@@ -14,10 +15,11 @@ use smallvec::SmallVec;
 
 use super::delivery::{DeliveryId, Purpose};
 use super::engine::{Engine, Task, Waiter};
-use super::leases::Lease;
+
 use super::peer::{PeerId, violation};
 use super::tally::Fallback;
 use crate::log::log;
+use crate::memory::bounce::{Bounced, MAX_PIECE};
 use crate::memory::copies::Flow;
 use crate::memory::staging::Staged;
 use crate::route::Path;
@@ -42,7 +44,7 @@ pub struct Part {
     lane: Option<usize>,
     received: usize,
     staged: Option<Staged>,
-    lease: Option<Lease>,
+    bounced: Option<Bounced>,
 }
 
 impl Engine {
@@ -52,7 +54,12 @@ impl Engine {
             let peer = self.deliveries[id].peer;
             self.peers[peer].check_health()?;
             let rail = self.next_rail(id)?;
-            let registration = rail.and_then(|(rail, _)| self.reach_buffer(id, rail.lane));
+            let mut registration = rail.and_then(|(rail, _)| self.reach_buffer(id, rail.lane));
+            let is_bounced =
+                registration.is_none() && self.deliveries[id].buffer.device().is_none();
+            if is_bounced {
+                registration = rail.and_then(|(rail, _)| self.bounce_key(rail.lane));
+            }
             let delivery = &self.deliveries[id];
             let device = delivery
                 .buffer
@@ -80,6 +87,15 @@ impl Engine {
                 staged = Some(self.copies.staging.take(&device, length)?);
                 self.peers[peer].staged_parts += 1;
             }
+            let mut bounced = None;
+            if is_bounced && rail.is_some() {
+                length = length.min(MAX_PIECE);
+                bounced = self.bounce.take(length);
+                if bounced.is_none() {
+                    self.stall(id);
+                    return Ok(());
+                }
+            }
             let lane = rail.map(|(rail, _)| rail.lane);
             let part = self.parts.insert(Part {
                 delivery: id,
@@ -87,7 +103,7 @@ impl Engine {
                 lane,
                 received: 0,
                 staged,
-                lease: None,
+                bounced,
             });
             let started = match rail {
                 Some((rail, _)) => self.transfer(part, rail, registration),
@@ -130,17 +146,20 @@ impl Engine {
         if delivery.method != Some(Method::Rails) && delivery.ticket.is_some() {
             return Ok(None);
         }
-        let has_key = |rail: &Path| {
-            delivery
-                .offer
-                .keys
-                .iter()
-                .any(|key| usize::from(key.entry) == rail.entry)
-        };
-        let rails = self.peers[delivery.peer].rails.iter().copied();
-        let rails: SmallVec<[Path; 4]> = rails
-            .filter(|rail| delivery.failed_lanes >> rail.lane & 1 == 0 && has_key(rail))
+        let (peer, device, failed) = (
+            delivery.peer,
+            delivery.buffer.device().cloned(),
+            delivery.failed_lanes,
+        );
+        let entries: SmallVec<[usize; 8]> = delivery
+            .offer
+            .keys
+            .iter()
+            .map(|key| key.entry.into())
             .collect();
+        let is_usable = |rail: &Path| failed >> rail.lane & 1 == 0 && entries.contains(&rail.entry);
+        let rails = self.rails_near(peer, device.as_deref(), is_usable);
+        let delivery = &mut self.deliveries[id];
         if rails.is_empty() {
             delivery.method = Some(Method::Stream);
             let lost = || {
@@ -179,6 +198,12 @@ impl Engine {
         }
         if device.is_none() && !self.lanes[lane].has(TRANSPORT_REGISTER_LOCAL) {
             return Some(0);
+        }
+        if device.is_none()
+            && delivery.region.is_none()
+            && !self.lanes[lane].registering_pays(delivery.length as u64)
+        {
+            return None;
         }
         if let Some(lease) = delivery.leases.iter().find(|lease| lease.lane == lane) {
             return Some(lease.registration.id);
@@ -232,19 +257,29 @@ impl Engine {
             part.range.start as u64,
             part.range.len() as u64,
         );
-        let local = part.staged.as_ref().map_or(
-            self.deliveries[delivery_id].buffer.address + offset,
-            |staged| staged.address,
-        );
-        if registration.is_none() && self.lanes[rail.lane].has(TRANSPORT_REGISTER_LOCAL) {
-            // SAFETY: the part ends its lease before it gives its staging buffer back.
-            let lease =
-                unsafe { self.lease(rail.lane, local, length, None, None, ACCESS_LOCAL_WRITE) };
-            let lease = lease.ok_or_else(|| {
-                Error::new(ErrorKind::Limit, "a staging buffer cannot be registered")
-            })?;
-            registration = Some(lease.registration.id);
-            self.parts[id].lease = Some(lease);
+        let delivery = &self.deliveries[delivery_id];
+        let mut local = delivery.buffer.address + offset;
+        if let Some(bounced) = &part.bounced {
+            if matches!(delivery.purpose, Purpose::Put(_)) {
+                // SAFETY: the delivery keeps its buffer valid, and the piece is as long as the part.
+                unsafe {
+                    (bounced.address as *mut u8)
+                        .copy_from_nonoverlapping(local as *const u8, part.range.len())
+                };
+            }
+            local = bounced.address;
+        } else if let Some(staged) = &part.staged {
+            local = staged.address;
+            if self.lanes[rail.lane].has(TRANSPORT_REGISTER_LOCAL) {
+                let key = self
+                    .copies
+                    .staging
+                    .arena_of(staged)
+                    .and_then(|arena| self.own_key(rail.lane, arena));
+                registration = Some(key.ok_or_else(|| {
+                    Error::new(ErrorKind::Limit, "a staging buffer cannot be registered")
+                })?);
+            }
         }
         let connection = self.rail_connection(self.deliveries[delivery_id].peer, rail)?;
         self.with_token(rail.lane, Waiter::Part(id), |engine, token| {
@@ -339,6 +374,20 @@ impl Engine {
         match (result, part.lane, &part.staged) {
             (Ok(()), lane, staged) => {
                 self.tally.lanes[lane.unwrap_or(peer.lane)].add(part.range.len());
+                if let Some(bounced) = part
+                    .bounced
+                    .as_ref()
+                    .filter(|_| !matches!(delivery.purpose, Purpose::Put(_)))
+                {
+                    // SAFETY: the delivery keeps its buffer valid, and the piece holds the part.
+                    unsafe {
+                        delivery.buffer.unpack(
+                            part.range.start,
+                            bounced.address as *const u8,
+                            part.range.len(),
+                        )
+                    };
+                }
                 if let Some(staged) = staged.as_ref().filter(|_| delivery.error.is_none()) {
                     // SAFETY: the part holds both buffers until the copy ends.
                     unsafe {
@@ -383,9 +432,7 @@ impl Engine {
         let Some(part) = self.parts.remove(id) else {
             return;
         };
-        part.lease
-            .into_iter()
-            .for_each(|lease| self.end_lease(lease));
+        self.bounce.give_back(part.bounced);
         self.peers[self.deliveries[part.delivery].peer].staged_parts -=
             usize::from(part.staged.is_some());
         self.copies.staging.give_back(part.staged);

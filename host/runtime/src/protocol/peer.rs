@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::delivery::DeliveryId;
 use super::engine::Waiter;
 use super::initiator::Initiator;
+use super::rails::Connecting;
 use super::requests::RequestId;
 use super::send::SendId;
 use super::serve::{ChunkId, Serve};
@@ -88,6 +89,7 @@ pub struct Peer {
     /// Found at first use.
     pub paths: Option<Paths>,
     pub rails: Vec<Path>,
+    pub crossings: Vec<Path>,
 
     pub outbox: VecDeque<Outgoing>,
     /// Frames that overtake the outbox, so that they never wait for a stream or a copy.
@@ -125,6 +127,7 @@ impl Peer {
             links: SmallVec::new(),
             paths: None,
             rails: Vec::new(),
+            crossings: Vec::new(),
             outbox: VecDeque::new(),
             control: VecDeque::new(),
             serves: VecDeque::new(),
@@ -175,6 +178,29 @@ pub struct Link {
     pub distrusted: bool,
     /// What is still to be sent of our hello, or what has come of the peer's.
     pub hello: Vec<u8>,
+    pub connecting: Connecting,
+}
+
+impl Link {
+    pub fn new(
+        peer: Option<PeerId>,
+        path: Path,
+        connection: Connection,
+        envelopes: bool,
+        hello: Vec<u8>,
+    ) -> Self {
+        Self {
+            peer,
+            path,
+            connection,
+            envelopes,
+            heard: false,
+            broken: false,
+            distrusted: false,
+            hello,
+            connecting: Connecting::Begun,
+        }
+    }
 }
 
 #[cold]

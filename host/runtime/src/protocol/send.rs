@@ -416,8 +416,16 @@ impl Engine {
         if self.peers[peer].same_node {
             offer.share = self.share(region, device.as_deref());
         }
-        for rail in 0..self.peers[peer].rails.len().min(Offer::keys_that_fit(room)) {
-            let lane = self.peers[peer].rails[rail].lane;
+        let rails = self.rails_near(peer, device.as_deref(), |_| true);
+        for (known, rail) in (0..).zip(rails.iter().take(Offer::keys_that_fit(room))) {
+            let lane = rail.lane;
+            // Each further registration has to pay for itself with its share of the message.
+            if region.is_none()
+                && device.is_none()
+                && !self.lanes[lane].registering_pays(offer.length / (known + 1))
+            {
+                break;
+            }
             // SAFETY: the lease is returned before the send ends.
             let lease = unsafe {
                 self.lease(

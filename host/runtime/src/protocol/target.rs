@@ -12,7 +12,7 @@ use super::receive::fits_plainly;
 use super::requests::Request;
 use crate::memory::buffer::{Buffer, copy_bytes};
 use crate::memory::copies::Flow;
-use crate::memory::regions::RegionId;
+use crate::memory::regions::{MemoryHandle, RegionId};
 use crate::memory::staging::Staged;
 use crate::wire::control::{AtomicFrame, Control};
 use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
@@ -163,6 +163,9 @@ impl Engine {
             .regions
             .slice(frame.region, frame.address, frame.width() as u64)
         {
+            Ok(_)
+                if MemoryHandle::from_raw(frame.region)
+                    .is_some_and(|handle| self.relay_atomic(peer, frame, handle.0)) => {}
             Ok(buffer) if buffer.device().is_some() => {
                 let region = self.regions.acquire(&buffer);
                 self.device_atomics.push_back(DeviceAtomic {
@@ -187,7 +190,7 @@ impl Engine {
         Ok(())
     }
 
-    fn atomic_ended(&mut self, peer: PeerId, frame: &AtomicFrame, result: Result<u64>) {
+    pub(super) fn atomic_ended(&mut self, peer: PeerId, frame: &AtomicFrame, result: Result<u64>) {
         let Some(request) = frame.request else {
             return self.applied(peer, result.err());
         };

@@ -1,11 +1,14 @@
 //! Which lanes reach a peer, and which protocol each size takes. All arithmetic is in integers,
 //! so that an application's floating-point traps stay quiet.
 
+mod place;
 mod report;
 
 use memlane_plugin_api::TransportInfo;
-use memlane_plugin_api::abi::TRANSPORT_ONE_SIDED;
+use memlane_plugin_api::abi::{TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL};
+use smallvec::SmallVec;
 
+pub use self::place::{Distance, Place};
 pub use self::report::{Protocol, Route, RouteReport, report};
 use crate::plugin::transport::Transport;
 use crate::wire::address::Contents;
@@ -15,15 +18,32 @@ use crate::wire::frame::MAX_PREFIX;
 const TYPICAL_MESSAGE: u64 = 1024;
 /// An eager message takes at most this share of the peer's window, so that several are in flight.
 const WINDOW_SHARE: u64 = 4;
+/// Bytes per second at which one core copies memory, and at which the kernel pins it.
+const COPY_SPEED: u64 = 8_000_000_000;
+const PIN_SPEED: u64 = 100_000_000_000;
 
 /// One opened device. Its place among the worker's lanes is its entry in the worker's address.
 pub struct Lane {
     pub info: TransportInfo,
     pub can_get: bool,
     pub can_put: bool,
+    pub place: Place,
+    /// From the thread that made the worker.
+    pub host_distance: Distance,
 }
 
 impl Lane {
+    pub fn new(info: TransportInfo, can_get: bool, can_put: bool) -> Self {
+        let place = Place::of_device(info.pci_address.as_str());
+        Self {
+            info,
+            can_get,
+            can_put,
+            host_distance: place.distance(&Place::of_thread()),
+            place,
+        }
+    }
+
     pub fn name(&self) -> &str {
         self.info.lane.as_str()
     }
@@ -42,6 +62,18 @@ impl Lane {
 
     pub fn is_one_sided(&self) -> bool {
         self.has(TRANSPORT_ONE_SIDED) && self.can_get && self.can_put
+    }
+
+    pub fn has_all_atomics(&self) -> bool {
+        const ALL: u32 = (2 << memlane_plugin_api::AtomicOp::COMPARE_SWAP.0) - 1;
+        self.is_one_sided() && self.info.atomics32 & self.info.atomics64 & ALL == ALL
+    }
+
+    /// Whether registering host memory for one use costs less than copying it.
+    pub fn registering_pays(&self, length: u64) -> bool {
+        !self.has(TRANSPORT_REGISTER_LOCAL)
+            || u128::from(self.info.register_ns) + nanoseconds(length, PIN_SPEED)
+                < nanoseconds(length, COPY_SPEED)
     }
 
     fn message_time(&self) -> u128 {
@@ -131,9 +163,13 @@ impl Paths {
                     .count(),
             )
         };
-        paths
-            .reachable
-            .sort_by_key(|path| (lanes[path.lane].message_time(), rank(path)));
+        paths.reachable.sort_by_key(|path| {
+            (
+                lanes[path.lane].message_time(),
+                lanes[path.lane].host_distance,
+                rank(path),
+            )
+        });
         paths
     }
 
@@ -152,6 +188,47 @@ impl Paths {
         }
         rails
     }
+
+    /// The other pairs of the same devices. They serve when a rail's own device is far from the
+    /// buffer, or has failed.
+    pub fn crossings(&self, lanes: &[Lane], rails: &[Path]) -> Vec<Path> {
+        let is_alike = |path: &Path| {
+            rails
+                .first()
+                .is_some_and(|rail| lanes[rail.lane].name() == lanes[path.lane].name())
+        };
+        let others = self.reachable.iter().copied();
+        others
+            .filter(|path| is_alike(path) && lanes[path.lane].can_get && !rails.contains(path))
+            .collect()
+    }
+}
+
+/// The nearest of `rails`, with each device on either side used once. Being near does not make up
+/// for being less than half as fast.
+pub fn nearest_rails(
+    lanes: &[Lane],
+    rails: impl Iterator<Item = Path>,
+    distance: impl Fn(usize) -> Distance,
+) -> SmallVec<[Path; 4]> {
+    let rails: SmallVec<[Path; 16]> = rails.collect();
+    let bandwidth = |rail: &Path| lanes[rail.lane].info.transfer_bandwidth;
+    let fastest = rails.iter().map(bandwidth).max().unwrap_or(0);
+    let fast = rails.iter().filter(|rail| bandwidth(rail) >= fastest / 2);
+    let nearest = fast.map(|rail| distance(rail.lane)).min().unwrap_or(0);
+    let mut chosen = SmallVec::<[Path; 4]>::new();
+    for rail in rails
+        .into_iter()
+        .filter(|rail| distance(rail.lane) <= nearest)
+    {
+        if chosen
+            .iter()
+            .all(|other| other.lane != rail.lane && other.entry != rail.entry)
+        {
+            chosen.push(rail);
+        }
+    }
+    chosen
 }
 
 /// The sizes that a send to one peer is compared with.

@@ -43,6 +43,8 @@ pub struct PackedKey {
     pub region: u64,
     /// The owner's CPU applies puts as they arrive.
     pub host: bool,
+    /// The device, by its place in the owner's address, that does all atomics. `None` for the CPU.
+    pub atomic_entry: Option<u16>,
     pub offer: Offer,
 }
 

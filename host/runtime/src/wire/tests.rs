@@ -23,6 +23,7 @@ fn address() -> Address {
 #[test]
 fn every_truncation_and_bit_flip_of_an_address_or_key_is_an_error() {
     let key = PackedKey {
+        atomic_entry: Some(1),
         worker: [1; 16],
         region: 5,
         host: true,

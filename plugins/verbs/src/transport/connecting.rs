@@ -253,13 +253,7 @@ impl VerbsTransport {
                 }
                 Ok(false) => dial.next_try = now + Duration::from_millis(1),
                 Err(error) => {
-                    return self.fail(
-                        slot,
-                        Error::new(
-                            Status::PEER_FAILED,
-                            format!("{}: {error}", self.port.name()),
-                        ),
-                    );
+                    return self.fail(slot, Error::new(Status::PEER_FAILED, error.message()));
                 }
             }
         }
@@ -351,13 +345,7 @@ impl VerbsTransport {
             )),
         };
         if let Err(error) = joined {
-            return self.fail(
-                slot,
-                Error::new(
-                    Status::PEER_FAILED,
-                    format!("{}: {error}", self.port.name()),
-                ),
-            );
+            return self.fail(slot, Error::new(Status::PEER_FAILED, error.message()));
         }
         self.links[slot].state = State::Open;
         // Any message confirms the connection, so if there is no room, a later one does.

@@ -106,11 +106,13 @@ impl VerbsTransport {
         self.links.iter().map(|(slot, _)| slot).collect()
     }
 
+    pub(super) fn port_is_active(&self) -> bool {
+        let port = self.device.port(self.port.number);
+        port.is_ok_and(|port| port.state == IBV_PORT_ACTIVE)
+    }
+
     pub(super) fn look_at_port(&mut self) {
-        let active = self
-            .device
-            .port(self.port.number)
-            .is_ok_and(|port| port.state == IBV_PORT_ACTIVE);
+        let active = self.port_is_active();
         // Events can come twice, so only the state counts.
         if active != self.outage.is_none() {
             let news = format!(
@@ -138,13 +140,7 @@ impl VerbsTransport {
                         "the NIC stopped the connection"
                     };
                     if let Some(&slot) = self.by_number.get(&number) {
-                        self.fail(
-                            slot,
-                            Error::new(
-                                Status::PEER_FAILED,
-                                format!("{}: {cause}", self.port.name()),
-                            ),
-                        );
+                        self.fail(slot, Error::new(Status::PEER_FAILED, cause));
                     }
                     if number == self.datagrams.pair.number {
                         self.datagrams.broken = true;
@@ -247,13 +243,7 @@ impl VerbsTransport {
                 "the peer did not answer within MEMLANE_VERBS_CONNECT_TIMEOUT; it has ended, made no progress, or is on another fabric"
             }
         };
-        self.fail(
-            slot,
-            Error::new(
-                Status::PEER_FAILED,
-                format!("{}: {cause}", self.port.name()),
-            ),
-        );
+        self.fail(slot, Error::new(Status::PEER_FAILED, cause));
         1
     }
 

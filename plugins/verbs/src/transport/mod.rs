@@ -116,10 +116,13 @@ impl VerbsTransport {
         };
         let gids = gids::offered(port, settings);
         if gids.is_empty() {
-            return Err(lacks(match settings.gid_index {
-                Some(_) => "GID at MEMLANE_VERBS_GID_INDEX",
-                None => "GID in this network namespace",
-            }));
+            return Err(match settings.gid_index {
+                Some(_) => lacks("GID at MEMLANE_VERBS_GID_INDEX"),
+                None => Error::new(
+                    Status::UNREACHABLE,
+                    format!("{name} has no GID in this network namespace"),
+                ),
+            });
         }
         // The top bit only says whether the membership is full.
         let wanted = |&&(key, _): &&(u16, u16)| {

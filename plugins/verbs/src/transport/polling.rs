@@ -89,7 +89,7 @@ impl VerbsTransport {
             return;
         };
         if completion.status != IBV_WC_SUCCESS {
-            return self.fail(slot, self.explain(completion));
+            return self.fail_for(slot, completion);
         }
         let link = &mut self.links[slot];
         if link.unconfirmed
@@ -169,11 +169,10 @@ impl VerbsTransport {
             return;
         }
         if completion.status != IBV_WC_SUCCESS {
-            let error = self.explain(completion);
             self.links[slot]
                 .culprit
                 .get_or_insert((number as u16, completion.status));
-            return self.fail(slot, error);
+            return self.fail_for(slot, completion);
         }
         for _ in 0..=earlier {
             self.retire(slot, None, events.as_deref_mut());
@@ -223,17 +222,20 @@ impl VerbsTransport {
     }
 
     #[cold]
-    fn explain(&self, completion: &ibv_wc) -> Error {
+    fn fail_for(&mut self, slot: usize, completion: &ibv_wc) {
+        if matches!(self.links[slot].state, State::Ending(..)) {
+            return;
+        }
+
         let cause = match completion.status {
+            // The port's own event may not have been read yet.
+            _ if !self.port_is_active() => format!("the port {} is down", self.port.name()),
             IBV_WC_RETRY_EXC_ERR => "the peer's NIC gave no answer within MEMLANE_PEER_TIMEOUT; the peer has ended or the link is cut".into(),
             IBV_WC_REM_ACCESS_ERR => "the peer's NIC refused a key; the memory is no longer registered, or the peer has disconnected".into(),
             IBV_WC_LOC_PROT_ERR => "a local buffer is not registered for this transfer".into(),
             IBV_WC_WR_FLUSH_ERR => "the NIC stopped the connection".into(),
             status => format!("{} (vendor code {:#x})", self.device.status_text(status), completion.vendor_err),
         };
-        Error::new(
-            Status::PEER_FAILED,
-            format!("{}: {cause}", self.port.name()),
-        )
+        self.fail(slot, Error::new(Status::PEER_FAILED, cause));
     }
 }

@@ -98,12 +98,7 @@ impl VerbsTransport {
         // SAFETY: each request's `Work` keeps its buffer from reuse until it is retired, which
         // takes its completion or the end of the queue pair.
         let error = unsafe { self.batch.post(self.links[slot].pair.as_ref()?) }.err();
-        let error = error.map(|error| {
-            Error::new(
-                Status::PEER_FAILED,
-                format!("{}: {error}", self.port.name()),
-            )
-        });
+        let error = error.map(|error| Error::new(Status::PEER_FAILED, error.message()));
         self.owed
             .extend(self.deferred.drain(..).map(|token| (token, error.clone())));
         if let Some(error) = &error {
