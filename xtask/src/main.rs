@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
 
 mod emulate;
+mod install;
 mod rdma_vm;
 mod rigs;
 mod test;
@@ -16,6 +17,8 @@ use clap::Parser;
 enum Command {
     /// Run a command with emulated GPU vendor libraries.
     Emulate(emulate::Args),
+    /// Build Memlane and install it under a prefix.
+    Install(install::Args),
     /// Run a command in a guest that has soft-RoCE devices.
     RdmaVm(rdma_vm::Args),
     /// Set up a test rig and print its folder; without a name, list the rigs.
@@ -27,6 +30,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Emulate(args) => emulate::run(args),
+        Command::Install(args) => install::run(args),
         Command::RdmaVm(args) => rdma_vm::run(args),
         Command::Rig(args) => rigs::run(args),
         Command::Test(args) => test::run(args),

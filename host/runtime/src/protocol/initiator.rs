@@ -466,6 +466,8 @@ impl Engine {
                 }
                 let peer = &mut self.peers[id];
                 peer.initiator.unconfirmed = true;
+                self.tally.atomics.add(frame.width());
+                self.tally.lanes[peer.lane].add(frame.width());
                 let waiter = if fetch {
                     frame.request = Some(request.data().as_ffi());
                     self.requests.slots[request].state = State::Asked {

@@ -238,6 +238,7 @@ impl Engine {
             if import.is_none() {
                 self.tally.fall_back(Fallback::Import);
             }
+            share.lane.clone_into(&mut self.tally.mapping_lane);
             import.map(|import| (import.clone(), import.region.base.wrapping_sub(share.base)))
         });
         self.watch(endpoint)?;

@@ -74,6 +74,10 @@ pub struct Tally {
     pub unexpected: Count,
     /// Puts, gets and atomics that were plain loads and stores.
     pub mapped: Traffic,
+    /// The lane that made the mappings. It gets their bytes when they are published.
+    pub mapping_lane: String,
+    /// Atomics that were sent to the peer's CPU.
+    pub atomics: Traffic,
     fallbacks: [Count; 5],
     counters: Arc<Counters>,
 }
@@ -104,6 +108,8 @@ impl Tally {
             other_lanes: Vec::new(),
             unexpected: Count::new(counters, "received.unexpected.messages"),
             mapped: Traffic::new(counters, "one_sided.mapped"),
+            mapping_lane: String::new(),
+            atomics: Traffic::new(counters, "one_sided.atomic"),
             fallbacks: ["window", "export", "import", "register", "rail"]
                 .map(|why| Count::new(counters, &format!("fallback.{why}"))),
             counters: counters.clone(),
@@ -131,11 +137,14 @@ impl Tally {
     }
 
     pub fn publish(&mut self) {
+        if self.mapped.bytes.new != 0 {
+            self.add_to_lane(&self.mapping_lane.clone(), self.mapped.bytes.new as usize);
+        }
         let traffic = self
             .sent
             .iter_mut()
             .chain(&mut self.received)
-            .chain([&mut self.mapped])
+            .chain([&mut self.mapped, &mut self.atomics])
             .flat_map(|traffic| [&mut traffic.messages, &mut traffic.bytes]);
         let lanes = self
             .lanes

@@ -1,0 +1,56 @@
+//! The `memlane` command. It exits with 0 on success, 1 on failure, and 2 for bad usage or settings.
+
+mod info;
+mod perf;
+mod text;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Inspect and measure Memlane, a GPU-aware transport runtime.
+#[derive(Parser)]
+#[command(name = "memlane", version)]
+enum Command {
+    /// Show the plugins, lanes and memory kinds of this machine.
+    Info(info::Args),
+    /// Measure latency and bandwidth between two processes.
+    Perf(perf::Args),
+}
+
+/// A mistake in the arguments that their parser cannot see.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Perf(args) => perf::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Command::parse()).unwrap_or_else(|error| {
+        // The reader of the output has seen enough, as `head` does.
+        let kind = error.downcast_ref().map(io::Error::kind);
+        if kind == Some(io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let line = text::printable(&format!("{error:#}"));
+        let _ = writeln!(io::stderr(), "memlane: {line}");
+        let kind = error.downcast_ref().map(memlane::Error::kind);
+        let is_usage = error.is::<Usage>() || kind == Some(memlane::ErrorKind::BadSetting);
+        ExitCode::from(if is_usage { 2 } else { 1 })
+    })
+}
