@@ -3,7 +3,6 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, Result, Status};
@@ -12,6 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 
 use crate::address::Identity;
+use crate::fork::Socket;
 use crate::handshake::{self, ANSWER, Nonce, Record, Secret, Verdict};
 use crate::poller::{Poller, Source};
 use crate::socket::{self, Silence};
@@ -35,7 +35,7 @@ pub struct Dialer {
 
 struct Attempt {
     target: SocketAddr,
-    socket: OwnedFd,
+    socket: Socket,
     started: Instant,
     nonce: Nonce,
     greeted: bool,
@@ -108,7 +108,7 @@ impl Dialer {
     }
 
     /// The socket once the handshake is done. It is still in the epoll set.
-    pub fn advance(&mut self, poller: &Poller, now: Instant) -> Result<Option<OwnedFd>> {
+    pub fn advance(&mut self, poller: &Poller, now: Instant) -> Result<Option<Socket>> {
         let mut index = 0;
         while let Some(attempt) = self.attempts.get_mut(index) {
             let target = attempt.target;

@@ -15,6 +15,7 @@ use rustix::net::{self, Shutdown, sockopt};
 use slab::Slab;
 
 use crate::address::{Identity, MAX_LISTENERS};
+use crate::fork::Socket;
 use crate::handshake::{self, FINISH, HELLO, Nonce, Record, Secret, Verdict};
 use crate::interfaces::Interface;
 use crate::poller::{Poller, Source};
@@ -28,7 +29,7 @@ const ACCEPTS_AT_ONCE: usize = 64;
 pub struct Doorway {
     plugin: Arc<Tcp>,
     secret: Secret,
-    listeners: Vec<OwnedFd>,
+    listeners: Vec<Socket>,
     visitors: Slab<Visitor>,
     /// The visitors that have not said hello, oldest first.
     unproven: VecDeque<(usize, Instant)>,
@@ -36,18 +37,18 @@ pub struct Doorway {
     spare: Option<OwnedFd>,
     warned: bool,
     /// Connections that have finished the handshake. They are still in the epoll set.
-    pub admitted: Vec<(OwnedFd, Identity)>,
+    pub admitted: Vec<(Socket, Identity)>,
 }
 
 struct Visitor {
-    socket: OwnedFd,
+    socket: Socket,
     record: Record,
     /// This side's nonce, once the hello is answered.
     nonce: Option<Nonce>,
 }
 
 /// Listens at `at` on a port of the configured range.
-fn listen(mut at: SocketAddr, settings: &Settings) -> rustix::io::Result<(OwnedFd, u16)> {
+fn listen(mut at: SocketAddr, settings: &Settings) -> rustix::io::Result<(Socket, u16)> {
     for port in settings.ports.clone() {
         at.set_port(port);
         let socket = socket::new(at)?;
@@ -133,7 +134,7 @@ impl Doorway {
     pub fn accept(&mut self, listener: usize, poller: &Poller) {
         for _ in 0..ACCEPTS_AT_ONCE {
             let socket = match net::accept_with(&self.listeners[listener], socket::FLAGS) {
-                Ok(socket) => socket,
+                Ok(socket) => Socket::new(socket),
                 Err(error @ (Errno::MFILE | Errno::NFILE)) => {
                     if self.evict(poller) || self.turn_away(listener, error) {
                         continue;

@@ -7,6 +7,7 @@ mod address;
 mod candidates;
 mod dialer;
 mod doorway;
+mod fork;
 mod frame;
 mod handshake;
 mod inbox;

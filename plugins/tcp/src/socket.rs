@@ -9,14 +9,16 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::fork::Socket;
+
 pub const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub fn new(address: SocketAddr) -> rustix::io::Result<OwnedFd> {
+pub fn new(address: SocketAddr) -> rustix::io::Result<Socket> {
     let family = match address {
         SocketAddr::V4(_) => AddressFamily::INET,
         SocketAddr::V6(_) => AddressFamily::INET6,
     };
-    rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None)
+    rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Socket::new)
 }
 
 /// Sets the options of every connection. Accepted sockets inherit them from their listener.

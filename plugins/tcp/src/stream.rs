@@ -1,6 +1,5 @@
 //! A connection after its handshake: the socket, its two queues and its place in the epoll set.
 
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, Events, Result, Status};
@@ -8,13 +7,14 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 
+use crate::fork::Socket;
 use crate::inbox::{self, Inbox, Sink};
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Source};
 use crate::socket::{self, Silence};
 
 pub struct Stream {
-    pub socket: OwnedFd,
+    pub socket: Socket,
     pub inbox: Inbox,
     pub outbox: Outbox,
     /// What the epoll set watches for; empty while the socket is not in it.
@@ -26,7 +26,7 @@ pub struct Stream {
 
 impl Stream {
     /// Takes over a socket that is in the epoll set.
-    pub fn new(socket: OwnedFd, slot: usize, loopback: bool, poller: &Poller) -> Self {
+    pub fn new(socket: Socket, slot: usize, loopback: bool, poller: &Poller) -> Self {
         if loopback {
             socket::tune_for_loopback(&socket);
         }

@@ -69,7 +69,13 @@ fn remote() {
     let mut node = Node::new();
     let address = node.address();
     let fork = || unsafe {
-        if libc::fork() == 0 {
+        // Unlike `fork`, the bare system call runs no handlers, so the child keeps the sockets.
+        let child = if role == "another node" {
+            libc::fork().into()
+        } else {
+            libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0)
+        };
+        if child == 0 {
             libc::read(0, [0u8].as_mut_ptr().cast(), 1);
             libc::_exit(0);
         }
@@ -112,6 +118,21 @@ fn a_killed_peer_is_noticed_although_its_child_keeps_the_socket() {
     node.sleep_until(|seen| !seen.failed.is_empty());
     assert_eq!(node.seen.failed, ["the peer's process has ended"]);
     assert_eq!(node.seen.completed, [(1, Status::PEER_FAILED)]);
+}
+
+#[test]
+fn a_forked_child_does_not_keep_its_parents_sockets() {
+    let (mut node, mut remote) = (Node::new(), Remote::start("another node"));
+    node.connect(&remote.1);
+    node.sleep_until(|seen| seen.messages.len() == 2);
+    remote.0.kill().unwrap();
+    // A dying process has closed its sockets by the time that it can be reaped.
+    until(|| remote.0.try_wait().unwrap().is_some());
+    node.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(
+        node.seen.failed,
+        ["the peer closed the connection or ended"]
+    );
 }
 
 #[test]
