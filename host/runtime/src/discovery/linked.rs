@@ -3,6 +3,8 @@
 use memlane_plugin_api::manifest::Linked;
 
 pub(crate) const FIRST_PARTY: &[Linked] = &[
+    #[cfg(feature = "shm")]
+    memlane_shm::LINKED,
     #[cfg(feature = "tcp")]
     memlane_tcp::LINKED,
     #[cfg(feature = "verbs")]

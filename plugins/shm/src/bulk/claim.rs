@@ -1,0 +1,113 @@
+//! The word from which two processes take the pieces of one get, so that each byte is copied by
+//! exactly one of them. It holds the job's serial number, and the first and the last untaken grain.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+pub const GRAIN: usize = 4096;
+/// The longest get.
+pub const MAX_LENGTH: usize = 1 << 30;
+const BITS: u32 = 19;
+const FIELD: u64 = (1 << BITS) - 1;
+/// Serial numbers are below this.
+pub const SERIALS: u32 = 1 << (u64::BITS - 2 * BITS);
+
+/// Every access is sequentially consistent, to pair with the `writing` flag of the channel.
+pub struct Claim<'a> {
+    pub word: &'a AtomicU64,
+    pub serial: u32,
+    /// Of the whole get.
+    pub length: usize,
+}
+
+impl Claim<'_> {
+    fn pack(&self, grains: Range<usize>) -> u64 {
+        u64::from(self.serial) << (2 * BITS) | (grains.start as u64) << BITS | grains.end as u64
+    }
+
+    /// Only the getter opens it, before it asks.
+    pub fn open(&self) {
+        self.word.store(
+            self.pack(0..self.length.div_ceil(GRAIN)),
+            std::sync::atomic::Ordering::Release,
+        );
+    }
+
+    /// Applies `cut` to the untaken grains; it returns those that are left and those taken.
+    fn take(
+        &self,
+        cut: impl Fn(Range<usize>) -> (Range<usize>, Range<usize>),
+    ) -> Option<Range<usize>> {
+        let mut taken = 0..0;
+        let update = self.word.fetch_update(SeqCst, SeqCst, |word| {
+            let grains = (word >> BITS & FIELD) as usize..(word & FIELD) as usize;
+            let is_open = word >> (2 * BITS) == u64::from(self.serial)
+                && !grains.is_empty()
+                && grains.end <= self.length.div_ceil(GRAIN);
+            is_open.then(|| {
+                let left;
+                (left, taken) = cut(grains);
+                self.pack(left)
+            })
+        });
+        update
+            .ok()
+            .map(|_| taken.start * GRAIN..self.length.min(taken.end * GRAIN))
+    }
+
+    /// The owner takes up to `bytes`, rounded up to grains.
+    pub fn take_front(&self, bytes: usize) -> Option<Range<usize>> {
+        self.take(|grains| {
+            let cut = grains.start + bytes.div_ceil(GRAIN).min(grains.len());
+            (cut..grains.end, grains.start..cut)
+        })
+    }
+
+    /// The getter takes up to `bytes`, rounded up to grains.
+    pub fn take_back(&self, bytes: usize) -> Option<Range<usize>> {
+        self.take(|grains| {
+            let cut = grains.end - bytes.div_ceil(GRAIN).min(grains.len());
+            (grains.start..cut, cut..grains.end)
+        })
+    }
+
+    /// The getter returns what it last took.
+    pub fn give_back(&self, range: Range<usize>) {
+        self.word
+            .fetch_add(range.len().div_ceil(GRAIN) as u64, SeqCst);
+    }
+
+    /// The getter leaves nothing to take.
+    pub fn close(&self) {
+        self.word.store(0, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_two_ends_cover_every_byte_once() {
+        for length in [1, GRAIN, 10 * GRAIN + 1, MAX_LENGTH] {
+            let word = AtomicU64::new(0);
+            let claim = Claim {
+                word: &word,
+                serial: SERIALS - 1,
+                length,
+            };
+            claim.open();
+            assert_eq!(Claim { serial: 0, ..claim }.take_front(1), None);
+            claim.give_back(claim.take_back(3 * GRAIN).unwrap());
+            let (mut front, mut back) = (0, length);
+            while let Some(piece) = claim.take_back(length / 7 + 1) {
+                assert_eq!(std::mem::replace(&mut back, piece.start), piece.end);
+                if let Some(piece) = claim.take_front(length / 5 + 1) {
+                    assert_eq!(std::mem::replace(&mut front, piece.end), piece.start);
+                }
+            }
+            assert_eq!(front, back);
+        }
+    }
+}

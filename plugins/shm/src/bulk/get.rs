@@ -1,0 +1,345 @@
+//! The getter's side. A get completes only when the owner can no longer write to its buffer, and
+//! succeeds only if the owner still stood behind the bytes after the last of them was read.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use memlane_plugin_api::{Error, Events, Outcome, Result, Status, Token, Transfer};
+use rustix::io::Errno;
+
+use super::claim::{Claim, MAX_LENGTH, SERIALS};
+use super::keys::{not_covered, peer_covers};
+use super::method::Method;
+use super::records::{ASK, Ask, INLINE, Job, Piece};
+use super::{Bulk, copy, cross};
+use crate::layout::{JOBS, SLOT_BYTES};
+use crate::link::{Link, Stage, violation};
+
+/// An owner that has sent nothing for this long is taken to be away.
+const PATIENCE: Duration = Duration::from_micros(8);
+/// The most that one kernel copy moves, so that the two sides finish close together.
+const LARGEST_PIECE: usize = 512 << 10;
+
+/// What each side takes at a time of a split get.
+pub fn split_piece(length: usize) -> usize {
+    length.div_ceil(2).min(LARGEST_PIECE)
+}
+
+struct Get {
+    ask: Ask,
+    local: usize,
+    token: Token,
+    method: Method,
+    /// The bytes that have not landed.
+    missing: usize,
+    is_asked: bool,
+    /// There may be pieces that this side can read.
+    can_read: bool,
+    started: Option<Instant>,
+    error: Option<Error>,
+}
+
+pub struct Gets {
+    jobs: VecDeque<Get>,
+    /// A bit for each claim word in use.
+    used: u32,
+    serial: u32,
+    single_copy: bool,
+    /// Since when nothing has come from the owner.
+    quiet_since: Option<Instant>,
+    /// When the last timed get completed, and by which method.
+    last: Option<(Instant, Method)>,
+}
+
+impl Gets {
+    pub fn new(single_copy: bool) -> Self {
+        Self {
+            jobs: VecDeque::new(),
+            used: 0,
+            serial: 0,
+            single_copy,
+            quiet_since: None,
+            last: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Whether progress would do something even if nothing comes from the owner.
+    pub fn can_advance(&self) -> bool {
+        self.jobs
+            .iter()
+            .any(|get| get.can_read || get.missing == 0 || get.error.is_some())
+    }
+}
+
+impl Link {
+    fn claim(&self, ask: &Ask) -> Claim<'_> {
+        Claim {
+            word: &self.incoming().claims[ask.job.index as usize].0,
+            serial: ask.job.serial,
+            length: ask.length as usize,
+        }
+    }
+
+    /// # Safety
+    /// The local buffer stays writable until the completion.
+    pub(super) unsafe fn start_get(
+        &mut self,
+        transfer: &Transfer<'_>,
+        bulk: &mut Bulk,
+    ) -> Result<Outcome> {
+        let length = transfer.length;
+        let key = u64::from_ne_bytes(transfer.key.try_into().map_err(|_| not_covered())?);
+        if !(1..=MAX_LENGTH).contains(&length)
+            || transfer.remote.checked_add(length as u64).is_none()
+        {
+            return Err(not_covered());
+        }
+        if self.stage != Stage::Open {
+            return Err(Error::new(
+                Status::PEER_FAILED,
+                "it has disconnected or exited",
+            ));
+        }
+        let gets = &mut self.gets;
+        let index = gets.used.trailing_ones();
+        if index as usize >= JOBS {
+            return Ok(Outcome::Busy);
+        }
+        (gets.used, gets.serial) = (gets.used | 1 << index, (gets.serial + 1) % SERIALS);
+        if gets.jobs.is_empty() {
+            gets.quiet_since = None;
+        }
+        let can_read = gets.single_copy && self.process.pid != 0;
+        let method = if can_read {
+            bulk.chooser.choose(length)
+        } else {
+            Method::Pipeline
+        };
+        let destination = if method == Method::Split {
+            transfer.local as u64
+        } else {
+            0
+        };
+        let ask = Ask {
+            job: Job {
+                index,
+                serial: gets.serial,
+            },
+            key,
+            address: transfer.remote,
+            length: length as u64,
+            destination,
+        };
+        self.claim(&ask).open();
+        let is_asked = self.send_record(ASK, &ask, &[]);
+        let started = (can_read && bulk.chooser.measures(length)).then(Instant::now);
+        self.gets.jobs.push_back(Get {
+            ask,
+            local: transfer.local as usize,
+            token: transfer.token,
+            method,
+            missing: length,
+            is_asked,
+            can_read,
+            started,
+            error: None,
+        });
+        Ok(Outcome::Pending)
+    }
+
+    /// The running get that a piece belongs to, with the piece's range checked.
+    fn landing(&mut self, piece: &Piece) -> Result<Option<&mut Get>> {
+        self.gets.quiet_since = None;
+        let Some(get) = self
+            .gets
+            .jobs
+            .iter_mut()
+            .find(|get| get.ask.job == piece.job && get.error.is_none())
+        else {
+            return Ok(None);
+        };
+        if piece.length > get.missing as u64 || piece.offset > get.ask.length - piece.length {
+            return Err(violation("a piece lies outside its get"));
+        }
+        get.missing -= piece.length as usize;
+        Ok(Some(get))
+    }
+
+    pub(super) fn chunk_arrived(
+        &mut self,
+        piece: Piece,
+        inline: &[u8],
+        bulk: &mut Bulk,
+    ) -> Result<()> {
+        let source = match piece.slot {
+            INLINE => (piece.length == inline.len() as u64).then_some(inline.as_ptr()),
+            _ if piece.length > SLOT_BYTES as u64 => None,
+            slot => self
+                .peer_hub()
+                .and_then(|hub| hub.slots.get(slot as usize))
+                .map(|slot| slot.as_ptr().cast_const()),
+        };
+        let source = source.ok_or_else(|| violation("a chunk lies outside its slot"))?;
+        if let Some(get) = self.landing(&piece)? {
+            // SAFETY: both ranges were checked, and the buffer is valid until the completion.
+            unsafe {
+                copy::copy(
+                    source,
+                    (get.local + piece.offset as usize) as *mut u8,
+                    piece.length as usize,
+                )
+            };
+            bulk.pipelined_bytes += piece.length;
+        }
+        Ok(())
+    }
+
+    pub(super) fn piece_written(&mut self, piece: Piece, bulk: &mut Bulk) -> Result<()> {
+        bulk.single_copy_bytes += self.landing(&piece)?.map_or(0, |_| piece.length);
+        Ok(())
+    }
+
+    pub(super) fn refused(&mut self, job: Job) {
+        if let Some(at) = self.gets.jobs.iter().position(|get| get.ask.job == job) {
+            self.fail_get(at, &not_covered());
+        }
+    }
+
+    fn fail_get(&mut self, at: usize, cause: &Error) {
+        self.claim(&self.gets.jobs[at].ask).close();
+        let get = &mut self.gets.jobs[at];
+        get.can_read = false;
+        get.error.get_or_insert_with(|| cause.clone());
+    }
+
+    pub(super) fn fail_gets(&mut self, cause: &Error) {
+        (0..self.gets.jobs.len()).for_each(|at| self.fail_get(at, cause));
+    }
+
+    /// Sends the asks that found no room, and reads one piece if that is due.
+    pub(super) fn advance_gets(&mut self, bulk: &mut Bulk) -> u32 {
+        for at in 0..self.gets.jobs.len() {
+            let Get { ask, is_asked, .. } = self.gets.jobs[at];
+            self.gets.jobs[at].is_asked = is_asked || self.send_record(ASK, &ask, &[]);
+        }
+        if self.has_record() {
+            return 0;
+        }
+        let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
+            return 0;
+        };
+        let Get { ask, method, .. } = self.gets.jobs[at];
+        let bytes = if method == Method::Split {
+            split_piece(ask.length as usize)
+        } else {
+            let now = Instant::now();
+            if now - *self.gets.quiet_since.get_or_insert(now) < PATIENCE {
+                return 0;
+            }
+            LARGEST_PIECE / 4
+        };
+        // Looked at first, so that a piece is never taken only to be given back.
+        if self.peer_hub().is_none() {
+            self.gets.jobs[at].can_read = false;
+            return 1;
+        }
+        match self.claim(&ask).take_back(bytes) {
+            Some(range) => self.read_piece(at, range, bulk),
+            None => self.gets.jobs[at].can_read = false,
+        }
+        1
+    }
+
+    fn read_piece(&mut self, at: usize, range: Range<usize>, bulk: &mut Bulk) {
+        let Get {
+            ask,
+            local,
+            missing,
+            ..
+        } = self.gets.jobs[at];
+        let is_covered = |link: &mut Self| {
+            link.peer_hub()
+                .is_some_and(|hub| peer_covers(hub, ask.key, ask.address, ask.length))
+        };
+        if !is_covered(self) || range.len() > missing {
+            return self.fail_get(at, &not_covered());
+        }
+        // SAFETY: the range lies in the get's buffer, which is valid until the completion.
+        let read = unsafe {
+            cross::copy(
+                self.process.pid,
+                false,
+                local + range.start,
+                ask.address + range.start as u64,
+                range.len(),
+            )
+        };
+        match read {
+            _ if !self.peer_is_there() => self.fail_get(
+                at,
+                &Error::new(Status::PEER_FAILED, "it has disconnected or exited"),
+            ),
+            Ok(()) if !is_covered(self) => self.fail_get(at, &not_covered()),
+            Ok(()) => {
+                self.gets.jobs[at].missing -= range.len();
+                bulk.single_copy_bytes += range.len() as u64;
+            }
+            // The owner can still copy what the kernel will not, but may have dropped the job.
+            Err(error) => {
+                self.claim(&ask).give_back(range);
+                self.gets.single_copy &= error == Errno::FAULT;
+                let get = &mut self.gets.jobs[at];
+                (get.can_read, get.is_asked, get.started) = (false, false, None);
+            }
+        }
+    }
+
+    /// Whether a piece that the owner took before the claims were closed may still be landing.
+    pub fn peer_may_write(&self) -> bool {
+        // Pairs with the store in `write_piece`: either that sees the closed claim, or this the flag.
+        self.gets.jobs.iter().any(|get| get.ask.destination != 0)
+            && self.incoming().writing.0.load(SeqCst) != 0
+            && self.peer_is_there()
+    }
+
+    pub(super) fn complete_gets(&mut self, bulk: &mut Bulk, events: &mut Events<'_>) -> u32 {
+        let mut count = 0;
+        while let Some(at) = self
+            .gets
+            .jobs
+            .iter()
+            .position(|get| get.missing == 0 || get.error.is_some() && !self.peer_may_write())
+        {
+            let Some(get) = self.gets.jobs.remove(at) else {
+                break;
+            };
+            self.gets.used &= !(1 << get.ask.job.index);
+            let closed = || {
+                self.peer_has_closed()
+                    .then(|| Error::new(Status::PEER_FAILED, "it has disconnected or exited"))
+            };
+            events.completed(
+                get.token,
+                get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
+            );
+            if let Some(started) = get.started {
+                let now = Instant::now();
+                match self.gets.last.replace((now, get.method)) {
+                    // Gets that overlap are timed from one completion to the next.
+                    Some((last, method)) if method == get.method || last < started => bulk
+                        .chooser
+                        .record(get.ask.length as usize, get.method, now - started.max(last)),
+                    _ => {}
+                }
+            }
+            count += 1;
+        }
+        count
+    }
+}

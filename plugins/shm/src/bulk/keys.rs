@@ -1,0 +1,71 @@
+//! The table of registered memory. It lies in the hub, so that a peer that reads the memory on its
+//! own can check, afterwards, that it was registered all along.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
+
+use memlane_plugin_api::{Error, Region, Result, Status};
+use slab::Slab;
+
+use crate::layout::{Hub, REGISTRATIONS};
+
+/// The owner's private copy, which no peer can change. A key is a serial number and an index.
+#[derive(Default)]
+pub struct Keys {
+    ranges: Slab<(u64, u64, u64)>,
+    serial: u64,
+}
+
+fn index(key: u64) -> usize {
+    key as usize % REGISTRATIONS
+}
+
+impl Keys {
+    pub fn insert(&mut self, hub: &Hub, base: u64, length: u64) -> Result<u64> {
+        let entry = self.ranges.vacant_entry();
+        let shared = hub.registrations.get(entry.key()).ok_or_else(|| {
+            Error::new(
+                Status::LIMIT,
+                format!("all {REGISTRATIONS} registrations are in use"),
+            )
+        })?;
+        self.serial += 1;
+        let key = self.serial * REGISTRATIONS as u64 + entry.key() as u64;
+        entry.insert((key, base, length));
+        shared.base.store(base, Relaxed);
+        shared.length.store(length, Relaxed);
+        // Pairs with the first load in `peer_covers`.
+        shared.stamp.store(key, Release);
+        Ok(key)
+    }
+
+    pub fn remove(&mut self, hub: &Hub, key: u64) {
+        if self.ranges.try_remove(index(key)).is_some() {
+            hub.registrations[index(key)].stamp.store(0, Relaxed);
+            // Pairs with the fence in `peer_covers`: this precedes any reuse of the memory.
+            fence(Release);
+        }
+    }
+
+    pub fn covers(&self, key: u64, address: u64, length: u64) -> bool {
+        self.ranges
+            .get(index(key))
+            .is_some_and(|&(known, base, size)| {
+                known == key && Region::host(base, size).contains(address, length)
+            })
+    }
+}
+
+/// Whether the peer's key covers the range, as seen after everything that this side read before.
+pub fn peer_covers(hub: &Hub, key: u64, address: u64, length: u64) -> bool {
+    let shared = &hub.registrations[index(key)];
+    let is_current = key != 0 && shared.stamp.load(Acquire) == key;
+    let range = Region::host(shared.base.load(Relaxed), shared.length.load(Relaxed));
+    fence(Acquire);
+    is_current && range.contains(address, length) && shared.stamp.load(Relaxed) == key
+}
+
+#[cold]
+pub fn not_covered() -> Error {
+    Error::new(Status::ACCESS, "the range is not registered under this key")
+}

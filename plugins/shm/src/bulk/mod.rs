@@ -1,0 +1,137 @@
+//! Gets, which carry the large messages.
+//!
+//! The side that gets asks the owner for help, and the two then take pieces of the range from a
+//! shared claim word: the owner from the front, the getter from the back. The owner either copies
+//! its pieces through its slots, from which the getter copies them on, or writes them with one
+//! kernel copy. The getter reads its own pieces with one kernel copy.
+//!
+//! So both cores work while both make progress, the getter finishes alone if the owner is away,
+//! and the owner does it all if the kernel forbids single copies.
+
+mod claim;
+mod copy;
+pub mod cross;
+pub mod get;
+mod keys;
+pub mod method;
+mod records;
+pub mod serve;
+
+use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
+
+use self::keys::Keys;
+use self::method::{Chooser, Method};
+use self::records::{ASK, CHUNK, REFUSED, WROTE, parse};
+use crate::Shm;
+use crate::layout::SLOTS;
+use crate::link::{Stage, violation};
+use crate::ring::Record;
+use crate::transport::ShmTransport;
+
+/// What the links of one transport share.
+pub struct Bulk {
+    pub keys: Keys,
+    free_slots: Vec<usize>,
+    chooser: Chooser,
+    pipelined_bytes: u64,
+    single_copy_bytes: u64,
+}
+
+impl Bulk {
+    pub fn new(method: Option<Method>) -> Self {
+        Self {
+            keys: Keys::default(),
+            free_slots: (0..SLOTS).rev().collect(),
+            chooser: Chooser::new(method),
+            pipelined_bytes: 0,
+            single_copy_bytes: 0,
+        }
+    }
+
+    pub fn publish_counts(&mut self, plugin: &Shm) {
+        for (count, counter) in [
+            (&mut self.pipelined_bytes, &plugin.pipelined_bytes),
+            (&mut self.single_copy_bytes, &plugin.single_copy_bytes),
+        ] {
+            if *count != 0 {
+                counter.add(std::mem::take(count));
+            }
+        }
+    }
+}
+
+impl ShmTransport {
+    fn start_working(&mut self, index: usize) {
+        if !self.working.contains(&index) {
+            self.working.push(index);
+        }
+        self.unpark(index);
+    }
+
+    /// # Safety
+    /// The local buffer stays writable until the completion.
+    pub unsafe fn start_get(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Outcome> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.links[index].start_get(transfer, &mut self.bulk) }?;
+        self.start_working(index);
+        Ok(outcome)
+    }
+
+    /// Handles and consumes a record that is not a message.
+    #[inline(never)]
+    pub fn bulk_record(
+        &mut self,
+        index: usize,
+        record: Record,
+        payload: &[u8],
+        events: &mut Events<'_>,
+    ) -> Result<()> {
+        let link = &mut self.links[index];
+        match record.kind {
+            ASK => {
+                link.asked(parse(payload)?.0)?;
+                link.serve(&self.hub, &mut self.bulk);
+            }
+            CHUNK => parse(payload)
+                .and_then(|(piece, inline)| link.chunk_arrived(piece, inline, &mut self.bulk))?,
+            WROTE => link.piece_written(parse(payload)?.0, &mut self.bulk)?,
+            REFUSED => link.refused(parse(payload)?.0),
+            _ => return Err(violation("a record of an unknown kind")),
+        }
+        link.consumer.advance(record);
+        if record.kind == ASK {
+            self.start_working(index);
+        } else {
+            link.complete_gets(&mut self.bulk, events);
+            // That is what frees a chunk's slot.
+            link.publish();
+        }
+        Ok(())
+    }
+
+    /// Returns how many things happened.
+    #[inline(never)]
+    pub fn advance_bulk(&mut self, events: &mut Events<'_>) -> u32 {
+        let mut count = 0;
+        self.working.retain(|&index| {
+            let link = &mut self.links[index];
+            if link.stage == Stage::Open {
+                count += link.serve(&self.hub, &mut self.bulk) + link.advance_gets(&mut self.bulk);
+            }
+            count += link.complete_gets(&mut self.bulk, events);
+            let stays = !link.gets.is_empty() || !link.serving.is_empty();
+            if !stays && link.stage == Stage::Disconnected {
+                self.links.remove(index);
+            }
+            stays
+        });
+        count
+    }
+
+    /// Ends the work of a link that has just been closed.
+    pub fn stop_bulk(&mut self, index: usize, cause: Error) {
+        let link = &mut self.links[index];
+        link.serving.stop(&mut self.bulk);
+        link.fail_gets(&cause);
+    }
+}

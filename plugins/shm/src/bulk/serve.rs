@@ -1,0 +1,257 @@
+//! The owner's side of a get. It takes only as much as it can hand over at once, so that it never
+//! leaves with a piece that the getter then has to wait for.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+
+use memlane_plugin_api::Result;
+
+use super::claim::{Claim, GRAIN, MAX_LENGTH};
+use super::get::split_piece;
+use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
+use super::{Bulk, copy, cross};
+use crate::layout::{Hub, JOBS, SLOT_BYTES};
+use crate::link::{Link, violation};
+use crate::ring::{CELL, HEADER};
+
+/// The slots that one peer may hold, so that a peer that is away leaves some for the others.
+const SLOTS_PER_LINK: usize = 8;
+/// A get is cut into about this many chunks, so that the two copies overlap.
+const CHUNKS: usize = 8;
+/// Without a free slot, chunks of this size go through the ring.
+const INLINE_CHUNK: usize = 2 * GRAIN;
+
+struct Serve {
+    ask: Ask,
+    /// Taken, and not yet handed over.
+    taken: Range<usize>,
+}
+
+pub struct Serving {
+    jobs: VecDeque<Serve>,
+    /// Slots that the peer has yet to read, each with the ring position after its record.
+    slots: VecDeque<(u64, usize)>,
+    single_copy: bool,
+    /// The last turn ended for lack of room or slots.
+    is_stuck: bool,
+}
+
+impl Serving {
+    pub fn new(single_copy: bool) -> Self {
+        Self {
+            jobs: VecDeque::new(),
+            slots: VecDeque::new(),
+            single_copy,
+            is_stuck: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty() && self.slots.is_empty()
+    }
+
+    /// Whether it waits for the peer to consume.
+    pub fn is_waiting(&self) -> bool {
+        !self.jobs.is_empty() && self.is_stuck
+    }
+
+    pub fn can_advance(&self) -> bool {
+        !self.jobs.is_empty() && !self.is_stuck
+    }
+
+    /// The link is closed, which voids whatever the peer still reads from the slots.
+    pub fn stop(&mut self, bulk: &mut Bulk) {
+        self.jobs.clear();
+        bulk.free_slots
+            .extend(self.slots.drain(..).map(|(_, slot)| slot));
+    }
+}
+
+enum Step {
+    Sent,
+    /// A kernel copy, after which other links get their turn.
+    Written,
+    JobEnded,
+    Stuck,
+}
+
+impl Link {
+    pub(super) fn asked(&mut self, ask: Ask) -> Result<()> {
+        if ask.job.index as usize >= JOBS || ask.length > MAX_LENGTH as u64 {
+            return Err(violation("a get is out of range"));
+        }
+        let jobs = &mut self.serving.jobs;
+        jobs.retain(|serve| serve.ask.job.index != ask.job.index || serve.ask.job == ask.job);
+        if jobs.iter().all(|serve| serve.ask.job != ask.job) {
+            jobs.push_back(Serve { ask, taken: 0..0 });
+        }
+        Ok(())
+    }
+
+    /// Returns how many pieces it handed over.
+    pub(super) fn serve(&mut self, hub: &Hub, bulk: &mut Bulk) -> u32 {
+        if !self.serving.slots.is_empty()
+            && (self.serving.slots.len() >= SLOTS_PER_LINK
+                || self.serving.jobs.is_empty()
+                || bulk.free_slots.is_empty())
+        {
+            self.refresh();
+        }
+        while let Some(&(_, slot)) = self
+            .serving
+            .slots
+            .front()
+            .filter(|(end, _)| *end <= self.producer.consumed())
+        {
+            bulk.free_slots.push(slot);
+            self.serving.slots.pop_front();
+        }
+        let mut count = 0;
+        self.serving.is_stuck = false;
+        while let Some(mut serve) = self.serving.jobs.pop_front() {
+            let step = self.step(&mut serve, hub, bulk);
+            if !matches!(step, Step::JobEnded) {
+                self.serving.jobs.push_front(serve);
+            }
+            match step {
+                Step::Sent => count += 1,
+                Step::Written => return count + 1,
+                Step::JobEnded => {}
+                Step::Stuck => {
+                    self.serving.is_stuck = true;
+                    break;
+                }
+            }
+        }
+        count
+    }
+
+    fn peer_claim(&self, ask: &Ask) -> Claim<'_> {
+        Claim {
+            word: &self.outgoing().claims[ask.job.index as usize].0,
+            serial: ask.job.serial,
+            length: ask.length as usize,
+        }
+    }
+
+    fn step(&mut self, serve: &mut Serve, hub: &Hub, bulk: &mut Bulk) -> Step {
+        let ask = serve.ask;
+        if !bulk.keys.covers(ask.key, ask.address, ask.length) {
+            return if self.send_record(REFUSED, &ask.job, &[]) {
+                Step::JobEnded
+            } else {
+                Step::Stuck
+            };
+        }
+        if serve.taken.is_empty()
+            && ask.destination != 0
+            && self.serving.single_copy
+            && self.process.pid != 0
+        {
+            return self.write_piece(serve);
+        }
+        let slots = bulk
+            .free_slots
+            .len()
+            .min(SLOTS_PER_LINK - self.serving.slots.len());
+        let (chunk, chunks, room) = match slots {
+            0 if !self.serving.slots.is_empty() => return Step::Stuck,
+            0 => (INLINE_CHUNK, 1, size_of::<Piece>() + INLINE_CHUNK),
+            _ => (
+                (ask.length as usize / CHUNKS)
+                    .next_multiple_of(GRAIN)
+                    .clamp(GRAIN, SLOT_BYTES),
+                slots,
+                slots * CELL - HEADER,
+            ),
+        };
+        if self.reserve(room).is_none() {
+            return Step::Stuck;
+        }
+        if serve.taken.is_empty() {
+            let Some(taken) = self.peer_claim(&ask).take_front(chunks * chunk) else {
+                return Step::JobEnded;
+            };
+            serve.taken = taken;
+        }
+        let (offset, length) = (serve.taken.start, serve.taken.len().min(chunk));
+        let (source, slot) = (
+            (ask.address as usize + offset) as *const u8,
+            bulk.free_slots.last().copied().filter(|_| slots > 0),
+        );
+        let piece = Piece {
+            job: ask.job,
+            offset: offset as u64,
+            length: length as u64,
+            slot: slot.map_or(INLINE, |slot| slot as u64),
+        };
+        // SAFETY: the range is registered, so it is valid, and a free slot is this side's alone.
+        let inline = unsafe {
+            match slot {
+                Some(slot) => {
+                    copy::copy(source, hub.slots[slot].as_ptr(), length);
+                    &[]
+                }
+                None => std::slice::from_raw_parts(source, length),
+            }
+        };
+        if !self.send_record(CHUNK, &piece, inline) {
+            return Step::Stuck;
+        }
+        if let Some(slot) = slot {
+            bulk.free_slots.pop();
+            self.serving
+                .slots
+                .push_back((self.producer.position(), slot));
+        }
+        serve.taken.start += length;
+        Step::Sent
+    }
+
+    /// Writes one piece into the getter's buffer. If the kernel refuses, it stays taken and goes
+    /// through the slots.
+    fn write_piece(&mut self, serve: &mut Serve) -> Step {
+        let ask = serve.ask;
+        if self.reserve(size_of::<Piece>()).is_none() {
+            return Step::Stuck;
+        }
+        // Pairs with the load in `peer_may_write`.
+        self.outgoing().writing.0.store(1, SeqCst);
+        let taken = self
+            .peer_claim(&ask)
+            .take_front(split_piece(ask.length as usize));
+        let is_written = taken.as_ref().is_some_and(|range| {
+            let (local, remote) = (
+                ask.address as usize + range.start,
+                ask.destination.wrapping_add(range.start as u64),
+            );
+            // SAFETY: the local range is registered, and the getter keeps its buffer for the
+            // pieces that were taken while `writing` is set.
+            self.peer_is_there()
+                && unsafe { cross::copy(self.process.pid, true, local, remote, range.len()) }
+                    .is_ok()
+        });
+        self.outgoing().writing.0.store(0, SeqCst);
+        let Some(range) = taken else {
+            return Step::JobEnded;
+        };
+        if is_written {
+            // The room was reserved, so this fails only if the getter has gone.
+            self.send_record(
+                WROTE,
+                &Piece {
+                    job: ask.job,
+                    offset: range.start as u64,
+                    length: range.len() as u64,
+                    slot: 0,
+                },
+                &[],
+            );
+        } else {
+            (serve.taken, self.serving.single_copy) = (range, false);
+            return Step::Sent;
+        }
+        Step::Written
+    }
+}

@@ -1,0 +1,125 @@
+//! What lies in shared memory. It holds no pointers, starts zeroed, and is valid whatever a peer
+//! writes to it. Any change here needs a new [`VERSION`].
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use crate::ring::{CELL, Cells, HEADER};
+use crate::segment::Shared;
+
+pub const VERSION: u64 = 1;
+
+const RING_BYTES: usize = 64 << 10;
+/// The gets that one connection has under way in one direction.
+pub const JOBS: usize = 16;
+pub const SLOTS: usize = 32;
+pub const SLOT_BYTES: usize = 32 << 10;
+pub const REGISTRATIONS: usize = 16 << 10;
+
+/// Keeps a value away from its neighbours' cache lines, and from their adjacent-line prefetches.
+#[repr(C, align(128))]
+pub struct Alone<T>(pub T);
+
+#[repr(C, align(4096))]
+pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
+
+impl<const N: usize> Bytes<N> {
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.get().cast()
+    }
+}
+
+/// In `Channel::attention`: the consumer does not poll this ring, so ring its bell.
+pub const PARKED: u32 = 1;
+/// The consumer has disconnected.
+pub const CLOSED: u32 = 2;
+/// The producer's greeting has not gone out, so nothing that it wrote would arrive.
+pub const HELD: u32 = 4;
+/// The bits from here up give the ring's bit in the consumer's bell.
+pub const BELL_SHIFT: u32 = 8;
+
+/// One direction of a connection.
+#[repr(C)]
+pub struct Channel {
+    consumed: Alone<AtomicU64>,
+    /// Read by the producer for every record, and rarely written.
+    pub attention: Alone<AtomicU32>,
+    /// The producer sleeps until `consumed` moves.
+    pub wants_room: Alone<AtomicU32>,
+    /// The producer may be writing into the consumer's own memory.
+    pub writing: Alone<AtomicU32>,
+    /// What is left of each of the consumer's gets; see `bulk::claim`.
+    pub claims: [Alone<AtomicU64>; JOBS],
+    ring: Bytes<RING_BYTES>,
+}
+
+/// A connection. The side that made it produces on the first channel.
+#[repr(C)]
+pub struct Pair(pub [Channel; 2]);
+
+/// Memory that peers may read, while `stamp` is the key's.
+#[repr(C, align(32))]
+pub struct Registration {
+    pub stamp: AtomicU64,
+    pub base: AtomicU64,
+    pub length: AtomicU64,
+}
+
+/// What belongs to one worker and serves all its peers, so that it does not grow with them.
+#[repr(C)]
+pub struct Hub {
+    /// Bits of parked rings that have news.
+    pub bell: Alone<AtomicU64>,
+    /// The worker sleeps; whoever clears this writes to its socket.
+    pub sleeping: Alone<AtomicU32>,
+    pub registrations: [Registration; REGISTRATIONS],
+    /// Chunks of large messages on their way out.
+    pub slots: [Bytes<SLOT_BYTES>; SLOTS],
+}
+
+// SAFETY: both hold only atomics and bytes in `UnsafeCell`s.
+unsafe impl Shared for Pair {}
+// SAFETY: as above.
+unsafe impl Shared for Hub {}
+
+impl Channel {
+    /// The payload of the record that starts in `cell`.
+    #[inline(always)]
+    pub fn payload(&self, cell: usize) -> *mut u8 {
+        self.ring
+            .as_ptr()
+            .wrapping_add(cell % Self::COUNT * CELL + HEADER)
+    }
+
+    #[inline(always)]
+    fn word(&self, cell: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned and lies in the ring. While either side uses it as a header,
+        // neither uses it as payload.
+        unsafe { AtomicU64::from_ptr(self.payload(cell).sub(HEADER).cast()) }
+    }
+}
+
+impl Cells for Channel {
+    const COUNT: usize = RING_BYTES / CELL;
+
+    #[inline(always)]
+    fn load(&self, cell: usize, order: Ordering) -> u64 {
+        self.word(cell).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, cell: usize, word: u64, order: Ordering) {
+        self.word(cell).store(word, order);
+    }
+
+    #[inline(always)]
+    fn load_consumed(&self, order: Ordering) -> u64 {
+        self.consumed.0.load(order)
+    }
+
+    #[inline(always)]
+    fn store_consumed(&self, cells: u64, order: Ordering) {
+        self.consumed.0.store(cells, order);
+    }
+}

@@ -1,0 +1,88 @@
+//! The lane `shm`: processes of one user on one node, through memory that has no name in any file
+//! system.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `ring` | Records from one producer to one consumer |
+//! | `layout`, `segment` | What lies in shared memory, and its mappings |
+//! | `socket`, `meeting` | Finding a peer, passing descriptors, noticing its death |
+//! | `link`, `transport`, `parking` | Connections, and which of them are polled |
+//! | `bulk` | Large messages, on both sides' cores |
+//! | `sharing` | Allocations that peers map |
+
+mod bulk;
+mod layout;
+mod link;
+mod meeting;
+mod parking;
+mod ring;
+mod segment;
+mod sharing;
+mod socket;
+mod transport;
+
+use memlane_plugin_api::{Counter, Facts, Host, Plugin, Result, export_plugin};
+
+use self::bulk::method::Method;
+
+/// The plugin's state for one context.
+pub struct Shm {
+    host: Host,
+    /// Why `process_vm_readv` is not used, if it is not.
+    single_copy_denied: Option<&'static str>,
+    /// The method that the settings fix for large messages.
+    method: Option<Method>,
+    pipelined_bytes: Counter,
+    single_copy_bytes: Counter,
+    allocations: sharing::Allocations,
+}
+
+impl Plugin for Shm {
+    fn open(host: Host) -> Result<Self> {
+        let method = match host.text("method")?.as_str() {
+            "pipeline" => Some(Method::Pipeline),
+            "split" => Some(Method::Split),
+            _ => None,
+        };
+        Ok(Self {
+            single_copy_denied: if host.flag("single_copy")? {
+                bulk::cross::denial()
+            } else {
+                Some("MEMLANE_SHM_SINGLE_COPY is off")
+            },
+            method,
+            pipelined_bytes: host.counter("pipelined.bytes"),
+            single_copy_bytes: host.counter("single_copy.bytes"),
+            allocations: sharing::Allocations::default(),
+            host,
+        })
+    }
+
+    fn describe(&self, facts: &mut Facts<'_>) {
+        if let Some(limitation) = self.limitation() {
+            facts.add("limitation", limitation);
+        }
+    }
+}
+
+impl Shm {
+    fn limitation(&self) -> Option<String> {
+        let consent =
+            || bulk::cross::needs_consent().then_some("ptrace_scope=1, unless the peer allows it");
+        self.single_copy_denied
+            .or_else(consent)
+            .map(|why| format!("no single copy: {why}"))
+    }
+}
+
+export_plugin! {
+    name: "shm",
+    manifest: [
+        "lane=shm",
+        "setting=single_copy bool true Copy large messages straight between processes where the kernel allows it.",
+        "setting=method choice:auto|pipeline|split auto How two busy cores share a large message: through a pipeline of shared buffers, by a single copy of half each, or by whichever is measured to be faster.",
+    ],
+    plugin: Shm,
+    transport: transport::ShmTransport,
+    sharing: Shm,
+}

@@ -1,0 +1,244 @@
+//! One connection: its two rings, its peer, and how that is told of news.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{compiler_fence, fence};
+
+use memlane_plugin_api::{Cookie, Error, Result, Status};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::bulk::get::Gets;
+use crate::bulk::serve::Serving;
+use crate::layout::{BELL_SHIFT, CLOSED, Channel, HELD, Hub, PARKED, Pair};
+use crate::parking::Parking;
+use crate::ring::{Consumer, Producer};
+use crate::segment::Segment;
+use crate::socket::{self, Address, Process, Received};
+
+/// The kind of record that holds a message of the host. `bulk` has the others.
+pub const MESSAGE: u8 = 1;
+
+/// What is still to be done before the peer can see this side's ring.
+pub enum Greeting {
+    /// Connect, then send the pair and the hub.
+    Dial(Address, OwnedFd),
+    Introduce(Address, OwnedFd),
+    /// Send the hub to the side that connected.
+    Answer,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Open,
+    /// The host was told that the peer has failed.
+    Failed,
+    /// The host has let go. The link stays until its gets have ended.
+    Disconnected,
+}
+
+pub struct Link {
+    pub pair: Segment<Pair>,
+    /// The channel on which this side produces.
+    pub side: bool,
+    pub producer: Producer,
+    pub consumer: Consumer,
+    pub cookie: Cookie,
+    pub stage: Stage,
+    pub parking: Parking,
+    /// A record was refused for lack of room since the last `arm`.
+    pub was_full: bool,
+    pub greeting: Option<Greeting>,
+    pub socket: OwnedFd,
+    pub process: Process,
+    /// Known once the peer's greeting is read.
+    pub peer_hub: Option<Segment<Hub>>,
+    /// Why the link must fail at the next chance.
+    pub trouble: Option<Error>,
+    pub gets: Gets,
+    pub serving: Serving,
+}
+
+impl Link {
+    pub fn new(
+        pair: Segment<Pair>,
+        socket: OwnedFd,
+        greeting: Greeting,
+        peer_hub: Option<Segment<Hub>>,
+        single_copy: bool,
+    ) -> Self {
+        let link = Self {
+            pair,
+            side: matches!(greeting, Greeting::Answer),
+            producer: Producer::new::<Channel>(),
+            consumer: Consumer::default(),
+            cookie: Cookie(0),
+            stage: Stage::Open,
+            parking: Parking::default(),
+            was_full: false,
+            greeting: Some(greeting),
+            socket,
+            process: Process::default(),
+            peer_hub,
+            trouble: None,
+            gets: Gets::new(single_copy),
+            serving: Serving::new(single_copy),
+        };
+        link.outgoing().attention.0.fetch_or(HELD, Relaxed);
+        link
+    }
+
+    #[inline(always)]
+    pub fn outgoing(&self) -> &Channel {
+        &self.pair.0[usize::from(self.side)]
+    }
+
+    #[inline(always)]
+    pub fn incoming(&self) -> &Channel {
+        &self.pair.0[usize::from(!self.side)]
+    }
+
+    #[inline(always)]
+    pub fn has_record(&self) -> bool {
+        self.consumer.is_ready(self.incoming())
+    }
+
+    #[inline(always)]
+    pub fn peek(
+        &mut self,
+    ) -> std::result::Result<Option<crate::ring::Record>, crate::ring::Corrupt> {
+        self.consumer.peek(&self.pair.0[usize::from(!self.side)])
+    }
+
+    /// Whether the peer has disconnected, as seen after everything that this side read before.
+    pub fn peer_has_closed(&self) -> bool {
+        // Pairs with the `fetch_or` in `close`, which precedes the peer's reuse of its buffers.
+        fence(std::sync::atomic::Ordering::Acquire);
+        self.outgoing().attention.0.load(Relaxed) & CLOSED != 0
+    }
+
+    /// Room for the payload of a record, unless the ring is full or nobody would read it.
+    #[inline(always)]
+    pub fn reserve(&mut self, length: usize) -> Option<*mut u8> {
+        let channel = &self.pair.0[usize::from(self.side)];
+        if channel.attention.0.load(Relaxed) & (CLOSED | HELD) != 0 {
+            return None;
+        }
+        let cell = self.producer.reserve(channel, length);
+        if cell.is_none() {
+            self.was_full = true;
+        }
+        cell.map(|cell| channel.payload(cell))
+    }
+
+    #[inline(always)]
+    pub fn commit(&mut self, kind: u8, length: usize) {
+        let channel = &self.pair.0[usize::from(self.side)];
+        self.producer.commit(channel, kind, length);
+        // No fence here: it would halve the message rate. See `parking` for what makes up for it.
+        compiler_fence(SeqCst);
+        if channel.attention.0.load(Relaxed) & PARKED != 0 {
+            self.ring_bell();
+        }
+    }
+
+    /// Reads how far the peer has consumed. True if that has moved.
+    pub fn refresh(&mut self) -> bool {
+        self.producer.refresh(&self.pair.0[usize::from(self.side)])
+    }
+
+    /// Tells the peer how far this side has consumed.
+    #[inline(never)]
+    pub fn publish(&mut self) {
+        let channel = &self.pair.0[usize::from(!self.side)];
+        self.consumer.publish(channel);
+        // Pairs with the fence in `arm`: either the peer sees the room, or this side its wish.
+        fence(SeqCst);
+        if channel.wants_room.0.load(Relaxed) != 0 {
+            channel.wants_room.0.store(0, Relaxed);
+            self.ring_bell();
+        }
+    }
+
+    #[cold]
+    fn ring_bell(&mut self) {
+        let bit = (self.outgoing().attention.0.load(Relaxed) >> BELL_SHIFT) % u64::BITS;
+        // Pairs with the fence in `arm`: either the peer sees the bell, or this side its sleep.
+        let is_awake = self.peer_hub().is_some_and(|hub| {
+            hub.bell.0.fetch_or(1 << bit, SeqCst);
+            hub.sleeping.0.load(SeqCst) == 0 || hub.sleeping.0.swap(0, SeqCst) == 0
+        });
+        if !is_awake {
+            socket::send_wakeup(self.socket.as_fd());
+        }
+    }
+
+    /// The peer sends it before any record, so it is there whenever a record needs it.
+    pub fn peer_hub(&mut self) -> Option<&Hub> {
+        if self.peer_hub.is_none() {
+            self.read_socket();
+        }
+        self.peer_hub.as_deref()
+    }
+
+    /// Takes what is on the socket, and notes if the peer has closed it.
+    pub fn read_socket(&mut self) {
+        let mut read = || -> Result<bool> {
+            match socket::receive(self.socket.as_fd())? {
+                Received::Nothing => return Ok(false),
+                Received::Closed => {
+                    return Err(Error::new(
+                        Status::PEER_FAILED,
+                        "it has disconnected or exited",
+                    ));
+                }
+                Received::Greeting(_, fds) if self.peer_hub.is_none() && fds.len() == 1 => {
+                    self.peer_hub = Some(Segment::open(fds[0].as_fd())?)
+                }
+                Received::Greeting(..) | Received::Wakeup => {}
+            }
+            Ok(true)
+        };
+        // Bounded, because a peer could write for ever; what is left keeps the socket readable.
+        if let Some(Err(error)) = (0..64)
+            .map(|_| read())
+            .find(|more| !matches!(more, Ok(true)))
+        {
+            self.trouble.get_or_insert(error);
+        }
+    }
+
+    /// Whether the peer's process id still means the peer: it has not died, closed or run `exec`.
+    pub fn peer_is_there(&self) -> bool {
+        let pidfd = self.process.pidfd.as_ref().map(AsFd::as_fd);
+        let mut fds = [
+            PollFd::new(&self.socket, PollFlags::RDHUP),
+            PollFd::from_borrowed_fd(
+                pidfd.unwrap_or(self.socket.as_fd()),
+                if pidfd.is_some() {
+                    PollFlags::IN
+                } else {
+                    PollFlags::RDHUP
+                },
+            ),
+        ];
+        !self.process.is_gone
+            && rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(0)
+    }
+
+    /// Tells the peer that nothing more will be read, and that what it read since is void.
+    pub fn close(&mut self) {
+        // Pairs with the fence in `peer_has_closed`.
+        self.incoming().attention.0.fetch_or(CLOSED, SeqCst);
+        // Unlike closing it, this also works while a forked child holds the socket. The reading
+        // half stays, so that the peer's end is still noticed.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+    }
+}
+
+#[cold]
+pub fn violation(what: &str) -> Error {
+    Error::new(
+        Status::PEER_FAILED,
+        format!("it broke the protocol of the shared-memory lane: {what}"),
+    )
+}

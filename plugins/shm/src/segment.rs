@@ -1,0 +1,91 @@
+//! Mappings of `memfd`s. They are sealed against shrinking, so that no peer can make an access
+//! fault, and they leave nothing behind when their last process ends.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use memlane_plugin_api::{Error, Result, Status};
+use rustix::fs::{
+    MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
+};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+pub struct Mapping {
+    pub address: usize,
+    pub length: usize,
+}
+
+impl Mapping {
+    /// New, zeroed memory, and the descriptor through which peers map it.
+    pub fn create(name: &str, length: usize) -> Result<(Self, OwnedFd)> {
+        let failed = |error| Error::system(&format!("make {length} bytes of shared memory"), error);
+        let fd =
+            memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
+        ftruncate(&fd, length as u64).map_err(failed)?;
+        fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .map_err(failed)?;
+        Ok((Self::open(fd.as_fd(), length)?, fd))
+    }
+
+    pub fn open(fd: BorrowedFd<'_>, length: usize) -> Result<Self> {
+        let is_sealed = fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !is_sealed || !fstat(fd).is_ok_and(|stat| stat.st_size as u64 == length as u64) {
+            return Err(Error::new(
+                Status::INVALID,
+                "the peer's shared memory is not sealed or has the wrong size",
+            ));
+        }
+        // SAFETY: a new mapping overlaps nothing.
+        let address = unsafe {
+            mmap(
+                std::ptr::null_mut(),
+                length,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::SHARED,
+                fd,
+                0,
+            )
+        };
+        Ok(Self {
+            address: address.map_err(|error| Error::system("map shared memory", error))? as usize,
+            length,
+        })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `open` made, and its owner is done with it.
+        let _ = unsafe { munmap(self.address as *mut _, self.length) };
+    }
+}
+
+/// A type that can lie in memory that another process writes.
+///
+/// # Safety
+/// Every bit pattern is valid, all of it is behind interior mutability, and its alignment is at
+/// most a page.
+pub unsafe trait Shared {}
+
+pub struct Segment<T>(Mapping, PhantomData<fn() -> T>);
+
+impl<T: Shared> Segment<T> {
+    pub fn create(name: &str) -> Result<(Self, OwnedFd)> {
+        Mapping::create(name, size_of::<T>()).map(|(mapping, fd)| (Self(mapping, PhantomData), fd))
+    }
+
+    pub fn open(fd: BorrowedFd<'_>) -> Result<Self> {
+        Mapping::open(fd, size_of::<T>()).map(|mapping| Self(mapping, PhantomData))
+    }
+}
+
+impl<T: Shared> Deref for Segment<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping has the size of `T`, and `Shared` vouches for its contents.
+        unsafe { &*(self.0.address as *const T) }
+    }
+}
