@@ -39,11 +39,7 @@ pub struct Shm {
 
 impl Plugin for Shm {
     fn open(host: Host) -> Result<Self> {
-        let method = match host.text("method")?.as_str() {
-            "pipeline" => Some(Method::Pipeline),
-            "split" => Some(Method::Split),
-            _ => None,
-        };
+        let method = Method::from_setting(&host.text("method")?);
         Ok(Self {
             single_copy_denied: if host.flag("single_copy")? {
                 bulk::cross::denial()
@@ -80,7 +76,7 @@ export_plugin! {
     manifest: [
         "lane=shm",
         "setting=single_copy bool true Copy large messages straight between processes where the kernel allows it.",
-        "setting=method choice:auto|pipeline|split auto How two busy cores share a large message: through a pipeline of shared buffers, by a single copy of half each, or by whichever is measured to be faster.",
+        "setting=method choice:auto|pipeline|stream|split|read auto How a large message is copied: through shared buffers, through them and past the cache, by one kernel copy of half on each side, or by the receiver alone. `auto` keeps to whichever it measures to be fastest.",
     ],
     plugin: Shm,
     transport: transport::ShmTransport,

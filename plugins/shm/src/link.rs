@@ -3,10 +3,12 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
+use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, Result, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::Shm;
 use crate::bulk::get::Gets;
 use crate::bulk::serve::Serving;
 use crate::layout::{BELL_SHIFT, CLOSED, Channel, HELD, Hub, PARKED, Pair};
@@ -50,6 +52,8 @@ pub struct Link {
     pub greeting: Option<Greeting>,
     pub socket: OwnedFd,
     pub process: Process,
+    /// When the peer was last seen to be there.
+    pub seen_at: Option<Instant>,
     /// Known once the peer's greeting is read.
     pub peer_hub: Option<Segment<Hub>>,
     /// Why the link must fail at the next chance.
@@ -64,8 +68,9 @@ impl Link {
         socket: OwnedFd,
         greeting: Greeting,
         peer_hub: Option<Segment<Hub>>,
-        single_copy: bool,
+        plugin: &Shm,
     ) -> Self {
+        let single_copy = plugin.single_copy_denied.is_none();
         let link = Self {
             pair,
             side: matches!(greeting, Greeting::Answer),
@@ -78,9 +83,10 @@ impl Link {
             greeting: Some(greeting),
             socket,
             process: Process::default(),
+            seen_at: None,
             peer_hub,
             trouble: None,
-            gets: Gets::new(single_copy),
+            gets: Gets::new(single_copy, plugin.method),
             serving: Serving::new(single_copy),
         };
         link.outgoing().attention.0.fetch_or(HELD, Relaxed);
@@ -223,6 +229,17 @@ impl Link {
         ];
         !self.process.is_gone
             && rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(0)
+    }
+
+    /// The same, but without a system call if it was so a moment ago: too short a moment for the
+    /// process id to come round again.
+    pub fn peer_was_just_there(&mut self) -> bool {
+        const MOMENT: Duration = Duration::from_micros(250);
+        let now = Instant::now();
+        if self.seen_at.is_none_or(|seen| now - seen > MOMENT) {
+            self.seen_at = self.peer_is_there().then_some(now);
+        }
+        self.seen_at.is_some()
     }
 
     /// Tells the peer that nothing more will be read, and that what it read since is void.

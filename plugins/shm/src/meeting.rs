@@ -62,7 +62,7 @@ impl ShmTransport {
             socket::new_socket()?,
             Greeting::Dial(address, fd),
             None,
-            self.single_copy(),
+            &self.plugin,
         );
         let index = self.links.insert(Link { cookie, ..link });
         if let Err(error) = self.greet(index) {
@@ -166,13 +166,7 @@ impl ShmTransport {
                 );
                 Ok(Link {
                     process,
-                    ..Link::new(
-                        pair,
-                        socket,
-                        Greeting::Answer,
-                        Some(hub),
-                        self.single_copy(),
-                    )
+                    ..Link::new(pair, socket, Greeting::Answer, Some(hub), &self.plugin)
                 })
             }
             _ => Err(Error::new(

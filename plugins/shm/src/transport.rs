@@ -51,10 +51,6 @@ pub struct ShmTransport {
 unsafe impl Send for ShmTransport {}
 
 impl ShmTransport {
-    pub fn single_copy(&self) -> bool {
-        self.plugin.single_copy_denied.is_none()
-    }
-
     /// Takes a batch of records from one ring, and returns how many.
     #[inline(always)]
     pub fn drain(&mut self, index: usize, events: &mut Events<'_>) -> u32 {
@@ -149,7 +145,7 @@ impl Transport for ShmTransport {
             polled: Vec::new(),
             working: Vec::new(),
             hub,
-            bulk: Bulk::new(plugin.method),
+            bulk: Bulk::new(),
             last_parking: Instant::now(),
             callers: Slab::new(),
             listener: address.listen()?,

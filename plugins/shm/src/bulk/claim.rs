@@ -26,12 +26,16 @@ impl Claim<'_> {
         u64::from(self.serial) << (2 * BITS) | (grains.start as u64) << BITS | grains.end as u64
     }
 
-    /// Only the getter opens it, before it asks.
-    pub fn open(&self) {
-        self.word.store(
-            self.pack(0..self.length.div_ceil(GRAIN)),
-            std::sync::atomic::Ordering::Release,
-        );
+    /// The getter opens it before it asks, and takes about `bytes` from the back.
+    pub fn open(&self, bytes: usize) -> Range<usize> {
+        let cut = self
+            .length
+            .div_ceil(GRAIN)
+            .saturating_sub(bytes.div_ceil(GRAIN));
+        // Published by the record of the ask.
+        self.word
+            .store(self.pack(0..cut), std::sync::atomic::Ordering::Relaxed);
+        self.length.min(cut * GRAIN)..self.length
     }
 
     /// Applies `cut` to the untaken grains; it returns those that are left and those taken.
@@ -97,7 +101,7 @@ mod tests {
                 serial: SERIALS - 1,
                 length,
             };
-            claim.open();
+            claim.give_back(claim.open(GRAIN));
             assert_eq!(Claim { serial: 0, ..claim }.take_front(1), None);
             claim.give_back(claim.take_back(3 * GRAIN).unwrap());
             let (mut front, mut back) = (0, length);

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::claim::{Claim, MAX_LENGTH, SERIALS};
 use super::keys::{not_covered, peer_covers};
-use super::method::Method;
+use super::method::{Chooser, Method};
 use super::records::{ASK, Ask, INLINE, Job, Piece};
 use super::{Bulk, copy, cross};
 use crate::layout::{JOBS, SLOT_BYTES};
@@ -21,6 +21,11 @@ use crate::link::{Link, Stage, violation};
 const PATIENCE: Duration = Duration::from_micros(8);
 /// The most that one kernel copy moves, so that the two sides finish close together.
 const LARGEST_PIECE: usize = 512 << 10;
+
+/// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
+const HEAD_START: usize = 4096;
+/// A buffer of this length does not stay in the cache anyway, so it is written past it.
+const UNCACHED: u64 = 12 << 20;
 
 /// What each side takes at a time of a split get.
 pub fn split_piece(length: usize) -> usize {
@@ -34,6 +39,8 @@ struct Get {
     method: Method,
     /// The bytes that have not landed.
     missing: usize,
+    /// Taken by this side when the get started, and not yet read.
+    taken: Range<usize>,
     is_asked: bool,
     /// There may be pieces that this side can read.
     can_read: bool,
@@ -47,21 +54,22 @@ pub struct Gets {
     used: u32,
     serial: u32,
     single_copy: bool,
+    chooser: Chooser,
     /// Since when nothing has come from the owner.
     quiet_since: Option<Instant>,
-    /// When the last timed get completed, and by which method.
-    last: Option<(Instant, Method)>,
+    last_end: Option<Instant>,
 }
 
 impl Gets {
-    pub fn new(single_copy: bool) -> Self {
+    pub fn new(single_copy: bool, method: Option<Method>) -> Self {
         Self {
             jobs: VecDeque::new(),
             used: 0,
             serial: 0,
             single_copy,
+            chooser: Chooser::new(method),
             quiet_since: None,
-            last: None,
+            last_end: None,
         }
     }
 
@@ -88,11 +96,7 @@ impl Link {
 
     /// # Safety
     /// The local buffer stays writable until the completion.
-    pub(super) unsafe fn start_get(
-        &mut self,
-        transfer: &Transfer<'_>,
-        bulk: &mut Bulk,
-    ) -> Result<Outcome> {
+    pub(super) unsafe fn start_get(&mut self, transfer: &Transfer<'_>) -> Result<Outcome> {
         let length = transfer.length;
         let key = u64::from_ne_bytes(transfer.key.try_into().map_err(|_| not_covered())?);
         if !(1..=MAX_LENGTH).contains(&length)
@@ -111,15 +115,19 @@ impl Link {
         if index as usize >= JOBS {
             return Ok(Outcome::Busy);
         }
+        let can_read = gets.single_copy && self.process.pid != 0;
+        let Some(method) = gets.chooser.start(length, can_read) else {
+            return Ok(Outcome::Busy);
+        };
         (gets.used, gets.serial) = (gets.used | 1 << index, (gets.serial + 1) % SERIALS);
         if gets.jobs.is_empty() {
             gets.quiet_since = None;
         }
-        let can_read = gets.single_copy && self.process.pid != 0;
-        let method = if can_read {
-            bulk.chooser.choose(length)
-        } else {
-            Method::Pipeline
+        // Alone, this side starts first, and takes its piece before anything is shared.
+        let own = match method {
+            Method::Read => length.min(LARGEST_PIECE),
+            Method::Split if gets.jobs.is_empty() => split_piece(length) + HEAD_START,
+            _ => 0,
         };
         let destination = if method == Method::Split {
             transfer.local as u64
@@ -135,16 +143,18 @@ impl Link {
             address: transfer.remote,
             length: length as u64,
             destination,
+            past_cache: (method == Method::Stream).into(),
         };
-        self.claim(&ask).open();
-        let is_asked = self.send_record(ASK, &ask, &[]);
-        let started = (can_read && bulk.chooser.measures(length)).then(Instant::now);
+        let taken = self.claim(&ask).open(own);
+        let is_asked = method == Method::Read || self.send_record(ASK, &ask, &[]);
+        let started = Some(Instant::now());
         self.gets.jobs.push_back(Get {
             ask,
             local: transfer.local as usize,
             token: transfer.token,
             method,
             missing: length,
+            taken,
             is_asked,
             can_read,
             started,
@@ -193,6 +203,7 @@ impl Link {
                     source,
                     (get.local + piece.offset as usize) as *mut u8,
                     piece.length as usize,
+                    get.ask.length >= UNCACHED,
                 )
             };
             bulk.pipelined_bytes += piece.length;
@@ -237,6 +248,8 @@ impl Link {
         let Get { ask, method, .. } = self.gets.jobs[at];
         let bytes = if method == Method::Split {
             split_piece(ask.length as usize)
+        } else if method == Method::Read {
+            LARGEST_PIECE
         } else {
             let now = Instant::now();
             if now - *self.gets.quiet_since.get_or_insert(now) < PATIENCE {
@@ -244,16 +257,22 @@ impl Link {
             }
             LARGEST_PIECE / 4
         };
-        // Looked at first, so that a piece is never taken only to be given back.
-        if self.peer_hub().is_none() {
-            self.gets.jobs[at].can_read = false;
-            return 1;
-        }
-        match self.claim(&ask).take_back(bytes) {
+        let taken = std::mem::take(&mut self.gets.jobs[at].taken);
+        match Some(taken)
+            .filter(|taken| !taken.is_empty())
+            .or_else(|| self.claim(&ask).take_back(bytes))
+        {
             Some(range) => self.read_piece(at, range, bulk),
             None => self.gets.jobs[at].can_read = false,
         }
         1
+    }
+
+    /// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
+    fn leave_to_owner(&mut self, at: usize, range: Range<usize>) {
+        self.claim(&self.gets.jobs[at].ask).give_back(range);
+        let get = &mut self.gets.jobs[at];
+        (get.can_read, get.is_asked, get.started) = (false, false, None);
     }
 
     fn read_piece(&mut self, at: usize, range: Range<usize>, bulk: &mut Bulk) {
@@ -267,6 +286,9 @@ impl Link {
             link.peer_hub()
                 .is_some_and(|hub| peer_covers(hub, ask.key, ask.address, ask.length))
         };
+        if self.peer_hub().is_none() {
+            return self.leave_to_owner(at, range);
+        }
         if !is_covered(self) || range.len() > missing {
             return self.fail_get(at, &not_covered());
         }
@@ -281,21 +303,20 @@ impl Link {
             )
         };
         match read {
-            _ if !self.peer_is_there() => self.fail_get(
+            _ if !self.peer_was_just_there() => self.fail_get(
                 at,
                 &Error::new(Status::PEER_FAILED, "it has disconnected or exited"),
             ),
             Ok(()) if !is_covered(self) => self.fail_get(at, &not_covered()),
             Ok(()) => {
-                self.gets.jobs[at].missing -= range.len();
+                let get = &mut self.gets.jobs[at];
+                get.missing -= range.len();
+                get.can_read = range.start > 0;
                 bulk.single_copy_bytes += range.len() as u64;
             }
-            // The owner can still copy what the kernel will not, but may have dropped the job.
             Err(error) => {
-                self.claim(&ask).give_back(range);
                 self.gets.single_copy &= error == Errno::FAULT;
-                let get = &mut self.gets.jobs[at];
-                (get.can_read, get.is_asked, get.started) = (false, false, None);
+                self.leave_to_owner(at, range);
             }
         }
     }
@@ -308,7 +329,7 @@ impl Link {
             && self.peer_is_there()
     }
 
-    pub(super) fn complete_gets(&mut self, bulk: &mut Bulk, events: &mut Events<'_>) -> u32 {
+    pub(super) fn complete_gets(&mut self, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
         while let Some(at) = self
             .gets
@@ -328,16 +349,13 @@ impl Link {
                 get.token,
                 get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
             );
-            if let Some(started) = get.started {
-                let now = Instant::now();
-                match self.gets.last.replace((now, get.method)) {
-                    // Gets that overlap are timed from one completion to the next.
-                    Some((last, method)) if method == get.method || last < started => bulk
-                        .chooser
-                        .record(get.ask.length as usize, get.method, now - started.max(last)),
-                    _ => {}
-                }
-            }
+            // Gets that overlap are timed from one completion to the next.
+            let now = Instant::now();
+            let last = self.gets.last_end.replace(now);
+            let time = get
+                .started
+                .map(|started| now - last.map_or(started, |last| last.max(started)));
+            self.gets.chooser.ended(get.ask.length as usize, time);
             count += 1;
         }
         count

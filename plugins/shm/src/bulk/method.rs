@@ -1,78 +1,201 @@
-//! Which way two busy cores share a get. That differs by machine, size and placement, so each size
-//! class times both ways on the real traffic, keeps to the faster, and tries the other now and then.
+//! Which way a get is copied. That differs severalfold by machine, size and core placement, and
+//! placement changes while a job runs. So each size class of each connection times the methods on
+//! its real traffic, keeps to the fastest, and tries the others now and then.
+//!
+//! Gets that overlap blur each other's timing, and a method inherits the caches of the one before
+//! it. So a class changes method only when its earlier gets have ended, and leaves the first get
+//! after a change out.
 
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
-    /// The owner copies into its slots, and the getter out of them.
+    /// The owner copies into its slots, and the getter out of them. Best under a shared cache.
+    #[default]
     Pipeline,
     /// Each side moves half with one kernel copy.
     Split,
+    /// A pipeline whose slots are written past the cache.
+    Stream,
+    /// The getter reads it all with kernel copies, and spares the exchange with the owner.
+    Read,
 }
 
-/// Below this, the fixed cost of a kernel copy decides.
-const SMALLEST_SPLIT: usize = 128 << 10;
-/// A trial is this many gets in a row, since neighbours of another method blur the timing.
-const TRIAL: u32 = 4;
-const GETS_BETWEEN_TRIALS: u32 = 256;
+const METHODS: [Method; 4] = [
+    Method::Pipeline,
+    Method::Split,
+    Method::Stream,
+    Method::Read,
+];
+
+/// From this length on, a second core always gains more than asking for it costs.
+const LONGEST_READ: usize = 128 << 10;
+/// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
+const SAMPLE_BYTES: usize = 4 << 20;
+const SAMPLE_GETS: usize = 12;
+/// A method is tried again after this many samples of the best one, and more rarely the further
+/// it was behind, so that trials cost about one part in this many of the time.
+const RETRY: u64 = 64;
 
 #[derive(Clone, Copy, Default)]
 struct Class {
-    gets: u32,
-    /// Nanoseconds for a MiB, by method. Zero until measured.
-    cost: [u64; 2],
+    /// Nanoseconds for a MiB, by method. Zero where there is no estimate.
+    cost: [u64; 4],
+    /// The samples until each method is tried again.
+    wait: [u64; 4],
+    /// The best cost when the others were last judged against it.
+    settled: u64,
+    /// The method of new gets.
+    method: Method,
+    in_flight: u32,
+    /// The method of the gets in flight.
+    running: Method,
+    is_warm: bool,
+    /// The sample so far: gets, bytes and nanoseconds.
+    sample: (usize, u64, u64),
 }
 
 pub struct Chooser {
     fixed: Option<Method>,
-    /// By the logarithm of the length.
-    classes: [Class; 32],
+    single_copy: bool,
+    /// By the logarithm of the length. Made at the first get.
+    classes: Vec<Class>,
+}
+
+impl Method {
+    pub fn from_setting(name: &str) -> Option<Self> {
+        ["pipeline", "split", "stream", "read"]
+            .iter()
+            .position(|&known| known == name)
+            .map(|index| METHODS[index])
+    }
+
+    fn is_possible(self, length: usize, single_copy: bool) -> bool {
+        match self {
+            Self::Pipeline | Self::Stream => true,
+            Self::Split => single_copy,
+            Self::Read => single_copy && length < LONGEST_READ,
+        }
+    }
 }
 
 impl Chooser {
     pub fn new(fixed: Option<Method>) -> Self {
         Self {
             fixed,
-            classes: Default::default(),
+            single_copy: false,
+            classes: Vec::new(),
         }
     }
 
-    /// Whether gets of this length are worth timing.
-    pub fn measures(&self, length: usize) -> bool {
-        self.fixed.is_none() && length >= SMALLEST_SPLIT
-    }
-
-    pub fn choose(&mut self, length: usize) -> Method {
-        if !self.measures(length) {
-            return self.fixed.unwrap_or(Method::Pipeline);
+    /// The method of a new get, which must end in `ended`. `None` until earlier ones have.
+    pub fn start(&mut self, length: usize, single_copy: bool) -> Option<Method> {
+        if let Some(fixed) = self.fixed {
+            return Some(if fixed.is_possible(0, single_copy) {
+                fixed
+            } else {
+                Method::Pipeline
+            });
         }
+        if self.classes.is_empty() {
+            // A program that sends only a few messages gets the method that is never far behind.
+            self.classes = vec![
+                Class {
+                    method: Method::Split,
+                    ..Class::default()
+                };
+                32
+            ];
+        }
+        self.single_copy = single_copy;
         let class = &mut self.classes[length.ilog2() as usize];
-        class.gets = class.gets.wrapping_add(1);
-        let [pipeline, split] = class.cost;
-        // The first trials come soon, because the first gets are slow whatever their method.
-        let period = if class.gets < 8 * TRIAL {
-            2 * TRIAL
-        } else {
-            GETS_BETWEEN_TRIALS
-        };
-        let is_trial = class.gets % period >= period - TRIAL;
-        if (split != 0 && split < pipeline) != is_trial {
-            Method::Split
-        } else {
-            Method::Pipeline
+        if !class.method.is_possible(length, single_copy) {
+            class.method = Method::Pipeline;
         }
+        if class.running != class.method {
+            if class.in_flight > 0 {
+                return None;
+            }
+            (class.running, class.is_warm, class.sample) = (class.method, false, (0, 0, 0));
+        }
+        // A trial takes no more gets than it needs.
+        let is_trial = class.wait[class.method as usize] != 0;
+        if is_trial
+            && class.in_flight as usize + class.sample.0
+                >= sample_gets(length) + usize::from(!class.is_warm)
+        {
+            return None;
+        }
+        class.in_flight += 1;
+        Some(class.method)
     }
 
-    /// Disturbances only ever add time, so the estimate falls quickly and rises slowly.
-    pub fn record(&mut self, length: usize, method: Method, time: Duration) {
-        let cost = &mut self.classes[length.ilog2() as usize].cost[method as usize];
-        let sample = ((time.as_nanos() << 20) / length as u128).clamp(1, u32::MAX.into()) as u64;
-        *cost = match *cost {
-            old if old == 0 || sample < old / 2 => sample,
-            old if sample < old => (old + sample) / 2,
-            old => old + (sample.min(2 * old) - old) / 4,
+    /// `time` is what the get added to the time in which the connection was busy.
+    pub fn ended(&mut self, length: usize, time: Option<Duration>) {
+        let Some(class) = self.classes.get_mut(length.ilog2() as usize) else {
+            return;
         };
+        class.in_flight -= 1;
+        let Some(time) = time.filter(|_| {
+            std::mem::replace(&mut class.is_warm, true) && class.running == class.method
+        }) else {
+            return;
+        };
+        let (gets, bytes, nanoseconds) = class.sample;
+        class.sample = (
+            gets + 1,
+            bytes + length as u64,
+            nanoseconds + time.as_nanos().min(1 << 36) as u64,
+        );
+        if class.sample.0 >= sample_gets(length) {
+            let (_, bytes, nanoseconds) = std::mem::take(&mut class.sample);
+            class.judge(((nanoseconds << 20) / bytes).max(1), |method| {
+                method.is_possible(length, self.single_copy)
+            });
+        }
+    }
+}
+
+fn sample_gets(length: usize) -> usize {
+    (SAMPLE_BYTES / length).clamp(1, SAMPLE_GETS)
+}
+
+impl Class {
+    /// Takes in a sample of the running method, and picks the next.
+    fn judge(&mut self, sample: u64, is_possible: impl Fn(Method) -> bool) {
+        let (running, was_trial) = (self.running as usize, self.wait[self.running as usize] != 0);
+        // Disturbances only ever add time, so a running estimate rises slowly.
+        self.cost[running] = match self.cost[running] {
+            old if old == 0 || was_trial => sample,
+            old if sample < old => old - (old - sample) / 2,
+            old => old + (sample.min(2 * old) - old) / 8,
+        };
+        let possible = || METHODS.into_iter().filter(|&method| is_possible(method));
+        let best = possible()
+            .filter(|&method| self.cost[method as usize] != 0)
+            .min_by_key(|&method| self.cost[method as usize])
+            .unwrap_or(self.running);
+        let cost = self.cost[best as usize].max(1);
+        // A large change means that a process has moved, so the other estimates are stale too.
+        if !was_trial && (cost > self.settled + self.settled / 2 || self.settled > cost + cost / 2)
+        {
+            (self.settled, self.wait) = (cost, [0; 4]);
+        }
+        self.wait = self.wait.map(|wait| wait.saturating_sub(1));
+        if best != self.running {
+            // Bounded, since the sample may have been disturbed.
+            self.wait[running] =
+                (2 * RETRY * (self.cost[running].min(4 * cost) - cost) / cost).max(RETRY / 4);
+        }
+        self.wait[best as usize] = 0;
+        self.method =
+            match possible().find(|&method| method != best && self.wait[method as usize] == 0) {
+                Some(due) => {
+                    self.wait[due as usize] = 1;
+                    due
+                }
+                None => best,
+            };
     }
 }
 
@@ -80,24 +203,70 @@ impl Chooser {
 mod tests {
     use super::*;
 
-    #[test]
-    fn the_faster_method_carries_most_gets_and_a_change_is_followed() {
-        let mut chooser = Chooser::new(None);
-        for faster in [Method::Split, Method::Pipeline, Method::Split] {
-            let mut run = |gets| {
-                let methods = (0..gets).map(|_| {
-                    let method = chooser.choose(1 << 20);
-                    chooser.record(
-                        1 << 20,
-                        method,
-                        Duration::from_micros(if method == faster { 60 } else { 80 }),
+    /// Runs gets with up to `window` in flight, and returns their methods.
+    fn run(
+        chooser: &mut Chooser,
+        gets: usize,
+        window: usize,
+        single_copy: bool,
+        fastest: Method,
+    ) -> Vec<Method> {
+        let (mut methods, mut ended) = (Vec::new(), 0);
+        while ended < gets {
+            let may_start = methods.len() < gets.min(ended + window);
+            match may_start
+                .then(|| chooser.start(1 << 16, single_copy))
+                .flatten()
+            {
+                Some(method) => methods.push(method),
+                None => {
+                    chooser.ended(
+                        1 << 16,
+                        Some(Duration::from_micros(if methods[ended] == fastest {
+                            5
+                        } else {
+                            9
+                        })),
                     );
-                    method
-                });
-                methods.filter(|&method| method == faster).count()
-            };
-            run(600);
-            assert!(run(1000) > 950);
+                    ended += 1;
+                }
+            }
+        }
+        methods
+    }
+
+    #[test]
+    fn the_fastest_method_carries_most_gets_and_a_change_is_followed() {
+        for window in [1, 16] {
+            let mut chooser = Chooser::new(None);
+            for fastest in [
+                Method::Split,
+                Method::Pipeline,
+                Method::Read,
+                Method::Stream,
+                Method::Split,
+            ] {
+                run(&mut chooser, 3000, window, true, fastest);
+                let methods = run(&mut chooser, 5000, window, true, fastest);
+                assert!(
+                    methods.iter().filter(|&&method| method == fastest).count() > 4750,
+                    "{fastest:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn without_single_copy_only_pipelines_are_chosen() {
+        for fixed in [None, Some(Method::Split), Some(Method::Read)] {
+            let mut chooser = Chooser::new(fixed);
+            run(&mut chooser, 200, 4, true, Method::Split);
+            let methods = run(&mut chooser, 2000, 4, false, Method::Split);
+            assert!(
+                methods
+                    .iter()
+                    .all(|method| matches!(method, Method::Pipeline | Method::Stream))
+            );
         }
     }
 }

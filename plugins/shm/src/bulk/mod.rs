@@ -20,7 +20,7 @@ pub mod serve;
 use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
 
 use self::keys::Keys;
-use self::method::{Chooser, Method};
+
 use self::records::{ASK, CHUNK, REFUSED, WROTE, parse};
 use crate::Shm;
 use crate::layout::SLOTS;
@@ -32,17 +32,17 @@ use crate::transport::ShmTransport;
 pub struct Bulk {
     pub keys: Keys,
     free_slots: Vec<usize>,
-    chooser: Chooser,
+
     pipelined_bytes: u64,
     single_copy_bytes: u64,
 }
 
 impl Bulk {
-    pub fn new(method: Option<Method>) -> Self {
+    pub fn new() -> Self {
         Self {
             keys: Keys::default(),
             free_slots: (0..SLOTS).rev().collect(),
-            chooser: Chooser::new(method),
+
             pipelined_bytes: 0,
             single_copy_bytes: 0,
         }
@@ -72,7 +72,7 @@ impl ShmTransport {
     /// The local buffer stays writable until the completion.
     pub unsafe fn start_get(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Outcome> {
         // SAFETY: the caller's promise.
-        let outcome = unsafe { self.links[index].start_get(transfer, &mut self.bulk) }?;
+        let outcome = unsafe { self.links[index].start_get(transfer) }?;
         self.start_working(index);
         Ok(outcome)
     }
@@ -102,9 +102,11 @@ impl ShmTransport {
         if record.kind == ASK {
             self.start_working(index);
         } else {
-            link.complete_gets(&mut self.bulk, events);
-            // That is what frees a chunk's slot.
-            link.publish();
+            link.complete_gets(events);
+            if record.kind == CHUNK {
+                // That is what frees its slot.
+                link.publish();
+            }
         }
         Ok(())
     }
@@ -118,7 +120,7 @@ impl ShmTransport {
             if link.stage == Stage::Open {
                 count += link.serve(&self.hub, &mut self.bulk) + link.advance_gets(&mut self.bulk);
             }
-            count += link.complete_gets(&mut self.bulk, events);
+            count += link.complete_gets(events);
             let stays = !link.gets.is_empty() || !link.serving.is_empty();
             if !stays && link.stage == Stage::Disconnected {
                 self.links.remove(index);

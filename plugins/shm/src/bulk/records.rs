@@ -34,6 +34,8 @@ pub struct Ask {
     pub length: u64,
     /// The getter's buffer if the owner should write to it; zero if it should use its slots.
     pub destination: u64,
+    /// Non-zero if the slots should be written past the cache.
+    pub past_cache: u64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

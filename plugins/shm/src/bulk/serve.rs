@@ -190,7 +190,12 @@ impl Link {
         let inline = unsafe {
             match slot {
                 Some(slot) => {
-                    copy::copy(source, hub.slots[slot].as_ptr(), length);
+                    copy::copy(
+                        source,
+                        hub.slots[slot].as_ptr(),
+                        length,
+                        ask.past_cache != 0,
+                    );
                     &[]
                 }
                 None => std::slice::from_raw_parts(source, length),
@@ -228,7 +233,7 @@ impl Link {
             );
             // SAFETY: the local range is registered, and the getter keeps its buffer for the
             // pieces that were taken while `writing` is set.
-            self.peer_is_there()
+            self.peer_was_just_there()
                 && unsafe { cross::copy(self.process.pid, true, local, remote, range.len()) }
                     .is_ok()
         });
