@@ -1,0 +1,59 @@
+//! What the calling thread has used: heap and CPU.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+    static HEAP: Cell<isize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn count(growth: isize) {
+    ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+    HEAP.set(HEAP.get() + growth);
+}
+
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, old: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        count(size as isize - layout.size() as isize);
+        unsafe { System.realloc(old, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, old: *mut u8, layout: Layout) {
+        HEAP.set(HEAP.get() - layout.size() as isize);
+        unsafe { System.dealloc(old, layout) }
+    }
+}
+
+pub fn allocations() -> u64 {
+    ALLOCATIONS.get()
+}
+
+/// The bytes that this thread has allocated, less those that it has freed.
+#[allow(dead_code)]
+pub fn heap() -> isize {
+    HEAP.get()
+}
+
+/// Of all threads of the process. Unlike the time of day, it does not grow with the machine's load.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}

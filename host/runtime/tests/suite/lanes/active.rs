@@ -1,0 +1,152 @@
+//! Active messages.
+
+use std::sync::mpsc::{Receiver, channel};
+
+use memlane::{ActiveMessage, Endpoint, Message};
+
+use crate::harness::*;
+
+on_every_lane! {
+    headers_and_payloads_of_every_size_reach_the_handler_in_order: EVERY_MEMORY,
+    messages_wait_for_their_handler: HOST,
+    a_message_that_is_not_held_still_completes_its_send: EVERY_MEMORY,
+    a_handler_can_answer: HOST,
+}
+
+struct Seen {
+    header: Vec<u8>,
+    data: Option<Vec<u8>>,
+    length: usize,
+    source: Endpoint,
+    held: Option<Message>,
+}
+
+fn record(rank: &mut Rank, id: u16, hold: bool) -> Receiver<Seen> {
+    let (sender, seen) = channel();
+    rank.set_active_handler(id, move |worker, message| {
+        let seen = Seen {
+            header: message.header().into(),
+            data: message.data().map(Vec::from),
+            length: message.length(),
+            source: message.source(),
+            held: hold.then(|| worker.hold(message).unwrap()),
+        };
+        assert!(!hold || worker.hold(message).is_err(), "it was held twice");
+        sender.send(seen).unwrap();
+    });
+    seen
+}
+
+fn next(rank: &mut Rank, seen: &Receiver<Seen>) -> Seen {
+    let mut next = None;
+    rank.until(|_| {
+        next = next.take().or_else(|| seen.try_recv().ok());
+        next.is_some()
+    });
+    next.unwrap()
+}
+
+fn send(rank: &mut Rank, peer: Endpoint, id: u16, header: &[u8], size: usize) -> memlane::Request {
+    let block = rank.filled(size as u64, size);
+    unsafe { rank.post_active(peer, id, header, block.buffer()) }.unwrap()
+}
+
+fn headers_and_payloads_of_every_size_reach_the_handler_in_order(rank: &mut Rank, peer: Endpoint) {
+    let mut messages = Vec::new();
+    for header in [0, 13, ActiveMessage::MAX_HEADER] {
+        // The header counts towards the thresholds.
+        let sizes = rank.sizes(peer).into_iter().rev();
+        messages.extend(sizes.map(|size| {
+            (
+                pattern(99, header),
+                size.checked_sub(header).unwrap_or(size),
+            )
+        }));
+    }
+    if rank.index == 0 {
+        let sends = messages
+            .iter()
+            .map(|(header, size)| send(rank, peer, u16::MAX, header, *size));
+        let sends: Vec<_> = sends.collect();
+        sends.into_iter().for_each(|send| _ = rank.succeeds(send));
+        return;
+    }
+    let (seen, mut eager) = (record(rank, u16::MAX, true), 0);
+    for (header, size) in &messages {
+        let (message, payload) = (next(rank, &seen), pattern(*size as u64, *size));
+        assert_eq!(
+            (&message.header, message.length, message.source),
+            (header, *size, peer)
+        );
+        eager += message
+            .data
+            .inspect(|data| same(data, &payload))
+            .iter()
+            .count();
+        let block = rank.block(*size);
+        let request = unsafe { rank.post_receive_message(message.held.unwrap(), block.buffer()) };
+        assert_eq!(rank.succeeds(request.unwrap()).length, *size);
+        block.holds(&payload);
+    }
+    assert!(
+        0 < eager && eager < messages.len(),
+        "both protocols were used"
+    );
+}
+
+fn messages_wait_for_their_handler(rank: &mut Rank, peer: Endpoint) {
+    for round in 0..2 {
+        if rank.index == 0 {
+            for (id, header) in [(1, b"a"), (2, b"b"), (1, b"c")] {
+                let request = send(rank, peer, id, header, 8 + round);
+                rank.succeeds(request);
+            }
+            rank.settle(peer);
+        } else {
+            rank.settle(peer);
+            for (id, headers) in [(2, &b"b"[..]), (1, b"ac")] {
+                let seen = record(rank, id, false);
+                for &header in headers {
+                    let message = next(rank, &seen);
+                    assert_eq!((message.header, message.length), (vec![header], 8 + round));
+                }
+                rank.clear_active_handler(id);
+            }
+        }
+        rank.barrier();
+    }
+}
+
+fn a_message_that_is_not_held_still_completes_its_send(rank: &mut Rank, peer: Endpoint) {
+    let seen = (rank.index == 1).then(|| record(rank, 1, false));
+    for size in rank.sizes(peer) {
+        if let Some(seen) = &seen {
+            assert_eq!(next(rank, seen).length, size);
+        } else {
+            let request = send(rank, peer, 1, b"", size);
+            rank.succeeds(request);
+        }
+    }
+}
+
+fn a_handler_can_answer(rank: &mut Rank, peer: Endpoint) {
+    if rank.index == 1 {
+        return rank.set_active_handler(1, |worker, message| {
+            let (source, header) = (message.source(), message.header().to_vec());
+            let mut room = vec![0; message.length()];
+            let held = worker.hold(message).unwrap();
+            worker.receive_message(held, &mut room).unwrap();
+            worker
+                .send_active(source, 2, &header, &room[room.len() - 8..])
+                .unwrap();
+        });
+    }
+    let answers = record(rank, 2, false);
+    for size in [8, 400_000] {
+        let question = rank.start_active(peer, 1, b"echo", pattern(5, size));
+        let answer = next(rank, &answers);
+        assert_eq!(answer.header, b"echo");
+        same(&answer.data.unwrap(), &pattern(5, size)[size - 8..]);
+        rank.finish(question).0.unwrap();
+    }
+}

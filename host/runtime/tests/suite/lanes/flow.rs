@@ -1,0 +1,75 @@
+//! Flow control: unexpected payload is bounded, and envelopes never wait for a match.
+
+use memlane::{Endpoint, Filter};
+
+use crate::harness::*;
+
+const SMALL_WINDOW: &[(&str, &str)] = &[("MEMLANE_UNEXPECTED_LIMIT", "16KiB")];
+
+on_every_lane! {
+    past_the_window_senders_keep_their_payload: EVERY_MEMORY.with(SMALL_WINDOW),
+    consumed_messages_open_the_window_again: HOST.with(SMALL_WINDOW),
+    everything_works_without_a_window: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "0")]),
+}
+
+fn past_the_window_senders_keep_their_payload(rank: &mut Rank, peer: Endpoint) {
+    const COUNT: u64 = 100;
+    const SIZE: usize = 1000;
+    if rank.index == 0 {
+        let sends: Vec<_> = (0..COUNT)
+            .map(|tag| rank.sending(peer, tag, SIZE))
+            .collect();
+        rank.settle(peer);
+        let complete = sends.iter().filter(|&&send| !rank.is_pending(send)).count();
+        assert!(
+            (1..=(16 << 10) / SIZE).contains(&complete),
+            "{complete} completed"
+        );
+        assert!(rank.counter("fallback.window") >= COUNT - complete as u64);
+        rank.barrier();
+        sends.into_iter().for_each(|send| _ = rank.succeeds(send));
+    } else {
+        rank.settle(peer);
+        rank.barrier();
+        (0..COUNT).rev().for_each(|tag| rank.pass(peer, tag, SIZE));
+    }
+}
+
+fn consumed_messages_open_the_window_again(rank: &mut Rank, peer: Endpoint) {
+    for round in 0..40 {
+        if rank.index == 0 {
+            (0..4).for_each(|tag| rank.pass(peer, tag, 1000));
+            rank.settle(peer);
+        } else {
+            rank.settle(peer);
+            for tag in 0..4 {
+                match round % 2 {
+                    0 => rank.pass(peer, tag, 1000),
+                    _ => {
+                        let (message, _) = rank.claim(Filter::ANY).unwrap().unwrap();
+                        rank.release_message(message).unwrap();
+                    }
+                }
+            }
+        }
+        rank.settle(peer);
+    }
+    assert_eq!(rank.counter("fallback.window"), 0);
+}
+
+fn everything_works_without_a_window(rank: &mut Rank, peer: Endpoint) {
+    for (tag, size) in [(0, 0), (1, 1), (2, 100_000)] {
+        rank.pass(peer, tag, size);
+    }
+    if rank.index == 1 {
+        let (_, block) = rank.expose(8);
+        rank.barrier();
+        return block.holds(b"12345678");
+    }
+    let (key, mut room) = (rank.key(peer), [0; 8]);
+    rank.put(&key, key.address(), b"12345678").unwrap();
+    rank.flushed(peer).unwrap();
+    rank.get(&key, key.address(), &mut room).unwrap();
+    assert_eq!(room, *b"12345678");
+    rank.barrier();
+}

@@ -1,0 +1,13 @@
+//! The whole API, written once for all lanes and kinds of memory. Rank 0 sends or initiates unless
+//! a test says otherwise, and the harness checks from the counters which lane carried the bytes.
+
+mod active;
+mod bad_input;
+mod costs;
+mod endpoints;
+mod flow;
+mod one_sided;
+mod shapes;
+mod tagged;
+mod threads;
+mod waiting;
