@@ -160,9 +160,9 @@ impl Shared {
             if state.is_stopping {
                 return;
             }
-            if std::mem::take(&mut state.was_used) {
+            // A sleeper makes the progress itself. Waking it would count as its next use, for ever.
+            if std::mem::take(&mut state.was_used) && !state.has_sleeper {
                 let activity = state.worker.progress();
-                self.wake_sleeper(&mut state);
                 drop(state);
                 if activity == 0 {
                     std::thread::sleep(COURTESY);
