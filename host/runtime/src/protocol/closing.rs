@@ -6,7 +6,9 @@ use std::time::Duration;
 use slotmap::Key;
 
 use super::engine::{Engine, Notice, Task};
-use super::peer::{Endpoint, EndpointEvent, Health, LinkId, Outgoing, PeerId, closed_endpoint};
+use super::peer::{
+    Endpoint, EndpointEvent, Health, LinkId, Outgoing, Peer, PeerId, closed_endpoint,
+};
 use super::requests::{Request, State};
 use crate::log::log;
 use crate::{Error, ErrorKind, Result};
@@ -202,6 +204,13 @@ impl Engine {
     /// Starts to close an endpoint. A graceful close first finishes what was started.
     pub fn close(&mut self, endpoint: Endpoint, force: bool) -> Result<Request> {
         let id = endpoint.0;
+        // Sends to oneself arrive on the connection that is about to go, so they are taken in first.
+        let is_self = |peer: &Peer| peer.address.as_bytes() == self.address.as_bytes();
+        let has_echo = (self.peers.get(id)).is_some_and(|peer| is_self(peer) && peer.was_linked);
+        if has_echo {
+            self.poll_lanes(self.busy_lanes, false);
+            self.run_tasks();
+        }
         let peer = self
             .peers
             .get_mut(id)
@@ -219,6 +228,7 @@ impl Engine {
             );
         }
         peer.direct_end = 0;
+        peer.initiator.unconfirmed |= has_echo;
         if force || !peer.is_open() {
             self.fail_peer(id, cause);
             self.peers[id].initiator.failure = None;

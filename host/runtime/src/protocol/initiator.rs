@@ -124,7 +124,7 @@ pub struct Initiator {
     /// Puts and gets that have not ended, and a `Flush` that is not answered.
     pub outstanding: usize,
     /// Frames were sent that the target may not have applied.
-    unconfirmed: bool,
+    pub unconfirmed: bool,
     is_flushing: bool,
     /// The first failed put or atomic since the last flush.
     pub failure: Option<Error>,
