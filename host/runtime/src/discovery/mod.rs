@@ -76,7 +76,7 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
         discovery.reports.push(report);
     }
     requested::check_transports(&discovery)?;
-    requested::check_net_devices(&discovery, &candidates)?;
+    requested::check_net_devices(&discovery)?;
     Ok(discovery)
 }
 

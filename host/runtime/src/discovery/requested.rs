@@ -66,7 +66,7 @@ pub(super) fn check_transports(discovery: &Discovery) -> Result<()> {
 }
 
 /// Every name in `net_devices` is one that a loaded plugin knows.
-pub(super) fn check_net_devices(discovery: &Discovery, candidates: &[Candidate]) -> Result<()> {
+pub(super) fn check_net_devices(discovery: &Discovery) -> Result<()> {
     let settings = &discovery.settings;
     let names = settings.text("net_devices");
     if names.is_empty() {
@@ -82,18 +82,24 @@ pub(super) fn check_net_devices(discovery: &Discovery, candidates: &[Candidate])
         return Ok(());
     }
     let is_known = |name: &str| known.iter().any(|device| device == name);
-    // A name may belong to a plugin that was kept out, and so cannot be asked.
-    let in_doubt = names.split(',').any(is_known)
-        && (candidates.iter()).any(|found| exclusion(settings, found).is_some());
+    let any_known = names.split(',').any(is_known);
     for name in names.split(',').filter(|name| !is_known(name)) {
-        let why = format!(
-            "no loaded plugin has a device {name:?}{}",
-            suggestion(name, &known)
-        );
-        if !in_doubt {
-            return Err(settings.refuse("net_devices", &why));
+        let why = format!("no loaded plugin has a device {name:?}");
+        // A real device whose plugin is excluded or skipped is no mistake, if another is left.
+        if !(any_known && kernel_has_device(name)) {
+            return Err(settings.refuse("net_devices", &(why + &suggestion(name, &known))));
         }
-        log!(WARN, "in {}, {why}", settings.describe("net_devices"));
+        log!(INFO, "in {}, {why}", settings.describe("net_devices"));
     }
     Ok(())
+}
+
+/// Whether there is a device of any class that is named like `DEVICE` or `DEVICE:PORT`.
+fn kernel_has_device(name: &str) -> bool {
+    let device = name.split(':').next().unwrap_or(name);
+    let mut classes = std::fs::read_dir("/sys/class")
+        .into_iter()
+        .flatten()
+        .flatten();
+    classes.any(|class| class.path().join(device).is_symlink())
 }

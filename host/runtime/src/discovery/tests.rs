@@ -151,10 +151,14 @@ fn a_plugin_that_crashes_or_exits_is_rejected_and_the_others_load() {
             "ON_OPEN=abort()",
             "SIGABRT (Aborted) while being opened",
         ),
-        ("group", "ON_LOAD=kill(0, SIGTERM)", "SIGTERM"),
+        (
+            "group",
+            "ON_LOAD=only_in_trial(); kill(0, SIGTERM)",
+            "SIGTERM",
+        ),
         (
             "parent",
-            "ON_LOAD=kill(getppid(), SIGKILL); pause()",
+            "ON_LOAD=only_in_trial(); kill(getppid(), SIGKILL); pause()",
             "without a verdict",
         ),
         ("closes", "ON_CLOSE=abort()", "while being closed"),
@@ -411,6 +415,20 @@ fn unknown_lanes_plugins_and_devices_are_errors_with_the_nearest_name() {
         );
         site.config.set(setting, right);
         site.expect("good", Loaded, "");
+    }
+}
+
+#[test]
+fn a_real_device_whose_plugin_is_not_loaded_may_be_named_beside_a_usable_one() {
+    let mut site = Site::new();
+    site.plugin("good", &[]);
+    site.config
+        .set("transports", "good")
+        .set("net_devices", "sample0,lo");
+    site.expect("good", Loaded, "");
+    for wrong in ["lo", "sample0,l0"] {
+        site.config.set("net_devices", wrong);
+        assert_eq!(site.error().kind(), ErrorKind::BadSetting);
     }
 }
 

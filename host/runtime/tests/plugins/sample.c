@@ -7,9 +7,11 @@
  *   LOG                a file that gets a line for each probe */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include <memlane_plugin.h>
@@ -26,6 +28,11 @@
 #ifndef TABLE
 #define TABLE
 #endif
+
+/* For faults that signal other processes, which outside a trial would hit whoever runs the tests. */
+static inline void only_in_trial(void) {
+  if (strcmp(program_invocation_name, "memlane-trial")) abort();
+}
 
 #ifdef ON_LOAD
 __attribute__((constructor)) static void on_load(void) { ON_LOAD; }

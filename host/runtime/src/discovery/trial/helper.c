@@ -188,13 +188,13 @@ int main(int count, char **values) {
   sigaddset(&signals, SIGCHLD);
   signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &signals, NULL);
+  /* From here on, silence counts against the plugin, so this must come before it can run. */
+  printf(" ");
+  fflush(stdout);
   page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   pid_t child = page == MAP_FAILED ? -1 : fork();
   if (child < 0) return printf("U%s", strerror(errno)), 0;
   if (child == 0) run_child();
-  /* From here on, silence counts against the plugin. */
-  printf(" ");
-  fflush(stdout);
 
   siginfo_t end;
   int in_time = ended(child, atoll(arguments[LIMIT]), &signals, &end);
