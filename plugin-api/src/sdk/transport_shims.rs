@@ -70,6 +70,7 @@ unsafe fn call<T>(transport: *mut c_void, body: impl FnOnce(&mut T) -> Result<St
     status
 }
 
+#[inline(always)]
 fn known_flags(flags: u32, known: u32) -> Result<()> {
     if flags & !known == 0 {
         Ok(())

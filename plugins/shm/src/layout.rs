@@ -93,6 +93,18 @@ impl Channel {
     }
 
     #[inline(always)]
+    pub fn prefetch_for_writing(&self, cell: usize) {
+        let line = self.payload(cell);
+        // SAFETY: a prefetch has no effect but on the caches. CPUs that lack `prefetchw` skip it.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
+    #[inline(always)]
     fn word(&self, cell: usize) -> &AtomicU64 {
         // SAFETY: the word is aligned and lies in the ring. While either side uses it as a header,
         // neither uses it as payload.

@@ -20,6 +20,11 @@ use crate::socket::{self, Address, Process, Received};
 /// The kind of record that holds a message of the host. `bulk` has the others.
 pub const MESSAGE: u8 = 1;
 
+/// More records than this in a row make a burst.
+const BURST: u8 = 4;
+/// How many cells ahead a burst prefetches.
+const AHEAD: usize = 8;
+
 /// What is still to be done before the peer can see this side's ring.
 pub enum Greeting {
     /// Connect, then send the pair and the hub.
@@ -49,6 +54,8 @@ pub struct Link {
     pub parking: Parking,
     /// A record was refused for lack of room since the last `arm`.
     pub was_full: bool,
+    /// The records sent since one was last received.
+    pub burst: u8,
     pub greeting: Option<Greeting>,
     pub socket: OwnedFd,
     pub process: Process,
@@ -80,6 +87,7 @@ impl Link {
             stage: Stage::Open,
             parking: Parking::default(),
             was_full: false,
+            burst: 0,
             greeting: Some(greeting),
             socket,
             process: Process::default(),
@@ -140,6 +148,12 @@ impl Link {
     pub fn commit(&mut self, kind: u8, length: usize) {
         let channel = &self.pair.0[usize::from(self.side)];
         self.producer.commit(channel, kind, length);
+        // In a burst, later lines are fetched for writing early. In an exchange that would only take
+        // the next line from a consumer that is about to poll it.
+        self.burst = self.burst.saturating_add(1);
+        if self.burst > BURST {
+            channel.prefetch_for_writing(self.producer.position() as usize + AHEAD);
+        }
         // No fence here: it would halve the message rate. See `parking` for what makes up for it.
         compiler_fence(SeqCst);
         if channel.attention.0.load(Relaxed) & PARKED != 0 {

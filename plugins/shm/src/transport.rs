@@ -56,7 +56,10 @@ impl ShmTransport {
     pub fn drain(&mut self, index: usize, events: &mut Events<'_>) -> u32 {
         let mut link = &mut self.links[index];
         let mut count = 0;
-        while count < BATCH {
+        // An answer is probably alone, and looking for another could be a cache miss that delays the
+        // next send.
+        let batch = if link.burst == 1 { 1 } else { BATCH };
+        while count < batch {
             let record = match link.peek() {
                 Ok(Some(record)) => record,
                 Ok(None) => break,
@@ -81,7 +84,7 @@ impl ShmTransport {
                 link.publish();
             }
         }
-        link.parking.was_active = true;
+        (link.parking.was_active, link.burst) = (true, 0);
         count
     }
 
@@ -94,7 +97,7 @@ impl ShmTransport {
 
     /// Delivers what had arrived, and then reports the failure.
     pub fn fail(&mut self, index: usize, cause: Error, events: &mut Events<'_>) -> u32 {
-        let batches = Channel::COUNT as u32 / BATCH + 1;
+        let batches = Channel::COUNT as u32 / BATCH + 2;
         let count: u32 = (0..batches)
             .map(|_| self.drain(index, events))
             .take_while(|&count| count > 0)

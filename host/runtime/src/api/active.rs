@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::worker::Worker;
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Arrival, Endpoint, Message, Notice, Request};
-use crate::wire::frame::{Class, Envelope, MAX_HEADER};
+use crate::wire::frame::{Class, Envelope, Head, MAX_HEADER};
 use crate::{Error, ErrorKind, Result};
 
 type Handler = Box<dyn FnMut(&mut Worker, &mut ActiveMessage) + Send>;
@@ -113,6 +113,21 @@ impl Worker {
         }
         // SAFETY: the caller's promise.
         unsafe {
+            let (engine, head) = (&mut self.0.engine, Head::new(Class::Active, id, false));
+            if engine.regions.is_plain_host(&mut buffer)?
+                && header.is_empty()
+                && engine.send_small(
+                    to.to_raw(),
+                    head,
+                    0,
+                    buffer.address as *const u8,
+                    buffer.length,
+                    0,
+                )
+            {
+                return Ok(Request::done());
+            }
+            let mut buffer = buffer.rebuilt();
             self.0.engine.regions.locate(&mut buffer)?;
             self.0.engine.send(
                 to,

@@ -21,7 +21,7 @@ impl Worker {
     }
 
     /// Makes progress until the request completes.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
         if request.is_immediate() {
             return Ok(Completion::default());
@@ -34,7 +34,7 @@ impl Worker {
         self.wait_for(request, Some(timeout))
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait_for(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
         if self.is_pending(request) {
             self.wait_while_pending(request, timeout);

@@ -2,9 +2,10 @@
 
 use super::worker::Worker;
 use crate::Result;
+use crate::matching::Pattern;
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Completion, Endpoint, Filter, Message, Request};
-use crate::wire::frame::{Class, Envelope};
+use crate::wire::frame::{Class, Envelope, Head};
 
 /// What a tagged send may have besides its tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,8 +62,48 @@ impl Worker {
     /// # Safety
     /// The buffer stays valid and unchanged until the request completes or the worker is dropped.
     /// Its hint and its stream, if it has them, are true.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(
+        &mut self,
+        to: Endpoint,
+        tag: u64,
+        mut buffer: Buffer,
+        options: SendOptions,
+    ) -> Result<Request> {
+        let engine = &mut self.0.engine;
+        let head = Head::new(Class::Tagged, options.channel, options.immediate.is_some());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if engine.regions.is_plain_host(&mut buffer)?
+                && !options.synchronous
+                && engine.send_small(
+                    to.to_raw(),
+                    head,
+                    tag,
+                    buffer.address as *const u8,
+                    buffer.length,
+                    options.immediate.unwrap_or(0),
+                )
+            {
+                return Ok(Request::done());
+            }
+            self.post_any_send(
+                to,
+                tag,
+                buffer.rebuilt(),
+                SendOptions {
+                    synchronous: options.synchronous,
+                    immediate: options.immediate,
+                    channel: options.channel,
+                },
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for `post_send`.
+    #[inline(never)]
+    unsafe fn post_any_send(
         &mut self,
         to: Endpoint,
         tag: u64,
@@ -94,8 +135,31 @@ impl Worker {
     /// # Safety
     /// The buffer stays valid, and nothing else uses it, until the request completes or the worker
     /// is dropped. Its hint and its stream, if it has them, are true.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_receive(&mut self, filter: Filter, mut buffer: Buffer) -> Result<Request> {
+        let (engine, Pattern { label, mask }) = (&mut self.0.engine, filter.pattern());
+        // SAFETY: the caller's promise.
+        unsafe {
+            if engine.regions.is_plain_host(&mut buffer)?
+                && let Some(request) = engine.receive_plainly(
+                    label.tag,
+                    mask,
+                    label.source,
+                    buffer.address as *const u8,
+                    buffer.length,
+                    label.channel,
+                )
+            {
+                return Ok(request);
+            }
+            self.post_any_receive(filter, buffer.rebuilt())
+        }
+    }
+
+    /// # Safety
+    /// As for `post_receive`.
+    #[inline(never)]
+    unsafe fn post_any_receive(&mut self, filter: Filter, mut buffer: Buffer) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
             self.0.engine.regions.locate(&mut buffer)?;

@@ -229,7 +229,7 @@ impl Worker {
     ///
     /// A callback may make any call on the worker, even one that waits, but no other callback runs
     /// until it returns. A panic in one is logged and goes no further.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> usize {
         let inner = &mut **self.0;
         let mut count = inner.engine.progress();

@@ -81,6 +81,29 @@ impl List {
         self.tail = index as u32;
     }
 
+    /// For a list that is used only as a stack, and so keeps no tail or back links.
+    #[inline(always)]
+    pub fn stack<T, const WAYS: usize>(
+        &mut self,
+        nodes: &mut Nodes<T, WAYS>,
+        way: usize,
+        index: usize,
+    ) {
+        nodes[index].links[way].next = std::mem::replace(&mut self.head, index as u32);
+    }
+
+    /// Undoes the last `stack`.
+    #[inline(always)]
+    pub fn pop<T, const WAYS: usize>(
+        &mut self,
+        nodes: &Nodes<T, WAYS>,
+        way: usize,
+    ) -> Option<usize> {
+        let index = self.head()?;
+        self.head = nodes[index].links[way].next;
+        Some(index)
+    }
+
     #[inline]
     pub fn unlink<T, const WAYS: usize>(
         &mut self,

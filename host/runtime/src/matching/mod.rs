@@ -14,7 +14,7 @@ pub use posted::{Posted, Ticket};
 pub use unexpected::Unexpected;
 
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Label {
     pub tag: u64,
     /// Never [`ANY_SOURCE`] on a message.
@@ -26,7 +26,7 @@ pub struct Label {
 pub const ANY_SOURCE: u64 = 0;
 
 /// What a receive accepts.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Pattern {
     pub label: Label,
     pub mask: u64,

@@ -23,6 +23,8 @@ struct Receive<T> {
 
 pub struct Posted<T> {
     nodes: Nodes<Receive<T>, 1>,
+    /// Nodes that are in no list. They stay in the slab, so that they can be refilled in place.
+    free: List,
     queue: List,
     classes: Vec<(Class, Lists)>,
     hashed: usize,
@@ -33,6 +35,7 @@ impl<T> Default for Posted<T> {
     fn default() -> Self {
         Self {
             nodes: Nodes::new(),
+            free: List::EMPTY,
             queue: List::EMPTY,
             classes: Vec::new(),
             hashed: 0,
@@ -41,16 +44,52 @@ impl<T> Default for Posted<T> {
     }
 }
 
-impl<T> Posted<T> {
-    #[inline]
+impl<T: Copy> Posted<T> {
+    #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, value: T) -> Ticket {
-        let index = self.nodes.insert(Node::new(Receive {
-            pattern,
-            sequence: None,
-            value,
-        }));
+        let index = self
+            .free
+            .pop(&self.nodes, 0)
+            .unwrap_or_else(|| self.grow(value));
+        let receive = &mut self.nodes[index].item;
+        (receive.pattern.label.tag, receive.pattern.label.source) =
+            (pattern.label.tag, pattern.label.source);
+        (receive.pattern.label.channel, receive.pattern.mask) =
+            (pattern.label.channel, pattern.mask);
+        (receive.sequence, receive.value) = (None, value);
         self.queue.push(&mut self.nodes, 0, index);
         Ticket(index)
+    }
+
+    #[cold]
+    fn grow(&mut self, value: T) -> usize {
+        self.nodes.insert(Node::new(Receive {
+            pattern: Pattern::default(),
+            sequence: None,
+            value,
+        }))
+    }
+
+    #[inline(always)]
+    fn release(&mut self, index: usize) -> T {
+        self.free.stack(&mut self.nodes, 0, index);
+        self.nodes[index].item.value
+    }
+
+    /// The oldest receive of all, if `label` fits it and it was never hashed.
+    #[inline(always)]
+    pub fn first_if_fits(&self, label: &Label) -> Option<T> {
+        let first = &self.nodes[self.queue.head().filter(|_| self.hashed == 0)?].item;
+        first.pattern.fits(label).then_some(first.value)
+    }
+
+    /// Removes what `first_if_fits` found.
+    #[inline(always)]
+    pub fn remove_first(&mut self) {
+        if let Some(index) = self.queue.head() {
+            self.queue.unlink(&mut self.nodes, 0, index);
+            self.release(index);
+        }
     }
 
     /// Removes the oldest receive that `label` fits.
@@ -64,7 +103,7 @@ impl<T> Posted<T> {
         while let Some(index) = self.queue.head() {
             self.queue.unlink(&mut self.nodes, 0, index);
             if self.nodes[index].item.pattern.fits(label) {
-                return Some(self.nodes.remove(index).item.value);
+                return Some(self.release(index));
             }
             self.hash(index);
         }
@@ -87,7 +126,7 @@ impl<T> Posted<T> {
         } else {
             self.queue.unlink(&mut self.nodes, 0, index);
         }
-        self.nodes.remove(index).item.value
+        self.release(index)
     }
 
     fn take_hashed(&mut self, label: &Label) -> Option<T> {

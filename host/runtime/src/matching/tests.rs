@@ -69,7 +69,8 @@ proptest! {
                 }
                 Step::Arrive(label) => {
                     let wanted = receives.iter().position(|(pattern, ..)| fits(pattern, &label)).map(|at| receives.remove(at).1);
-                    prop_assert_eq!(posted.take(&label), wanted);
+                    let first = posted.first_if_fits(&label).inspect(|_| posted.remove_first());
+                    prop_assert_eq!(first.or_else(|| posted.take(&label)), wanted);
                     if wanted.is_none() {
                         messages.push((label, id));
                         unexpected.push(label, id);

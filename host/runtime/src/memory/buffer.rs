@@ -37,6 +37,16 @@ pub struct Detail {
     pub mark: Option<Mark>,
 }
 
+impl Detail {
+    #[inline(never)]
+    pub fn on(device: Arc<Resident>) -> Box<Self> {
+        Box::new(Self {
+            resident: Some(device),
+            ..Self::default()
+        })
+    }
+}
+
 #[derive(Default)]
 pub enum Shape {
     #[default]
@@ -151,6 +161,17 @@ impl Buffer {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.length == 0
+    }
+
+    /// The same buffer, moved field by field, so that the original can stay in registers.
+    #[inline(always)]
+    pub(crate) fn rebuilt(mut self) -> Self {
+        Self {
+            address: self.address,
+            length: self.length,
+            hint: self.hint,
+            detail: self.detail.take(),
+        }
     }
 
     pub(crate) fn detail_mut(&mut self) -> &mut Detail {

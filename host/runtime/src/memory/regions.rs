@@ -213,21 +213,33 @@ impl Regions {
         Ok(buffer)
     }
 
+    /// The first step of `locate`, which says whether it was also the last. It leaves what it has
+    /// learnt in the buffer, so that no driver is asked twice.
+    #[inline(always)]
+    pub fn is_plain_host(&self, buffer: &mut Buffer) -> Result<bool> {
+        if !buffer.is_plain() {
+            return Ok(false);
+        }
+        check_range(buffer.address, buffer.length)?;
+        if matches!(buffer.hint, Hint::Host) || matches!(buffer.hint, Hint::None) && !self.detects {
+            return Ok(true);
+        }
+        match self.device_of(buffer.hint, buffer.address, buffer.length)? {
+            Some(device) => buffer.detail = Some(Detail::on(device)),
+            None if matches!(buffer.hint, Hint::None) => buffer.hint = Hint::Host,
+            None => {}
+        }
+        Ok(buffer.is_plain())
+    }
+
     /// Checks a buffer from the application and finds out where it lives.
     ///
     /// # Safety
     /// The buffer's stream, if it has one, is live.
     #[inline(always)]
     pub unsafe fn locate(&self, buffer: &mut Buffer) -> Result<()> {
-        if buffer.is_plain() {
-            check_range(buffer.address, buffer.length)?;
-            if buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects {
-                return Ok(());
-            }
-            let Some(device) = self.device_of(buffer.hint, buffer.address, buffer.length)? else {
-                return Ok(());
-            };
-            buffer.detail_mut().resident = Some(device);
+        if self.is_plain_host(buffer)? {
+            return Ok(());
         }
         // SAFETY: the caller's promise.
         unsafe { self.locate_detailed(buffer) }

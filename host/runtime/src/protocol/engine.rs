@@ -227,7 +227,7 @@ impl Engine {
     }
 
     /// Polls the lanes that have connections. Returns how many things happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> usize {
         let count = self.poll_lanes(self.busy_lanes, false).0;
         if self.tasks.is_empty()

@@ -135,20 +135,13 @@ impl Events for Engine {
         let Some(link) = self.links.get_mut(id).filter(|link| !link.distrusted) else {
             return;
         };
-        let result = match (
-            link.peer.filter(|_| link.envelopes),
-            MessageFrame::parse(bytes),
-        ) {
-            (Some(peer), Some(frame)) => {
-                link.heard = true;
-                match frame.envelope.class {
-                    Class::Tagged => self.tagged_arrived(peer, &frame),
-                    _ => self.untagged_arrived(peer, bytes),
-                }
-            }
-            (peer, _) => self.other_frame_arrived(id, peer, bytes),
-        };
-        if let Err(error) = result {
+        if let Some(peer) = link.peer.filter(|_| link.heard)
+            && let Some(frame) = MessageFrame::parse_small(bytes)
+            && self.small_arrived(peer, &frame)
+        {
+            return;
+        }
+        if let Err(error) = self.frame_arrived(id, bytes) {
             self.distrust(id, error);
         }
     }
@@ -184,18 +177,23 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn untagged_arrived(&mut self, peer: PeerId, bytes: &[u8]) -> Result<()> {
-        let frame = MessageFrame::parse(bytes).ok_or_else(|| violation("a malformed frame"))?;
+    fn frame_arrived(&mut self, id: LinkId, bytes: &[u8]) -> Result<()> {
+        let link = &mut self.links[id];
+        let peer = link.peer.filter(|_| link.envelopes);
+        let (Some(peer), Some(frame)) = (peer, MessageFrame::parse(bytes)) else {
+            return self.other_frame_arrived(id, peer, bytes);
+        };
+        link.heard = true;
         match frame.envelope.class {
+            Class::Tagged => self.tagged_arrived(peer, &frame),
             Class::Put => self.put_arrived(peer, &frame),
             Class::Reply => self.reply_arrived(peer, &frame),
-            _ => self
+            Class::Active => self
                 .keep(peer, &frame)
                 .map(|arrival| self.notices.push_back(Notice::Active(arrival))),
         }
     }
 
-    #[inline(never)]
     fn other_frame_arrived(
         &mut self,
         id: LinkId,

@@ -9,6 +9,7 @@
 //! | `engine` | The state, and the loop that drives it |
 //! | `peer`, `connect`, `closing` | Peers, their connections, and how they end |
 //! | `outbox`, `send`, `serve` | What goes out: frames in order, messages, pulled ranges |
+//! | `direct` | The short cut for small host messages |
 //! | `inbound`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts` | Moving a matched payload into its buffer |
 //! | `keys`, `initiator`, `target` | One-sided operations |
@@ -21,6 +22,7 @@
 mod closing;
 mod connect;
 mod delivery;
+mod direct;
 mod engine;
 mod inbound;
 mod initiator;

@@ -71,7 +71,7 @@ impl Filter {
     }
 
     #[inline(always)]
-    fn pattern(&self) -> Pattern {
+    pub(crate) fn pattern(&self) -> Pattern {
         let source = self.source.map_or(ANY_SOURCE, Endpoint::to_raw);
         Pattern {
             label: Label {
@@ -81,6 +81,15 @@ impl Filter {
             },
             mask: self.mask,
         }
+    }
+}
+
+#[inline(always)]
+fn label(peer: PeerId, frame: &MessageFrame<'_>) -> Label {
+    Label {
+        tag: frame.envelope.word,
+        source: peer.data().as_ffi(),
+        channel: frame.envelope.channel,
     }
 }
 
@@ -94,39 +103,58 @@ pub(super) fn fits_plainly(frame: &MessageFrame<'_>, buffer: &Buffer) -> bool {
 }
 
 impl Engine {
-    /// Runs in a callback.
+    /// Completes the receive that is first in line, if the message fits it. Runs in a callback.
     #[inline(always)]
-    pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
-        let label = Label {
-            tag: frame.envelope.word,
-            source: peer.data().as_ffi(),
-            channel: frame.envelope.channel,
+    pub(super) fn small_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> bool {
+        let Some(request) = self.posted.first_if_fits(&label(peer, frame)) else {
+            return false;
         };
-        let request = self.posted.take(&label);
-        if let Some(request) = request
-            && let State::Posted { buffer, .. } = &self.requests.slots[request].state
-            && fits_plainly(frame, buffer)
-        {
-            let length = frame.body.len();
-            // SAFETY: a posted buffer is valid, and this one is host memory with enough room.
-            unsafe { copy_bytes(frame.body.as_ptr(), buffer.address as *mut u8, length) };
-            self.requests
-                .complete(request, Ok(completion(peer, &frame.envelope, length)));
-            self.consumed(peer, frame.header.len(), length);
-            return Ok(());
+        let is_taken = self.complete_plainly(request, peer, frame);
+        if is_taken {
+            self.posted.remove_first();
         }
-        self.keep_tagged(peer, MessageFrame { ..*frame }, label, request)
+        is_taken
     }
 
-    #[inline(never)]
-    fn keep_tagged(
+    #[inline(always)]
+    fn complete_plainly(
         &mut self,
+        request: RequestId,
         peer: PeerId,
-        frame: MessageFrame<'_>,
-        label: Label,
-        request: Option<RequestId>,
-    ) -> Result<()> {
-        let arrival = self.keep(peer, &frame);
+        frame: &MessageFrame<'_>,
+    ) -> bool {
+        let slot = &mut self.requests.slots[request];
+        let State::Posted { buffer, .. } = &slot.state else {
+            return false;
+        };
+        if !fits_plainly(frame, buffer) {
+            return false;
+        }
+        let length = frame.body.len();
+        // SAFETY: a posted buffer is valid, and this one is host memory with enough room. Being
+        // plain, it needs no drop.
+        unsafe {
+            copy_bytes(frame.body.as_ptr(), buffer.address as *mut u8, length);
+            std::ptr::write(
+                &mut slot.state,
+                State::Done(Ok(completion(peer, &frame.envelope, length))),
+            );
+        }
+        if !slot.is_polled() {
+            self.requests.hand_over_done(request);
+        }
+        self.consumed(peer, frame.header.len(), length);
+        true
+    }
+
+    /// Runs in a callback.
+    pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
+        let label = label(peer, frame);
+        let request = self.posted.take(&label);
+        if request.is_some_and(|request| self.complete_plainly(request, peer, frame)) {
+            return Ok(());
+        }
+        let arrival = self.keep(peer, frame);
         let Some(request) = request else {
             self.tally.unexpected.add(1);
             self.unexpected.push(label, arrival?);
@@ -148,7 +176,6 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer stays valid, and is not otherwise used, until the request completes.
-    #[inline(always)]
     pub unsafe fn receive(&mut self, filter: &Filter, buffer: Buffer) -> Result<Request> {
         if let Some(source) = filter.source {
             self.watch(source)?;

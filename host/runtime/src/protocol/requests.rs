@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use slotmap::{Key, SlotMap};
+use slotmap::{Key, KeyData, SlotMap};
 
 use super::peer::{Endpoint, PeerId};
 use super::send::SendId;
@@ -10,8 +10,31 @@ use crate::matching::Ticket;
 use crate::memory::buffer::Buffer;
 use crate::{Error, Result};
 
-slotmap::new_key_type! {
-    pub struct RequestId;
+/// One word, unlike the usual key, so that a request is stored and loaded in one piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(u64);
+
+impl From<KeyData> for RequestId {
+    #[inline(always)]
+    fn from(key: KeyData) -> Self {
+        Self(key.as_ffi())
+    }
+}
+
+impl Default for RequestId {
+    #[inline(always)]
+    fn default() -> Self {
+        KeyData::default().into()
+    }
+}
+
+// SAFETY: `from_ffi` gives back exactly the key that `as_ffi` was given, so every method acts as
+// it would on that key.
+unsafe impl Key for RequestId {
+    #[inline(always)]
+    fn data(&self) -> KeyData {
+        KeyData::from_ffi(self.0)
+    }
 }
 
 crate::handle::handle! {
@@ -30,7 +53,7 @@ impl Request {
     /// ignored; it may also be treated like any other.
     #[inline(always)]
     pub fn is_immediate(self) -> bool {
-        self.0.is_null()
+        self == Self::done()
     }
 }
 
@@ -101,6 +124,11 @@ impl Slot {
             notify: Notify::Poll,
         }
     }
+
+    #[inline(always)]
+    pub fn is_polled(&self) -> bool {
+        matches!(self.notify, Notify::Poll)
+    }
 }
 
 impl Requests {
@@ -109,18 +137,26 @@ impl Requests {
         self.slots.insert(Slot::new(state))
     }
 
-    #[inline(always)]
     pub fn complete(&mut self, id: RequestId, result: Result<Completion>) {
         let slot = &mut self.slots[id];
         debug_assert!(
             !matches!(slot.state, State::Done(_)),
             "a request completed twice"
         );
-        if slot.notify == Notify::Poll {
-            slot.state = State::Done(result);
-        } else {
-            let notify = slot.notify;
-            self.slots.remove(id);
+        slot.state = State::Done(result);
+        if !slot.is_polled() {
+            self.hand_over_done(id);
+        }
+    }
+
+    /// Frees a request that is done, and sends its result where it was promised.
+    #[inline(never)]
+    pub fn hand_over_done(&mut self, id: RequestId) {
+        if let Some(Slot {
+            state: State::Done(result),
+            notify,
+        }) = self.slots.remove(id)
+        {
             self.hand_over(notify, result);
         }
     }
@@ -152,16 +188,31 @@ impl Requests {
         if request.is_immediate() {
             return Some(Ok(Completion::default()));
         }
-        if self.is_pending(request) {
-            return None;
-        }
-        Some(match self.slots.remove(request.0) {
+        let result = match self.slots.get_mut(request.0).map(|slot| &mut slot.state) {
+            Some(State::Done(Ok(done))) => Ok(Completion {
+                length: done.length,
+                tag: done.tag,
+                source: done.source,
+                immediate: done.immediate,
+                value: done.value,
+            }),
+            Some(State::Done(Err(_))) | None => return Some(Err(self.take_error(request))),
+            Some(_) => return None,
+        };
+        // A success needs no drop, and is not moved out: see `direct` for why.
+        std::mem::forget(self.slots.remove(request.0));
+        Some(result)
+    }
+
+    #[cold]
+    fn take_error(&mut self, request: Request) -> Error {
+        match self.slots.remove(request.0) {
             Some(Slot {
-                state: State::Done(result),
+                state: State::Done(Err(error)),
                 ..
-            }) => result,
-            _ => Err(unknown_request()),
-        })
+            }) => error,
+            _ => unknown_request(),
+        }
     }
 
     /// Sends the result elsewhere, now or when there is one.

@@ -65,7 +65,6 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer stays valid and unchanged until the request completes.
-    #[inline(always)]
     pub unsafe fn send(
         &mut self,
         to: Endpoint,
@@ -86,7 +85,6 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer is valid during the call.
-    #[inline(always)]
     pub(super) unsafe fn send_directly(
         &mut self,
         id: PeerId,

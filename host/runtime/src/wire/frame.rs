@@ -64,6 +64,57 @@ pub enum BodyKind {
     Lost = LOST as isize,
 }
 
+/// The first word of an eager frame that has neither a header nor a ticket.
+#[derive(Clone, Copy)]
+pub struct Head(u64);
+
+impl Head {
+    #[inline(always)]
+    pub fn new(class: Class, channel: u16, has_extra: bool) -> Self {
+        Self(first_word(
+            BodyKind::Eager,
+            class,
+            if has_extra { HAS_EXTRA } else { 0 },
+            channel,
+            0,
+        ))
+    }
+
+    #[inline(always)]
+    fn has_extra(self) -> bool {
+        (self.0 >> 16) as u16 & HAS_EXTRA != 0
+    }
+
+    #[inline(always)]
+    pub fn prefix_length(self) -> usize {
+        if self.has_extra() { 24 } else { 16 }
+    }
+
+    /// # Safety
+    /// `out` has room for [`prefix_length`](Self::prefix_length) bytes.
+    #[inline(always)]
+    pub unsafe fn write_prefix(self, word: u64, extra: u64, out: *mut u8) {
+        let out = out.cast::<u64>();
+        // SAFETY: the caller's promise.
+        unsafe {
+            out.write_unaligned(self.0.to_le());
+            out.add(1).write_unaligned(word.to_le());
+            if self.has_extra() {
+                out.add(2).write_unaligned(extra.to_le());
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn first_word(kind: BodyKind, class: Class, flags: u16, channel: u16, header_length: usize) -> u64 {
+    kind as u64
+        | (class as u64) << 8
+        | u64::from(flags) << 16
+        | u64::from(channel) << 32
+        | (header_length as u64) << 48
+}
+
 impl Envelope {
     #[inline(always)]
     pub fn new(class: Class, word: u64) -> Self {
@@ -85,11 +136,7 @@ impl Envelope {
     #[inline(always)]
     pub fn write_prefix(&self, kind: BodyKind, header_length: usize, out: &mut [u8]) {
         let flags = self.extra.map_or(0, |_| HAS_EXTRA) | self.ticket.map_or(0, |_| HAS_TICKET);
-        let head = kind as u64
-            | (self.class as u64) << 8
-            | u64::from(flags) << 16
-            | u64::from(self.channel) << 32
-            | (header_length as u64) << 48;
+        let head = first_word(kind, self.class, flags, self.channel, header_length);
         out[..8].copy_from_slice(&head.to_le_bytes());
         out[8..16].copy_from_slice(&self.word.to_le_bytes());
         let mut at = 16;
@@ -117,6 +164,35 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 }
 
 impl<'a> MessageFrame<'a> {
+    /// Only the most common frame: tagged, eager, and without header or ticket.
+    #[inline(always)]
+    pub fn parse_small(mut bytes: &'a [u8]) -> Option<Self> {
+        let head = Head(take_u64(&mut bytes)?);
+        let channel = (head.0 >> 32) as u16;
+        if head.0 != Head::new(Class::Tagged, channel, head.has_extra()).0 {
+            return None;
+        }
+        let word = take_u64(&mut bytes)?;
+        let extra = if head.has_extra() {
+            Some(take_u64(&mut bytes)?)
+        } else {
+            None
+        };
+        let envelope = Envelope {
+            class: Class::Tagged,
+            channel,
+            word,
+            extra,
+            ticket: None,
+        };
+        Some(Self {
+            envelope,
+            kind: BodyKind::Eager,
+            header: &[],
+            body: bytes,
+        })
+    }
+
     /// `None` for other frames, and for malformed ones.
     #[inline(always)]
     pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
