@@ -44,7 +44,7 @@ fn install(prefix: &Path, profile: &str) -> Result<()> {
     let sh = workspace::shell()?;
     cmd!(
         sh,
-        "cargo build --profile {profile} --no-default-features {packages...}"
+        "cargo build --profile {profile} --no-default-features --features memlane-cli/layout {packages...}"
     )
     .quiet()
     .run()?;

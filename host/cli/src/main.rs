@@ -1,7 +1,9 @@
 //! The `memlane` command. It exits with 0 on success, 1 on failure, and 2 for bad usage or settings.
 
+mod doctor;
 mod info;
 mod perf;
+mod plugin;
 mod text;
 
 use std::fmt;
@@ -19,6 +21,11 @@ enum Command {
     Info(info::Args),
     /// Measure latency and bandwidth between two processes.
     Perf(perf::Args),
+    /// Look for what is wrong with this installation, and say how to mend it.
+    Doctor(doctor::Args),
+    /// Write and check plugins.
+    #[command(subcommand)]
+    Plugin(plugin::Command),
 }
 
 /// A mistake in the arguments that their parser cannot see.
@@ -37,6 +44,8 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Perf(args) => perf::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Plugin(command) => plugin::run(command),
     }
 }
 

@@ -1,0 +1,7 @@
+//! Plugins as their authors and users meet them: through the command of an installed tree.
+
+mod check;
+mod doctor;
+mod loading;
+mod sdk;
+mod site;
