@@ -417,7 +417,8 @@ pub struct Memory {
     pub length: usize,
     /// How it was made.
     pub kind: Kind,
-    gpu: Option<Gpu>,
+    /// Through which it is filled, read and freed, unless it is ordinary memory.
+    pub gpu: Option<Gpu>,
 }
 
 impl Memory {

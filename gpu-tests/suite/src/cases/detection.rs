@@ -18,6 +18,7 @@ cases! {
     a_range_past_its_allocation_is_an_error: 1,
     a_buffer_may_start_in_pinned_pages_and_leave_them: 2,
     a_recreated_context_is_not_taken_for_the_old: 2,
+    memory_that_outlives_its_context_can_be_used_again: 1,
 }
 
 fn memory_from_before_the_library_started_is_known(rank: &mut Rank) {
@@ -191,4 +192,25 @@ fn a_recreated_context_is_not_taken_for_the_old(rank: &mut Rank) {
     if let Some(control) = Control::current() {
         assert_eq!(control.report().imported_bytes, 0);
     }
+}
+
+/// The first attempt finds that the context in which Memlane knew the memory is gone.
+fn memory_that_outlives_its_context_can_be_used_again(rank: &mut Rank) {
+    rank.needs_cuda();
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let (mut memory, host) = (gpu.allocate(Kind::Virtual, 100), Memory::host(100));
+    link.pass_locally(&memory, &host, 1);
+    memory.gpu = Some(gpu.reset());
+    let requests = [
+        link.start_receive(host.whole()),
+        link.start_send(memory.whole()),
+    ];
+    for request in requests {
+        let error = link.wait(request.unwrap()).unwrap_err();
+        assert!(
+            error.message().contains("destroyed the GPU context"),
+            "{error}"
+        );
+    }
+    link.pass_locally(&memory, &host, 2);
 }

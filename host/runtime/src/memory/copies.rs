@@ -92,7 +92,13 @@ impl<W> Copies<W> {
                 _ if result.is_err() => {}
                 Some(resident) => {
                     // SAFETY: the caller's promise.
-                    result = unsafe { self.start_run(job, &run, resident, flow, packed) }
+                    result = unsafe { self.start_run(job, &run, resident, flow, packed) };
+                    if result
+                        .as_ref()
+                        .is_err_and(|error| error.kind() == ErrorKind::Device)
+                    {
+                        self.devices.forget(resident);
+                    }
                 }
                 None => {
                     // SAFETY: the caller's promise; a run without a device is host memory.

@@ -199,6 +199,16 @@ impl Devices {
         })
     }
 
+    /// Has the next look-up describe the allocation anew: it may have outlived its context.
+    #[cold]
+    pub fn forget(&self, resident: &Resident) {
+        let is_its = |plugin| Arc::ptr_eq(plugin, &resident.plugin);
+        if let Some(plugin) = self.memories.iter().position(is_its) {
+            self.cache.remove(&(plugin, resident.region.identity));
+            self.identities.remove(&(plugin, resident.region.base));
+        }
+    }
+
     /// Drops the idle entries that `evicted` picks.
     fn evict(&self, mut evicted: impl FnMut(&Resident) -> bool) {
         let mut gone = Vec::new();
