@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn install(prefix: &Path, profile: &str) -> Result<()> {
+pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let (root, plugins) = (workspace::root(), plugins()?);
     let packages = ["cli"]
         .into_iter()

@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
 
 mod emulate;
+mod gpu_bundle;
 mod install;
 mod rdma_vm;
 mod rigs;
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Run a command with emulated GPU vendor libraries.
     Emulate(emulate::Args),
+    /// Pack the GPU tests and benchmarks for a machine without Rust.
+    GpuBundle(gpu_bundle::Args),
     /// Build Memlane and install it under a prefix.
     Install(install::Args),
     /// Run a command in a guest that has soft-RoCE devices.
@@ -30,6 +33,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Emulate(args) => emulate::run(args),
+        Command::GpuBundle(args) => gpu_bundle::run(args),
         Command::Install(args) => install::run(args),
         Command::RdmaVm(args) => rdma_vm::run(args),
         Command::Rig(args) => rigs::run(args),

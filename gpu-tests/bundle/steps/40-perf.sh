@@ -1,9 +1,7 @@
 # Memlane between two processes, as JSON lines.
 measure() {
     echo "# $*"
-    for size in 8 65536 1048576 16777216; do
-        memlane perf --pair --json -s $size -n 400 -w 40 "$@"
-    done
+    memlane perf --pair --json -s 8,64k,1M,16M -n 320 "$@"
 }
 for kinds in "$VENDOR" "host,$VENDOR" "$VENDOR,host"; do
     measure -t tag_lat -m "$kinds"
@@ -15,6 +13,11 @@ for plugins in "^$VENDOR" all "^$VENDOR" all; do
     MEMLANE_PLUGINS=$plugins memlane perf --pair --json -t tag_lat -s 8 -n 200000
 done
 
-echo "# staged through the host"
-export MEMLANE_TRANSPORTS="^${VENDOR}_ipc"
-measure -t tag_bw -m "$VENDOR"
+echo "# by IPC at every size"
+(export MEMLANE_EAGER_LIMIT=0 && measure -t tag_lat -m "$VENDOR")
+
+for piece in 128KiB 512KiB 2MiB; do
+    echo "# staged through the host in pieces of $piece"
+    MEMLANE_TRANSPORTS="^${VENDOR}_ipc" MEMLANE_STAGING_SIZE=$piece \
+        memlane perf --pair --json -t tag_bw -m "$VENDOR" -s 1M,16M -n 64
+done
