@@ -20,7 +20,7 @@ fn rig(name: &str) -> PathBuf {
         .into()
 }
 
-const PLUGINS: [&str; 4] = ["cuda", "gdrcopy", "rocm", "tcp"];
+const PLUGINS: [&str; 5] = ["cuda", "gdrcopy", "rocm", "shm", "tcp"];
 
 /// Runs the suite through the plugins' files, and returns its report. It must pass.
 fn run_suite(
