@@ -1,8 +1,9 @@
 //! `cargo xtask install`: builds the command, the libraries and the plugins, and lays them out in
 //! a tree that can be moved. No plugin is linked into anything here.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{self, Path, PathBuf};
 use std::{env, process};
 
@@ -12,6 +13,9 @@ use xshell::cmd;
 use crate::workspace;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAJOR: &str = env!("CARGO_PKG_VERSION_MAJOR");
+/// What Rust's standard library needs, besides the compiler's own libraries.
+const SYSTEM_LIBRARIES: &str = "-lutil -lrt -lpthread -lm -ldl";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,23 +39,29 @@ pub fn run(args: Args) -> Result<()> {
 
 pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let (root, plugins) = (workspace::root(), plugins()?);
-    let packages = ["cli"]
+    let packages = ["cli", "capi"]
         .into_iter()
         .chain(plugins.iter().map(String::as_str));
     let packages: Vec<_> = packages
         .map(|name| format!("--package=memlane-{name}"))
         .collect();
+    // Tests run the files in `target/debug`, which have other features and must stay as they are.
+    let (target, folder) = match profile {
+        "dev" => (workspace::target_dir()?.join("unlinked"), "debug"),
+        _ => (workspace::target_dir()?, profile),
+    };
     let sh = workspace::shell()?;
     cmd!(
         sh,
-        "cargo build --profile {profile} --no-default-features --features memlane-cli/layout {packages...}"
+        "cargo build --profile {profile} --target-dir {target} --no-default-features --features memlane-cli/layout {packages...}"
     )
     .quiet()
     .run()?;
-    let built = workspace::target_dir()?.join(if profile == "dev" { "debug" } else { profile });
+    let built = target.join(folder);
 
     let tree = Tree(prefix);
     tree.copy(&built.join("memlane"), "bin/memlane")?;
+    c_library(&tree, &built)?;
     for name in plugins {
         let file = format!("libmemlane_{name}.so");
         tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))?;
@@ -77,6 +87,58 @@ fn plugins() -> Result<Vec<String>> {
     }
     names.sort();
     Ok(names)
+}
+
+/// `memlane.h`, both libraries, and the files by which build systems find them.
+fn c_library(tree: &Tree, built: &Path) -> Result<()> {
+    let source = workspace::root().join("host/capi");
+    let archive = built.join("libmemlane_capi.a");
+    let (soname, file) = (
+        format!("libmemlane.so.{MAJOR}"),
+        format!("libmemlane.so.{VERSION}"),
+    );
+    // Each function of the header pulls what it needs out of the archive.
+    let header = fs::read_to_string(source.join("include/memlane.h"))?;
+    let words = header.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let functions = words.filter_map(|word| word.strip_prefix("memlane_")?.strip_suffix('('));
+    let functions: BTreeSet<_> = functions
+        .map(|name| format!("-Wl,--undefined=memlane_{name}"))
+        .collect();
+    let sh = workspace::shell()?;
+    let cc = env::var("CC").unwrap_or("cc".into());
+    let (mut cc, system) = (cc.split_whitespace(), SYSTEM_LIBRARIES.split(' '));
+    let (compiler, versions) = (
+        cc.next().unwrap_or("cc"),
+        source.join("packaging/memlane.map"),
+    );
+    let scratch = sh.create_temp_dir()?;
+    let linked = scratch.path().join(&file);
+    // `nodelete`: exit handlers and plugins hold pointers into it.
+    cmd!(sh, "{compiler} {cc...} -shared -o {linked} -Wl,-soname,{soname} -Xlinker --version-script={versions}")
+        .arg("-Wl,--gc-sections,--as-needed,--strip-debug,-z,defs,-z,relro,-z,now,-z,nodelete,-z,noexecstack")
+        .args(functions)
+        .arg(&archive)
+        .args(system)
+        .quiet()
+        .run()
+        .context("cannot link libmemlane.so")?;
+    tree.copy(&linked, &format!("lib/{file}"))?;
+    tree.replace(&format!("lib/{soname}"), |new| symlink(&file, new))?;
+    tree.replace("lib/libmemlane.so", |new| symlink(&soname, new))?;
+    tree.copy(&archive, "lib/libmemlane.a")?;
+    tree.copy(&source.join("include"), "include")?;
+    for (folder, name) in [
+        ("pkgconfig", "memlane.pc"),
+        ("cmake/Memlane", "MemlaneConfig.cmake"),
+        ("cmake/Memlane", "MemlaneConfigVersion.cmake"),
+    ] {
+        let text = fs::read_to_string(source.join("packaging").join(name))?
+            .replace("@VERSION@", VERSION)
+            .replace("@MAJOR@", MAJOR)
+            .replace("@SYSTEM_LIBRARIES@", SYSTEM_LIBRARIES);
+        tree.write(&format!("lib/{folder}/{name}"), text.as_bytes(), 0o644)?;
+    }
+    Ok(())
 }
 
 /// The source of `plugin-api`, as a crate that needs no workspace.

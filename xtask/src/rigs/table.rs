@@ -158,6 +158,12 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/clang"],
     },
     Rig {
+        name: "cmake",
+        about: "CMake",
+        sources: &[Conda(&["cmake"])],
+        provides: &["bin/cmake"],
+    },
+    Rig {
         name: "python-linters",
         about: "ruff and mypy; the folder goes on PYTHONPATH",
         sources: &[Wheels(&[

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{assert_fails, json_lines, memlane, stdout, untimed};
 
-const LANES: [&str; 1] = ["tcp"];
+const LANES: [&str; 2] = ["shm", "tcp"];
 const COPIES: [&str; 9] = [
     "tag_lat",
     "tag_bw",

@@ -45,7 +45,7 @@ crate::handle::handle! {
 impl Request {
     /// What an operation returns when it succeeded at once.
     #[inline(always)]
-    pub(crate) fn done() -> Self {
+    pub fn done() -> Self {
         Self(RequestId::null())
     }
 

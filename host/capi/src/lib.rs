@@ -1,0 +1,51 @@
+//! Memlane moves bytes between processes, wherever the bytes live.
+//!
+//! A context loads the plugins. A worker sends and receives, and two of them meet by exchanging
+//! addresses. An operation yields a request, whose result is taken exactly once: by a test, a
+//! wait, a callback or the completion queue. Its buffer stays valid until then.
+//!
+//! Rules that hold throughout:
+//! - A negative status is an error, and memlane_last_error() has its cause in words. An operation
+//!   whose call fails has not started.
+//! - A struct that starts with `size` grows only at its end. Set `size` to its sizeof, for outputs
+//!   too. Zero means default, and so does a null pointer to parameters or options. Unknown flags,
+//!   and unknown fields that are not zero, give MEMLANE_ERROR_UNSUPPORTED.
+//! - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Handles that are integers mean
+//!   something only to the worker that made them.
+//! - One thread at a time uses a worker, unless it was made thread-safe. Contexts and allocations
+//!   are thread-safe. Nothing is destroyed while a call is using it.
+//! - Callbacks run only while their worker makes progress, and never inside one another. They may
+//!   call anything but memlane_worker_destroy() on it, and must return: no exception, no longjmp.
+//!   What they are given is valid until then.
+//! - Time-outs are in nanoseconds. A negative one, such as MEMLANE_FOREVER, sets no limit.
+#![allow(non_camel_case_types)]
+
+// The header keeps this order.
+mod status;
+
+mod context;
+
+mod worker;
+
+mod endpoint;
+
+mod listener;
+
+mod options;
+
+mod request;
+
+mod tagged;
+
+mod active;
+
+mod memory;
+
+mod one_sided;
+
+mod allocation;
+
+mod report;
+
+mod argument;
+mod handle;

@@ -1,0 +1,135 @@
+//! The C API as its users get it: from an installed tree.
+
+mod tree;
+
+use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use memlane_emulator::Emulator;
+use tree::{PREFIX, c_files, compile, pkg_config, run, shared_library, source, stdout};
+
+const SUITE: &str = "host/capi/tests/c";
+static WITH_GCC: LazyLock<PathBuf> =
+    LazyLock::new(|| compile("gcc", "suite-gcc", &c_files(SUITE), &shared_library()));
+
+fn passes(suite: &mut Command, lane: &str, kind: &str) {
+    assert_eq!(stdout(suite.args([lane, kind])), "passed\n");
+}
+
+#[test]
+fn every_function_works_on_host_memory() {
+    for lane in ["shm", "tcp"] {
+        passes(&mut run(&WITH_GCC), lane, "host");
+    }
+}
+
+#[test]
+fn every_function_works_on_emulated_device_memory() {
+    for (emulator, kind) in [(Emulator::cuda(), "cuda"), (Emulator::rocm(6), "rocm")] {
+        for lane in ["shm", "tcp"] {
+            passes(run(&WITH_GCC).envs(emulator.environment()), lane, kind);
+        }
+    }
+}
+
+#[test]
+#[ignore = "rig: clang"]
+fn clang_builds_the_same_suite() {
+    let clang = Path::new(&env::var_os("TEST_RIG_CLANG").unwrap()).join("bin/clang");
+    let suite = compile(clang, "suite-clang", &c_files(SUITE), &shared_library());
+    passes(&mut run(&suite), "tcp", "host");
+    passes(
+        run(&suite).envs(Emulator::cuda().environment()),
+        "shm",
+        "cuda",
+    );
+}
+
+#[test]
+fn the_library_exports_the_header_under_a_version_and_the_suite_calls_all_of_it() {
+    let symbols = |which: &str, file: &Path| -> BTreeSet<String> {
+        let list = stdout(Command::new("nm").args(["--dynamic", which]).arg(file));
+        let names = list.lines().filter_map(|line| line.split(' ').next_back());
+        names
+            .map(|name| name.replace("@@", "@"))
+            .filter(|name| !name.starts_with("MEMLANE_"))
+            .collect()
+    };
+    let header = fs::read_to_string(PREFIX.join("include/memlane.h")).unwrap();
+    let words = header.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    let declared = words.filter_map(|word| word.strip_prefix("memlane_")?.strip_suffix('('));
+    let declared: BTreeSet<_> = declared
+        .map(|name| format!("memlane_{name}@MEMLANE_1.0"))
+        .collect();
+    assert_eq!(
+        symbols("--defined-only", &PREFIX.join("lib/libmemlane.so")),
+        declared
+    );
+    let called = symbols("--undefined-only", &WITH_GCC);
+    assert_eq!(Vec::from_iter(declared.difference(&called)), [""; 0]);
+    assert!(
+        stdout(Command::new("readelf").arg("-d").arg(&*WITH_GCC)).contains("[libmemlane.so.1]")
+    );
+}
+
+#[test]
+fn the_installed_command_loads_its_plugins_from_files() {
+    let info = stdout(run(&PREFIX.join("bin/memlane")).arg("info"));
+    assert!(
+        info.contains("lib/memlane/libmemlane_shm.so") && !info.contains("linked in"),
+        "{info}"
+    );
+}
+
+fn greets(shared: &Path, statically_linked: &Path) {
+    let mut server = run(shared).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(server.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    let first = lines.next().unwrap();
+    let mut client = run(statically_linked);
+    client.env(
+        "MEMLANE_PLUGIN_PATH",
+        &pkg_config("--variable=plugindir")[0],
+    );
+    stdout(client.args(first.rsplit(' ').next()));
+    assert_eq!(lines.next().unwrap(), "Hello from C");
+    assert!(server.wait().unwrap().success());
+}
+
+#[test]
+fn the_example_builds_with_pkg_config_shared_and_static() {
+    let (files, flags) = (c_files("examples/c"), pkg_config("--static --libs"));
+    let archive = Vec::from_iter(
+        flags
+            .iter()
+            .map(|flag| flag.replace("-lmemlane", "-l:libmemlane.a")),
+    );
+    greets(
+        &compile("cc", "hello", &files, &shared_library()),
+        &compile("cc", "hello-static", &files, &archive),
+    );
+}
+
+#[test]
+#[ignore = "rig: cmake"]
+fn the_example_builds_with_cmake_shared_and_static() {
+    let cmake = Path::new(&env::var_os("TEST_RIG_CMAKE").unwrap()).join("bin/cmake");
+    let build = tempfile::tempdir().unwrap();
+    let mut configure = Command::new(&cmake);
+    configure
+        .arg("-S")
+        .arg(source("examples/c"))
+        .arg("-B")
+        .arg(build.path());
+    stdout(configure.env("CMAKE_PREFIX_PATH", &*PREFIX));
+    stdout(Command::new(&cmake).arg("--build").arg(build.path()));
+    greets(
+        &build.path().join("hello"),
+        &build.path().join("hello_static"),
+    );
+}
