@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::request::timed_out;
-use super::sleep::{Backoff, Next, Waker, sleep_on};
+use super::sleep::{Backoff, Next, Waker, sleep_on, yield_core};
 use super::worker::Worker;
 use crate::protocol::{Completion, Request};
 use crate::{Error, Result};
@@ -146,7 +146,7 @@ impl Shared {
                 Some(Next::Sleep(limit)) if activity == 0 => activity = self.sleep(state, limit),
                 Some(Next::Yield) => {
                     drop(state);
-                    std::thread::yield_now();
+                    yield_core();
                 }
                 Some(_) => {}
             }

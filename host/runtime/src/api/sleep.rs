@@ -1,5 +1,6 @@
 //! Waiting: spin, then yield the core, then sleep on one descriptor for all lanes.
 
+use std::cell::Cell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,6 +18,28 @@ use crate::{Error, Result};
 
 /// A spinning wait reads the precise clock once in this many idle rounds.
 const SPINS_PER_CLOCK: u32 = 32;
+
+/// A thread that has its core to itself yields only this often, since a yield delays what arrives
+/// meanwhile.
+const LONE_SPIN: Duration = Duration::from_micros(50);
+
+thread_local! {
+    /// This thread's involuntary context switches at its last yield, and whether that added none.
+    static CORE: Cell<(libc::c_long, bool)> = const { Cell::new((0, false)) };
+}
+
+/// Yields the core, and learns whether anything else wanted it.
+#[cold]
+pub(super) fn yield_core() {
+    std::thread::yield_now();
+    // SAFETY: zeroes are a valid `rusage`, and the call only fills it.
+    let switches = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    };
+    CORE.set((switches, switches == CORE.get().0));
+}
 
 /// Ends a worker's [`wait_for_activity`](Worker::wait_for_activity) from any thread, and makes its
 /// [`wakeup_fd`](Worker::wakeup_fd) readable. A wake that comes early is not lost.
@@ -150,6 +173,7 @@ pub(super) struct Backoff {
     timeout: Option<Duration>,
     started: Option<Instant>,
     idle_since: Option<Instant>,
+    last_yield: Option<Instant>,
     rounds: u32,
     is_spinning: bool,
 }
@@ -162,6 +186,7 @@ impl Backoff {
             timeout,
             started: None,
             idle_since: None,
+            last_yield: None,
             rounds: 0,
             is_spinning: timeout != Some(Duration::ZERO),
         }
@@ -190,7 +215,14 @@ impl Backoff {
         match idle.saturating_sub(self.patience.spin) < self.patience.yielding {
             _ if left == Some(Duration::ZERO) => Next::GiveUp,
             _ if self.is_spinning => Next::Poll,
-            true => Next::Yield,
+            true if CORE.get().1 && now - *self.last_yield.get_or_insert(now) < LONE_SPIN => {
+                self.is_spinning = true;
+                Next::Poll
+            }
+            true => {
+                self.last_yield = Some(now);
+                Next::Yield
+            }
             false => Next::Sleep(left),
         }
     }
@@ -224,7 +256,7 @@ impl Worker {
             match backoff.next(activity) {
                 Next::Poll => {}
                 _ if is_done(self, activity) => break,
-                Next::Yield => std::thread::yield_now(),
+                Next::Yield => yield_core(),
                 Next::Sleep(limit) => activity += self.sleep(limit, &mut is_done),
                 Next::GiveUp => return false,
             }

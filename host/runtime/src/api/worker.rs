@@ -243,6 +243,10 @@ impl Worker {
         if self.has_callbacks() {
             count += self.run_callbacks();
         }
+        if count == 0 {
+            // Polling flat out takes a ring's cache line back before its producer has written it.
+            std::hint::spin_loop();
+        }
         count
     }
 
