@@ -125,6 +125,7 @@ fn memory_plugins_beside(file: &Path) -> Vec<PathBuf> {
         .flat_map(std::fs::read_dir)
         .flatten();
     let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "so"));
     paths.retain(|path| path != file && read_manifest(path).is_ok_and(|found| found.has_memory));
     paths.sort();
     paths
