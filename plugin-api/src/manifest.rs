@@ -68,8 +68,26 @@ impl<const N: usize> Note<N> {
 /// A plugin that is linked into the program instead of loaded from a file.
 #[derive(Clone, Copy)]
 pub struct Linked {
+    manifest: &'static str,
+    entry: crate::abi::Entry,
+}
+
+impl Linked {
+    /// For a plugin that does not use `export_plugin!`, such as one written in C.
+    ///
+    /// # Safety
+    /// `entry` and its tables keep the ABI's contract for the life of the process.
+    pub const unsafe fn new(manifest: &'static str, entry: crate::abi::Entry) -> Self {
+        Self { manifest, entry }
+    }
+
     /// The text of its manifest.
-    pub manifest: &'static str,
+    pub const fn manifest(&self) -> &'static str {
+        self.manifest
+    }
+
     /// Its entry point.
-    pub entry: crate::abi::Entry,
+    pub const fn entry(&self) -> crate::abi::Entry {
+        self.entry
+    }
 }

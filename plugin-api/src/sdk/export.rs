@@ -24,7 +24,7 @@
 ///     manifest: ["setting=volume integer 0 How loud it is"],
 ///     plugin: Quiet,
 /// }
-/// # fn main() { assert!(LINKED.manifest.starts_with("name=quiet\n")); }
+/// # fn main() { assert!(LINKED.manifest().starts_with("name=quiet\n")); }
 /// ```
 #[macro_export]
 macro_rules! export_plugin {
@@ -65,7 +65,8 @@ macro_rules! export_plugin {
 
             $crate::__export_layout!($name);
 
-            $crate::manifest::Linked { manifest: MANIFEST, entry }
+            // SAFETY: the SDK made the tables.
+            unsafe { $crate::manifest::Linked::new(MANIFEST, entry) }
         };
     };
 }

@@ -10,6 +10,7 @@ use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
 };
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 pub struct Mapping {
     pub address: usize,
@@ -20,6 +21,16 @@ impl Mapping {
     /// New, zeroed memory, and the descriptor through which peers map it.
     pub fn create(name: &str, length: usize) -> Result<(Self, OwnedFd)> {
         let failed = |error| Error::system(&format!("make {length} bytes of shared memory"), error);
+        // Beyond this limit, sizing the file would raise SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize)
+            .current
+            .filter(|&limit| limit < length as u64)
+        {
+            let message = format!(
+                "cannot make {length} bytes of shared memory: RLIMIT_FSIZE is {limit}; raise it with `ulimit -f`"
+            );
+            return Err(Error::new(Status::SYSTEM, message));
+        }
         let fd =
             memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
         ftruncate(&fd, length as u64).map_err(failed)?;

@@ -72,8 +72,8 @@ pub(super) fn candidates(settings: &Settings, linked: &[Linked]) -> Vec<Candidat
         let name = name.unwrap_or("unnamed").to_owned();
         found.entry(name.clone()).or_insert_with(|| Candidate {
             name,
-            origin: Origin::Linked(plugin.entry),
-            manifest: Manifest::parse(plugin.manifest),
+            origin: Origin::Linked(plugin.entry()),
+            manifest: Manifest::parse(plugin.manifest()),
         });
     }
     found.into_values().collect()

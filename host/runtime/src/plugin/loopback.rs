@@ -24,14 +24,13 @@ pub const LINKED: Linked = {
     extern "C" fn entry() -> *const PluginTable {
         &TABLE
     }
-    Linked {
-        manifest: concat!(
-            "name=self\nversion=1\nentry=none\nlane=self\nabi=",
-            abi_version!(),
-            "\n"
-        ),
-        entry,
-    }
+    let manifest = concat!(
+        "name=self\nversion=1\nentry=none\nlane=self\nabi=",
+        abi_version!(),
+        "\n"
+    );
+    // SAFETY: the SDK made the tables.
+    unsafe { Linked::new(manifest, entry) }
 };
 
 struct Provider;

@@ -25,10 +25,10 @@ pub(crate) fn open_loopback(
     settings: &Arc<Settings>,
     counters: &Arc<Counters>,
 ) -> Result<Instance> {
-    let manifest = Manifest::parse(loopback::LINKED.manifest)
+    let manifest = Manifest::parse(loopback::LINKED.manifest())
         .map_err(|why| Error::new(ErrorKind::Plugin, why.to_string()))?;
     // SAFETY: the tables are this crate's own, made by the SDK.
-    Ok(unsafe { Instance::open(loopback::LINKED.entry, &manifest, settings, counters) }?)
+    Ok(unsafe { Instance::open(loopback::LINKED.entry(), &manifest, settings, counters) }?)
 }
 
 impl Instance {

@@ -58,6 +58,8 @@ pub struct Gets {
     /// Since when nothing has come from the owner.
     quiet_since: Option<Instant>,
     last_end: Option<Instant>,
+    /// The bytes in the owner's slots that were read, but are not published as free.
+    unfreed: usize,
 }
 
 impl Gets {
@@ -70,6 +72,7 @@ impl Gets {
             chooser: Chooser::new(method),
             quiet_since: None,
             last_end: None,
+            unfreed: 0,
         }
     }
 
@@ -79,9 +82,11 @@ impl Gets {
 
     /// Whether progress would do something even if nothing comes from the owner.
     pub fn can_advance(&self) -> bool {
-        self.jobs
-            .iter()
-            .any(|get| get.can_read || get.missing == 0 || get.error.is_some())
+        self.unfreed > 0 && !self.jobs.is_empty()
+            || self
+                .jobs
+                .iter()
+                .any(|get| get.can_read || get.missing == 0 || get.error.is_some())
     }
 }
 
@@ -196,6 +201,7 @@ impl Link {
                 .map(|slot| slot.as_ptr().cast_const()),
         };
         let source = source.ok_or_else(|| violation("a chunk lies outside its slot"))?;
+        self.gets.unfreed += piece.length as usize;
         if let Some(get) = self.landing(&piece)? {
             // SAFETY: both ranges were checked, and the buffer is valid until the completion.
             unsafe {
@@ -209,6 +215,21 @@ impl Link {
             bulk.pipelined_bytes += piece.length;
         }
         Ok(())
+    }
+
+    /// Publishing frees the owner's slots, but waits for a cache miss. So it is put off until a get
+    /// ends, the owner is `overdue`, or enough is freed to be worth it.
+    pub(super) fn free_slots(&mut self, overdue: bool) {
+        if self.gets.unfreed >= if overdue { 1 } else { 2 * SLOT_BYTES } {
+            self.gets.unfreed = 0;
+            self.publish();
+        }
+    }
+
+    /// For how long nothing has come from the owner.
+    fn quiet_time(&mut self) -> Duration {
+        let now = Instant::now();
+        now - *self.gets.quiet_since.get_or_insert(now)
     }
 
     pub(super) fn piece_written(&mut self, piece: Piece, bulk: &mut Bulk) -> Result<()> {
@@ -242,6 +263,10 @@ impl Link {
         if self.has_record() {
             return 0;
         }
+        if self.gets.unfreed > 0 && (self.gets.jobs.is_empty() || self.quiet_time() > PATIENCE / 4)
+        {
+            self.free_slots(true);
+        }
         let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
             return 0;
         };
@@ -251,8 +276,7 @@ impl Link {
         } else if method == Method::Read {
             LARGEST_PIECE
         } else {
-            let now = Instant::now();
-            if now - *self.gets.quiet_since.get_or_insert(now) < PATIENCE {
+            if self.quiet_time() < PATIENCE {
                 return 0;
             }
             LARGEST_PIECE / 4

@@ -102,11 +102,8 @@ impl ShmTransport {
         if record.kind == ASK {
             self.start_working(index);
         } else {
-            link.complete_gets(events);
-            if record.kind == CHUNK {
-                // That is what frees its slot.
-                link.publish();
-            }
+            let has_ended = link.complete_gets(events) > 0;
+            link.free_slots(has_ended);
         }
         Ok(())
     }

@@ -17,7 +17,8 @@ use crate::ring::{CELL, HEADER};
 
 /// The slots that one peer may hold, so that a peer that is away leaves some for the others.
 const SLOTS_PER_LINK: usize = 8;
-/// A get is cut into about this many chunks, so that the two copies overlap.
+/// A get is cut into about this many chunks, so that the two copies overlap. Past the cache,
+/// each chunk costs more, so there are half as many.
 const CHUNKS: usize = 8;
 /// Without a free slot, chunks of this size go through the ring.
 const INLINE_CHUNK: usize = 2 * GRAIN;
@@ -159,9 +160,14 @@ impl Link {
             0 if !self.serving.slots.is_empty() => return Step::Stuck,
             0 => (INLINE_CHUNK, 1, size_of::<Piece>() + INLINE_CHUNK),
             _ => (
-                (ask.length as usize / CHUNKS)
-                    .next_multiple_of(GRAIN)
-                    .clamp(GRAIN, SLOT_BYTES),
+                (ask.length as usize
+                    / if ask.past_cache != 0 {
+                        CHUNKS / 2
+                    } else {
+                        CHUNKS
+                    })
+                .next_multiple_of(GRAIN)
+                .clamp(GRAIN, SLOT_BYTES),
                 slots,
                 slots * CELL - HEADER,
             ),
