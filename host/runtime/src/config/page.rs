@@ -15,7 +15,7 @@ const MARKER: &str =
 fn tables() -> String {
     let mut settings = Settings::resolve(&Sources::default()).unwrap();
     for plugin in FIRST_PARTY {
-        let manifest = Manifest::parse(plugin.manifest).unwrap();
+        let manifest = Manifest::parse(plugin.manifest()).unwrap();
         settings.add_plugin(&manifest, &Sources::default()).unwrap();
     }
     let (mut text, mut heading) = (String::new(), String::new());

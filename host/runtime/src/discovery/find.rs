@@ -66,7 +66,7 @@ pub(super) fn candidates(settings: &Settings, linked: &[Linked]) -> Vec<Candidat
     }
     for plugin in linked.iter().chain(FIRST_PARTY) {
         let name = plugin
-            .manifest
+            .manifest()
             .lines()
             .find_map(|line| line.strip_prefix("name="));
         let name = name.unwrap_or("unnamed").to_owned();

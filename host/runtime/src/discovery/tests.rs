@@ -449,10 +449,9 @@ fn the_first_of_a_name_wins_and_a_file_beats_a_linked_plugin() {
     }
     let (mut first, second) = (Site::new(), Site::new());
     let manifest = "name=twin\nversion=1\nabi=1.0\nentry=none\n";
-    first.config.link(crate::Linked {
-        manifest,
-        entry: no_table,
-    });
+    // SAFETY: the host refuses an entry point that gives no table.
+    let linked = unsafe { crate::Linked::new(manifest, no_table) };
+    first.config.link(linked);
     first.expect("twin", Rejected, "no table");
     first.plugin("twin", &[]);
     second.plugin("twin", &["ON_LOAD=abort()"]);
