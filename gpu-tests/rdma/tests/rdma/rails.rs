@@ -35,16 +35,19 @@ impl Drop for Down {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn a_large_message_is_striped_over_the_ports_and_a_small_one_is_not() {
+fn a_large_message_is_striped_by_bandwidth_and_a_small_one_is_not() {
+    std::fs::write("/dev/shm/rate", "30 Gb/sec\n").unwrap();
+    guest("mount --bind /dev/shm/rate /sys/class/infiniband/rxe1/ports/1/rate");
+    let _restore = Afterwards("umount /sys/class/infiniband/rxe1/ports/1/rate");
     let mut pair = two_rails();
     pair.check(1, 200_000);
     assert_eq!(pair.counts("verbs.connections"), [1, 1]);
     pair.check(2, LARGE);
     assert_eq!(
         pair.counts("verbs.rdma_bytes.rxe1:1")[1],
-        LARGE as u64 / 2 + 200_000
+        LARGE as u64 / 4 * 3 + 200_000
     );
-    assert_eq!(pair.counts("verbs.rdma_bytes.rxe3:1")[1], LARGE as u64 / 2);
+    assert_eq!(pair.counts("verbs.rdma_bytes.rxe3:1")[1], LARGE as u64 / 4);
 }
 
 #[test]
