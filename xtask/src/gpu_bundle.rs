@@ -3,7 +3,8 @@
 
 use std::fs;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use xshell::cmd;
 
 use crate::{install, workspace};
@@ -13,6 +14,13 @@ use crate::{install, workspace};
 const PROGRAMS: &[(&str, &str)] = &[
     ("memlane-gpu-suite", "gpu-suite"),
     ("memlane-gpu-suite", "gpu-baseline"),
+];
+
+/// Test programs, each with its package, its target and its name in the bundle. They measure
+/// nothing, so they are built as `cargo xtask test` builds them.
+const TESTS: &[(&str, &str, &str)] = &[
+    ("memlane", "suite", "lane-suite"),
+    ("memlane-rdma-tests", "rdma", "rdma-suite"),
 ];
 
 const NAME: &str = "memlane-gpu-bundle";
@@ -36,6 +44,21 @@ pub fn run(_: Args) -> Result<()> {
         .run()?;
     for (_, program) in PROGRAMS {
         sh.copy_file(target.join("release").join(program), tree.join("bin"))?;
+    }
+    for (package, test, name) in TESTS {
+        let messages = cmd!(sh, "cargo test --no-run -p {package} --test {test} --message-format json-render-diagnostics").read()?;
+        let mut messages = messages
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let built = messages
+            .rfind(|message| message["target"]["name"] == *test)
+            .unwrap_or_default();
+        let program = built["executable"]
+            .as_str()
+            .context("cargo names no test program")?;
+        cmd!(sh, "strip -o {tree}/bin/{name} {program}")
+            .quiet()
+            .run()?;
     }
     cmd!(sh, "find {tree}/lib -name *.a -delete")
         .quiet()

@@ -21,6 +21,16 @@ use crate::rigs;
 pub const RIG: &str = "rdma-vm";
 pub const INIT: &str = include_str!("init.sh");
 
+/// With `norandmaps`, QEMU translates a program's code once and not for every process.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off \
+    cryptomgr.notests no_timer_check norandmaps";
+
+/// Copying a byte at a time is fast only on real processors.
+const CPU: &str = "max,la57=off,erms=off,fsrm=off";
+/// Every process would otherwise load the drivers of all cards.
+const PREAMBLE: &str =
+    "PATH=$PATH:/usr/sbin; find /etc/libibverbs.d -type f ! -name rxe.driver -delete";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Seconds after which the guest is stopped, boot included.
@@ -62,7 +72,7 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     }
     fs::write(
         job.join("command"),
-        format!("{command}PATH=$PATH:/usr/sbin\n{script}\n"),
+        format!("{command}{PREAMBLE}\n{script}\n"),
     )?;
     let [stdout, stderr, console] = ["stdout", "stderr", "console"].map(|name| job.join(name));
     for file in [&stdout, &stderr, &console] {
@@ -116,14 +126,40 @@ fn qemu(rig: &Path, job: &Path, seconds: u32) -> Command {
     let mut qemu = Command::new("timeout");
     qemu.args(["--foreground", "--kill-after=5", &seconds.to_string()])
         .arg(usr.join("bin/qemu-system-x86_64"))
-        .env("LD_LIBRARY_PATH", format!("{0}/lib/x86_64-linux-gnu:{0}/../lib/x86_64-linux-gnu", usr.display()))
+        .env(
+            "LD_LIBRARY_PATH",
+            format!(
+                "{0}/lib/x86_64-linux-gnu:{0}/../lib/x86_64-linux-gnu",
+                usr.display()
+            ),
+        )
         .env("QEMU_MODULE_DIR", usr.join("lib/x86_64-linux-gnu/qemu"))
         .stdin(Stdio::null())
-        .args(["-accel", "tcg,thread=multi", "-cpu", "max,la57=off", "-smp", "2", "-m", "4096"])
-        .args(["-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"])
+        .args([
+            "-accel",
+            "tcg,thread=multi",
+            "-cpu",
+            CPU,
+            "-smp",
+            "2",
+            "-m",
+            "4096",
+        ])
+        .args([
+            "-nodefaults",
+            "-no-user-config",
+            "-no-reboot",
+            "-nic",
+            "none",
+            "-display",
+            "none",
+        ])
         .args(["-device", "virtio-serial-pci", "-append"])
-        .arg("console=ttyS0 quiet panic=-1 oops=panic mitigations=off cryptomgr.notests no_timer_check")
-        .args(["-serial", &format!("file:{}", job.join("console").display())]);
+        .arg(KERNEL_ARGUMENTS)
+        .args([
+            "-serial",
+            &format!("file:{}", job.join("console").display()),
+        ]);
     for (flag, path) in [
         ("-L", usr.join("share/qemu")),
         ("-L", usr.join("share/seabios")),

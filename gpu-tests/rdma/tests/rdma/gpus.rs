@@ -51,7 +51,7 @@ fn put_and_get(pair: &mut Pair, target: *mut u8) {
 #[ignore = "rig: rdma-vm"]
 fn gpu_buffers_are_staged_where_the_nic_cannot_register_them() {
     Emulator::cuda().isolate(|_| {
-        let mut pair = Pair::on("rxe0:1", "rxe1:1", &[LANES]);
+        let mut pair = Pair::with(&[LANES]);
         for (kind, length) in [
             ("cuda", 8),
             ("cuda", 20_000),
@@ -83,7 +83,7 @@ fn gpu_buffers_are_staged_where_the_nic_cannot_register_them() {
 fn gpudirect_takes_dmabuf_then_peer_memory_and_never_a_stale_key() {
     // The emulated GPU does not order the NIC's writes itself, so it needs a flush.
     Emulator::cuda().isolate(|control| {
-        let mut pair = Pair::on("rxe0:1", "rxe1:1", &[LANES, ("strict_routes", "true")]);
+        let mut pair = Pair::with(&[LANES, ("strict_routes", "true")]);
         card().peer_memory = true;
         for (seed, way) in [(1, "dma-buf"), (2, "dma-buf"), (3, "peer memory")] {
             card().dmabuf = way == "dma-buf";

@@ -2,7 +2,7 @@
 
 use memlane::{Atomic, AtomicOp, ErrorKind, Request, Signal, Worker};
 
-use crate::pair::{Pair, count, host, pattern, room, until, worker};
+use crate::pair::{Pair, count, host, pattern, ports, room, until, worker};
 
 /// Waits without any progress of the peer.
 fn alone(worker: &mut Worker, request: Request) -> memlane::Result<u64> {
@@ -60,11 +60,12 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
 fn the_nic_does_all_atomics_on_a_key_even_for_a_peer_on_tcp_or_else_none() {
     for nic_atomics in [true, false] {
         let settings = [("nic_atomics", if nic_atomics { "on" } else { "off" })];
-        let mut owner = worker("rxe1:1,lo", &settings).unwrap();
+        let [near, far] = ports();
+        let mut owner = worker(&format!("{far},lo"), &settings).unwrap();
         let mut word = 0_u64;
         let handle = unsafe { owner.register((&raw mut word).cast(), 8) }.unwrap();
         let packed = owner.pack_key(handle).unwrap();
-        let mut peers = ["rxe0:1", "lo"].map(|device| {
+        let mut peers = [&near, "lo"].map(|device| {
             let mut peer = worker(device, &[]).unwrap();
             let endpoint = peer.connect(owner.address()).unwrap();
             let key = peer.unpack_key(endpoint, &packed).unwrap();

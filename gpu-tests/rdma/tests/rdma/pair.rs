@@ -7,6 +7,13 @@ use memlane::{
     Worker,
 };
 
+/// Two ports that reach each other. On real cards, `TEST_RDMA_PORTS` names them.
+pub fn ports() -> [String; 2] {
+    let names = std::env::var("TEST_RDMA_PORTS").unwrap_or("rxe0:1,rxe1:1".into());
+    let (near, far) = names.split_once(',').unwrap_or((&names, &names));
+    [near.into(), far.into()]
+}
+
 pub fn worker(devices: &str, settings: &[(&str, &str)]) -> Result<Worker> {
     let mut config = Config::new();
     config
@@ -84,7 +91,12 @@ pub struct Pair {
 
 impl Pair {
     pub fn new() -> Self {
-        Self::on("rxe0:1", "rxe1:1", &[])
+        Self::with(&[])
+    }
+
+    pub fn with(settings: &[(&str, &str)]) -> Self {
+        let [near, far] = ports();
+        Self::on(&near, &far, settings)
     }
 
     pub fn on(left: &str, right: &str, settings: &[(&str, &str)]) -> Self {

@@ -102,7 +102,7 @@ fn a_card_that_pages_on_demand_does_so_when_told_or_when_pinning_fails() {
     ] {
         card().paging = true;
         card().pin_limit = 2 * LARGE;
-        Pair::on("rxe0:1", "rxe1:1", &[("verbs.on_demand_paging", paging)]).check(1, length);
+        Pair::with(&[("verbs.on_demand_paging", paging)]).check(1, length);
         assert_eq!(
             std::mem::take(&mut card().log),
             vec!["on demand"; expected],

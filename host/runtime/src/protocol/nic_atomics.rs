@@ -234,6 +234,7 @@ impl Engine {
             peer,
             origin,
             frame,
+            path,
             old,
             ..
         }) = self.nic_atomics.all.remove(id)
@@ -248,6 +249,7 @@ impl Engine {
         }
         match origin {
             Origin::Request(request, fetch) => {
+                self.tally.lanes[path.lane].add(frame.width());
                 let completion = Completion {
                     value: old * u64::from(fetch),
                     ..Completion::default()

@@ -69,11 +69,19 @@ impl Lane {
         self.is_one_sided() && self.info.atomics32 & self.info.atomics64 & ALL == ALL
     }
 
-    /// Whether registering host memory for one use costs less than copying it.
+    /// The size from which registering host memory for one use costs less than copying it.
+    fn smallest_registered(&self) -> u64 {
+        const SAVED_PER_MIB: u64 =
+            (1_000_000_000 << 20) / COPY_SPEED - (1_000_000_000 << 20) / PIN_SPEED;
+        let is_costly = self.has(TRANSPORT_REGISTER_LOCAL);
+        self.info
+            .register_ns
+            .saturating_mul(u64::from(is_costly) << 20)
+            / SAVED_PER_MIB
+    }
+
     pub fn registering_pays(&self, length: u64) -> bool {
-        !self.has(TRANSPORT_REGISTER_LOCAL)
-            || u128::from(self.info.register_ns) + nanoseconds(length, PIN_SPEED)
-                < nanoseconds(length, COPY_SPEED)
+        length >= self.smallest_registered()
     }
 
     fn message_time(&self) -> u128 {

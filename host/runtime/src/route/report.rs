@@ -165,5 +165,20 @@ pub fn report(
         };
         add(name, staged(false).and(staged(true)), large);
     }
+    let copied_end = rails
+        .first()
+        .map_or(0, |rail| lanes[rail.lane].smallest_registered() as usize);
+    if copied_end > thresholds.eager_end {
+        // Host memory's rendezvous is the second route.
+        let copied = Route {
+            max_size: Some(copied_end - 1),
+            protocol: Protocol::RendezvousStream,
+            lanes: vec![envelope_lane],
+            ..routes[1].clone()
+        };
+        routes[1].min_size = copied_end;
+        routes.insert(1, copied);
+        notes.push(format!("host memory under {copied_end} bytes is copied, which costs less than registering it; in a memory handle, it is not"));
+    }
     RouteReport { routes, notes }
 }

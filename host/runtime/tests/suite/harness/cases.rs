@@ -11,12 +11,12 @@ use super::process::{self, Line};
 
 /// `name: case, ...` gives each function `name` a module of tests, on every lane.
 macro_rules! on_every_lane {
-    ($($cases:tt)*) => { on_lanes!([myself shm shm_denied tcp minimal chosen] $($cases)*); };
+    ($($cases:tt)*) => { on_lanes!([myself shm shm_denied tcp minimal verbs chosen] $($cases)*); };
 }
 
 /// The same without the lane `self`, on which the two ranks share one worker.
 macro_rules! between_processes {
-    ($($cases:tt)*) => { on_lanes!([shm shm_denied tcp minimal chosen] $($cases)*); };
+    ($($cases:tt)*) => { on_lanes!([shm shm_denied tcp minimal verbs chosen] $($cases)*); };
 }
 
 macro_rules! on_lanes {
@@ -115,6 +115,7 @@ impl Lane {
         command.env("MEMLANE_TRANSPORTS", self.transports());
         if self == Self::Verbs {
             command.env("MEMLANE_NET_DEVICES", "rxe0:1");
+            command.env("MEMLANE_VERBS_RECEIVE_BUFFERS", "128");
             command.env("TEST_RANK1_MEMLANE_NET_DEVICES", "rxe1:1");
         } else if self != Self::Chosen || env::var_os("MEMLANE_NET_DEVICES").is_none() {
             command.env("MEMLANE_NET_DEVICES", "lo");
