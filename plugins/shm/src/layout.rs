@@ -71,8 +71,8 @@ pub struct Registration {
 pub struct Hub {
     /// Bits of parked rings that have news.
     pub bell: Alone<AtomicU64>,
-    /// The worker sleeps; whoever clears this writes to its socket.
-    pub sleeping: Alone<AtomicU32>,
+    /// The number of the worker's present sleep, which a write to a socket ends. Zero while awake.
+    pub sleeping: Alone<AtomicU64>,
     pub registrations: [Registration; REGISTRATIONS],
     /// Chunks of large messages on their way out.
     pub slots: [Bytes<SLOT_BYTES>; SLOTS],

@@ -52,8 +52,10 @@ pub struct Link {
     pub cookie: Cookie,
     pub stage: Stage,
     pub parking: Parking,
-    /// A record was refused for lack of room since the last `arm`.
-    pub was_full: bool,
+    /// How far the peer had consumed when something first had to wait for it to go on.
+    pub waiting_at: Option<u64>,
+    /// The last sleep of the peer that this link ended.
+    pub woken: u64,
     /// The records sent since one was last received.
     pub burst: u8,
     pub greeting: Option<Greeting>,
@@ -86,7 +88,8 @@ impl Link {
             cookie: Cookie(0),
             stage: Stage::Open,
             parking: Parking::default(),
-            was_full: false,
+            waiting_at: None,
+            woken: 0,
             burst: 0,
             greeting: Some(greeting),
             socket,
@@ -139,7 +142,7 @@ impl Link {
         }
         let cell = self.producer.reserve(channel, length);
         if cell.is_none() {
-            self.was_full = true;
+            self.waiting_at.get_or_insert(self.producer.consumed());
         }
         cell.map(|cell| channel.payload(cell))
     }
@@ -161,9 +164,9 @@ impl Link {
         }
     }
 
-    /// Reads how far the peer has consumed. True if that has moved.
-    pub fn refresh(&mut self) -> bool {
-        self.producer.refresh(&self.pair.0[usize::from(self.side)])
+    /// Reads how far the peer has consumed.
+    pub fn refresh(&mut self) {
+        self.producer.refresh(&self.pair.0[usize::from(self.side)]);
     }
 
     /// Tells the peer how far this side has consumed.
@@ -183,11 +186,14 @@ impl Link {
     fn ring_bell(&mut self) {
         let bit = (self.outgoing().attention.0.load(Relaxed) >> BELL_SHIFT) % u64::BITS;
         // Pairs with the fence in `arm`: either the peer sees the bell, or this side its sleep.
-        let is_awake = self.peer_hub().is_some_and(|hub| {
+        let sleep = self.peer_hub().map(|hub| {
             hub.bell.0.fetch_or(1 << bit, SeqCst);
-            hub.sleeping.0.load(SeqCst) == 0 || hub.sleeping.0.swap(0, SeqCst) == 0
+            hub.sleeping.0.load(SeqCst)
         });
-        if !is_awake {
+        // Each link wakes for itself: the peer may no longer watch another's socket.
+        if sleep
+            .is_none_or(|sleep| sleep != 0 && std::mem::replace(&mut self.woken, sleep) != sleep)
+        {
             socket::send_wakeup(self.socket.as_fd());
         }
     }

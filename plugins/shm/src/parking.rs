@@ -119,11 +119,12 @@ impl ShmTransport {
                 .for_each(|index| park(&mut self.links[index], index));
             self.last_parking = Instant::now();
         }
-        self.hub.sleeping.0.store(1, SeqCst);
+        self.sleeps += 1;
+        self.hub.sleeping.0.store(self.sleeps, SeqCst);
         for (_, link) in self
             .links
             .iter()
-            .filter(|(_, link)| link.was_full || link.serving.is_waiting())
+            .filter(|(_, link)| link.waiting_at.is_some())
         {
             link.outgoing().wants_room.0.store(1, SeqCst);
         }
@@ -136,8 +137,13 @@ impl ShmTransport {
                 needs_timer |= !link.gets.is_empty();
                 continue;
             }
-            let has_room = (link.was_full || link.serving.is_waiting()) && link.refresh();
-            link.was_full &= !has_room;
+            if link.waiting_at.is_some() {
+                link.refresh();
+            }
+            let has_room = link
+                .waiting_at
+                .take_if(|at| *at != link.producer.consumed())
+                .is_some();
             has_news |= has_room || has_work(link) || link.serving.can_advance();
             needs_timer |= link.greeting.is_some();
         }

@@ -181,6 +181,8 @@ impl Worker {
             .filter(|slot| slot.version == version)
         {
             slot.handler = Some(handler);
+        } else {
+            self.call(|_| drop(handler));
         }
         if let Some(arrival) = message.arrival.filter(|_| message.worker == worker) {
             self.0.engine.release(arrival);

@@ -5,6 +5,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -29,6 +30,7 @@ struct Shared {
     turn: Condvar,
     /// Only the thread that sleeps on the descriptor reads this.
     alarm: Waker,
+    is_stopping: AtomicBool,
 }
 
 struct State {
@@ -38,7 +40,6 @@ struct State {
     followers: usize,
     /// An application's thread has used the worker since the progress thread last looked.
     was_used: bool,
-    is_stopping: bool,
 }
 
 /// The worker, locked. Calls that wait keep the lock, so prefer those of [`SharedWorker`].
@@ -157,7 +158,7 @@ impl Shared {
     fn serve(&self) {
         loop {
             let mut state = self.lock();
-            if state.is_stopping {
+            if self.is_stopping.load(Ordering::Relaxed) {
                 return;
             }
             // A sleeper makes the progress itself. Waking it would count as its next use, for ever.
@@ -183,13 +184,13 @@ impl SharedWorker {
             sleeper_is_woken: false,
             followers: 0,
             was_used: false,
-            is_stopping: false,
         };
         Ok(Self {
             shared: Arc::new(Shared {
                 state: Mutex::new(state),
                 turn: Condvar::new(),
                 alarm: Waker::new()?,
+                is_stopping: AtomicBool::new(false),
             }),
             thread: Mutex::new(None),
         })
@@ -257,7 +258,13 @@ impl Drop for SharedWorker {
         else {
             return;
         };
-        self.lock().state.is_stopping = true;
+        // The lock below orders it before the thread's next look.
+        self.shared.is_stopping.store(true, Ordering::Relaxed);
+        // A callback held the last reference. Its thread has the lock, and ends after it.
+        if thread.thread().id() == std::thread::current().id() {
+            return self.shared.alarm.wake();
+        }
+        drop(self.lock());
         self.shared.turn.notify_all();
         let _ = thread.join();
     }

@@ -282,7 +282,11 @@ impl Worker {
                         continue;
                     };
                     self.call(|worker| callback(worker, event));
-                    self.0.on_endpoint.get_or_insert(callback);
+                    if self.0.on_endpoint.is_none() {
+                        self.0.on_endpoint = Some(callback);
+                    } else {
+                        self.call(|_| drop(callback));
+                    }
                 }
                 None => {}
             }
@@ -302,7 +306,9 @@ impl Worker {
     pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
         let identity = self.address().contents().worker;
         self.0.in_callback = true;
-        if catch_unwind(AssertUnwindSafe(|| callback(self))).is_err() {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| callback(self))) {
+            // Dropping it could panic again.
+            std::mem::forget(payload);
             log!(ERROR, "a callback panicked");
         }
         if self.address().contents().worker != identity {

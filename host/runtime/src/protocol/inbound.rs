@@ -256,39 +256,51 @@ impl Engine {
         }
     }
 
+    /// The length of a message's payload, if the message is in order.
+    pub(super) fn checked_length(&self, id: PeerId, frame: &MessageFrame<'_>) -> Result<usize> {
+        let size = frame.header.len() + frame.body.len();
+        match frame.kind {
+            BodyKind::Eager if self.peers[id].held + charge(size) > self.limits.window => {
+                Err(violation("it sent more than its window allows"))
+            }
+            BodyKind::Eager => Ok(frame.body.len()),
+            BodyKind::Offer => Ok(frame
+                .offer()
+                .ok_or_else(|| violation("a malformed offer"))?
+                .length as usize),
+            BodyKind::Lost => Ok(0),
+        }
+    }
+
     /// Checks a message and copies it off the lane. It must end in `discard`.
     pub(super) fn keep(&mut self, id: PeerId, frame: &MessageFrame<'_>) -> Result<Arrival> {
+        let length = self.checked_length(id, frame)?;
+        Ok(self.keep_checked(id, frame, length))
+    }
+
+    pub(super) fn keep_checked(
+        &mut self,
+        id: PeerId,
+        frame: &MessageFrame<'_>,
+        length: usize,
+    ) -> Arrival {
         let size = frame.header.len() + frame.body.len();
-        let length = match frame.kind {
-            BodyKind::Eager => {
-                let peer = &mut self.peers[id];
-                if peer.held + charge(size) > self.limits.window {
-                    return Err(violation("it sent more than its window allows"));
-                }
-                peer.held += charge(size);
-                frame.body.len()
-            }
-            BodyKind::Offer => {
-                frame
-                    .offer()
-                    .ok_or_else(|| violation("a malformed offer"))?
-                    .length as usize
-            }
-            BodyKind::Lost => 0,
-        };
+        if frame.kind == BodyKind::Eager {
+            self.peers[id].held += charge(size);
+        }
         let mut bytes = self.spares.take(size);
         if !frame.header.is_empty() {
             bytes.extend_from_slice(frame.header);
         }
         bytes.extend_from_slice(frame.body);
-        Ok(Arrival {
+        Arrival {
             peer: id,
             envelope: frame.envelope,
             kind: frame.kind,
             length,
             header_length: frame.header.len(),
             bytes,
-        })
+        }
     }
 
     /// Frees an arrival, and its part of the window.

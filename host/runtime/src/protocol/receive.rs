@@ -150,14 +150,16 @@ impl Engine {
     /// Runs in a callback.
     pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
         let label = label(peer, frame);
+        // Checked first, so that one peer's bad frame cannot cost a receive from any source.
+        let length = self.checked_length(peer, frame)?;
         let request = self.posted.take(&label);
         if request.is_some_and(|request| self.complete_plainly(request, peer, frame)) {
             return Ok(());
         }
-        let arrival = self.keep(peer, frame);
+        let arrival = self.keep_checked(peer, frame, length);
         let Some(request) = request else {
             self.tally.unexpected.add(1);
-            self.unexpected.push(label, arrival?);
+            self.unexpected.push(label, arrival);
             return Ok(());
         };
         let State::Posted { buffer, .. } =
@@ -165,8 +167,7 @@ impl Engine {
         else {
             unreachable!("only posted receives are in the matcher")
         };
-        let arrival =
-            arrival.inspect_err(|error| self.requests.complete(request, Err(error.clone())))?;
+
         // SAFETY: a posted buffer is valid until its request completes.
         unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
         Ok(())

@@ -121,6 +121,7 @@ impl Chooser {
         // A trial takes no more gets than it needs.
         let is_trial = class.wait[class.method as usize] != 0;
         if is_trial
+            && class.in_flight > 0
             && class.in_flight as usize + class.sample.0
                 >= sample_gets(length) + usize::from(!class.is_warm)
         {
@@ -253,6 +254,16 @@ mod tests {
                     "{fastest:?}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_get_always_starts_when_none_is_in_flight() {
+        let mut chooser = Chooser::new(None);
+        for round in 0..5000 {
+            let length = (1 << 20) + round * round % 7 / 4 * (512 << 10);
+            assert!(chooser.start(length, true).is_some(), "round {round}");
+            chooser.ended(length, Some(Duration::from_micros(50 + round as u64 % 40)));
         }
     }
 

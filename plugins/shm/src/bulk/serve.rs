@@ -52,11 +52,6 @@ impl Serving {
         self.jobs.is_empty() && self.slots.is_empty()
     }
 
-    /// Whether it waits for the peer to consume.
-    pub fn is_waiting(&self) -> bool {
-        !self.jobs.is_empty() && self.is_stuck
-    }
-
     pub fn can_advance(&self) -> bool {
         !self.jobs.is_empty() && !self.is_stuck
     }
@@ -121,6 +116,7 @@ impl Link {
                 Step::JobEnded => {}
                 Step::Stuck => {
                     self.serving.is_stuck = true;
+                    self.waiting_at.get_or_insert(self.producer.consumed());
                     break;
                 }
             }

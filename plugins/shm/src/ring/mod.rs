@@ -73,13 +73,12 @@ impl Producer {
         self.consumed
     }
 
-    /// Reads the consumer's position. True if it has moved.
-    pub fn refresh(&mut self, cells: &impl Cells) -> bool {
+    /// Reads the consumer's position.
+    pub fn refresh(&mut self, cells: &impl Cells) {
         // Pairs with the store in `Consumer::publish`: the consumer's reads precede our writes.
-        let consumed = cells
+        self.consumed = cells
             .load_consumed(Acquire)
             .clamp(self.consumed, self.position);
-        std::mem::replace(&mut self.consumed, consumed) != consumed
     }
 
     /// Makes room for a payload of at most `MAX_PAYLOAD` bytes, and returns its record's cell.
