@@ -55,11 +55,18 @@ fn rocm_has_every_symbol() {
 }
 
 fn host_data_moves(vendor: &str, libraries: &Path) {
+    // Run by root, NVIDIA's driver makes its device file, and the machine then seems to have a GPU.
+    const CAP_MKNOD: libc::c_ulong = 27;
+    let has_device_file = || Path::new("/dev/nvidiactl").exists();
+    let before = has_device_file();
+    // SAFETY: it only limits the programs that this thread starts. Other users lack it anyway.
+    unsafe { libc::prctl(libc::PR_CAPBSET_DROP, CAP_MKNOD, 0, 0, 0) };
     let report = crate::run_suite(
         &[vendor, "whether_or_not_the_driver"],
         [("LD_LIBRARY_PATH", libraries)],
     );
     assert!(report.contains("1 passed"));
+    assert_eq!(has_device_file(), before);
 }
 
 #[test]
