@@ -37,6 +37,13 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// Installs in the build folder, for other commands to run, and returns the prefix.
+pub fn locally(profile: &str) -> Result<PathBuf> {
+    let prefix = workspace::target_dir()?.join("installed").join(profile);
+    install(&prefix, profile)?;
+    Ok(prefix)
+}
+
 pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let (root, plugins) = (workspace::root(), plugins()?);
     let packages = ["cli", "capi"]

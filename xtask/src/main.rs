@@ -1,5 +1,7 @@
 //! `cargo xtask`: the project's automation. Each command is a module with an `Args` and a `run`.
 
+mod bench;
+mod demo;
 mod emulate;
 mod gpu_bundle;
 mod install;
@@ -16,6 +18,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Measure Memlane beside UCX and the machine's limit.
+    Bench(bench::Args),
+    /// Build, show the plugins, and run verified transfers between two processes.
+    Demo(demo::Args),
     /// Run a command with emulated GPU vendor libraries.
     Emulate(emulate::Args),
     /// Pack the GPU tests and benchmarks for a machine without Rust.
@@ -32,6 +38,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Bench(args) => bench::run(args),
+        Command::Demo(args) => demo::run(args),
         Command::Emulate(args) => emulate::run(args),
         Command::GpuBundle(args) => gpu_bundle::run(args),
         Command::Install(args) => install::run(args),

@@ -1,0 +1,174 @@
+//! The samples of a row, as a line of the table and as JSON. A ratio is the median of the ratios
+//! within each round, since the machine changes between rounds by more than the rivals differ.
+
+use serde_json::{Value, json};
+
+use super::rows::{Row, Unit};
+
+pub struct Outcome<'a> {
+    pub row: &'a Row,
+    /// Memlane's samples, then each rival's; one for each round.
+    pub samples: Vec<Vec<f64>>,
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+impl Unit {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Time => "us",
+            Self::MessageRate => "messages_per_s",
+            Self::Bandwidth(_) => "bytes_per_s",
+            Self::Bytes => "bytes",
+        }
+    }
+
+    fn convert(self, figure: f64) -> f64 {
+        match self {
+            Self::Time => figure * 1e6,
+            Self::MessageRate => 1.0 / figure,
+            Self::Bandwidth(size) => size as f64 / figure,
+            Self::Bytes => figure,
+        }
+    }
+
+    fn show(self, figure: f64) -> String {
+        let value = self.convert(figure);
+        match self {
+            Self::Time if value < 1.0 => format!("{:.1} ns", value * 1e3),
+            Self::Time if value < 1e3 => format!("{value:.2} us"),
+            Self::Time => format!("{:.2} ms", value / 1e3),
+            Self::MessageRate => format!("{:.2} M/s", value / 1e6),
+            Self::Bandwidth(_) => format!("{:.2} GB/s", value / 1e9),
+            Self::Bytes => format!("{:.2} MiB", value / f64::from(1 << 20)),
+        }
+    }
+}
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
+}
+
+pub fn heading() -> String {
+    format!(
+        "{:24}{:>12}  {:14}{:>12}{:>8}  {:14}Wanted",
+        "Row", "Memlane", "Against", "", "Ratio", "Range"
+    )
+}
+
+impl Outcome<'_> {
+    fn median(&self, index: usize) -> f64 {
+        median(self.samples[index].iter().copied())
+    }
+
+    /// How many times as good Memlane was as the rival, in each round.
+    fn ratios(&self, rival: usize) -> impl Iterator<Item = f64> {
+        self.samples[1 + rival]
+            .iter()
+            .zip(&self.samples[0])
+            .map(|(theirs, ours)| theirs / ours)
+    }
+
+    pub fn lines(&self) -> String {
+        let Row {
+            name,
+            unit,
+            rivals,
+            at_most,
+            ..
+        } = self.row;
+        let mut lines = Vec::new();
+        for (index, rival) in rivals.iter().enumerate() {
+            let ratio = median(self.ratios(index));
+            let (low, high) = self.ratios(index).fold((ratio, ratio), |(low, high), one| {
+                (one.min(low), one.max(high))
+            });
+            let wanted = rival
+                .wanted
+                .map(|wanted| format!("{wanted:.2} {}", verdict(ratio >= wanted)));
+            let (theirs, range) = (
+                unit.show(self.median(1 + index)),
+                format!("{low:.2}-{high:.2}"),
+            );
+            lines.push(format!(
+                "{:14}{theirs:>12}{ratio:8.2}  {range:14}{}",
+                rival.label,
+                wanted.unwrap_or_default()
+            ));
+        }
+        lines.extend(at_most.map(|most| {
+            format!(
+                "{:14}{:>12}{:24}{}",
+                "at most",
+                unit.show(most),
+                "",
+                verdict(self.median(0) <= most)
+            )
+        }));
+        let lines: Vec<_> = lines.iter().map(|line| line.trim_end()).collect();
+        format!(
+            "{name:24}{:>12}  {}",
+            unit.show(self.median(0)),
+            lines.join(&format!("\n{:38}", ""))
+        )
+    }
+
+    pub fn to_json(&self) -> Value {
+        let Row {
+            name,
+            unit,
+            rivals,
+            at_most,
+            ..
+        } = self.row;
+        let samples = |index: usize| {
+            Value::from_iter(
+                self.samples[index]
+                    .iter()
+                    .map(|&sample| unit.convert(sample)),
+            )
+        };
+        let against = rivals.iter().enumerate().map(|(index, rival)| {
+            let ratio = median(self.ratios(index));
+            json!({
+                "name": rival.label,
+                "median": unit.convert(self.median(1 + index)),
+                "samples": samples(1 + index),
+                "ratio": ratio,
+                "wanted": rival.wanted,
+                "met": rival.wanted.map(|wanted| ratio >= wanted),
+            })
+        });
+        json!({
+            "name": name,
+            "unit": unit.name(),
+            "median": unit.convert(self.median(0)),
+            "samples": samples(0),
+            "at_most": at_most.map(|most| unit.convert(most)),
+            "against": Value::from_iter(against),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ratio_is_the_median_of_each_rounds_own() {
+        let mut row = super::super::rows::standard().remove(0);
+        row.rivals.truncate(1);
+        row.rivals[0].wanted = Some(1.0);
+        // The ratio of the medians would be 0.75.
+        let outcome = Outcome {
+            row: &row,
+            samples: vec![vec![1.0, 4.0, 5.0], vec![2.0, 3.0, 10.0]],
+        };
+        let rival = &outcome.to_json()["against"][0];
+        assert!(rival["ratio"] == 2.0 && rival["met"] == true, "{rival}");
+    }
+}

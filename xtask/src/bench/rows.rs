@@ -1,0 +1,249 @@
+//! The table of what is measured. A row is one figure of Memlane's, and what it is compared with.
+
+/// The lane that a run must use.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lane {
+    Shm,
+    Tcp,
+}
+
+/// A test that both `memlane perf` and `ucx_perftest` have.
+#[derive(Clone, Copy)]
+pub struct Test {
+    pub lane: Lane,
+    pub name: &'static str,
+    pub size: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Library {
+    Memlane,
+    Ucx,
+}
+
+/// Something that yields one figure, of which less is better: seconds for each message, or bytes.
+#[derive(Clone, Copy)]
+pub enum Run {
+    /// `memlane perf`, with more arguments.
+    Perf(Test, &'static [&'static str]),
+    /// The same with the CUDA plugin loaded, on the emulated driver.
+    PerfBesideCuda(Test),
+    UcxPerftest(Test),
+    /// A workload of `probes/workloads.c`, and its number.
+    Workload(Library, &'static str, u64),
+    /// The best method in a group of `probes/limits.c`, at a size.
+    Limit(&'static str, u64),
+}
+
+/// How a row's figures are shown.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Time,
+    MessageRate,
+    /// For messages of this size.
+    Bandwidth(u64),
+    Bytes,
+}
+
+pub struct Rival {
+    pub label: &'static str,
+    pub run: Run,
+    /// Memlane should be at least this many times as fast.
+    pub wanted: Option<f64>,
+}
+
+pub struct Row {
+    pub name: String,
+    pub unit: Unit,
+    pub run: Run,
+    pub rivals: Vec<Rival>,
+    /// Memlane's own figure should not exceed this.
+    pub at_most: Option<f64>,
+}
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+impl Test {
+    pub fn is_round_trip(&self) -> bool {
+        self.name.ends_with("_lat")
+    }
+}
+
+impl Row {
+    fn new(name: impl Into<String>, unit: Unit, run: Run) -> Self {
+        Self {
+            name: name.into(),
+            unit,
+            run,
+            rivals: Vec::new(),
+            at_most: None,
+        }
+    }
+
+    fn against(mut self, label: &'static str, run: Run, wanted: impl Into<Option<f64>>) -> Self {
+        self.rivals.push(Rival {
+            label,
+            run,
+            wanted: wanted.into(),
+        });
+        self
+    }
+
+    fn limit(self, group: &'static str, size: u64, wanted: impl Into<Option<f64>>) -> Self {
+        self.against("limit", Run::Limit(group, size), wanted)
+    }
+}
+
+fn size_name(size: u64) -> String {
+    match size {
+        _ if size.is_multiple_of(MIB) => format!("{}m", size / MIB),
+        _ if size.is_multiple_of(KIB) => format!("{}k", size / KIB),
+        _ => size.to_string(),
+    }
+}
+
+fn shm(name: &'static str, size: u64) -> Test {
+    Test {
+        lane: Lane::Shm,
+        name,
+        size,
+    }
+}
+
+fn tcp(name: &'static str, size: u64) -> Test {
+    Test {
+        lane: Lane::Tcp,
+        name,
+        size,
+    }
+}
+
+/// `memlane perf` against `ucx_perftest`.
+fn perf(test: Test, wanted: f64) -> Row {
+    let unit = match test.size {
+        _ if !test.name.ends_with("_bw") => Unit::Time,
+        ..KIB => Unit::MessageRate,
+        size => Unit::Bandwidth(size),
+    };
+    let lane = if test.lane == Lane::Tcp { "tcp_" } else { "" };
+    let name = format!("{lane}{}_{}", test.name, size_name(test.size));
+    Row::new(name, unit, Run::Perf(test, &[])).against("UCX", Run::UcxPerftest(test), wanted)
+}
+
+/// A stream between buffers from `memlane_mem_alloc`.
+fn mapped(size: u64) -> Row {
+    let run = Run::Perf(shm("tag_bw", size), &["--buffers", "memlane"]);
+    Row::new(
+        format!("mapped_tag_bw_{}", size_name(size)),
+        Unit::Bandwidth(size),
+        run,
+    )
+    .limit("mapped", size, 0.85)
+}
+
+fn ours(workload: &'static str, number: u64) -> Run {
+    Run::Workload(Library::Memlane, workload, number)
+}
+
+/// The same C program on both libraries.
+fn workload(
+    name: &str,
+    unit: Unit,
+    workload: &'static str,
+    number: u64,
+    wanted: Option<f64>,
+) -> Row {
+    Row::new(name, unit, ours(workload, number)).against(
+        "UCX",
+        Run::Workload(Library::Ucx, workload, number),
+        wanted,
+    )
+}
+
+/// The rows of a plain `cargo xtask bench`.
+pub fn standard() -> Vec<Row> {
+    let rust = |name| Run::Perf(shm(name, 8), &[]);
+    vec![
+        perf(shm("tag_lat", 8), 1.0).limit("line", 8, None),
+        perf(shm("tag_bw", 8), 1.5),
+        perf(shm("tag_lat", 64 * KIB), 1.5).limit("private", 64 * KIB, None),
+        perf(shm("tag_bw", MIB), 1.8).limit("private", MIB, 0.85),
+        perf(shm("tag_bw", 16 * MIB), 1.7).limit("private", 16 * MIB, 0.85),
+        mapped(MIB),
+        mapped(16 * MIB),
+        workload("touched_64k", Unit::Time, "touched", 64 * KIB, None).limit(
+            "touched",
+            64 * KIB,
+            None,
+        ),
+        workload("touched_1m", Unit::Time, "touched", MIB, None).limit("touched", MIB, None),
+        perf(shm("ucp_put_lat", 8), 0.95),
+        perf(shm("ucp_put_bw", 8), 0.95),
+        perf(shm("ucp_put_bw", MIB), 0.95),
+        perf(shm("ucp_fadd", 8), 0.95),
+        perf(shm("ucp_am_lat", 8), 0.95),
+        perf(tcp("tag_lat", 8), 1.0).limit("tcp-latency", 8, None),
+        perf(tcp("tag_bw", 8), 2.0),
+        perf(tcp("tag_bw", MIB), 2.0).limit("tcp-stream", MIB, None),
+        workload("match_exact_4096", Unit::Time, "match-exact", 4096, None).against(
+            "one posted",
+            ours("match-exact", 1),
+            0.5,
+        ),
+        workload("match_masked_4096", Unit::Time, "match-masked", 4096, None).against(
+            "one posted",
+            ours("match-masked", 1),
+            0.5,
+        ),
+        Row::new("idle_peers_62", Unit::Time, ours("latency", 62)).against(
+            "no idle peers",
+            ours("latency", 0),
+            1.0 / 1.1,
+        ),
+        Row {
+            at_most: Some(8.0 * MIB as f64),
+            ..workload("shared_memory_64", Unit::Bytes, "memory", 64, None)
+        },
+        Row::new(
+            "cuda_loaded_tag_lat_8",
+            Unit::Time,
+            Run::PerfBesideCuda(shm("tag_lat", 8)),
+        )
+        .against("not loaded", rust("tag_lat"), 1.0 / 1.05),
+        workload("start_up", Unit::Time, "start-up", 7, Some(1.0)),
+        Row::new("c_tag_lat_8", Unit::Time, ours("latency", 0)).against(
+            "Rust API",
+            rust("tag_lat"),
+            1.0 / 1.05,
+        ),
+        Row::new("c_tag_bw_8", Unit::MessageRate, ours("stream", 8)).against(
+            "Rust API",
+            rust("tag_bw"),
+            1.0 / 1.05,
+        ),
+    ]
+}
+
+/// Latency and bandwidth at each power of two up to 64 MiB, and halfway between.
+pub fn sweep() -> Vec<Row> {
+    let sizes = (0..=26).flat_map(|power| [1 << power, 3 << power >> 1]);
+    let mut sizes: Vec<u64> = sizes.filter(|&size| size <= 64 * MIB).collect();
+    sizes.dedup();
+    let row = |test: Test| {
+        let row = perf(test, 0.95);
+        let row = Row {
+            name: format!("sweep_{}", row.name),
+            ..row
+        };
+        match test.size {
+            ..=64 if test.is_round_trip() => row.limit("line", test.size, None),
+            size if size >= 16 * KIB => row.limit("private", size, None),
+            _ => row,
+        }
+    };
+    let tests = ["tag_lat", "tag_bw"]
+        .into_iter()
+        .flat_map(|name| sizes.iter().map(move |&size| shm(name, size)));
+    tests.map(row).collect()
+}

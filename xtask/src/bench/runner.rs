@@ -1,0 +1,287 @@
+//! Turns a `Run` into processes, and their output into a figure. Programs and rigs are made on
+//! first use, and all traffic stays on loopback.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use memlane_emulator::Emulator;
+use serde_json::Value;
+
+use super::rows::{Lane, Library, Run, Test};
+use crate::{emulate, rigs, workspace};
+
+/// Seconds after which a run counts as hung.
+const TIME_LIMIT: &str = "60";
+
+pub struct Runner {
+    /// The installed tree.
+    prefix: PathBuf,
+    folder: PathBuf,
+    cpus: [usize; 2],
+    /// Roughly how long to measure in one run.
+    seconds: f64,
+    probes: BTreeMap<&'static str, PathBuf>,
+    cuda: Option<BTreeMap<OsString, OsString>>,
+    ucx: Option<PathBuf>,
+}
+
+fn limited(program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new("timeout");
+    command
+        .args(["--foreground", "--signal=KILL", TIME_LIMIT])
+        .arg(program.as_ref());
+    command
+        .envs([("MEMLANE_NET_DEVICES", "lo"), ("UCX_NET_DEVICES", "lo")])
+        .stdin(Stdio::null());
+    command
+}
+
+fn stdout(command: &mut Command) -> Result<String> {
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {command:?}"))?;
+    let [text, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(
+        output.status.success(),
+        "{command:?} ended with {}\n{text}{errors}",
+        output.status
+    );
+    Ok(text.into())
+}
+
+/// The least of the numbers that the lines start with.
+fn best(output: &str) -> Result<f64> {
+    let figures = output
+        .lines()
+        .filter_map(|line| line.split(' ').next()?.parse::<f64>().ok());
+    figures
+        .min_by(f64::total_cmp)
+        .with_context(|| format!("there is no figure in {output:?}"))
+}
+
+/// The overall time for a message, from the last line of `ucx_perftest -f -v`.
+fn ucx_seconds(output: &str) -> Option<f64> {
+    let fields = output
+        .lines()
+        .next_back()?
+        .split(',')
+        .map(|field| field.trim().parse().ok());
+    let [_, _, _, microseconds, _, _, _, per_second] = fields.collect::<Option<Vec<f64>>>()?[..]
+    else {
+        return None;
+    };
+    // Whichever was printed with more digits.
+    Some(if microseconds > 30.0 {
+        microseconds / 1e6
+    } else {
+        1.0 / per_second
+    })
+}
+
+fn is_listening(port: u16) -> bool {
+    let sockets = fs::read_to_string("/proc/net/tcp").unwrap_or_default();
+    sockets.contains(&format!(":{port:04X} 00000000:0000 0A"))
+}
+
+impl Runner {
+    pub fn new(prefix: PathBuf, folder: PathBuf, cpus: [usize; 2], seconds: f64) -> Self {
+        Self {
+            prefix,
+            folder,
+            cpus,
+            seconds,
+            probes: BTreeMap::new(),
+            cuda: None,
+            ucx: None,
+        }
+    }
+
+    /// Builds what `run` needs, so that no compiler runs between two measurements.
+    pub fn prepare(&mut self, run: Run) -> Result<()> {
+        match run {
+            Run::Perf(..) => {}
+            Run::PerfBesideCuda(_) => _ = self.cuda()?,
+            Run::UcxPerftest(_) => _ = self.ucx()?,
+            Run::Workload(library, ..) => _ = self.probe(Some(library))?,
+            Run::Limit(..) => _ = self.probe(None)?,
+        }
+        Ok(())
+    }
+
+    pub fn measure(&mut self, run: Run) -> Result<f64> {
+        let (mut command, what, number) = match run {
+            Run::Perf(test, more) => return self.perf(test, more, BTreeMap::new()),
+            Run::PerfBesideCuda(test) => {
+                return self.cuda().and_then(|cuda| self.perf(test, &[], cuda));
+            }
+            Run::UcxPerftest(test) => return self.ucx_perftest(test),
+            Run::Workload(library, what, number) => {
+                (limited(self.probe(Some(library))?), what, number)
+            }
+            Run::Limit(what, size) => (limited(self.probe(None)?), what, size),
+        };
+        command.args([
+            &self.cpu_list(),
+            &self.seconds.to_string(),
+            what,
+            &number.to_string(),
+        ]);
+        best(&stdout(&mut command)?)
+    }
+
+    fn cpu_list(&self) -> String {
+        format!("{},{}", self.cpus[0], self.cpus[1])
+    }
+
+    /// What both tools are told. The count comes from a rough cost, so that it is the same for both.
+    fn test_arguments(&self, test: Test) -> Vec<String> {
+        let (overhead, bandwidth) = match (test.lane, test.is_round_trip()) {
+            (Lane::Shm, true) => (250e-9, 4e9),
+            (Lane::Shm, false) => (40e-9, 10e9),
+            (Lane::Tcp, true) => (10e-6, 1e9),
+            (Lane::Tcp, false) => (2e-6, 2e9),
+        };
+        let count = ((self.seconds / (overhead + test.size as f64 / bandwidth)) as u64).max(40);
+        let words = format!(
+            "-t {} -s {} -n {count} -w {}",
+            test.name,
+            test.size,
+            count / 10
+        );
+        words.split(' ').map(String::from).collect()
+    }
+
+    fn perf(
+        &self,
+        test: Test,
+        more: &[&str],
+        environment: BTreeMap<OsString, OsString>,
+    ) -> Result<f64> {
+        let mut command = limited(self.prefix.join("bin/memlane"));
+        command.args(["perf", "--pair", "--json", "-c", &self.cpu_list()]);
+        command
+            .args(self.test_arguments(test))
+            .args(more)
+            .envs(environment);
+        let lane = if test.lane == Lane::Tcp { "tcp" } else { "shm" };
+        if test.lane == Lane::Tcp {
+            command.env("MEMLANE_TRANSPORTS", lane);
+        }
+        let row: Value = serde_json::from_str(&stdout(&mut command)?)?;
+        let is_right = |used: &Value| used.as_str().is_some_and(|used| used.starts_with(lane));
+        let lanes = row["lanes"].as_array().filter(|lanes| !lanes.is_empty());
+        ensure!(
+            lanes.is_some_and(|lanes| lanes.iter().all(is_right)),
+            "the traffic did not take {lane}: {row}"
+        );
+        Ok(1.0
+            / row["messages_per_s"]
+                .as_f64()
+                .context("`memlane perf` gave no rate")?)
+    }
+
+    fn ucx_perftest(&mut self, test: Test) -> Result<f64> {
+        let program = self.ucx()?.join("bin/ucx_perftest");
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let side = |mut command: Command, cpu: usize| {
+            command
+                .args(["-p", &port.to_string(), "-c", &cpu.to_string()])
+                .env("UCX_NET_DEVICES", "lo");
+            command.envs((test.lane == Lane::Tcp).then_some(("UCX_TLS", "tcp")));
+            command
+        };
+        // The server is ended below, so it needs no time limit of its own.
+        let mut server = side(Command::new(&program), self.cpus[1])
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while !is_listening(port) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+        let mut client = limited(&program);
+        client
+            .args(["127.0.0.1", "-f", "-v"])
+            .args(self.test_arguments(test));
+        let output = stdout(&mut side(client, self.cpus[0]));
+        // It removes its shared memory if it is given a moment.
+        let deadline = Instant::now() + Duration::from_secs(1);
+        while server.try_wait()?.is_none() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
+        server.kill()?;
+        server.wait()?;
+        let output = output?;
+        ucx_seconds(&output).with_context(|| format!("there is no figure in {output:?}"))
+    }
+
+    fn ucx(&mut self) -> Result<PathBuf> {
+        let folder = self.ucx.take().map_or_else(|| rigs::set_up("ucx"), Ok)?;
+        Ok(self.ucx.insert(folder).clone())
+    }
+
+    /// The environment in which the CUDA plugin loads.
+    fn cuda(&mut self) -> Result<BTreeMap<OsString, OsString>> {
+        if let Some(environment) = &self.cuda {
+            return Ok(environment.clone());
+        }
+        let environment = emulate::build(Emulator::cuda())?.environment();
+        let info = stdout(
+            limited(self.prefix.join("bin/memlane"))
+                .args(["info", "--json"])
+                .envs(&environment),
+        )?;
+        let info: Value = serde_json::from_str(&info)?;
+        let has_cuda = info["memory_kinds"]
+            .as_array()
+            .is_some_and(|kinds| kinds.contains(&"cuda".into()));
+        ensure!(
+            has_cuda,
+            "the CUDA plugin did not load: {}",
+            info["plugins"]
+        );
+        Ok(self.cuda.insert(environment).clone())
+    }
+
+    /// The workloads for a library, or else the limit probe.
+    fn probe(&mut self, library: Option<Library>) -> Result<PathBuf> {
+        let (name, tree) = match library {
+            None => ("limits", None),
+            Some(Library::Memlane) => (
+                "with_memlane",
+                Some((self.prefix.clone(), &["-lmemlane"][..])),
+            ),
+            Some(Library::Ucx) => ("with_ucx", Some((self.ucx()?, &["-lucp", "-lucs"][..]))),
+        };
+        if let Some(program) = self.probes.get(name) {
+            return Ok(program.clone());
+        }
+        let (program, mut cc) = (self.folder.join(name), Command::new("cc"));
+        cc.current_dir(workspace::root().join("xtask/src/bench/probes"));
+        cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
+            .arg(&program);
+        match tree {
+            None => cc.arg("limits.c"),
+            Some((tree, libraries)) => {
+                cc.args(["workloads.c", &format!("-DLIBRARY=\"{name}.h\"")]);
+                cc.arg("-isystem")
+                    .arg(tree.join("include"))
+                    .arg("-L")
+                    .arg(tree.join("lib"));
+                cc.args(libraries)
+                    .args(["-Xlinker", "-rpath", "-Xlinker"])
+                    .arg(tree.join("lib"))
+            }
+        };
+        stdout(&mut cc)?;
+        self.probes.insert(name, program.clone());
+        Ok(program)
+    }
+}

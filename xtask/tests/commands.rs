@@ -1,0 +1,60 @@
+//! `demo` and `bench`, on a build that is quick to make. No figure is judged here.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+fn xtask(words: &str) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["--kill-after=5", "800", env!("CARGO_BIN_EXE_xtask")]);
+    command
+        .args(words.split(' '))
+        .args(["--profile", "dev"])
+        .env("MEMLANE_NET_DEVICES", "lo");
+    command
+}
+
+fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [text, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{text}{errors}");
+    text.into()
+}
+
+#[test]
+fn the_demo_shows_plugins_and_verified_transfers() {
+    let text = stdout(&mut xtask("demo"));
+    assert!(
+        text.contains("libmemlane_shm.so") && text.contains("every byte rewritten and checked"),
+        "{text}"
+    );
+    let largest = text
+        .lines()
+        .filter(|line| line.contains(" 16 MiB ") && line.contains("shm"));
+    assert!(largest.count() >= 2, "{text}");
+}
+
+#[test]
+#[ignore = "rig: ucx"]
+fn the_benchmark_runs_each_kind_of_program() {
+    let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench.json");
+    let rows = ["tag_lat_64k", "touched_1m", "match_masked_4096", "start_up"];
+    stdout(
+        xtask("bench --rounds 1 --milliseconds 1")
+            .args(rows)
+            .args(["--json", file]),
+    );
+    let results: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    for (index, name) in rows.into_iter().enumerate() {
+        let (row, ucx) = (
+            &results["rows"][index],
+            &results["rows"][index]["against"][0],
+        );
+        let [ours, theirs, ratio] =
+            [&row["median"], &ucx["median"], &ucx["ratio"]].map(|value| value.as_f64().unwrap());
+        assert!(row["name"] == name && ucx["name"] == "UCX", "{row}");
+        assert!((ours * ratio / theirs - 1.0).abs() < 1e-6, "{row}");
+    }
+}
