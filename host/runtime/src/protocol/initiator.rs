@@ -678,6 +678,8 @@ impl Engine {
                 self.requests.end(request, Err(cause.clone()));
             }
         }
+        // A close may have waited for this.
+        self.wake_peer(id);
     }
 }
 
