@@ -319,6 +319,19 @@ impl Worker {
     }
 }
 
+/// Counts what it still holds, which helps to find a hang or a request that was never finished.
+impl std::fmt::Debug for Worker {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("Worker");
+        for (name, count) in self.0.engine.census() {
+            if count > 0 {
+                fields.field(name, &count);
+            }
+        }
+        fields.finish_non_exhaustive()
+    }
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
         if self.0.process == std::process::id() {

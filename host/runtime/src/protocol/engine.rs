@@ -226,6 +226,22 @@ impl Engine {
         self.lanes.iter().map(|lane| &lane.info)
     }
 
+    /// How many entries each table has that an operation or an endpoint should give back.
+    pub fn census(&self) -> [(&'static str, usize); 9] {
+        let links = self.links.values().filter(|link| link.peer.is_some());
+        [
+            ("endpoints", self.peers.len()),
+            ("connections", links.count()),
+            ("requests", self.requests.slots.len()),
+            ("held_messages", self.claimed.len()),
+            ("memory_handles", self.regions.table.len()),
+            ("sends", self.sends.len()),
+            ("deliveries", self.deliveries.len()),
+            ("parts", self.parts.len() + self.chunks.len()),
+            ("lane_operations", self.tokens.len()),
+        ]
+    }
+
     /// Polls the lanes that have connections. Returns how many things happened.
     #[inline(always)]
     pub fn progress(&mut self) -> usize {
