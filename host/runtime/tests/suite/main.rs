@@ -13,4 +13,6 @@
 
 #[macro_use]
 mod harness;
+mod faults;
 mod lanes;
+mod simulation;

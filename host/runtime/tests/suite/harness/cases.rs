@@ -33,13 +33,25 @@ macro_rules! on_lanes {
     (@test verbs $name:ident $case:expr) => {
         on_lanes!(@fn #[ignore = "rig: rdma-vm"] verbs $name $case);
     };
+    (@test shm_as_root $name:ident $case:expr) => {
+        on_lanes!(@fn #[ignore = "rig: root"] shm $name $case);
+    };
+    (@test tcp_as_root $name:ident $case:expr) => {
+        on_lanes!(@fn #[ignore = "rig: root"] tcp $name $case);
+    };
+    (@test tcp_between_namespaces $name:ident $case:expr) => {
+        on_lanes!(@fn #[ignore = "rig: root, network-tools"] tcp $name $case);
+    };
     (@test $lane:ident $name:ident $case:expr) => { on_lanes!(@fn $lane $name $case); };
     (@fn $(#[$attribute:meta])* $lane:ident $name:ident $case:expr) => {
         #[test]
         $(#[$attribute])*
         fn $lane() {
             let lane = $crate::harness::Lane::named(stringify!($lane));
-            $case.run(lane, |line| $crate::harness::rank::play(line, super::$name));
+            $case.run(lane, |line| {
+                ($case.before)();
+                $crate::harness::rank::play(line, super::$name)
+            });
         }
     };
 }
@@ -141,11 +153,19 @@ pub struct Case {
     /// It runs once for each pair, which gives the memory of each rank.
     memories: &'static [[Memory; 2]],
     variables: &'static [(&'static str, &'static str)],
+    /// Runs in each process before it has a context; rank 0's, before rank 1 is started.
+    pub before: fn(),
 }
 
 pub const HOST: Case = Case {
     memories: &[[Host, Host]],
     variables: &[],
+    before: || {},
+};
+
+pub const HOST_AND_ALLOCATED: Case = Case {
+    memories: &[[Host, Host], [Allocated, Allocated]],
+    ..HOST
 };
 
 pub const EVERY_MEMORY: Case = Case {
@@ -156,12 +176,16 @@ pub const EVERY_MEMORY: Case = Case {
         [Allocated, Cuda],
         [Cuda, Host],
     ],
-    variables: &[],
+    ..HOST
 };
 
 impl Case {
     pub const fn with(self, variables: &'static [(&'static str, &'static str)]) -> Self {
         Self { variables, ..self }
+    }
+
+    pub const fn after(self, before: fn()) -> Self {
+        Self { before, ..self }
     }
 
     pub fn run(self, lane: Lane, entry: fn(Line)) {

@@ -48,7 +48,6 @@ pub fn allocations() -> u64 {
 }
 
 /// The bytes that this thread has allocated, less those that it has freed.
-#[allow(dead_code)]
 pub fn heap() -> isize {
     HEAP.get()
 }

@@ -13,7 +13,7 @@ use std::fmt::Debug;
 
 use memlane::{Error, ErrorKind};
 
-pub use cases::{EVERY_MEMORY, HOST, Lane};
+pub use cases::{EVERY_MEMORY, HOST, HOST_AND_ALLOCATED, Lane};
 pub use memory::{Block, Memory, pattern, same};
 pub use process::Process;
 pub use rank::Rank;

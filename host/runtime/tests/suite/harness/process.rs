@@ -123,7 +123,11 @@ impl Process {
 
 /// Runs a command, and whatever it starts, under the time limit. Returns its standard error.
 pub fn try_run(mut command: Command) -> (ExitStatus, String) {
-    let limit = env::var("TEST_TIME_LIMIT").map_or(120, |seconds| seconds.parse().unwrap());
+    let own = command
+        .get_envs()
+        .find(|(name, _)| *name == "TEST_TIME_LIMIT");
+    let limit = env::var_os("TEST_TIME_LIMIT").or(own.and_then(|(_, value)| Some(value?.into())));
+    let limit = limit.map_or(120, |seconds| seconds.to_str().unwrap().parse().unwrap());
     let deadline = Instant::now() + Duration::from_secs(limit);
     let mut log = tempfile::tempfile().unwrap();
     command.process_group(0).stderr(log.try_clone().unwrap());

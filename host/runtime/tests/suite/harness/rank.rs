@@ -13,7 +13,7 @@ use memlane::{
 
 use super::memory::Pool;
 use super::process::{self, Line, readable};
-use super::{Block, Lane, Memory, Process, pattern};
+use super::{Block, Lane, Memory, Process, pattern, same};
 
 type Baton = (Sender<Worker>, Receiver<Worker>);
 
@@ -44,6 +44,11 @@ impl DerefMut for Rank {
     }
 }
 
+/// Whether this is the process of rank 1.
+pub fn is_second() -> bool {
+    env::var_os("TEST_RANK").is_some()
+}
+
 /// Runs `body` on both ranks, each with its endpoint for the other, which has not been used yet.
 pub fn play(parent: Line, body: fn(&mut Rank, Endpoint)) {
     let lane = Lane::current();
@@ -53,7 +58,7 @@ pub fn play(parent: Line, body: fn(&mut Rank, Endpoint)) {
     if lane == Lane::Myself {
         return play_alone(body);
     }
-    let (index, child, line) = if env::var_os("TEST_RANK").is_some() {
+    let (index, child, line) = if is_second() {
         (1, None, parent)
     } else {
         let mut command = process::again();
@@ -325,6 +330,23 @@ impl Rank {
         let around = thresholds.iter().flat_map(|&size| [size - 1, size]);
         let largest = thresholds.last().unwrap() + 300_001;
         [0, 9].into_iter().chain(around).chain([largest]).collect()
+    }
+
+    /// Both ranks call it, and messages of every protocol, a put and a get go between them.
+    pub fn exercise(&mut self, peer: Endpoint) {
+        const SIZE: usize = 1 << 20;
+        for size in self.sizes(peer).into_iter().chain([SIZE; 12]) {
+            self.pass(peer, size as u64, size);
+        }
+        let (_, block) = self.expose(SIZE);
+        let (key, mut room) = (self.key(peer), vec![0; SIZE]);
+        let seed = self.index as u64;
+        self.put(&key, key.address(), &pattern(seed, SIZE)).unwrap();
+        self.flushed(peer).unwrap();
+        self.get(&key, key.address(), &mut room).unwrap();
+        same(&room, &pattern(seed, SIZE));
+        self.barrier();
+        same(&block.read(), &pattern(1 - seed, SIZE));
     }
 
     /// Registers a blank block, and gives its key to the other rank, which calls `key`.

@@ -1,0 +1,9 @@
+//! Situations that have broken the users of other transport libraries.
+
+mod containers;
+mod deaths;
+mod limits;
+mod networks;
+mod process;
+mod scale;
+mod strangers;
