@@ -232,6 +232,7 @@ impl Engine {
         if force || !peer.is_open() {
             self.fail_peer(id, cause);
             self.peers[id].initiator.failure = None;
+            self.retire(id);
         } else {
             self.fail_waiting_requests(id, &cause, false);
             self.queue_barrier(id, None);
@@ -260,9 +261,14 @@ impl Engine {
         };
         let failure = peer.initiator.failure.clone();
         self.fail_peer(id, closed_endpoint());
-        let Some(peer) = self.peers.remove(id) else {
-            return;
-        };
+        self.retire(id);
+        self.peers.remove(id);
+        self.requests.end(request, failure.map_or(Ok(()), Err));
+    }
+
+    /// Makes the next contact with a peer whose connections have ended start a new endpoint.
+    fn retire(&mut self, id: PeerId) {
+        let peer = &self.peers[id];
         let worker = peer.address.contents().worker;
         if self.by_worker.get(&worker) == Some(&id) {
             self.by_worker.remove(&worker);
@@ -270,8 +276,7 @@ impl Engine {
                 self.epochs.clear();
             }
             self.epochs
-                .insert(worker, peer.epoch.saturating_add(peer.was_linked.into()));
+                .insert(worker, peer.epoch.saturating_add(peer.has_met.into()));
         }
-        self.requests.end(request, failure.map_or(Ok(()), Err));
     }
 }

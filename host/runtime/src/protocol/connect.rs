@@ -19,6 +19,12 @@ impl Engine {
     /// The endpoint for `address`. It makes no traffic, but refuses a peer that no lane reaches.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
         if let Some(&known) = self.by_worker.get(&address.contents().worker) {
+            if self.peers[known].closing.is_some() {
+                return Err(Error::invalid(format!(
+                    "the endpoint for peer {} is still closing; wait for that, or force it",
+                    address.name()
+                )));
+            }
             return Ok(Endpoint(known));
         }
         let paths = Paths::find(&self.lanes, &mut self.transports, address.contents());
@@ -265,7 +271,7 @@ impl Engine {
         let (link, known) = (&mut self.links[id], &mut self.peers[peer]);
         (link.peer, link.path.entry, link.envelopes) = (Some(peer), entry, hello.envelopes);
         known.links.push(id);
-        known.was_linked = true;
+        (known.was_linked, known.has_met) = (true, true);
         Ok(())
     }
 

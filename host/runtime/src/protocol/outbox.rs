@@ -121,6 +121,7 @@ impl Engine {
                 };
             } else {
                 hello = hello.split_off(length);
+                self.peers[id].has_met = true;
                 turn = Turn::Sent;
             }
             self.links[link].hello = hello;

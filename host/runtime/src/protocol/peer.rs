@@ -85,6 +85,8 @@ pub struct Peer {
     pub epoch: u32,
     pub same_node: bool,
     pub was_linked: bool,
+    /// A hello has gone one way or the other, so that the peer may have an endpoint of this epoch.
+    pub has_met: bool,
     pub links: SmallVec<[LinkId; 2]>,
     /// Found at first use.
     pub paths: Option<Paths>,
@@ -124,6 +126,7 @@ impl Peer {
             epoch,
             same_node,
             was_linked: false,
+            has_met: false,
             links: SmallVec::new(),
             paths: None,
             rails: Vec::new(),
