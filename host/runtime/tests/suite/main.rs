@@ -1,5 +1,6 @@
 //! The runtime, tested through its public API.
 //!
+//! `faults` puts it in hostile surroundings, and `simulation` on a seeded link that misbehaves.
 //! `lanes` is one suite for all lanes and kinds of memory. A test's name ends in its lane. The
 //! tests that end in `chosen` are ignored by default, and take their lane from the environment:
 //!

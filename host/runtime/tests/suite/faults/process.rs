@@ -141,9 +141,23 @@ fn exit_in_mid_transfer(_: Line) {
     let receiver = SharedWorker::new(receiver).unwrap();
     receiver.start_progress_thread().unwrap();
     sender.send(to, 0, b"connected").unwrap();
+    assert_eq!(sender.counters()["sent.eager.messages"], 1);
     let _ = sender.start_send(to, 1, vec![1; 32 << 20], SendOptions::new());
     sender.progress();
     std::process::exit(7);
+}
+
+#[test]
+fn the_stats_setting_prints_the_counters_once_at_exit() {
+    let mut command = Lane::Shm.command(exit_in_mid_transfer);
+    command.env("MEMLANE_STATS", "on").env_remove("MEMLANE_LOG");
+    let (status, output) = try_run(command);
+    assert_eq!(
+        (status.code(), output.lines().count()),
+        (Some(7), 1),
+        "{output}"
+    );
+    assert!(output.contains(" sent.eager.messages=1"), "{output}");
 }
 
 #[test]

@@ -18,6 +18,10 @@ between_processes! {
     completed_sends_arrive_after_their_worker_is_dropped: HOST,
 }
 
+on_lanes! { [tcp]
+    an_endpoint_that_the_peer_never_heard_of_does_not_shut_it_out: HOST,
+}
+
 on_lanes! { [myself]
     completed_sends_to_oneself_survive_a_close: HOST,
 }
@@ -188,6 +192,13 @@ fn a_forced_close_takes_over_from_a_graceful_one(rank: &mut Rank, peer: Endpoint
         ErrorKind::TimedOut,
     );
     fails(rank.close(peer), ErrorKind::InvalidArgument);
+    let address = rank.peer_address.clone();
+    assert!(
+        rank.connect(&address)
+            .unwrap_err()
+            .message()
+            .contains("closing")
+    );
     let forced = rank.force_close(peer).unwrap();
     rank.succeeds(forced);
     fails(rank.result(graceful), ErrorKind::Cancelled);
@@ -216,6 +227,27 @@ fn either_side_can_connect_again_after_a_close(rank: &mut Rank, mut peer: Endpoi
         }
         let old = std::mem::replace(&mut peer, rank.reconnect());
         fails(rank.endpoint_status(old), ErrorKind::InvalidArgument);
+    }
+}
+
+fn an_endpoint_that_the_peer_never_heard_of_does_not_shut_it_out(
+    rank: &mut Rank,
+    mut peer: Endpoint,
+) {
+    // The connection cannot come up, because rank 0 makes no call.
+    for _ in 0..3 * rank.index {
+        rank.establish(peer).unwrap();
+        let request = rank.force_close(peer).unwrap();
+        rank.succeeds(request);
+        peer = rank.reconnect();
+    }
+    rank.quiet_barrier();
+    if rank.index == 0 {
+        let send = rank.sending_with(peer, 1, 8, SendOptions::new().synchronous());
+        rank.succeeds(send);
+    } else {
+        let receive = rank.receiving(Filter::ANY, 8);
+        assert_eq!(rank.receives(receive, 1, 8).source, Some(peer));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Flow control: unexpected payload is bounded, and envelopes never wait for a match.
 
-use memlane::{Endpoint, Filter};
+use memlane::{Endpoint, Filter, SendOptions};
 
 use crate::harness::*;
 
@@ -9,6 +9,7 @@ const SMALL_WINDOW: &[(&str, &str)] = &[("MEMLANE_UNEXPECTED_LIMIT", "16KiB")];
 on_every_lane! {
     past_the_window_senders_keep_their_payload: EVERY_MEMORY.with(SMALL_WINDOW),
     consumed_messages_open_the_window_again: HOST.with(SMALL_WINDOW),
+    more_large_sends_may_wait_than_a_lane_has_keys: HOST.with(&[("MEMLANE_EAGER_LIMIT", "8"), ("MEMLANE_YIELD_TIME", "0")]),
     everything_works_without_a_window: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "0")]),
 }
 
@@ -55,6 +56,29 @@ fn consumed_messages_open_the_window_again(rank: &mut Rank, peer: Endpoint) {
         rank.settle(peer);
     }
     assert_eq!(rank.counter("fallback.window"), 0);
+}
+
+fn more_large_sends_may_wait_than_a_lane_has_keys(rank: &mut Rank, peer: Endpoint) {
+    const COUNT: usize = 17_000;
+    const SIZE: usize = 24;
+    let block = if rank.index == 0 {
+        rank.filled(1, COUNT * SIZE)
+    } else {
+        rank.block(COUNT * SIZE)
+    };
+    let buffer = |tag: usize| block.part(tag * SIZE, SIZE).buffer();
+    let mut requests = Vec::new();
+    for tag in 0..COUNT * (1 - rank.index) {
+        requests.push(unsafe { rank.post_send(peer, tag as u64, buffer(tag), SendOptions::new()) });
+    }
+    rank.settle(peer);
+    for tag in (0..COUNT * rank.index).rev() {
+        requests.push(unsafe { rank.post_receive(Filter::tag(tag as u64), buffer(tag)) });
+    }
+    requests
+        .into_iter()
+        .for_each(|request| _ = rank.succeeds(request.unwrap()));
+    block.holds(&pattern(1, COUNT * SIZE));
 }
 
 fn everything_works_without_a_window(rank: &mut Rank, peer: Endpoint) {

@@ -4,8 +4,10 @@
 mod active;
 mod bad_input;
 mod costs;
+mod crowds;
 mod endpoints;
 mod flow;
+mod methods;
 mod one_sided;
 mod shapes;
 mod tagged;

@@ -21,7 +21,7 @@ impl Scenario {
         memory.buffer(self.dice.one_in(4).then(|| self.dice.below(3000)))
     }
 
-    /// `None` if no lane is left.
+    /// `None` if no lane is left, or the last one is still closing.
     fn endpoint(&mut self, node: usize, to: usize) -> Option<Endpoint> {
         let address = self.workers[to].address().clone();
         let endpoint = self.workers[node].connect(&address).ok()?;
@@ -52,6 +52,10 @@ impl Scenario {
                 self.has_closed[node][to] = true;
                 let force = self.dice.one_in(2);
                 self.close(node, endpoint, force);
+                // There is a new endpoint at once, even if a lane still works for the old one.
+                if force && let Some(next) = self.endpoint(node, to) {
+                    assert_ne!(next, endpoint);
+                }
             }
             _ => {}
         }

@@ -1,0 +1,55 @@
+//! Each way in which the shared-memory lane can copy a large message, whichever is the fastest here.
+
+use memlane::{Buffer, Endpoint, Filter, SendOptions};
+
+use crate::harness::*;
+
+#[test]
+fn every_method_delivers_odd_sizes_at_odd_addresses() {
+    const METHODS: [[(&str, &str); 1]; 4] = [
+        [("MEMLANE_SHM_METHOD", "pipeline")],
+        [("MEMLANE_SHM_METHOD", "stream")],
+        [("MEMLANE_SHM_METHOD", "split")],
+        [("MEMLANE_SHM_METHOD", "read")],
+    ];
+    for method in &METHODS {
+        for lane in [Lane::Shm, Lane::ShmDenied] {
+            HOST.with(method)
+                .run(lane, |line| rank::play(line, odd_messages));
+        }
+    }
+}
+
+fn odd_messages(rank: &mut Rank, peer: Endpoint) {
+    let threshold = rank.thresholds(peer)[0];
+    let sizes = [
+        threshold,
+        32_767,
+        32_769,
+        131_071,
+        131_073,
+        524_351,
+        (3 << 20) + 4097,
+    ];
+    let post = |(tag, size): (usize, usize)| {
+        let shift = tag * [9, 23][rank.index] % 64;
+        let (block, message) = (rank.block(shift + size), pattern(tag as u64, size));
+        let buffer: Buffer = block.part(shift, size).buffer();
+        let request = if rank.index == 0 {
+            block.write(shift, &message);
+            unsafe { rank.post_send(peer, tag as u64, buffer, SendOptions::new()) }
+        } else {
+            unsafe { rank.post_receive(Filter::tag(tag as u64), buffer) }
+        };
+        (
+            request.unwrap(),
+            block,
+            [vec![memory::BLANK; shift], message].concat(),
+        )
+    };
+    let posted: Vec<_> = sizes.repeat(3).into_iter().enumerate().map(post).collect();
+    for (request, block, expected) in posted {
+        rank.succeeds(request);
+        block.holds(&expected);
+    }
+}
