@@ -200,3 +200,22 @@ fn a_file_that_cannot_be_checked_is_a_failure_with_the_cause() {
         );
     }
 }
+
+#[test]
+fn perf_verify_finds_a_bit_that_a_lane_flips() {
+    let site = faulty_site();
+    for test in ["tag_lat", "tag_bw", "ucp_am_bw"] {
+        let mut perf = site.memlane(&format!(
+            "perf --pair -t {test} -s 512 -n 1100 -w 0 --verify"
+        ));
+        perf.env("MEMLANE_TRANSPORTS", "faulty")
+            .env("MEMLANE_FAULTY_FAULT", "corrupt");
+        let output = perf.output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(1), "{errors}");
+        assert!(
+            errors.lines().count() == 1 && errors.contains("verification failed: byte"),
+            "{errors}"
+        );
+    }
+}
