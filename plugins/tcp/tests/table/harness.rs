@@ -95,7 +95,7 @@ pub struct Node {
 unsafe impl Send for Node {}
 
 fn plugin() -> &'static PluginTable {
-    unsafe { &*(crate::PLUGIN.entry)() }
+    unsafe { &*crate::PLUGIN.entry()() }
 }
 
 pub fn table() -> &'static TransportTable {
