@@ -544,3 +544,15 @@ fn threads_share_one_trial_while_another_thread_holds_the_allocator_and_loader_b
     });
     assert_eq!(site.trials("slow"), 1);
 }
+
+#[test]
+fn a_refusal_to_open_is_no_pass_in_other_circumstances() {
+    let mut site = Site::new();
+    let switch = site.path("switch");
+    let refuse = format!("ON_OPEN=if (access({switch:?}, F_OK)) return MEMLANE_PLUGIN_NOT_FOUND");
+    site.plugin("shy", &[&refuse, "ON_PROBE=abort()"]);
+    site.expect("shy", Skipped, "");
+    fs::write(switch, "").unwrap();
+    site.config.set("trial_timeout", "77s");
+    site.expect("shy", Rejected, "SIGABRT");
+}

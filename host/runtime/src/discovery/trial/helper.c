@@ -1,7 +1,7 @@
-/* Tries one plugin in a child process, and prints the verdict: P (passed), S (skipped), R (rejected)
- * or U (it could not be tried), then the reason, or after P a line for each limitation. The child
- * does the risky part and this process only watches, so the verdict does not depend on how the
- * application treats its own children.
+/* Tries one plugin in a child process, and prints the verdict: P (passed), O (it refused to
+ * open), S (skipped), R (rejected) or U (it could not be tried), then the reason, or after P a line
+ * for each limitation. The child does the risky part and this process only watches, so the verdict
+ * does not depend on how the application treats its own children.
  *
  * Arguments: MILLISECONDS PLUGIN ENTRY LAYOUT_SYMBOL LAYOUT_CHECKER VENDOR, then any of
  * /PATH (a library to load first) and NAME=VALUE (a setting). */
@@ -29,6 +29,8 @@ enum { LIMIT = 1, PLUGIN, ENTRY, LAYOUT_SYMBOL, LAYOUT_CHECKER, VENDOR, EXTRAS }
 /* Shared with the child, so that it survives a crash. */
 static struct { char verdict, stage[1024], reason[2048], limitations[4096]; } *page;
 static char **arguments;
+/* Where the verdict goes. */
+static int report;
 
 #define STAGE(...) snprintf(page->stage, sizeof page->stage, __VA_ARGS__)
 #define REASON(...) snprintf(page->reason, sizeof page->reason, __VA_ARGS__)
@@ -113,7 +115,7 @@ static char try_plugin(void) {
       .set_error = host_set_error, .setting = host_setting, .counter = host_counter};
   void *instance = NULL;
   /* A clean refusal may depend on the caller, so the application gets to hear it for itself. */
-  if (table->open(&host, &instance) != MEMLANE_PLUGIN_OK) return 'P';
+  if (table->open(&host, &instance) != MEMLANE_PLUGIN_OK) return 'O';
 
   STAGE("starting %s", arguments[VENDOR]);
   page->reason[0] = 0;
@@ -135,7 +137,7 @@ static void run_child(void) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-  dup2(STDERR_FILENO, STDOUT_FILENO);
+  close(report);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, NULL);
@@ -188,12 +190,14 @@ int main(int count, char **values) {
   sigaddset(&signals, SIGCHLD);
   signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &signals, NULL);
+  /* A preloaded library may print. What it has printed precedes the mark, and the rest is lost. */
+  report = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  if (report < 0 || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) return 2;
   /* From here on, silence counts against the plugin, so this must come before it can run. */
-  printf(" ");
-  fflush(stdout);
+  dprintf(report, "\036memlane-trial\036");
   page = mmap(NULL, sizeof *page, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   pid_t child = page == MAP_FAILED ? -1 : fork();
-  if (child < 0) return printf("U%s", strerror(errno)), 0;
+  if (child < 0) return dprintf(report, "U%s", strerror(errno)), 0;
   if (child == 0) run_child();
 
   siginfo_t end;
@@ -201,16 +205,17 @@ int main(int count, char **values) {
   kill(-child, SIGKILL);
   kill(child, SIGKILL);
   if (!in_time)
-    printf("Rit hung while %.1023s: no answer in %s ms (MEMLANE_TRIAL_TIMEOUT)", page->stage, arguments[LIMIT]);
+    dprintf(report, "Rit hung while %.1023s: no answer in %s ms (MEMLANE_TRIAL_TIMEOUT)", page->stage, arguments[LIMIT]);
   else if (end.si_code != CLD_EXITED)
-    printf("Rit crashed with %s (%s) while %.1023s", signal_name(end.si_status), strsignal(end.si_status), page->stage);
+    dprintf(report, "Rit crashed with %s (%s) while %.1023s", signal_name(end.si_status), strsignal(end.si_status), page->stage);
   else if (!page->verdict)
-    printf("Rit exited with status %d while %.1023s", end.si_status, page->stage);
+    dprintf(report, "Rit exited with status %d while %.1023s", end.si_status, page->stage);
   else if (page->verdict == 'P')
-    printf("P%.4095s", page->limitations);
+    dprintf(report, "P%.4095s", page->limitations);
   else
-    printf("%c%.2047s", page->verdict, page->reason);
+    dprintf(report, "%c%.2047s", page->verdict, page->reason);
   /* A child that is stuck inside a driver may never die. */
   if (ended(child, 500, &signals, &end)) waitpid(child, NULL, 0);
+  close(report);
   return 0;
 }

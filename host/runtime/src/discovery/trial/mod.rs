@@ -20,6 +20,8 @@ use crate::log::log;
 enum Verdict {
     /// With a line for each limitation that the plugin reported.
     Passed(String),
+    /// Its `open` refused, so it was not probed. In other circumstances it may get further.
+    Unopened,
     Skipped(String),
     Rejected(String),
     /// No helper could run, for this reason.
@@ -33,6 +35,7 @@ impl Verdict {
         let why = why.trim().to_owned();
         match code {
             "P" => Some(Self::Passed(why)),
+            "O" => Some(Self::Unopened),
             "S" => Some(Self::Skipped(why)),
             "R" => Some(Self::Rejected(why)),
             "U" => Some(Self::Untried(why)),
@@ -44,6 +47,7 @@ impl Verdict {
     fn text(&self) -> Option<String> {
         match self {
             Self::Passed(lines) => Some(format!("P{lines}")),
+            Self::Unopened => Some("O".into()),
             Self::Skipped(why) => Some(format!("S{why}")),
             Self::Rejected(why) => Some(format!("R{why}")),
             Self::Untried(_) => None,
@@ -96,6 +100,7 @@ pub(super) fn run(
             note: String::new(),
             limitations: lines.lines().map(Into::into).collect(),
         }),
+        Verdict::Unopened => Ok(untried("it refused to open in the helper")),
         Verdict::Untried(why) => Ok(untried(&format!("no helper can run: {why}"))),
         Verdict::Skipped(why) => Err(Refusal::Skipped(why)),
         Verdict::Rejected(why) => Err(Refusal::Rejected(why)),

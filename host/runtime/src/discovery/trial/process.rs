@@ -20,6 +20,9 @@ pub(super) const HELPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trial
 /// The time that the helper gets for its own work, on top of the plugin's.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 
+/// The helper prints this when it starts. Anything before it is a preloaded library's.
+const MARK: &str = "\x1ememlane-trial\x1e";
+
 pub(super) fn run(arguments: &[OsString], limit: Duration) -> Verdict {
     let mut child = match spawn(arguments, limit) {
         Ok(child) => child,
@@ -35,10 +38,11 @@ pub(super) fn run(arguments: &[OsString], limit: Duration) -> Verdict {
     // This fails if the application ignores SIGCHLD or has reaped the helper itself.
     let _ = child.wait();
     let output = String::from_utf8_lossy(&output);
-    Verdict::parse(output.trim_start()).unwrap_or_else(|| match &*output {
-        "" => Verdict::Untried("it did not start".into()),
-        _ => Verdict::Rejected("its trial ended without a verdict".into()),
-    })
+    let Some((_, verdict)) = output.split_once(MARK) else {
+        return Verdict::Untried("it did not start".into());
+    };
+    Verdict::parse(verdict)
+        .unwrap_or_else(|| Verdict::Rejected("its trial ended without a verdict".into()))
 }
 
 fn spawn(arguments: &[OsString], limit: Duration) -> io::Result<Child> {
