@@ -31,6 +31,11 @@ const CPU: &str = "max,la57=off,erms=off,fsrm=off";
 const PREAMBLE: &str =
     "PATH=$PATH:/usr/sbin; find /etc/libibverbs.d -type f ! -name rxe.driver -delete";
 
+/// Leaves a file in the job's folder, which only the first process's root has.
+const MARK_START: &str = ": > /proc/1/root/job/started";
+/// The emulated kernel sometimes panics while it boots.
+const BOOTS: u32 = 3;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Seconds after which the guest is stopped, boot included.
@@ -56,6 +61,17 @@ pub fn quote(word: &str) -> String {
 
 /// Boots the guest, runs a shell script in it and returns the script's exit code.
 pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
+    for _ in 0..BOOTS {
+        if let Some(status) = boot(script, seconds)? {
+            return Ok(status);
+        }
+        eprintln!("the guest died before the command had started");
+    }
+    bail!("the guest did not boot in {BOOTS} tries")
+}
+
+/// `None` if the guest died before the script had started.
+fn boot(script: &str, seconds: u32) -> Result<Option<i32>> {
     let rig = rigs::set_up(RIG)?;
     let job = Shell::new()?.create_temp_dir()?;
     let job = job.path();
@@ -72,7 +88,7 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     }
     fs::write(
         job.join("command"),
-        format!("{command}{PREAMBLE}\n{script}\n"),
+        format!("{command}{PREAMBLE}\n{MARK_START}\n{script}\n"),
     )?;
     let [stdout, stderr, console] = ["stdout", "stderr", "console"].map(|name| job.join(name));
     for file in [&stdout, &stderr, &console] {
@@ -90,7 +106,7 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     });
     let output = output.context("cannot start QEMU")?;
     if let Ok(status) = fs::read_to_string(job.join("status")) {
-        return Ok(status.trim().parse()?);
+        return Ok(Some(status.trim().parse()?));
     }
     let log = [output.stderr, fs::read(console)?].concat();
     eprint!(
@@ -100,6 +116,9 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
     if output.status.code() == Some(124) {
         bail!("the guest did not finish within {seconds} s");
     }
+    if !job.join("started").exists() {
+        return Ok(None);
+    }
     bail!("the guest stopped before the command finished")
 }
 
@@ -107,7 +126,7 @@ pub fn run_script(script: &str, seconds: u32) -> Result<i32> {
 fn follow(path: &Path, mut to: impl io::Write, ended: &AtomicBool) -> io::Result<()> {
     let mut file = File::open(path)?;
     loop {
-        // Pairs with the store in `run_script`.
+        // Pairs with the store in `boot`.
         let last = ended.load(Ordering::Acquire);
         let mut bytes = Vec::new();
         io::Read::read_to_end(&mut file, &mut bytes)?;
