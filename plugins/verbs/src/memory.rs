@@ -100,21 +100,12 @@ impl Registrations {
             .iter()
             .filter(|flag| access & flag.0 != 0)
             .fold(0, |all, flag| all | flag.1);
-        // The NIC's atomics work on whole words, also for a 32-bit integer at either end.
-        let word = if access & ACCESS_REMOTE_ATOMIC != 0 {
-            8
-        } else {
-            1
-        };
-        let base = region.base - region.base % word;
-        let length = (region.base % word + region.length).next_multiple_of(word);
-
-        // SAFETY: the caller's promise. The added bytes share their pages with the region.
+        // SAFETY: the caller's promise.
         let registered = unsafe {
             if region.is_host_accessible() || region.flags & MEMORY_MANAGED != 0 {
-                self.register_host(region, base, length, flags)
+                self.register_host(region, flags)
             } else {
-                self.register_device(region, base, length, flags)
+                self.register_device(region, flags)
             }
         }?;
         let key = Key {
@@ -122,8 +113,8 @@ impl Registrations {
             access: access as u8,
             rkey: registered.rkey.into(),
             owner: self.owner.into(),
-            base: base.into(),
-            length: length.into(),
+            base: region.base.into(),
+            length: region.length.into(),
         };
         let ordinary = region.is_host_accessible() && region.flags & MEMORY_MANAGED == 0;
         let slot = self.entries.insert(Entry {
@@ -134,13 +125,8 @@ impl Registrations {
     }
 
     /// Pinning is tried first, because the NIC's page faults cost far more than it does.
-    unsafe fn register_host(
-        &self,
-        region: &Region,
-        base: u64,
-        length: u64,
-        flags: u32,
-    ) -> Result<MemoryRegion> {
+    unsafe fn register_host(&self, region: &Region, flags: u32) -> Result<MemoryRegion> {
+        let (base, length) = (region.base, region.length);
         let atomic = if flags & IBV_ACCESS_REMOTE_ATOMIC != 0 {
             IBV_ODP_SUPPORT_ATOMIC
         } else {
@@ -170,17 +156,12 @@ impl Registrations {
     }
 
     /// By dma-buf, or else through the GPU driver's peer-memory module.
-    unsafe fn register_device(
-        &self,
-        region: &Region,
-        base: u64,
-        length: u64,
-        flags: u32,
-    ) -> Result<MemoryRegion> {
-        let offset = region.dmabuf_offset.checked_sub(region.base - base);
+    unsafe fn register_device(&self, region: &Region, flags: u32) -> Result<MemoryRegion> {
+        let (base, length) = (region.base, region.length);
+        let offset = (region.flags & MEMORY_DMABUF != 0).then_some(region.dmabuf_offset);
         // SAFETY: the caller's promise, as in `insert`.
         unsafe {
-            let by_dmabuf = match offset.filter(|_| region.flags & MEMORY_DMABUF != 0) {
+            let by_dmabuf = match offset {
                 Some(offset) => {
                     self.device
                         .register_dmabuf((region.dmabuf_fd, offset), base, length, flags)

@@ -58,12 +58,13 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
 #[test]
 #[ignore = "rig: rdma-vm"]
 fn the_nic_does_all_atomics_on_a_key_even_for_a_peer_on_tcp_or_else_none() {
-    for nic_atomics in [true, false] {
-        let settings = [("nic_atomics", if nic_atomics { "on" } else { "off" })];
+    // The last region is half a word, all of which the NIC would rewrite.
+    for (setting, length, nic_atomics) in [("on", 8, true), ("off", 8, false), ("on", 4, false)] {
+        let settings = [("nic_atomics", setting)];
         let [near, far] = ports();
         let mut owner = worker(&format!("{far},lo"), &settings).unwrap();
         let mut word = 0_u64;
-        let handle = unsafe { owner.register((&raw mut word).cast(), 8) }.unwrap();
+        let handle = unsafe { owner.register((&raw mut word).cast(), length) }.unwrap();
         let packed = owner.pack_key(handle).unwrap();
         let mut peers = [&near, "lo"].map(|device| {
             let mut peer = worker(device, &[]).unwrap();

@@ -65,6 +65,8 @@ impl Engine {
             // Peers that map the memory use their CPUs, and a copied-out atomic may be under way.
             let is_free =
                 !matches!(region.backing, Backing::Mappable(_)) && self.device_atomics.is_empty();
+            // A NIC rewrites whole words, which at a ragged end would reach outside the region.
+            let is_whole_words = region.base.is_multiple_of(8) && region.length.is_multiple_of(8);
             let registered = region
                 .registrations
                 .iter()
@@ -73,7 +75,8 @@ impl Engine {
                 .map(|&(lane, _)| lane)
                 .filter(|&lane| self.lanes[lane].has_all_atomics());
             let lane = lanes.min_by_key(|&lane| self.lanes[lane].host_distance);
-            let lane = lane.filter(|_| is_free && self.devices.settings.flag("nic_atomics"));
+            let lane = lane
+                .filter(|_| is_free && is_whole_words && self.devices.settings.flag("nic_atomics"));
             self.regions.table[id].applier = lane.map_or(Applier::Cpu, Applier::Nic);
         }
         match self.regions.table[id].applier {
