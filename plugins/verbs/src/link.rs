@@ -53,7 +53,20 @@ pub enum State {
 pub enum Work {
     Nothing,
     Buffer(u32),
-    Transfer(Token),
+    /// A message behind a transfer, and its buffer unless it is inline.
+    Message(Token, Option<u32>),
+    Put(Token),
+    /// A read that the peer's NIC checks and serves in one step.
+    Get(Token),
+    /// A read that the peer's NIC may go on serving after its host has disconnected and reused the
+    /// memory. It counts only if the NIC still grants another read afterwards.
+    UnconfirmedGet {
+        token: Token,
+        remote: u64,
+        rkey: u32,
+        /// It takes several packets.
+        long: bool,
+    },
     /// The update's slot, and the buffer for the old value.
     Atomic(u32, u32),
     Farewell,
@@ -80,6 +93,12 @@ pub struct Link {
     /// Oldest first; the oldest has the number `retired`.
     pub work: VecDeque<Work>,
     pub retired: u16,
+    /// The puts and gets in `work`.
+    pub transfers: u32,
+    /// Those that are gets of several packets.
+    pub long_gets: u32,
+    /// The most bytes in one packet.
+    pub packet_size: u32,
     /// Requests since the last one that asked for a completion.
     pub unsignalled: u32,
     /// The number and status of the first request that failed.
@@ -125,8 +144,17 @@ impl Link {
             pair.modify(IBV_QPS_RTR, receiving, &attributes)?;
             pair.modify(IBV_QPS_RTS, sending, &attributes)?;
         }
+        self.packet_size = 128 << attributes.path_mtu;
         self.credits.available = peer.credits.get().into();
         Ok(())
+    }
+
+    /// Why it is ending, if it is.
+    pub fn ending(&self) -> Option<&Error> {
+        match &self.state {
+            State::Ending(_, error) => Some(error),
+            _ => None,
+        }
     }
 
     pub fn is_sending(&self) -> bool {
@@ -140,7 +168,7 @@ impl Link {
         )
     }
 
-    /// Keeps the peer from reading, while what this side has posted still goes out.
+    /// Keeps the peer from starting or confirming a read, while what this side has posted goes out.
     pub fn refuse_reads(&self) -> Result<()> {
         let attributes = ibv_qp_attr {
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE,

@@ -72,6 +72,7 @@ mod constants {
         IBV_SEND_INLINE: u32 = 8;
 
         IBV_WC_SUCCESS: u32 = 0;
+        IBV_WC_RECV: u32 = 128;
         IBV_WC_LOC_PROT_ERR: u32 = 4;
         IBV_WC_WR_FLUSH_ERR: u32 = 5;
         IBV_WC_REM_ACCESS_ERR: u32 = 10;

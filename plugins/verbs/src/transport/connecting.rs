@@ -25,6 +25,10 @@ use crate::sys::*;
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
+fn link_name(slot: usize, serial: u32) -> u64 {
+    (slot as u64) << 32 | u64::from(serial)
+}
+
 impl VerbsTransport {
     pub(super) fn choose_gids(&self, peer: &Address) -> Result<(Gid, Ipv6Addr)> {
         let unreachable =
@@ -178,6 +182,9 @@ impl VerbsTransport {
             credits,
             work: VecDeque::with_capacity(DEPTH),
             retired: 0,
+            transfers: 0,
+            long_gets: 0,
+            packet_size: 0,
             unsignalled: 0,
             culprit: None,
             burst: (0, 0),
@@ -215,7 +222,7 @@ impl VerbsTransport {
         let link = &mut self.links[slot];
         let packet = Packet {
             purpose: REQUEST,
-            link: ((slot as u64) << 32 | u64::from(link.serial)).into(),
+            link: link_name(slot, link.serial).into(),
             sender: self.address.mailbox,
             terms: link.terms,
             gid_kind: gid.kind as u8,
@@ -325,6 +332,19 @@ impl VerbsTransport {
         Ok(slot)
     }
 
+    /// Starts over, because the peer may have given up waiting for the confirmation. The new name
+    /// gets a new queue pair from it, and voids the old answers that are still to be polled.
+    fn dial_afresh(&mut self, slot: usize, now: Instant) {
+        if let State::Dialing(dial) = &mut self.links[slot].state {
+            self.next_serial = self.next_serial.wrapping_add(1);
+            dial.packet.link = link_name(slot, self.next_serial).into();
+            dial.packet = dial.packet.signed(&dial.secret);
+            (dial.next_try, dial.pause) = (now, FIRST_PAUSE);
+            dial.deadline = now + self.plugin.settings.connect_timeout;
+            self.redial(slot, now);
+        }
+    }
+
     fn take_answer(&mut self, answer: &Packet) {
         let slot = (answer.link.get() >> 32) as usize;
         let Some(Link {
@@ -336,6 +356,10 @@ impl VerbsTransport {
         };
         if dial.packet.link != answer.link || !answer.is_signed_with(&dial.secret) {
             return;
+        }
+        let (now, timeout) = (Instant::now(), self.plugin.settings.connect_timeout);
+        if answer.purpose == ACCEPT && now + timeout / 8 >= dial.deadline {
+            return self.dial_afresh(slot, now);
         }
         let joined = match answer.purpose {
             ACCEPT => self.join(slot, &answer.terms),

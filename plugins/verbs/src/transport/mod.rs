@@ -40,6 +40,8 @@ const MAX_MESSAGE: usize = 8192;
 /// The buffers of each kind that a port starts with. The rest come with its first connection.
 const FIRST_BUFFERS: usize = 16;
 const SEND_BUFFERS: usize = 256;
+/// The send buffer that takes the bytes that nobody wants. It is never free.
+const SINK: u32 = 0;
 /// The work requests that all links together may have outstanding. When links fail, each one
 /// becomes a completion, so this bounds the completion queue.
 const WORK_BUDGET: usize = 2048;
@@ -184,7 +186,7 @@ impl VerbsTransport {
             answered: BTreeMap::new(),
             next_serial: 0,
             pool: Pool::default(),
-            free_buffers: (0..FIRST_BUFFERS as u32).collect(),
+            free_buffers: (SINK + 1..FIRST_BUFFERS as u32).collect(),
             outstanding: 0,
             updates: Slab::new(),
             batch: Batch::new(),

@@ -91,6 +91,11 @@ impl VerbsTransport {
         if completion.status != IBV_WC_SUCCESS {
             return self.fail_for(slot, completion);
         }
+        // A write with immediate data takes a buffer too, but its length is not that buffer's.
+        if completion.opcode != IBV_WC_RECV {
+            let cause = "the peer sent something that is not a message";
+            return self.fail(slot, Error::new(Status::PEER_FAILED, cause));
+        }
         let link = &mut self.links[slot];
         if link.unconfirmed
             && let Some(events) = events.as_deref_mut()
@@ -198,7 +203,41 @@ impl VerbsTransport {
             Work::Nothing => return,
             Work::Buffer(buffer) => return self.free_buffers.push(buffer),
             Work::Farewell => return self.fail(slot, closed()),
-            Work::Transfer(token) => (token, error.cloned().map_or(Ok(0), Err)),
+            Work::Message(token, buffer) => {
+                self.free_buffers.extend(buffer);
+                (token, error.cloned().map_or(Ok(0), Err))
+            }
+            Work::Put(token) => {
+                link.transfers -= 1;
+                (token, error.cloned().map_or(Ok(0), Err))
+            }
+            Work::Get(token) => {
+                link.transfers -= 1;
+                (token, error.or(link.ending()).cloned().map_or(Ok(0), Err))
+            }
+            Work::UnconfirmedGet {
+                token,
+                remote,
+                rkey,
+                long,
+            } => {
+                link.transfers -= 1;
+                link.long_gets -= u32::from(long);
+                if error.is_none() && link.is_sending() {
+                    return self.confirm_get(
+                        slot,
+                        token,
+                        Rdma {
+                            remote_addr: remote,
+                            rkey,
+                        },
+                    );
+                }
+                (
+                    token,
+                    Err(error.or(link.ending()).cloned().unwrap_or_else(closed)),
+                )
+            }
             Work::Atomic(update, buffer) => {
                 let mut found = [0; 8];
                 // SAFETY: the NIC has let go of the buffer.

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use memlane_plugin_api::abi::{ACCESS_REMOTE_ATOMIC, ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
 use memlane_plugin_api::{Atomic, Error, Outcome, Result, Status, Token, Transfer};
 
-use super::{MAX_MESSAGE, NOTICE_BUDGET, VerbsTransport, WORK_BUDGET};
+use super::{MAX_MESSAGE, NOTICE_BUDGET, SINK, VerbsTransport, WORK_BUDGET};
 use crate::atomics::Update;
 use crate::batch::BATCH;
 use crate::buffers::Class;
@@ -123,7 +123,7 @@ impl VerbsTransport {
         if !self.admits(slot)? || self.links[slot].credits.available == 0 {
             return Ok(Outcome::Busy);
         }
-        let (entry, flags, work) = if length <= self.max_inline {
+        let (entry, mut flags, buffer) = if length <= self.max_inline {
             let room = self.batch.inline();
             gather(room, pieces);
             (
@@ -133,7 +133,7 @@ impl VerbsTransport {
                     lkey: 0,
                 },
                 IBV_SEND_INLINE,
-                Work::Nothing,
+                None,
             )
         } else {
             let Some(buffer) = self.free_buffers.pop() else {
@@ -141,13 +141,18 @@ impl VerbsTransport {
             };
             // SAFETY: a free buffer is not the NIC's.
             gather(unsafe { self.send_buffers.bytes(buffer) }, pieces);
-            (
-                self.send_buffers.entry(buffer, length),
-                0,
-                Work::Buffer(buffer),
-            )
+            (self.send_buffers.entry(buffer, length), 0, Some(buffer))
         };
         let link = &mut self.links[slot];
+        // It may wait long behind a transfer, and is lost if the queue pair fails meanwhile, as it
+        // does when it refuses a read after `disconnect`. So only its completion vouches for it.
+        let held = link.transfers > 0;
+        let work = if held {
+            flags |= IBV_SEND_SIGNALED;
+            Work::Message(token, buffer)
+        } else {
+            buffer.map_or(Work::Nothing, Work::Buffer)
+        };
         link.credits.available -= 1;
         link.busy = true;
         link.burst = (
@@ -173,10 +178,15 @@ impl VerbsTransport {
         self.counters.add(Count::Messages, 1);
         self.counters.add(Count::CopiedBytes, length);
         if wait && self.batch.count < BATCH {
-            self.deferred.push(token);
+            if !held {
+                self.deferred.push(token);
+            }
             return Ok(Outcome::Pending);
         }
-        self.flush().map_or(Ok(Outcome::Done), Err)
+        match self.flush() {
+            _ if held => Ok(Outcome::Pending),
+            error => error.map_or(Ok(Outcome::Done), Err),
+        }
     }
 
     /// Whether a notice or a keepalive can be queued now. If not, a completion is on its way.
@@ -257,15 +267,41 @@ impl VerbsTransport {
             length,
             lkey,
         };
-        self.push(opcode, entry, flags, Work::Transfer(transfer.token))
-            .wr
-            .rdma = Rdma {
+        let (link, token) = (&mut self.links[slot], transfer.token);
+        let long = length > link.packet_size;
+        link.transfers += 1;
+        let work = if opcode == IBV_WR_RDMA_WRITE {
+            Work::Put(token)
+        } else if long || link.long_gets > 0 {
+            link.long_gets += u32::from(long);
+            Work::UnconfirmedGet {
+                token,
+                remote: transfer.remote,
+                rkey,
+                long,
+            }
+        } else {
+            Work::Get(token)
+        };
+        self.push(opcode, entry, flags, work).wr.rdma = Rdma {
             remote_addr: transfer.remote,
             rkey,
         };
         self.counters.add(Count::RdmaBytes, transfer.length);
         self.flush();
         Ok(Outcome::Pending)
+    }
+
+    /// Reads one byte more, which a peer that has disconnected refuses. The link has room, as it has
+    /// just retired the get.
+    pub(super) fn confirm_get(&mut self, slot: usize, token: Token, source: Rdma) {
+        self.switch_to(slot);
+        self.links[slot].transfers += 1;
+        let entry = self.send_buffers.entry(SINK, 1);
+        self.push(IBV_WR_RDMA_READ, entry, IBV_SEND_SIGNALED, Work::Get(token))
+            .wr
+            .rdma = source;
+        self.flush();
     }
 
     pub(super) fn start_atomic(&mut self, slot: usize, atomic: &Atomic<'_>) -> Result<Outcome> {

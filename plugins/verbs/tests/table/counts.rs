@@ -77,7 +77,11 @@ fn credits_hold_many_senders_back_and_receive_memory_stays_the_same() {
     connections.extend((0..15).map(|_| join(&mut a, &mut b).0));
     assert_eq!(pinned_memory(), pinned);
     let mut sent = 0;
-    for _ in 0..3 {
+    // How many credits are back in time for a round depends on the machine's load.
+    for round in 0..20 {
+        if round >= 3 && sent > 256 {
+            break;
+        }
         // The receiver is away while the senders use up all that they may.
         for &connection in &connections {
             sent += (0..)

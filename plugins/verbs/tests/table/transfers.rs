@@ -210,3 +210,66 @@ fn settings_choose_the_path_or_name_what_is_missing() {
         assert!(error.contains(&name.to_uppercase()), "{error}");
     }
 }
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_disconnect_behind_a_put_gives_no_later_bytes_and_loses_no_accepted_message() {
+    let (mut a, mut b, out, back) = connected();
+    let (mut offered, mut fetched) = (vec![1; 2 << 20], vec![0; 2 << 20]);
+    let (mut bulk, room) = (vec![3; 8 << 20], vec![0; 8 << 20]);
+    let ((_, offer), (fetched_id, _)) = (a.register(&offered), b.register(&fetched));
+    let ((bulk_id, _), (_, room_key)) = (a.register(&bulk), b.register(&room));
+    a.transfer(true, out, (&mut bulk, bulk_id), &room[0], &room_key);
+    assert_eq!(a.send(out, b"behind", 2), Status::PENDING);
+    b.transfer(false, back, (&mut fetched, fetched_id), &offered[0], &offer);
+    until(|| unsafe { (&raw const fetched[0]).read_volatile() } == 1);
+    a.disconnect(out);
+    offered
+        .iter_mut()
+        .rev()
+        .step_by(4096)
+        .for_each(|byte| *byte = 2);
+    run(&mut a, &mut b, |a, b| {
+        a.seen.completed.len() == 2 && !b.seen.failed.is_empty()
+    });
+    assert!(b.completion() != Status::OK || !fetched.contains(&2));
+    assert!(a.seen.completed[1] != (2, Status::OK) || b.seen.messages == [b"behind"]);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_dialer_that_was_away_until_its_answer_expired_asks_again() {
+    let [mut a, mut b] = ["rxe0:1", "rxe1:1"].map(|port| {
+        Node::open(
+            None,
+            &[("net_devices", port), ("connect_timeout", "2000000000")],
+        )
+        .unwrap()
+    });
+    let out = a.connect(&b.address());
+    until(|| b.progress() >= 0 && b.count("connections") == 1);
+    let start = std::time::Instant::now();
+    until(|| b.progress() >= 0 && start.elapsed().as_millis() > 2200);
+    run(&mut a, &mut b, |_, b| !b.seen.accepted.is_empty());
+    assert_eq!(a.send(out, b"late", 0), Status::OK);
+    b.sleep_until(|seen| seen.messages == [b"late"]);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn an_atomic_whose_word_reaches_outside_the_registration_is_refused() {
+    let (a, b, out, _) = connected();
+    let word = Box::new(0_u64);
+    let (_, key) = b.register(unsafe { std::slice::from_raw_parts((&raw const *word).cast(), 4) });
+    let params = AtomicParams {
+        width: 4,
+        remote: &raw const *word as u64,
+        key: key.as_ptr(),
+        key_length: key.len() as u64,
+        ..AtomicParams::EMPTY
+    };
+    assert_eq!(
+        unsafe { table().atomic.unwrap()(a.handle(), out, &params) },
+        Status::ACCESS
+    );
+}
