@@ -45,18 +45,22 @@ impl Engine {
         let Some(peer_id) = link.peer else { return };
         let peer = &mut self.peers[peer_id];
         peer.links.retain(|known| *known != id);
+        let has_other = peer.links.iter().any(|&other| self.links[other].envelopes);
         if !link.envelopes {
             peer.rails.retain(|rail| *rail != link.path);
             // Either device may be the one that failed.
             peer.crossings
                 .retain(|other| other.lane != link.path.lane && other.entry != link.path.entry);
+            // A rail can come before the connection for envelopes, and that may now never come.
+            if !has_other && peer.is_open() {
+                self.connect_next(peer_id, None);
+            }
             return;
         }
         let was_bound = peer.link.take_if(|bound| *bound == id).is_some();
         if was_bound {
             peer.direct_end = 0;
         }
-        let has_other = peer.links.iter().any(|&other| self.links[other].envelopes);
         let kind = if error.kind() == ErrorKind::Cancelled {
             ErrorKind::PeerFailed
         } else {

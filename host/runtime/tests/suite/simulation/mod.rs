@@ -118,7 +118,8 @@ simulations! {
     }
 
     the_link_may_fail_again_and_again {
-        for seed in seeds(200) {
+        // In the last one, a peer is known only by a rail, which then fails.
+        for seed in seeds(200).chain([1065]) {
             let breaks = [20, 80, 300][seed as usize % 3];
             play(seed, Conditions { breaks, refusals: 30, ..lane(seed) }, EVERYTHING, 150);
         }
