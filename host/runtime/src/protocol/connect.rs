@@ -272,6 +272,8 @@ impl Engine {
         (link.peer, link.path.entry, link.envelopes) = (Some(peer), entry, hello.envelopes);
         known.links.push(id);
         (known.was_linked, known.has_met) = (true, true);
+        // If a rail came first, frames may be waiting for this connection.
+        self.wake_peer(peer);
         Ok(())
     }
 

@@ -118,8 +118,8 @@ simulations! {
     }
 
     the_link_may_fail_again_and_again {
-        // In the last one, a peer is known only by a rail, which then fails.
-        for seed in seeds(200).chain([1065]) {
+        // In the last two, a peer's rail comes before its connection for envelopes.
+        for seed in seeds(200).chain([1065, 1462]) {
             let breaks = [20, 80, 300][seed as usize % 3];
             play(seed, Conditions { breaks, refusals: 30, ..lane(seed) }, EVERYTHING, 150);
         }

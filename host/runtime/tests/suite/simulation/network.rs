@@ -305,10 +305,10 @@ impl Network {
         self.ends.iter().all(is_quiet) && self.devices.iter().all(is_idle)
     }
 
-    /// The connections between two devices that either has not ended.
-    pub fn connections(&self) -> usize {
+    /// The connections that either side has not ended, as the device that made each and the other.
+    pub fn connections(&self) -> Vec<(usize, usize)> {
         let is_open = |end: &End| !end.is_disconnected && self.devices[end.device].is_open;
-        let is_live = |pair: &&[End]| pair[0].device != pair[1].device && pair.iter().any(is_open);
-        self.ends.chunks(2).filter(is_live).count()
+        let live = self.ends.chunks(2).filter(|pair| pair.iter().any(is_open));
+        live.map(|pair| (pair[0].device, pair[1].device)).collect()
     }
 }

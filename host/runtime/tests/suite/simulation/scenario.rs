@@ -214,7 +214,9 @@ impl Scenario {
                     .collect();
                 assert!(
                     idle < 1500 || started.elapsed().as_secs() < 5,
-                    "it hangs with {stuck:?}"
+                    "it hangs with {stuck:?} in {:?}, on {:?}",
+                    self.workers,
+                    NETWORK.with_borrow(Network::connections),
                 );
             }
         }
@@ -267,9 +269,9 @@ impl Scenario {
             assert_eq!(format!("{worker:?}"), "Worker { .. }");
         }
         NETWORK.with_borrow(|network| {
-            // A connection whose hello was lost belongs to no endpoint.
+            // A connection whose hello was lost belongs to no endpoint, nor does a NIC's to itself.
             assert!(
-                is_garbled || network.connections() == 0,
+                is_garbled || network.connections().iter().all(|(near, far)| near == far),
                 "connections are left"
             );
             // Each device may keep the worker's bounce buffers.
