@@ -87,7 +87,7 @@ fn victim(line: Line) {
     }
 }
 
-/// Returns how long the requests took to fail, or `None` if a transfer outran the kill.
+/// Returns how much progress or waiting the requests took to fail, or `None` if a transfer outran the kill.
 fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<Duration> {
     let (mut process, line) = Process::start(process::command(victim));
     let victim = rank
@@ -143,6 +143,7 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
         _ => {}
     }
 
+    let held_up = counting::time_without_a_core();
     let killed = thread::scope(|scope| {
         let killer = scope.spawn(|| {
             thread::sleep(Duration::from_millis(if death == Death::DuringWait {
@@ -150,7 +151,6 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
             } else {
                 0
             }));
-            let killed = Instant::now();
             process.signal(Signal::KILL);
             while !process.has_ended() {
                 thread::sleep(Duration::from_micros(200));
@@ -158,7 +158,7 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
             if death == Death::Reaped {
                 process.reap();
             }
-            killed
+            Instant::now()
         });
         if death == Death::DuringWait && !requests.is_empty() {
             rank.until(|worker| !worker.is_pending(requests[0]));
@@ -183,7 +183,8 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
                 Ok(_) => (room.holds(&pattern(2, LARGE)), true).1,
                 result => (fails(result, ErrorKind::PeerFailed), false).1,
             });
-    let took = killed.elapsed();
+    let held_up = counting::time_without_a_core() - held_up;
+    let took = killed.elapsed().saturating_sub(held_up);
 
     assert!(rank.send(victim, 0, b"").is_err() && rank.flush(victim).is_err());
     if has_spoken {

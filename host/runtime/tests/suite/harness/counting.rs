@@ -56,3 +56,13 @@ pub fn heap() -> isize {
 pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
+
+/// How long this thread has been ready to run while others had the cores, if the kernel counts it.
+pub fn time_without_a_core() -> Duration {
+    let counts = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    let waited = counts
+        .split(' ')
+        .nth(1)
+        .and_then(|count| count.parse().ok());
+    Duration::from_nanos(waited.unwrap_or(0))
+}

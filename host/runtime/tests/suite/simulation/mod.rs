@@ -84,6 +84,7 @@ macro_rules! simulations {
             };
             let mut command = Lane::Minimal.command(entry);
             command.env("MEMLANE_LOG", std::env::var("MEMLANE_LOG").unwrap_or("off".into()));
+            command.env("TEST_TIME_LIMIT", "600");
             process::run("the simulation", command);
         }
     )*};
