@@ -17,7 +17,7 @@ use crate::config::Settings;
 use crate::{Error, Result};
 
 /// A spinning wait reads the precise clock once in this many idle rounds.
-const SPINS_PER_CLOCK: u32 = 32;
+const SPINS_PER_CLOCK: u32 = 4;
 
 /// A thread that has its core to itself yields only this often, since a yield delays what arrives
 /// meanwhile.
@@ -80,8 +80,8 @@ pub(super) struct Sleep {
 
 #[derive(Clone, Copy)]
 pub(super) struct Patience {
-    spin: Duration,
-    yielding: Duration,
+    spin_ns: u64,
+    yielding_ns: u64,
 }
 
 impl Sleep {
@@ -97,8 +97,8 @@ impl Sleep {
         );
         let timer = timer.map_err(|error| Error::system("make a timer", error))?;
         let patience = Patience {
-            spin: settings.duration("spin_time"),
-            yielding: settings.duration("yield_time"),
+            spin_ns: nanoseconds(settings.duration("spin_time")),
+            yielding_ns: nanoseconds(settings.duration("yield_time")),
         };
         let sleep = Self {
             epoll: Arc::new(epoll),
@@ -141,6 +141,10 @@ impl Sleep {
     pub(super) fn clear_timer(&mut self) {
         self.set_timer(None);
     }
+}
+
+fn nanoseconds(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 fn timespec(time: Duration) -> Timespec {
@@ -210,9 +214,9 @@ impl Backoff {
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         let left = self.timeout.map(|timeout| timeout.saturating_sub(waited));
-        let idle = now - *self.idle_since.get_or_insert(now);
-        self.is_spinning = idle < self.patience.spin;
-        match idle.saturating_sub(self.patience.spin) < self.patience.yielding {
+        let idle = nanoseconds(now - *self.idle_since.get_or_insert(now));
+        self.is_spinning = idle < self.patience.spin_ns;
+        match idle.saturating_sub(self.patience.spin_ns) < self.patience.yielding_ns {
             _ if left == Some(Duration::ZERO) => Next::GiveUp,
             _ if self.is_spinning => Next::Poll,
             true if CORE.get().1 && now - *self.last_yield.get_or_insert(now) < LONE_SPIN => {
@@ -253,6 +257,12 @@ impl Worker {
         let (mut backoff, mut activity) = (Backoff::new(self.0.sleep.patience, timeout), 0);
         while !is_done(self, activity) {
             activity = self.progress();
+            if activity == 0 && backoff.is_spinning {
+                activity = self.poll_closely();
+            }
+            if activity > 0 && is_done(self, activity) {
+                break;
+            }
             match backoff.next(activity) {
                 Next::Poll => {}
                 _ if is_done(self, activity) => break,

@@ -25,6 +25,8 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(2);
 /// A busy worker reads the clock once in this many calls; an idle one always does.
 const CALLS_PER_CLOCK: u32 = 16;
 
+const CLOSE_POLLS: u32 = 32;
+
 pub(super) type Callback = Box<dyn FnOnce(&mut Worker, Result<Completion>) + Send>;
 type EndpointCallback = Box<dyn FnMut(&mut Worker, EndpointEvent) + Send>;
 
@@ -243,11 +245,28 @@ impl Worker {
         if self.has_callbacks() {
             count += self.run_callbacks();
         }
-        if count == 0 {
-            // Polling flat out takes a ring's cache line back before its producer has written it.
+
+        count
+    }
+
+    /// Polls until something happens, for about as long as a round trip on one node takes. It leaves
+    /// out all that would lengthen the time between two polls, or after the one that finds something.
+    #[inline(always)]
+    pub(super) fn poll_closely(&mut self) -> usize {
+        let engine = &mut self.0.engine;
+        for _ in 0..CLOSE_POLLS {
+            let count = engine.progress();
+            if count > 0 {
+                return if self.has_callbacks() {
+                    count + self.run_callbacks()
+                } else {
+                    count
+                };
+            }
+            // Without it, polls run ahead and are thrown away when the ring's line changes.
             std::hint::spin_loop();
         }
-        count
+        0
     }
 
     #[cold]

@@ -34,14 +34,19 @@ impl Engine {
             return false;
         }
         let (lane, prefix) = (peer.lane, head.prefix_length());
-        let sent = self.transports[lane].send_in_place(peer.connection, prefix + length, |frame| {
-            // SAFETY: the frame has room for the prefix and the payload, and the caller vouches
-            // for that.
-            unsafe {
-                head.write_prefix(word, extra, frame.as_mut_ptr());
-                copy_bytes(source, frame.as_mut_ptr().add(prefix), length);
-            }
-        });
+        let sent = self.transports[lane].send_in_place(
+            peer.connection,
+            prefix + length,
+            #[inline(always)]
+            |frame| {
+                // SAFETY: the frame has room for the prefix and the payload, and the caller vouches
+                // for that.
+                unsafe {
+                    head.write_prefix(word, extra, frame.as_mut_ptr());
+                    copy_bytes(source, frame.as_mut_ptr().add(prefix), length);
+                }
+            },
+        );
         match (sent, peer.link) {
             (Some(Ok(())), _) => {
                 peer.credit -= charge(length);
