@@ -1,7 +1,5 @@
 //! Active messages: they are not matched, but run a handler on arrival, in the order sent.
 
-use foldhash::HashMap;
-
 use super::worker::Worker;
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Arrival, Endpoint, Message, Notice, Request};
@@ -11,7 +9,30 @@ use crate::{Error, ErrorKind, Result};
 type Handler = Box<dyn FnMut(&mut Worker, &mut ActiveMessage) + Send>;
 
 #[derive(Default)]
-pub(super) struct Handlers(HashMap<u16, Slot>);
+pub(super) struct Handlers {
+    slots: Vec<Slot>,
+    /// For each id up to the largest seen, one more than its place in `slots`, or zero.
+    places: Vec<u32>,
+}
+
+impl Handlers {
+    #[inline(always)]
+    fn slot(&mut self, id: u16) -> &mut Slot {
+        let place = match self.places.get(usize::from(id)) {
+            Some(&place @ 1..) => place as usize,
+            _ => self.add(id.into()),
+        };
+        &mut self.slots[place - 1]
+    }
+
+    #[cold]
+    fn add(&mut self, id: usize) -> usize {
+        self.slots.push(Slot::default());
+        self.places.resize(self.places.len().max(id + 1), 0);
+        self.places[id] = self.slots.len() as u32;
+        self.slots.len()
+    }
+}
 
 #[derive(Default)]
 struct Slot {
@@ -66,7 +87,7 @@ impl Worker {
         handler: impl FnMut(&mut Worker, &mut ActiveMessage) + Send + 'static,
     ) {
         let inner = &mut **self.0;
-        let slot = inner.handlers.0.entry(id).or_default();
+        let slot = inner.handlers.slot(id);
         slot.handler = Some(Box::new(handler));
         slot.version = slot.version.wrapping_add(1);
         for arrival in std::mem::take(&mut slot.backlog).into_iter().rev() {
@@ -76,7 +97,7 @@ impl Worker {
 
     /// Removes a handler.
     pub fn clear_active_handler(&mut self, id: u16) {
-        let slot = self.0.handlers.0.entry(id).or_default();
+        let slot = self.0.handlers.slot(id);
         (slot.handler, slot.version) = (None, slot.version.wrapping_add(1));
     }
 
@@ -94,7 +115,7 @@ impl Worker {
     ///
     /// # Safety
     /// As for [`post_send`](Self::post_send).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_active(
         &mut self,
         to: Endpoint,
@@ -127,7 +148,22 @@ impl Worker {
             {
                 return Ok(Request::done());
             }
-            let mut buffer = buffer.rebuilt();
+            self.post_any_active(to, id, header, buffer.rebuilt())
+        }
+    }
+
+    /// # Safety
+    /// As for `post_active`.
+    #[inline(never)]
+    unsafe fn post_any_active(
+        &mut self,
+        to: Endpoint,
+        id: u16,
+        header: &[u8],
+        mut buffer: Buffer,
+    ) -> Result<Request> {
+        // SAFETY: the caller's promise.
+        unsafe {
             self.0.engine.regions.locate(&mut buffer)?;
             self.0.engine.send(
                 to,
@@ -155,9 +191,10 @@ impl Worker {
         self.wait(request).map(drop)
     }
 
+    #[inline(always)]
     pub(super) fn run_handler(&mut self, arrival: Arrival) {
         let id = arrival.channel();
-        let slot = self.0.handlers.0.entry(id).or_default();
+        let slot = self.0.handlers.slot(id);
         let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
             return slot.backlog.push(arrival);
         };
@@ -173,13 +210,8 @@ impl Worker {
             worker,
         };
         self.call(|worker| handler(worker, &mut message));
-        if let Some(slot) = self
-            .0
-            .handlers
-            .0
-            .get_mut(&id)
-            .filter(|slot| slot.version == version)
-        {
+        let slot = self.0.handlers.slot(id);
+        if slot.version == version {
             slot.handler = Some(handler);
         } else {
             self.call(|_| drop(handler));

@@ -321,7 +321,7 @@ impl Worker {
 
     /// Runs the application's code. A blocking call further up may have lent a buffer to this
     /// worker, so neither a panic nor another worker in its place may get back there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
         let identity = self.address().contents().worker;
         self.0.in_callback = true;

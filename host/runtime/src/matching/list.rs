@@ -142,6 +142,23 @@ impl Lists {
         self.0.get(key)?.head()
     }
 
+    /// Unlinks the head of a key's list, with one look-up.
+    #[inline]
+    pub fn pop<T, const WAYS: usize>(
+        &mut self,
+        key: Label,
+        nodes: &mut Nodes<T, WAYS>,
+        way: usize,
+    ) -> Option<usize> {
+        let mut list = self.0.remove(&key)?;
+        let index = list.head()?;
+        list.unlink(nodes, way, index);
+        if list.head != NONE {
+            self.0.insert(key, list);
+        }
+        Some(index)
+    }
+
     #[inline]
     pub fn push<T, const WAYS: usize>(
         &mut self,

@@ -14,12 +14,22 @@ pub use posted::{Posted, Ticket};
 pub use unexpected::Unexpected;
 
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Label {
     pub tag: u64,
     /// Never [`ANY_SOURCE`] on a message.
     pub source: u64,
     pub channel: u16,
+}
+
+impl std::hash::Hash for Label {
+    /// One round of the hasher. The channel overlaps bits of the source that rarely vary.
+    #[inline(always)]
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        hasher.write_u128(
+            u128::from(self.source ^ u64::from(self.channel) << 48) << 64 | u128::from(self.tag),
+        );
+    }
 }
 
 /// The source of a pattern that takes messages from everyone.

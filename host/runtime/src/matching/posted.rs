@@ -130,6 +130,11 @@ impl<T: Copy> Posted<T> {
     }
 
     fn take_hashed(&mut self, label: &Label) -> Option<T> {
+        if let [(class, lists)] = &mut self.classes[..] {
+            let index = lists.pop(class.key(label), &mut self.nodes, 0)?;
+            self.hashed -= 1;
+            return Some(self.release(index));
+        }
         let heads = self
             .classes
             .iter()

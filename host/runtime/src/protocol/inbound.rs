@@ -7,6 +7,7 @@ use slotmap::{Key, KeyData};
 use super::engine::{Engine, Notice, Task, Waiter};
 use super::peer::{Endpoint, Link, LinkId, PeerId, charge, violation};
 use super::requests::Completion;
+use crate::memory::buffer::copy_bytes;
 use crate::plugin::transport::Events;
 use crate::route::Path;
 use crate::wire::control::{Control, Method};
@@ -91,7 +92,7 @@ impl Spares {
     const SMALLEST: usize = 32;
     const MAX_BYTES: usize = 2 << 20;
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, length: usize) -> Vec<u8> {
         let capacity = length.max(Self::SMALLEST).next_power_of_two();
         let spare = self
@@ -103,7 +104,7 @@ impl Spares {
             .unwrap_or_else(|| Vec::with_capacity(capacity))
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back(&mut self, mut spare: Vec<u8>) {
         let capacity = spare.capacity();
         if let Some(class) = self
@@ -136,12 +137,14 @@ impl Events for Engine {
             return;
         };
         if let Some(peer) = link.peer.filter(|_| link.heard)
-            && let Some(frame) = MessageFrame::parse_small(bytes)
+            && let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged)
             && self.small_arrived(peer, &frame)
         {
             return;
         }
-        if let Err(error) = self.frame_arrived(id, bytes) {
+        if !self.small_active_arrived(id, bytes)
+            && let Err(error) = self.frame_arrived(id, bytes)
+        {
             self.distrust(id, error);
         }
     }
@@ -174,6 +177,24 @@ impl Engine {
         link.heard |= link.peer.is_some() && link.envelopes;
         link.distrusted = true;
         self.tasks.push_back(Task::LinkFailed(id, error));
+    }
+
+    /// `keep` for the most common active message, built in its place in the queue.
+    #[inline(never)]
+    fn small_active_arrived(&mut self, id: LinkId, bytes: &[u8]) -> bool {
+        let link = &self.links[id];
+        let (Some(peer), Some(frame)) = (
+            link.peer.filter(|_| link.heard),
+            MessageFrame::parse_small(bytes, Class::Active),
+        ) else {
+            return false;
+        };
+        let Ok(length) = self.checked_length(peer, &frame) else {
+            return false;
+        };
+        let arrival = self.keep_checked(peer, &frame, length);
+        self.notices.push_back(Notice::Active(arrival));
+        true
     }
 
     #[inline(never)]
@@ -257,6 +278,7 @@ impl Engine {
     }
 
     /// The length of a message's payload, if the message is in order.
+    #[inline(always)]
     pub(super) fn checked_length(&self, id: PeerId, frame: &MessageFrame<'_>) -> Result<usize> {
         let size = frame.header.len() + frame.body.len();
         match frame.kind {
@@ -278,6 +300,7 @@ impl Engine {
         Ok(self.keep_checked(id, frame, length))
     }
 
+    #[inline(always)]
     pub(super) fn keep_checked(
         &mut self,
         id: PeerId,
@@ -292,7 +315,15 @@ impl Engine {
         if !frame.header.is_empty() {
             bytes.extend_from_slice(frame.header);
         }
-        bytes.extend_from_slice(frame.body);
+        // SAFETY: the vector has room for the header and the body.
+        unsafe {
+            copy_bytes(
+                frame.body.as_ptr(),
+                bytes.as_mut_ptr().add(frame.header.len()),
+                frame.body.len(),
+            );
+            bytes.set_len(size);
+        }
         Arrival {
             peer: id,
             envelope: frame.envelope,
@@ -304,7 +335,7 @@ impl Engine {
     }
 
     /// Frees an arrival, and its part of the window.
-    #[inline]
+    #[inline(always)]
     pub(super) fn discard(&mut self, arrival: Arrival) {
         if arrival.kind == BodyKind::Eager {
             if let Some(peer) = self.peers.get_mut(arrival.peer) {

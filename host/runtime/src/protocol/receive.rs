@@ -274,7 +274,7 @@ impl Engine {
     }
 
     /// Drops a message, and lets its send complete.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, arrival: Arrival) {
         if arrival.envelope.ticket.is_none() {
             self.discard(arrival);

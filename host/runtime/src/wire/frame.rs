@@ -164,12 +164,12 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 }
 
 impl<'a> MessageFrame<'a> {
-    /// Only the most common frame: tagged, eager, and without header or ticket.
+    /// Only the most common frames: eager ones of `class`, without header or ticket.
     #[inline(always)]
-    pub fn parse_small(mut bytes: &'a [u8]) -> Option<Self> {
+    pub fn parse_small(mut bytes: &'a [u8], class: Class) -> Option<Self> {
         let head = Head(take_u64(&mut bytes)?);
         let channel = (head.0 >> 32) as u16;
-        if head.0 != Head::new(Class::Tagged, channel, head.has_extra()).0 {
+        if head.0 != Head::new(class, channel, head.has_extra()).0 {
             return None;
         }
         let word = take_u64(&mut bytes)?;
@@ -179,7 +179,7 @@ impl<'a> MessageFrame<'a> {
             None
         };
         let envelope = Envelope {
-            class: Class::Tagged,
+            class,
             channel,
             word,
             extra,
