@@ -3,12 +3,12 @@
 //! answers starts with the first offer.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
 use super::lock;
@@ -120,9 +120,9 @@ impl Ticket {
     /// Fetches the descriptor from the process that offered it.
     pub fn redeem(self) -> Result<OwnedFd> {
         let fetch = || {
-            let mut server = UnixStream::connect_addr(&address(self.socket)?)?;
+            let server = UnixStream::connect_addr(&address(self.socket)?)?;
             prepare(&server)?;
-            server.write_all(&self.secret.to_ne_bytes())?;
+            ask(&server, self.secret)?;
             receive(&server)
         };
         fetch().map_err(|error| Error::system("fetch the exporter's descriptor", error))
@@ -177,8 +177,36 @@ struct Rights {
 
 const RIGHTS_LENGTH: usize = mem::offset_of!(Rights, descriptor) + size_of::<libc::c_int>();
 
+/// Repeats `call` while signals interrupt it, but for no longer than [`PATIENCE`] in all, and gives
+/// the number of bytes moved.
+fn patiently(stream: &UnixStream, mut call: impl FnMut() -> isize) -> io::Result<usize> {
+    use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+    let (deadline, mut left) = (Instant::now() + PATIENCE, PATIENCE);
+    while !left.is_zero() {
+        stream.set_read_timeout(Some(left))?;
+        match usize::try_from(call()).map_err(|_| io::Error::last_os_error()) {
+            Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => {}
+            moved => return moved,
+        }
+        left = deadline.saturating_duration_since(Instant::now());
+    }
+    Err(io::Error::new(TimedOut, "its process does not answer"))
+}
+
+/// Sends the secret, which a new socket takes whole and at once. A dead exporter raises no signal.
+fn ask(stream: &UnixStream, secret: u64) -> io::Result<()> {
+    let (socket, bytes) = (stream.as_raw_fd(), (&raw const secret).cast());
+    // SAFETY: the secret has these eight bytes.
+    let call = || unsafe { libc::send(socket, bytes, 8, libc::MSG_NOSIGNAL) };
+    patiently(stream, call).map(drop)
+}
+
 /// Runs `call` on a message of one byte and `rights`, and gives the number of bytes moved.
-fn transfer(rights: &mut Rights, call: impl Fn(*mut libc::msghdr) -> isize) -> io::Result<usize> {
+fn transfer(
+    stream: &UnixStream,
+    rights: &mut Rights,
+    call: impl Fn(*mut libc::msghdr) -> isize,
+) -> io::Result<usize> {
     let mut byte = 0u8;
     let mut data = libc::iovec {
         iov_base: (&raw mut byte).cast(),
@@ -189,12 +217,7 @@ fn transfer(rights: &mut Rights, call: impl Fn(*mut libc::msghdr) -> isize) -> i
     (message.msg_iov, message.msg_iovlen) = (&mut data, 1);
     message.msg_control = ptr::from_mut(rights).cast();
     message.msg_controllen = RIGHTS_LENGTH as _;
-    loop {
-        match usize::try_from(call(&mut message)).map_err(|_| io::Error::last_os_error()) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            moved => return moved,
-        }
-    }
+    patiently(stream, || call(&mut message))
 }
 
 fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
@@ -205,7 +228,7 @@ fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
     rights.descriptor = descriptor.as_raw_fd();
     // SAFETY: `transfer` passes a complete message.
     let call = |message| unsafe { libc::sendmsg(stream.as_raw_fd(), message, libc::MSG_NOSIGNAL) };
-    transfer(&mut rights, |message| call(message.cast_const())).map(drop)
+    transfer(stream, &mut rights, |message| call(message.cast_const())).map(drop)
 }
 
 fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
@@ -214,7 +237,7 @@ fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
     let flags = libc::MSG_CMSG_CLOEXEC;
     // SAFETY: `transfer` passes a complete message.
     let call = |message| unsafe { libc::recvmsg(stream.as_raw_fd(), message, flags) };
-    if transfer(&mut rights, call)? == 0 {
+    if transfer(stream, &mut rights, call)? == 0 {
         return Err(io::Error::other("the exporter no longer offers it"));
     }
     if rights.header.cmsg_type != libc::SCM_RIGHTS {
@@ -227,7 +250,46 @@ fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+    use std::os::unix::thread::JoinHandleExt;
+
     use super::*;
+
+    #[test]
+    fn signals_do_not_prolong_the_wait_for_a_stopped_exporter() {
+        extern "C" fn tick(_: libc::c_int) {}
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGALRM, tick as *const () as libc::sighandler_t) };
+        let socket = random().unwrap();
+        let _silent = UnixListener::bind_addr(&address(socket).unwrap()).unwrap();
+        let importer = thread::spawn(move || Ticket { socket, secret: 1 }.redeem());
+        let start = Instant::now();
+        while !importer.is_finished() {
+            assert!(start.elapsed() < 20 * PATIENCE, "the importer still waits");
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(importer.as_pthread_t(), libc::SIGALRM) };
+            thread::sleep(Duration::from_millis(10));
+        }
+        let error = importer.join().unwrap().unwrap_err();
+        assert!(error.message().contains("does not answer"), "{error}");
+    }
+
+    #[test]
+    fn asking_a_dead_exporter_raises_no_signal() {
+        let (near, _) = UnixStream::pair().unwrap();
+        // A blocked signal stays pending, even one that the process ignores.
+        let importer = move || {
+            let error = ask(&near, 1).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);
+            // SAFETY: the set is a valid place.
+            unsafe {
+                let mut pending = mem::zeroed();
+                libc::sigpending(&mut pending);
+                assert_eq!(libc::sigismember(&pending, libc::SIGPIPE), 0);
+            }
+        };
+        without_signals(|| thread::spawn(importer)).join().unwrap();
+    }
 
     #[test]
     fn a_ticket_yields_the_descriptor_until_it_is_withdrawn() {

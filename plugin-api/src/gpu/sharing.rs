@@ -159,15 +159,16 @@ fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Op
     checked.inspect_err(|_| unsafe { driver.close(mapping) })
 }
 
-/// Maps another process's allocation, and gives the import's identity and address.
-fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<(u64, u64)> {
+/// Maps another process's allocation. Gives the import's identity, its address, and the name of the
+/// context that holds it and with which it dies.
+fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<[u64; 3]> {
     let driver = D::running()?;
     let mut imports = lock(&D::process().imports);
     let same = |import: &Import| import.origin == origin && import.context.exists(driver);
     if let Some((&identity, import)) = imports.iter_mut().find(|(_, import)| same(import)) {
         bridge::<D>(near, import.context)?;
         import.users += 1;
-        return Ok((identity, import.mapping.address));
+        return Ok([identity, import.mapping.address, import.context.name]);
     }
     if (imports.values()).any(|import| import.origin.replaces(&origin)) {
         return Err(freed());
@@ -196,7 +197,7 @@ fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Re
         users: 1,
     };
     imports.insert(identity, import);
-    Ok((identity, mapping.address))
+    Ok([identity, mapping.address, near.name])
 }
 
 // SAFETY: an import is the driver's mapping, whose length it has checked, or a live allocation of
@@ -259,11 +260,11 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
         let driver = D::running()?;
         let near = Context::named::<D>(near.context)?;
         check_reach(driver, near, handle.device)?;
-        let (identity, base) = if origin.process != this_process()? {
+        let [identity, base, context] = if origin.process != this_process()? {
             map::<D>(&handle, origin, near)?
         } else if origin.exists::<D>() {
             bridge::<D>(near, Context::at(driver, driver.owner(origin.base)?)?)?;
-            (origin.identity, origin.base)
+            [origin.identity, origin.base, near.name]
         } else {
             return Err(freed());
         };
@@ -271,7 +272,7 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
             base,
             length: origin.length,
             identity,
-            context: near.name,
+            context,
             device: handle.device,
             kind: Name::new(D::KINDS[DEVICE as usize]),
             ..Region::EMPTY

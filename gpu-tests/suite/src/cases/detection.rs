@@ -18,7 +18,9 @@ cases! {
     a_range_past_its_allocation_is_an_error: 1,
     a_buffer_may_start_in_pinned_pages_and_leave_them: 2,
     a_recreated_context_is_not_taken_for_the_old: 2,
+    a_mapping_is_not_used_after_the_context_that_held_it: 2,
     memory_that_outlives_its_context_can_be_used_again: 1,
+    memory_that_outlives_its_context_can_wait_for_a_stream: 1,
 }
 
 fn memory_from_before_the_library_started_is_known(rank: &mut Rank) {
@@ -192,6 +194,42 @@ fn a_recreated_context_is_not_taken_for_the_old(rank: &mut Rank) {
     if let Some(control) = Control::current() {
         assert_eq!(control.report().imported_bytes, 0);
     }
+}
+
+/// The receiver maps the sender's allocation for one context, and shares that with a second.
+fn a_mapping_is_not_used_after_the_context_that_held_it(rank: &mut Rank) {
+    let (first, second) = if rank.vendor == Vendor::Cuda {
+        (rank.gpu(), Gpu::in_new_context())
+    } else {
+        rank.two_gpus().into()
+    };
+    let mut link = Link::new(rank, &[]);
+    let [doomed, lasting] = [first, second].map(|gpu| gpu.allocate(Kind::Device, LARGE));
+    link.pass_whole(if link.sends { &lasting } else { &doomed }, 1);
+    (2..4).for_each(|seed| link.pass_whole(&lasting, seed));
+    std::mem::forget(doomed);
+    if !link.sends {
+        first.reset();
+    }
+    (4..6).for_each(|seed| link.pass_whole(&lasting, seed));
+    assert_eq!(link.counter("fallback.import"), 0);
+    link.meet();
+}
+
+fn memory_that_outlives_its_context_can_wait_for_a_stream(rank: &mut Rank) {
+    rank.needs_cuda();
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let (mut memory, host) = (gpu.allocate(Kind::Virtual, 100), Memory::host(100));
+    link.pass_locally(&memory, &host, 1);
+    let gpu = *memory.gpu.insert(gpu.reset());
+    let buffer = || memory.whole().after_stream(gpu.stream as *mut _);
+    let error = link.start_send(buffer()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+    memory.write(0, &[7; 100]);
+    for request in [link.start_receive(host.whole()), link.start_send(buffer())] {
+        link.wait(request.unwrap()).unwrap();
+    }
+    assert_eq!(host.read(0, 100), [7; 100]);
 }
 
 /// The first attempt finds that the context in which Memlane knew the memory is gone.

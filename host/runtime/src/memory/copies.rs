@@ -93,11 +93,8 @@ impl<W> Copies<W> {
                 Some(resident) => {
                     // SAFETY: the caller's promise.
                     result = unsafe { self.start_run(job, &run, resident, flow, packed) };
-                    if result
-                        .as_ref()
-                        .is_err_and(|error| error.kind() == ErrorKind::Device)
-                    {
-                        self.devices.forget(resident);
+                    if let Err(error) = &result {
+                        self.devices.forget_after(error, resident);
                     }
                 }
                 None => {

@@ -21,7 +21,7 @@ use crate::plugin::copier::CopierPlugin;
 use crate::plugin::instance::Instance;
 use crate::plugin::memory::MemoryPlugin;
 use crate::plugin::sharing::{Export, SharingPlugin};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A pin costs as much as hundreds of small copies, so only buffers that are reused get one.
 const USES_BEFORE_PIN: u32 = 4;
@@ -199,9 +199,13 @@ impl Devices {
         })
     }
 
-    /// Has the next look-up describe the allocation anew: it may have outlived its context.
+    /// After a device's error, has the next look-up describe the allocation anew: it may have
+    /// outlived its context.
     #[cold]
-    pub fn forget(&self, resident: &Resident) {
+    pub fn forget_after(&self, error: &Error, resident: &Resident) {
+        if error.kind() != ErrorKind::Device {
+            return;
+        }
         let is_its = |plugin| Arc::ptr_eq(plugin, &resident.plugin);
         if let Some(plugin) = self.memories.iter().position(is_its) {
             self.cache.remove(&(plugin, resident.region.identity));

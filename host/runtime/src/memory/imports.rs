@@ -34,6 +34,13 @@ struct Entry {
     idle_since: Option<Duration>,
 }
 
+/// Whether another context than that of `near` holds the mapping. The application may have destroyed
+/// that one since, which only the plugin can tell, so each use imports it again.
+fn is_borrowed(import: Option<&Import>, near: Option<&Resident>) -> bool {
+    (import.zip(near))
+        .is_some_and(|(import, near)| ![0, near.region.context].contains(&import.region.context))
+}
+
 pub struct Imports {
     /// By peer, and by base in the peer's address space.
     entries: BTreeMap<(u64, u64), Entry>,
@@ -108,9 +115,10 @@ impl Imports {
         let entry = self.entries.get_mut(&key)?;
         self.turn += 1;
         (entry.turn, entry.idle_since) = (self.turn, None);
-        let import = match entry.mappings.iter().find(|(known, _)| *known == context) {
-            Some((_, import)) => import.clone(),
-            None => {
+        let known = (entry.mappings.iter()).position(|(known, _)| *known == context);
+        let import = match known.map(|index| &entry.mappings[index].1) {
+            Some(import) if !is_borrowed(import.as_deref(), near) => import.clone(),
+            _ => {
                 let import = plugin.import(
                     &share.handle,
                     &near.map_or(Region::host(0, 0), |near| near.region),
@@ -127,7 +135,11 @@ impl Imports {
                 let import = import
                     .filter(|import| import.region.length >= share.length)
                     .map(Arc::new);
-                entry.mappings.push((context, import.clone()));
+                // The old import goes only now, so a mapping that still exists stays open.
+                match known {
+                    Some(index) => entry.mappings[index].1.clone_from(&import),
+                    None => entry.mappings.push((context, import.clone())),
+                }
                 import
             }
         };

@@ -292,7 +292,8 @@ impl Regions {
                 .map_or_else(|| self.devices.query(address, 1), |device| Ok(Some(device)))?;
             let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
             // SAFETY: the caller's promise.
-            *mark = Some(unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) }?);
+            let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };
+            *mark = Some(marked.inspect_err(|error| self.devices.forget_after(error, &owner))?);
         }
         Ok(())
     }
