@@ -160,6 +160,10 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Maps `length` bytes that a peer exported. `None` if a mapping of memory that the peer has
     /// since freed is in the way.
     fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>>;
+    /// Whether `open` by this method says nothing about such a mapping, and returns it instead.
+    fn aliases_freed(_method: u32) -> bool {
+        false
+    }
     /// The first byte and the length of the allocation or mapping at `address`.
     fn range(&self, address: u64) -> Result<(u64, u64)>;
     /// Undoes `open`.

@@ -173,7 +173,10 @@ fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Re
     if (imports.values()).any(|import| import.origin.replaces(&origin)) {
         return Err(freed());
     }
-    let mut mapping = open::<D>(handle, origin, near)?;
+    let mut mapping = None;
+    if !D::aliases_freed(handle.method) {
+        mapping = open::<D>(handle, origin, near)?;
+    }
     if mapping.is_none() {
         // Nothing can rightly use memory that its owner has freed. When the host closes these
         // imports, it finds them gone.

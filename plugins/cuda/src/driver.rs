@@ -390,6 +390,11 @@ unsafe impl Driver for Cuda {
         self.open_allocation(place, shared, length)
     }
 
+    /// A pool's pointer is imported at its place in the pool, and imports are not counted.
+    fn aliases_freed(method: u32) -> bool {
+        method == crate::ipc::POOL
+    }
+
     fn range(&self, address: u64) -> Result<(u64, u64)> {
         let (mut base, mut length) = (0, 0);
         unsafe {

@@ -12,7 +12,7 @@ use crate::sys::*;
 
 const LEGACY: u32 = 0;
 const VIRTUAL: u32 = 1;
-const POOL: u32 = 2;
+pub(crate) const POOL: u32 = 2;
 
 const DESCRIPTOR: c_int = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 

@@ -37,6 +37,7 @@ macro_rules! for_either_driver {
 for_either_driver! {
     an_allocation_is_opened_once_however_often_it_is_imported: 2,
     a_reused_address_is_imported_while_the_old_import_is_open: 2,
+    closing_an_import_leaves_its_neighbours_and_successors: 2,
     an_old_import_that_is_in_the_way_is_closed: 2,
     a_recreated_context_has_a_new_name: 1,
     pins_are_counted_and_leave_the_applications_alone: 1,
@@ -152,6 +153,38 @@ fn a_reused_address_is_imported_while_the_old_import_is_open<D: Driver>(
 }
 
 /// Some drivers refuse a handle while a mapping of the same addresses in its exporter is open.
+/// Each import is read after the one before it was closed.
+fn closing_an_import_leaves_its_neighbours_and_successors<D: Driver>(
+    rank: &mut Rank,
+    plugin: &gpu::Gpu<D>,
+) {
+    let gpu = rank.gpu();
+    let copy = gpu.allocate(Kind::Device, LENGTH);
+    for &kind in exportable(rank) {
+        let (mut kept, mut previous) = (Vec::new(), None);
+        for (seed, length) in (0..).zip([1000, 1000, LENGTH, LENGTH, 1000, LENGTH, 3000]) {
+            if rank.index == 0 {
+                let memory = gpu.allocate(kind, length);
+                memory.write(0, &pattern(seed, length));
+                rank.swap(&plugin.export(&region(plugin, &memory)).unwrap().handle);
+                kept.extend((seed >= 3).then_some(memory));
+            } else {
+                let import = plugin.import(&rank.hear(), &region(plugin, &copy)).unwrap();
+                if let Some(old) = previous.replace(import) {
+                    // SAFETY: it is not used again.
+                    unsafe { plugin.close_import(&old) };
+                }
+                gpu.start_copy(copy.address, import.base, length);
+                assert_same(&copy.read(0, length), &pattern(seed, length), (kind, seed));
+                rank.tell(&[]);
+            }
+        }
+        // SAFETY: as above.
+        previous.inspect(|last| unsafe { plugin.close_import(last) });
+        rank.swap(&[]);
+    }
+}
+
 fn an_old_import_that_is_in_the_way_is_closed<D: Driver>(rank: &mut Rank, plugin: &gpu::Gpu<D>) {
     const ALREADY_MAPPED: i32 = 208;
     let (control, gpu) = (crate::rank::emulator(), rank.gpu());

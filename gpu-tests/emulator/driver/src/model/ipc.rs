@@ -26,7 +26,7 @@ pub(super) struct Ticket {
     magic: u64,
     process: u32,
     fd: i32,
-    base: u64,
+    pub base: u64,
     pub size: u64,
     /// Zero on ROCm, where a new allocation at an old address can have the old handle.
     inode: u64,

@@ -1,6 +1,7 @@
 //! Pools of the stream-ordered allocator. Their memory has no legacy IPC handle: a peer imports the
 //! pool from a descriptor, if it was made for that, and then each pointer.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::backing::Backing;
@@ -27,6 +28,8 @@ pub struct Pool {
     /// The file that identifies an exportable pool.
     file: Option<Arc<Backing>>,
     origin: Origin,
+    /// By each address that was imported through it: the pool's inode, and the exporter's address.
+    imports: BTreeMap<usize, (u64, u64)>,
 }
 
 impl State {
@@ -40,6 +43,7 @@ impl State {
                 access,
                 file,
                 origin,
+                imports: BTreeMap::new(),
             },
         );
         handle
@@ -139,6 +143,8 @@ impl State {
         IpcHandle::new(region, file.inode)
     }
 
+    /// While an import of the same address is open, even of an allocation that was freed since, it
+    /// is the result, and one free ends both.
     pub fn import_pointer(&mut self, handle: Handle, data: IpcHandle) -> Result<usize> {
         let (ticket, pool) = (data.ticket()?, self.pool(handle)?);
         let same = pool
@@ -146,8 +152,17 @@ impl State {
             .as_ref()
             .is_some_and(|file| file.inode == ticket.pool);
         Error::INVALID_VALUE.unless(same && pool.origin == Origin::Imported)?;
-        Ok(self
-            .add_import(&ticket, ticket.redeem()?, Kind::Pool(handle))?
-            .base)
+        let source = (ticket.pool, ticket.base);
+        let open = self.regions.values().find(|region| {
+            matches!(region.kind, Kind::Pool(pool)
+                if self.pools[&pool].imports.get(&region.base) == Some(&source))
+        });
+        if let Some(region) = open {
+            return Ok(region.base);
+        }
+        let backing = ticket.redeem()?;
+        let base = self.add_import(&ticket, backing, Kind::Pool(handle))?.base;
+        self.pool(handle)?.imports.insert(base, source);
+        Ok(base)
     }
 }
