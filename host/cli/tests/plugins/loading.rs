@@ -177,6 +177,15 @@ fn trials_work_when_the_application_ignores_or_blocks_sigchld() {
 }
 
 #[test]
+fn trials_work_when_a_preloaded_library_prints() {
+    let site = site_with_a_good_and_a_bad_plugin();
+    let print = r#"ON_LOAD=if (!strcmp(program_invocation_name, "memlane-trial")) { puts("Ready"); fflush(stdout); puts("Set"); }"#;
+    let banner = site.path("banner.so");
+    fs::rename(site.sample("banner", &[print]), &banner).unwrap();
+    expect_both_were_tried(site.info().env("LD_PRELOAD", banner));
+}
+
+#[test]
 fn trials_work_without_a_writable_folder() {
     let site = site_with_a_good_and_a_bad_plugin();
     // Not even root can make a folder there.
