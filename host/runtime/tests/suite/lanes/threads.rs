@@ -16,6 +16,30 @@ between_processes! {
     waiting_threads_and_the_progress_thread_all_sleep: HOST,
 }
 
+on_lanes! { [shm]
+    the_progress_thread_may_drop_the_last_reference: HOST,
+}
+
+fn the_progress_thread_may_drop_the_last_reference(rank: &mut Rank, peer: Endpoint) {
+    if rank.index == 1 {
+        rank.quiet_barrier();
+        rank.send(peer, 1, b"last").unwrap();
+        return rank.until(|worker| worker.endpoint_status(peer).is_err());
+    }
+    let context = rank.context().clone();
+    let shared = std::sync::Arc::new(SharedWorker::new(rank.worker.take().unwrap()).unwrap());
+    rank.worker = Some(context.worker().unwrap());
+    shared.start_progress_thread().unwrap();
+    let receive = shared.lock().start_receive(Filter::tag(1), vec![0; 4]);
+    let last = shared.clone();
+    shared
+        .lock()
+        .on_complete(receive.request(), move |_, _| drop(last))
+        .unwrap();
+    drop(shared);
+    rank.quiet_barrier();
+}
+
 /// Runs `part` on a thread-safe worker. Since that cannot be unwrapped, the rank is left with a
 /// new worker, and both ranks have finished by then.
 fn sharing(rank: &mut Rank, has_thread: bool, part: impl FnOnce(&SharedWorker, &Rank)) {

@@ -23,6 +23,66 @@ between_processes! {
     a_waker_ends_a_sleep_and_is_never_lost: HOST,
 }
 
+on_lanes! { [shm]
+    a_closed_peer_does_not_use_up_another_peers_wake_up: HOST,
+    a_handler_whose_drop_panics_does_not_end_a_blocking_call: HOST.with(&[("MEMLANE_LOG", "off")]),
+}
+
+fn a_closed_peer_does_not_use_up_another_peers_wake_up(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    if rank.index == 1 {
+        return rank.send(peer, 1, b"carried").unwrap();
+    }
+    rank.receive(Filter::tag(1), &mut [0; 8]).unwrap();
+    let [mut sleeper, mut closed, mut other] = [(); 3].map(|()| rank.context().worker().unwrap());
+    let to_closed = sleeper.connect(closed.address()).unwrap();
+    let to_sleeper = other.connect(sleeper.address()).unwrap();
+    other.send(to_sleeper, 1, b"").unwrap();
+    sleeper.receive(Filter::ANY, &mut []).unwrap();
+    let sleep = |worker: &mut memlane::Worker| {
+        while worker.progress() > 0
+            || !worker.arm()
+            || readable([worker.wakeup_fd()], Some(Duration::from_millis(20)))
+        {}
+    };
+    // It goes to sleep waiting for room in the ring, and then gives that peer up.
+    let _sends: Vec<_> = (0..100)
+        .map(|_| sleeper.start_send(to_closed, 1, vec![0; 1000], SendOptions::new()))
+        .collect();
+    sleep(&mut sleeper);
+    closed.wait_for_activity(None);
+    sleep(&mut sleeper);
+    sleeper.force_close(to_closed).unwrap();
+    sleep(&mut sleeper);
+    while closed.progress() > 0 {}
+    other.send(to_sleeper, 2, b"").unwrap();
+    assert!(readable(
+        [sleeper.wakeup_fd()],
+        Some(Duration::from_secs(10))
+    ));
+}
+
+fn a_handler_whose_drop_panics_does_not_end_a_blocking_call(rank: &mut Rank, peer: Endpoint) {
+    struct Grudge;
+    impl Drop for Grudge {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+    if rank.index == 0 {
+        rank.send_active(peer, 3, b"", b"").unwrap();
+        rank.receive(Filter::tag(1), &mut []).unwrap();
+        return rank.send(peer, 2, &[7; 8]).unwrap();
+    }
+    let grudge = Grudge;
+    rank.set_active_handler(3, move |worker, message| {
+        let _ = &grudge;
+        worker.clear_active_handler(3);
+        worker.send(message.source(), 1, b"").unwrap();
+    });
+    assert_eq!(rank.receive(Filter::tag(2), &mut [0; 8]).unwrap().length, 8);
+}
+
 fn a_wait_that_times_out_leaves_its_request_pending(rank: &mut Rank, peer: Endpoint) {
     if rank.index == 0 {
         rank.barrier();
