@@ -9,97 +9,18 @@ use std::sync::atomic::{Ordering, fence};
 
 use slotmap::{Key, KeyData};
 
+use super::atomic::{Atomic, apply_atomic};
 use super::delivery::Purpose;
 use super::engine::{Engine, Waiter};
 use super::keys::RemoteKey;
 use super::peer::{Endpoint, Outgoing, PeerId, violation};
 use super::requests::{Completion, Request, RequestId, State};
-use super::target::apply_atomic;
 use crate::memory::buffer::{Buffer, copy_bytes};
 use crate::route::Path;
 use crate::wire::control::{AtomicFrame, Control, Fault};
 use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
 use crate::wire::key::Offer;
 use crate::{Error, Result};
-
-/// What an [`Atomic`] does to the integer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AtomicOp {
-    /// Wrapping addition.
-    Add,
-    /// Bitwise and.
-    And,
-    /// Bitwise or.
-    Or,
-    /// Bitwise exclusive or.
-    Xor,
-    /// Replaces it.
-    Swap,
-    /// Replaces it if it equals this value.
-    CompareSwap(u64),
-}
-
-/// An atomic operation on an aligned, unsigned integer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Atomic {
-    op: AtomicOp,
-    operand: u64,
-    wide: bool,
-}
-
-impl Atomic {
-    /// On 32 bits. Only the low half of a value to compare with counts.
-    #[inline]
-    pub const fn u32(op: AtomicOp, operand: u32) -> Self {
-        Self {
-            op,
-            operand: operand as u64,
-            wide: false,
-        }
-    }
-
-    /// On 64 bits.
-    #[inline]
-    pub const fn u64(op: AtomicOp, operand: u64) -> Self {
-        Self {
-            op,
-            operand,
-            wide: true,
-        }
-    }
-
-    #[inline(always)]
-    fn frame(self, key: &RemoteKey, address: u64) -> Result<AtomicFrame> {
-        use memlane_plugin_api::AtomicOp as Code;
-        let (code, compare) = match self.op {
-            AtomicOp::Add => (Code::ADD, 0),
-            AtomicOp::And => (Code::AND, 0),
-            AtomicOp::Or => (Code::OR, 0),
-            AtomicOp::Xor => (Code::XOR, 0),
-            AtomicOp::Swap => (Code::SWAP, 0),
-            AtomicOp::CompareSwap(compare) => (Code::COMPARE_SWAP, compare),
-        };
-        let frame = AtomicFrame {
-            request: None,
-            region: key.region,
-            address,
-            op: code.0,
-            wide: self.wide,
-            operand: self.operand,
-            compare,
-            signal: false,
-        };
-        key.check(address, frame.width())?;
-        if !address.is_multiple_of(frame.width() as u64) {
-            return Err(Error::invalid(format!(
-                "an atomic on {} bytes at {address:#x} is not aligned",
-                frame.width()
-            )));
-        }
-        Ok(frame)
-    }
-}
 
 pub enum Operation {
     Put(Buffer),

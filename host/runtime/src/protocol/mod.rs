@@ -11,14 +11,15 @@
 //! | `outbox`, `send`, `serve` | What goes out: frames in order, messages, pulled ranges |
 //! | `direct` | The short cut for small host messages |
 //! | `inbound`, `receive` | What comes in, and its matching |
-//! | `delivery`, `parts` | Moving a matched payload into its buffer |
-//! | `keys`, `initiator`, `target` | One-sided operations |
+//! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
+//! | `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
 //! | `leases` | Memory that is registered with a lane |
 //!
 //! Two rules hold throughout. Code that runs inside a lane's callback never calls a lane; it
 //! queues a task. And an operation counts its `holds`, the things that may still touch its
 //! buffer, and completes only when there are none.
 
+mod atomic;
 mod closing;
 mod connect;
 mod delivery;
@@ -40,9 +41,9 @@ mod serve;
 mod tally;
 mod target;
 
+pub use atomic::{Atomic, AtomicOp};
 pub use engine::{Engine, Notice};
 pub use inbound::Arrival;
-pub use initiator::{Atomic, AtomicOp};
 pub use keys::RemoteKey;
 pub use peer::{Endpoint, EndpointEvent};
 pub use receive::{Filter, Message};

@@ -1,10 +1,9 @@
 //! The target's side of puts, gets and atomics that come as frames. Every range is checked against
 //! its region here, whatever the initiator checked.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
-
 use memlane_plugin_api::AtomicOp;
 
+use super::atomic::apply_atomic;
 use super::delivery::Purpose;
 use super::engine::{Engine, Waiter};
 use super::peer::{PeerId, violation};
@@ -37,38 +36,6 @@ pub struct DeviceAtomic {
     staged: Option<Staged>,
     /// Known once it is copied out.
     old: Option<u64>,
-}
-
-/// Returns the old value.
-///
-/// # Safety
-/// `address` is an aligned integer of the frame's width in host memory.
-#[inline(always)]
-pub(super) unsafe fn apply_atomic(address: *mut u8, frame: &AtomicFrame) -> u64 {
-    macro_rules! apply {
-        ($atomic:ty) => {{
-            let (integer, operand) = (
-                // SAFETY: the caller's promise.
-                unsafe { <$atomic>::from_ptr(address.cast()) },
-                frame.operand as _,
-            );
-            match AtomicOp(frame.op) {
-                AtomicOp::ADD => integer.fetch_add(operand, SeqCst),
-                AtomicOp::AND => integer.fetch_and(operand, SeqCst),
-                AtomicOp::OR => integer.fetch_or(operand, SeqCst),
-                AtomicOp::XOR => integer.fetch_xor(operand, SeqCst),
-                AtomicOp::SWAP => integer.swap(operand, SeqCst),
-                _ => integer
-                    .compare_exchange(frame.compare as _, operand, SeqCst, SeqCst)
-                    .unwrap_or_else(|old| old),
-            }
-        }};
-    }
-    if frame.wide {
-        apply!(AtomicU64)
-    } else {
-        apply!(AtomicU32).into()
-    }
 }
 
 fn nowhere() -> Buffer {
