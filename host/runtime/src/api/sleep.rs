@@ -25,7 +25,7 @@ const LONE_SPIN: Duration = Duration::from_micros(50);
 
 thread_local! {
     /// This thread's involuntary context switches at its last yield, and whether that added none.
-    static CORE: Cell<(libc::c_long, bool)> = const { Cell::new((0, false)) };
+    static CORE: Cell<(libc::c_long, bool)> = const { Cell::new((0, true)) };
 }
 
 /// Yields the core, and learns whether anything else wanted it.
@@ -184,7 +184,11 @@ pub(super) struct Backoff {
 
 impl Backoff {
     #[inline(always)]
-    pub(super) fn new(patience: Patience, timeout: Option<Duration>) -> Self {
+    pub(super) fn new(mut patience: Patience, timeout: Option<Duration>) -> Self {
+        // On a shared core, spinning only keeps the peer from running.
+        if !CORE.get().1 || timeout == Some(Duration::ZERO) {
+            patience.spin_ns = 0;
+        }
         Self {
             patience,
             timeout,
@@ -192,14 +196,14 @@ impl Backoff {
             idle_since: None,
             last_yield: None,
             rounds: 0,
-            is_spinning: timeout != Some(Duration::ZERO),
+            is_spinning: patience.spin_ns > 0,
         }
     }
 
     #[inline(always)]
     pub(super) fn next(&mut self, activity: usize) -> Next {
         if activity > 0 {
-            (self.idle_since, self.is_spinning) = (None, self.timeout != Some(Duration::ZERO));
+            (self.idle_since, self.is_spinning) = (None, self.patience.spin_ns > 0);
         }
         self.rounds = self.rounds.wrapping_add(1);
         if self.is_spinning && !self.rounds.is_multiple_of(SPINS_PER_CLOCK) {
@@ -235,7 +239,8 @@ impl Backoff {
 impl Worker {
     /// Makes progress until `is_done` holds, and returns true, or until the time is up.
     ///
-    /// It spins for `MEMLANE_SPIN_TIME`, yields the core for `MEMLANE_YIELD_TIME`, and then sleeps.
+    /// It spins for `MEMLANE_SPIN_TIME` unless its core is shared, yields the core for
+    /// `MEMLANE_YIELD_TIME`, and then sleeps.
     /// So `is_done` must depend only on the worker and its callbacks: a peer's store into mapped
     /// memory wakes nobody.
     #[inline]
