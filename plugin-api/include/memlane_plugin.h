@@ -35,7 +35,7 @@ extern "C" {
 /**
  * Grows when a table or struct does. Older and newer minor versions load.
  */
-#define MEMLANE_PLUGIN_ABI_MINOR 0
+#define MEMLANE_PLUGIN_ABI_MINOR 1
 
 /**
  * Copier flag: copies may have more than one row.
@@ -77,6 +77,41 @@ extern "C" {
  * The longest handle that `export_region` may return.
  */
 #define MEMLANE_PLUGIN_MAX_SHARING_HANDLE 256
+
+/**
+ * The smallest `max_header` that a device may have.
+ */
+#define MEMLANE_PLUGIN_MIN_TAG_HEADER 16
+
+/**
+ * The smallest `max_request` that a device may have.
+ */
+#define MEMLANE_PLUGIN_MIN_TAG_REQUEST 768
+
+/**
+ * Tag flag: `immediate` is set.
+ */
+#define MEMLANE_PLUGIN_TAG_IMMEDIATE 1
+
+/**
+ * Tag flag: this fragment starts its message.
+ */
+#define MEMLANE_PLUGIN_TAG_FIRST 2
+
+/**
+ * Tag flag: more fragments of this message follow.
+ */
+#define MEMLANE_PLUGIN_TAG_MORE 4
+
+/**
+ * Tag flag: the message came from `send_rendezvous`.
+ */
+#define MEMLANE_PLUGIN_TAG_RENDEZVOUS 8
+
+/**
+ * Cancel flag: forget the receive at once, with no further event.
+ */
+#define MEMLANE_PLUGIN_TAG_CANCEL_FORCE 1
 
 /**
  * The longest address that a transport may have.
@@ -396,8 +431,64 @@ typedef uint64_t memlane_plugin_token_t;
 #define MEMLANE_PLUGIN_TOKEN_NONE 0
 
 /**
+ * A tagged message, or a fragment of one, as an event reports it.
+ */
+typedef struct memlane_plugin_tag_message_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * `TAG_*` flags.
+   */
+  uint64_t flags;
+  /**
+   * The connection that it came on.
+   */
+  memlane_plugin_cookie_t cookie;
+  /**
+   * The sender's whole tag.
+   */
+  uint64_t tag;
+  /**
+   * The sender's immediate data.
+   */
+  uint64_t immediate;
+  /**
+   * The fragment of `tag_eager`, or the header of `tag_rendezvous`. It is borrowed for the call
+   * unless the host keeps `descriptor`.
+   */
+  const uint8_t *data;
+  /**
+   * The length of `data`. In `tag_completed`, the bytes that are now in the buffer.
+   */
+  uint64_t length;
+  /**
+   * If this is not zero, the host may keep `data` until it passes this to `release`.
+   */
+  uint64_t descriptor;
+  /**
+   * In `tag_rendezvous` with `MEMLANE_PLUGIN_TAG_RENDEZVOUS`: the payload's address in the peer's process.
+   */
+  uint64_t remote;
+  /**
+   * The payload's length.
+   */
+  uint64_t remote_length;
+  /**
+   * A key with which `get` reads the payload on this connection, borrowed for the call.
+   */
+  const uint8_t *key;
+  /**
+   * The key's length; at most `MEMLANE_PLUGIN_MAX_KEY`.
+   */
+  uint64_t key_length;
+} memlane_plugin_tag_message_t;
+
+/**
  * The callbacks of `progress`. They run only inside it, one at a time, and the host makes no
- * call on the transport from inside one. None is null.
+ * call on the transport from inside one. The first four are never null. The others came with ABI
+ * 1.1, and are set by every host that uses the tag-offload table.
  */
 typedef struct memlane_plugin_event_table_t {
   /**
@@ -434,6 +525,39 @@ typedef struct memlane_plugin_event_table_t {
       memlane_plugin_cookie_t cookie,
       memlane_plugin_status_t status,
       const char *cause);
+  /**
+   * A message has taken a posted receive off the list. This comes in the order of matching,
+   * among its kind and among unexpected messages. `tag_completed` or `tag_rendezvous` follows,
+   * also after a failure or `disconnect`.
+   */
+  void (*tag_consumed)(void *context, memlane_plugin_token_t receive);
+  /**
+   * A receive has ended, and nothing touches its buffer any more. With `OK` it holds `message`,
+   * and the sender of a rendezvous will hear so without any further call on this side.
+   * `CANCELLED` is only for a receive that was not consumed. `cause` may be null.
+   */
+  void (*tag_completed)(void *context,
+      memlane_plugin_token_t receive,
+      memlane_plugin_status_t status,
+      const memlane_plugin_tag_message_t *message,
+      const char *cause);
+  /**
+   * An eager message has found no receive. It comes whole, with `MEMLANE_PLUGIN_TAG_FIRST`, or in fragments,
+   * between which its connection has no other message. Each carries the tag, and the last the
+   * immediate data. `note` is the host's word for the message: zero at first, and then as the
+   * host left it. The host returns 1 to keep the descriptor, and otherwise 0.
+   */
+  uint32_t (*tag_eager)(void *context,
+      const memlane_plugin_tag_message_t *message,
+      uint64_t *note);
+  /**
+   * A rendezvous is left to the host. If `receive` is zero, it is unexpected. Otherwise it has
+   * consumed and now ends that receive: it came from `send_request`, or is too long for the
+   * buffer. Only an unexpected one offers a descriptor. Returns as `tag_eager` does.
+   */
+  uint32_t (*tag_rendezvous)(void *context,
+      memlane_plugin_token_t receive,
+      const memlane_plugin_tag_message_t *message);
 } memlane_plugin_event_table_t;
 
 /**
@@ -1148,6 +1272,301 @@ typedef struct memlane_plugin_sharing_table_t {
 } memlane_plugin_sharing_table_t;
 
 /**
+ * The limits of one device's tag matching. The host stays within them.
+ */
+typedef struct memlane_plugin_tag_info_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * How many receives the list holds; at least 2.
+   */
+  uint64_t max_receives;
+  /**
+   * The most pieces of a receive or of `send_zero_copy`; at least 1.
+   */
+  uint64_t max_pieces;
+  /**
+   * The shortest receive; at least `max_request`. A receive that ends with `tag_rendezvous`
+   * may have had this many of its first bytes overwritten.
+   */
+  uint64_t min_receive;
+  /**
+   * The longest payload of `send_short`.
+   */
+  uint64_t max_short;
+  /**
+   * The longest payload of `send_packed` and `send_zero_copy`; at least `max_short`.
+   */
+  uint64_t max_eager;
+  /**
+   * The longest fragment of an unexpected message. Zero if messages always come whole.
+   */
+  uint64_t max_fragment;
+  /**
+   * The longest payload of `send_rendezvous`, and the longest receive; at least `max_eager` and
+   * `min_receive`.
+   */
+  uint64_t max_rendezvous;
+  /**
+   * The longest header of `send_rendezvous`; at least `MEMLANE_PLUGIN_MIN_TAG_HEADER`.
+   */
+  uint64_t max_header;
+  /**
+   * The longest header of `send_request`; at least `MEMLANE_PLUGIN_MIN_TAG_REQUEST`.
+   */
+  uint64_t max_request;
+  /**
+   * How many of `send_rendezvous` may be pending at once, over all connections; at least 1.
+   */
+  uint64_t max_pending_rendezvous;
+  /**
+   * While the host holds fewer descriptors than this, each unexpected message offers one.
+   */
+  uint64_t max_held;
+} memlane_plugin_tag_info_t;
+
+/**
+ * A range of registered memory.
+ */
+typedef struct memlane_plugin_tag_piece_t {
+  /**
+   * The first byte.
+   */
+  uint8_t *base;
+  /**
+   * The number of bytes; never zero.
+   */
+  uint64_t length;
+  /**
+   * What `register_memory` returned for a region that holds it.
+   */
+  uint64_t registration;
+} memlane_plugin_tag_piece_t;
+
+/**
+ * A tagged send. Each entry says which fields it reads; the others are zero.
+ */
+typedef struct memlane_plugin_tag_send_params_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * `MEMLANE_PLUGIN_TAG_IMMEDIATE`, on the three eager sends only.
+   */
+  uint64_t flags;
+  /**
+   * What receives match.
+   */
+  uint64_t tag;
+  /**
+   * Any value, zero included.
+   */
+  uint64_t immediate;
+  /**
+   * Names the completion.
+   */
+  memlane_plugin_token_t token;
+  /**
+   * A payload or a header, borrowed for the call. It may be null if `length` is zero.
+   */
+  const uint8_t *data;
+  /**
+   * The length of `data`, or of what `pack` writes.
+   */
+  uint64_t length;
+  /**
+   * Registered payload. The array is borrowed for the call, and the bytes until the completion.
+   */
+  const memlane_plugin_tag_piece_t *pieces;
+  /**
+   * The number of pieces.
+   */
+  uint64_t piece_count;
+  /**
+   * Writes `length` bytes of payload to `room`. It makes no call on the transport.
+   */
+  void (*pack)(void *context, uint8_t *room);
+  /**
+   * The first argument of `pack`.
+   */
+  void *pack_context;
+} memlane_plugin_tag_send_params_t;
+
+/**
+ * A receive for the list.
+ */
+typedef struct memlane_plugin_tag_receive_params_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * Names the receive in events and in `cancel`; never zero.
+   */
+  memlane_plugin_token_t receive;
+  /**
+   * A message fits if its tag, and `mask`, equals this. Bits outside `mask` are clear.
+   */
+  uint64_t tag;
+  /**
+   * The bits that are compared.
+   */
+  uint64_t mask;
+  /**
+   * The buffer, registered with `MEMLANE_PLUGIN_ACCESS_LOCAL_WRITE`, and filled in this order. The array is
+   * borrowed for the call, and the bytes until the receive ends.
+   */
+  const memlane_plugin_tag_piece_t *pieces;
+  /**
+   * The number of pieces.
+   */
+  uint64_t piece_count;
+} memlane_plugin_tag_receive_params_t;
+
+/**
+ * What one device has done since it was opened.
+ */
+typedef struct memlane_plugin_tag_counters_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * Eager messages that were reported as received into a posted buffer.
+   */
+  uint64_t expected_eager;
+  /**
+   * Eager messages that were reported as unexpected. One in fragments counts once.
+   */
+  uint64_t unexpected_eager;
+  /**
+   * Messages of `send_rendezvous` and `send_request` that were reported as ending a receive.
+   */
+  uint64_t expected_rendezvous;
+  /**
+   * Those that were reported as unexpected.
+   */
+  uint64_t unexpected_rendezvous;
+  /**
+   * Calls of `post` that returned `PENDING`.
+   */
+  uint64_t additions;
+  /**
+   * Calls of `cancel` for a receive that was neither reported as consumed nor cancelled before.
+   */
+  uint64_t removals;
+  /**
+   * Calls of `sync` that covered a message which no earlier call had.
+   */
+  uint64_t syncs;
+} memlane_plugin_tag_counters_t;
+
+/**
+ * Matches tags in a device. Its calls take a transport of the same plugin, under that table's
+ * rules, and its events come in that transport's `progress`. The transport must offer `get`.
+ *
+ * Tagged messages and those of `send` share a connection and its order. The host sends tagged
+ * messages only to a peer whose device matches tags too. A message takes the oldest live receive
+ * that it fits, from whichever connection it came. If there is none, it is unexpected.
+ *
+ * An unexpected message may still be on its way to the host when the host posts the receive that
+ * should have had it. So a receive starts dormant, and goes live at the first moment when `sync` has
+ * covered every unexpected message that the device has taken. From then on it stays live.
+ *
+ * The device carries out `post`, `cancel` and `sync` in the order of the calls, possibly later,
+ * and in a bounded time whatever peers do. Every entry is required.
+ */
+typedef struct memlane_plugin_tag_offload_table_t {
+  /**
+   * The size of this struct.
+   */
+  uint64_t size;
+  /**
+   * The limits of this device, or `UNSUPPORTED` with the reason why it matches no tags. After
+   * that the host makes no other call of this table on it.
+   */
+  memlane_plugin_status_t (*info)(void *transport, memlane_plugin_tag_info_t *info);
+  /**
+   * Sends `data`, which may be empty, as an eager message. Returns as `send` does.
+   */
+  memlane_plugin_status_t (*send_short)(void *transport,
+      memlane_plugin_connection_t connection,
+      const memlane_plugin_tag_send_params_t *params);
+  /**
+   * Sends what `pack` writes as an eager message. It calls `pack` within this call, and at
+   * most once. Returns as `send` does.
+   */
+  memlane_plugin_status_t (*send_packed)(void *transport,
+      memlane_plugin_connection_t connection,
+      const memlane_plugin_tag_send_params_t *params);
+  /**
+   * Sends `pieces` as an eager message. Returns as `send` does, but after `PENDING` the bytes
+   * stay valid and unchanged until the completion.
+   */
+  memlane_plugin_status_t (*send_zero_copy)(void *transport,
+      memlane_plugin_connection_t connection,
+      const memlane_plugin_tag_send_params_t *params);
+  /**
+   * Offers one piece, registered with `MEMLANE_PLUGIN_ACCESS_REMOTE_READ`, with `data` as its header.
+   * `PENDING`: `token`, which is not zero and names no other pending rendezvous, completes
+   * when the peer's device has read the payload into a posted receive. If the peer's host gets
+   * the message instead, only `cancel_rendezvous` or the connection's end completes it. `BUSY`:
+   * nothing happened, as when `max_pending_rendezvous` are pending.
+   */
+  memlane_plugin_status_t (*send_rendezvous)(void *transport,
+      memlane_plugin_connection_t connection,
+      const memlane_plugin_tag_send_params_t *params);
+  /**
+   * Sends `data`, of at least one byte, as the header of a rendezvous that the two hosts carry
+   * out themselves. It is matched like any other message. Returns as `send` does.
+   */
+  memlane_plugin_status_t (*send_request)(void *transport,
+      memlane_plugin_connection_t connection,
+      const memlane_plugin_tag_send_params_t *params);
+  /**
+   * Stops waiting for a rendezvous, whose token then completes as `CANCELLED`. One that has
+   * ended already keeps its result. The peer can read the payload until it is deregistered.
+   */
+  void (*cancel_rendezvous)(void *transport, memlane_plugin_token_t token);
+  /**
+   * Adds a receive to the end of the list: `PENDING`, or `BUSY` until the device has caught up.
+   * `LIMIT` if `max_receives` have not ended, and `INVALID` if one of those has the same name.
+   * The host posts no buffer that is shorter than an eager message which could fit it: such a
+   * message fails the receive, and may fail its connection.
+   */
+  memlane_plugin_status_t (*post)(void *transport,
+      const memlane_plugin_tag_receive_params_t *params);
+  /**
+   * Takes a receive off the list: `OK`, never `BUSY`, or `NOT_FOUND` if it has ended. It
+   * completes as `CANCELLED`, unless a message consumes it first. With `MEMLANE_PLUGIN_TAG_CANCEL_FORCE` it
+   * ends at once, without an event. The host forces only a receive that no message can take
+   * before the device removes it, such as a dormant one before the next `sync`.
+   */
+  memlane_plugin_status_t (*cancel)(void *transport,
+      memlane_plugin_token_t receive,
+      uint32_t flags);
+  /**
+   * Covers the unexpected messages that were reported so far, each from its first fragment:
+   * the host has cancelled the receives that it gave them. Nothing else covers a message, so
+   * the host calls this soon after each `progress` that reported one. `OK`, never `BUSY`.
+   */
+  memlane_plugin_status_t (*sync)(void *transport);
+  /**
+   * Gives back a descriptor that the host kept. It outlasts its connection, and the transport's
+   * `close` frees those that are left.
+   */
+  void (*release)(void *transport, uint64_t descriptor);
+  /**
+   * Reads the counters.
+   */
+  memlane_plugin_status_t (*counters)(void *transport,
+      memlane_plugin_tag_counters_t *counters);
+} memlane_plugin_tag_offload_table_t;
+
+/**
  * What a plugin offers. Each context of the application opens its own instance.
  */
 typedef struct memlane_plugin_table_t {
@@ -1192,6 +1611,10 @@ typedef struct memlane_plugin_table_t {
    * Maps allocations in other processes.
    */
   const memlane_plugin_sharing_table_t *sharing;
+  /**
+   * Matches tags in the devices of `transport`. Since ABI 1.1.
+   */
+  const memlane_plugin_tag_offload_table_t *tag_offload;
 } memlane_plugin_table_t;
 
 /**
@@ -1223,7 +1646,7 @@ typedef const memlane_plugin_table_t *(*memlane_plugin_entry_t)(void);
   MEMLANE_PLUGIN_LINKAGE_ __attribute__((visibility("default"))) \
   const memlane_plugin_table_t *memlane_plugin_##name(void); \
   const memlane_plugin_table_t *memlane_plugin_##name(void) { return &(table); } \
-  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.0\n" \
+  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.1\n" \
                           "entry=memlane_plugin_" #name "\n" lines)
 
 #endif

@@ -51,6 +51,9 @@ __layouts! {
     DeviceInfo DeviceInfo_Prefix, Allocation Allocation_Prefix, Region Region_Prefix,
     CopierTable CopierTable_Prefix, CopierInfo CopierInfo_Prefix, CopyParams CopyParams_Prefix,
     SharingTable SharingTable_Prefix, SharingInfo SharingInfo_Prefix,
+    TagOffloadTable TagOffloadTable_Prefix, TagInfo TagInfo_Prefix, TagCounters TagCounters_Prefix,
+    TagSendParams TagSendParams_Prefix, TagReceiveParams TagReceiveParams_Prefix,
+    TagMessage TagMessage_Prefix,
 }
 
 /// The name and the fields of the struct behind one of the [`Layouts`].

@@ -1,8 +1,8 @@
 //! The C ABI between Memlane and its plugins, and a safe Rust SDK over it.
 //!
 //! [`abi`] holds the tables as C sees them, with the contract of every call. A plugin written in
-//! Rust implements [`Plugin`] and any of [`Transport`], [`Memory`], [`Copier`] and [`Sharing`],
-//! then names them in [`export_plugin!`], which builds the tables and the manifest note.
+//! Rust implements [`Plugin`] and any of [`Transport`], [`TagOffload`], [`Memory`], [`Copier`] and
+//! [`Sharing`], then names them in [`export_plugin!`], which builds the tables and the manifest note.
 
 pub mod abi;
 mod error;
@@ -18,7 +18,8 @@ mod sdk;
 
 pub use abi::{
     Allocation, AtomicOp, Connection, Cookie, CopierInfo, CopyParams, DeviceInfo, KindInfo,
-    LogLevel, Name, Region, SharingInfo, Status, Token, TransportInfo,
+    LogLevel, Name, Region, SharingInfo, Status, TagCounters, TagInfo, TagPiece, Token,
+    TransportInfo,
 };
 pub use error::{Error, Result};
 pub use sdk::copier::{Copier, CopyQueue};
@@ -26,6 +27,10 @@ pub use sdk::host::{Counter, Host};
 pub use sdk::memory::{Memory, MemoryOffers};
 pub use sdk::plugin::{Facts, Plugin};
 pub use sdk::sharing::{Export, Sharing};
+pub use sdk::tags::{
+    Loan, Packer, TagFragment, TagOffload, TagReceive, TagReceived, TagRemote, TagRendezvous,
+    TagSend,
+};
 pub use sdk::transport::{
     Atomic, Events, Outcome, Registration, Transfer, Transport, TransportOffers,
 };
@@ -37,5 +42,6 @@ pub mod __private {
     pub use crate::sdk::memory::table as memory_table;
     pub use crate::sdk::plugin::table as plugin_table;
     pub use crate::sdk::sharing::table as sharing_table;
+    pub use crate::sdk::tag_shims::table as tag_offload_table;
     pub use crate::sdk::transport::table as transport_table;
 }

@@ -190,7 +190,8 @@ fn c_and_cpp_see_the_sizes_that_rust_does_and_no_padding() {
     let sizes = sizes!(Status LogLevel Name Connection Cookie Token AtomicOp Direction IoVec
         HostTable PluginTable TransportTable TransportInfo EventTable TransferParams AtomicParams
         MemoryTable KindInfo DeviceInfo Allocation Region CopierTable CopierInfo CopyParams
-        SharingTable SharingInfo);
+        SharingTable SharingInfo TagOffloadTable TagInfo TagCounters TagPiece TagSendParams
+        TagReceiveParams TagMessage);
     let mut program = format!("#include <assert.h>\n#include \"{HEADER}\"\n");
     for (name, size, alignment) in sizes {
         let name = c_type(name);

@@ -117,3 +117,11 @@ growable!(
     SharingTable,
     SharingInfo
 );
+growable!(
+    TagOffloadTable,
+    TagInfo,
+    TagCounters,
+    TagSendParams,
+    TagReceiveParams,
+    TagMessage
+);

@@ -16,6 +16,7 @@ mod memory;
 mod plugin;
 mod sharing;
 mod status;
+mod tags;
 mod transport;
 
 pub use copier::*;
@@ -24,9 +25,10 @@ pub use memory::*;
 pub use plugin::*;
 pub use sharing::*;
 pub use status::*;
+pub use tags::*;
 pub use transport::*;
 
 /// Hosts load plugins of their own major version only.
 pub const ABI_MAJOR: u32 = 1;
 /// Grows when a table or struct does. Older and newer minor versions load.
-pub const ABI_MINOR: u32 = 0;
+pub const ABI_MINOR: u32 = 1;

@@ -2,7 +2,9 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{CopierTable, LogLevel, MemoryTable, SharingTable, Status, TransportTable};
+use super::{
+    CopierTable, LogLevel, MemoryTable, SharingTable, Status, TagOffloadTable, TransportTable,
+};
 
 /// The function that the manifest names. It only returns a table that lives for ever.
 pub type Entry = unsafe extern "C" fn() -> *const PluginTable;
@@ -72,6 +74,8 @@ pub struct PluginTable {
     pub copier: *const CopierTable,
     /// Maps allocations in other processes.
     pub sharing: *const SharingTable,
+    /// Matches tags in the devices of `transport`. Since ABI 1.1.
+    pub tag_offload: *const TagOffloadTable,
 }
 
 // SAFETY: the pointers lead to immutable tables that live for ever.

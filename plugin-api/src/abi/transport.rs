@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{Name, Region, Status};
+use super::{Name, Region, Status, TagMessage};
 
 /// The plugin's name for a connection, valid until `disconnect`.
 #[repr(transparent)]
@@ -179,7 +179,8 @@ pub struct AtomicParams {
 }
 
 /// The callbacks of `progress`. They run only inside it, one at a time, and the host makes no
-/// call on the transport from inside one. None is null.
+/// call on the transport from inside one. The first four are never null. The others came with ABI
+/// 1.1, and are set by every host that uses the tag-offload table.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
@@ -216,6 +217,43 @@ pub struct EventTable {
             status: Status,
             cause: *const c_char,
         ),
+    >,
+    /// A message has taken a posted receive off the list. This comes in the order of matching,
+    /// among its kind and among unexpected messages. `tag_completed` or `tag_rendezvous` follows,
+    /// also after a failure or `disconnect`.
+    pub tag_consumed: Option<unsafe extern "C" fn(context: *mut c_void, receive: Token)>,
+    /// A receive has ended, and nothing touches its buffer any more. With `OK` it holds `message`,
+    /// and the sender of a rendezvous will hear so without any further call on this side.
+    /// `CANCELLED` is only for a receive that was not consumed. `cause` may be null.
+    pub tag_completed: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            receive: Token,
+            status: Status,
+            message: *const TagMessage,
+            cause: *const c_char,
+        ),
+    >,
+    /// An eager message has found no receive. It comes whole, with `TAG_FIRST`, or in fragments,
+    /// between which its connection has no other message. Each carries the tag, and the last the
+    /// immediate data. `note` is the host's word for the message: zero at first, and then as the
+    /// host left it. The host returns 1 to keep the descriptor, and otherwise 0.
+    pub tag_eager: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            message: *const TagMessage,
+            note: *mut u64,
+        ) -> u32,
+    >,
+    /// A rendezvous is left to the host. If `receive` is zero, it is unexpected. Otherwise it has
+    /// consumed and now ends that receive: it came from `send_request`, or is too long for the
+    /// buffer. Only an unexpected one offers a descriptor. Returns as `tag_eager` does.
+    pub tag_rendezvous: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            receive: Token,
+            message: *const TagMessage,
+        ) -> u32,
     >,
 }
 

@@ -11,6 +11,7 @@ pub struct Tables {
     pub memory: Option<MemoryTable>,
     pub copier: Option<CopierTable>,
     pub sharing: Option<SharingTable>,
+    pub tag_offload: Option<TagOffloadTable>,
 }
 
 macro_rules! check {
@@ -45,6 +46,7 @@ pub unsafe fn read_tables(entry: Entry, manifest: &Manifest) -> Result<Tables, S
             memory: read(plugin.memory),
             copier: read(plugin.copier),
             sharing: read(plugin.sharing),
+            tag_offload: read(plugin.tag_offload),
         }
     };
     check!("Plugin", Some(tables.plugin), required: open;);
@@ -61,6 +63,12 @@ pub unsafe fn read_tables(entry: Entry, manifest: &Manifest) -> Result<Tables, S
         attach needs detach, detach needs attach);
     check!("Sharing", tables.sharing, required: info export_region import_region close_import;
         allocate needs free, free needs allocate);
+    check!("Tag offload", tables.tag_offload,
+        required: info send_short send_packed send_zero_copy send_rendezvous send_request
+            cancel_rendezvous post cancel sync release counters;);
+    if tables.tag_offload.is_some() && tables.transport.is_none_or(|table| table.get.is_none()) {
+        return Err("it has a Tag offload table, but no Transport table with `get`".into());
+    }
     if tables.memory.is_some() && !manifest.has_memory {
         return Err("it has a Memory table, but its manifest lacks `table=memory`".into());
     }

@@ -3,8 +3,9 @@
 /// Exports a plugin: its manifest note, its entry point and its tables.
 ///
 /// `manifest` holds the optional lines of the [manifest](crate::manifest). After `plugin`, name
-/// the implementation of each table that it offers, in the order `transport`, `memory`, `copier`,
-/// `sharing`. The last three are implemented by the plugin type itself.
+/// the implementation of each table that it offers, in the order `transport`, `tag_offload`,
+/// `memory`, `copier`, `sharing`. The first two are one type, and the last three are implemented by
+/// the plugin type itself.
 ///
 /// The macro also defines `LINKED`, through which a program can link the plugin in.
 ///
@@ -32,7 +33,7 @@ macro_rules! export_plugin {
         name: $name:literal,
         manifest: [$($line:expr),* $(,)?],
         plugin: $plugin:ty
-        $(, transport: $transport:ty)?
+        $(, transport: $transport:ty $(, tag_offload: $tags:ty)?)?
         $(, memory: $memory:ty)?
         $(, copier: $copier:ty)?
         $(, sharing: $sharing:ty)?
@@ -52,6 +53,7 @@ macro_rules! export_plugin {
 
             static TABLE: $crate::abi::PluginTable = $crate::abi::PluginTable {
                 $(transport: &$crate::__private::transport_table::<$plugin, $transport>(),)?
+                $($(tag_offload: &$crate::__private::tag_offload_table::<$transport, $tags>(),)?)?
                 $(memory: &$crate::__private::memory_table::<$plugin, $memory>(),)?
                 $(copier: &$crate::__private::copier_table::<$plugin, $copier>(),)?
                 $(sharing: &$crate::__private::sharing_table::<$plugin, $sharing>(),)?
@@ -105,7 +107,7 @@ macro_rules! __export_layout {
 #[macro_export]
 macro_rules! abi_version {
     () => {
-        "1.0"
+        "1.1"
     };
 }
 

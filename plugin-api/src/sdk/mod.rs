@@ -8,5 +8,7 @@ pub mod host;
 pub mod memory;
 pub mod plugin;
 pub mod sharing;
+pub mod tag_shims;
+pub mod tags;
 pub mod transport;
 mod transport_shims;

@@ -48,7 +48,7 @@ impl<P> Instance<P> {
     }
 }
 
-/// The table for `P`, with none of the four optional tables.
+/// The table for `P`, with none of the optional tables.
 pub const fn table<P: Plugin>() -> PluginTable {
     PluginTable {
         open: Some(open::<P>),

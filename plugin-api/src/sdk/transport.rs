@@ -12,7 +12,8 @@ pub use super::transport_shims::table;
 #[cfg(doc)]
 use crate::abi::TransportTable;
 use crate::abi::{
-    AtomicOp, Connection, Cookie, EventTable, MAX_KEY, Region, Status, Token, TransportInfo,
+    AtomicOp, Connection, Cookie, EventTable, Growable, MAX_KEY, Region, Status, Token,
+    TransportInfo,
 };
 use crate::{Error, Plugin, Result};
 
@@ -141,9 +142,16 @@ impl Events<'_> {
         }
     }
 
+    /// The table as far as the host has it, and the context of its entries.
+    #[inline(always)]
+    pub(super) fn known(&self) -> (EventTable, *mut c_void) {
+        // SAFETY: `new` was promised a live table.
+        (unsafe { EventTable::read_known(self.table) }, self.context)
+    }
+
     /// A peer has connected. Later events name the connection by the returned cookie.
     pub fn accepted(&mut self, connection: Connection) -> Cookie {
-        // SAFETY: `new` was promised a live table and context, and no entry is null.
+        // SAFETY: `new` was promised a live table and context, and this entry is not null.
         unsafe { (*self.table).accepted.unwrap_unchecked()(self.context, connection) }
     }
 

@@ -55,7 +55,10 @@ pub const fn table<P: Plugin, T: Transport<Plugin = P>>() -> TransportTable {
 /// # Safety
 /// `transport` came from `open::<T>`, and no other call on it is running.
 #[inline(always)]
-unsafe fn call<T>(transport: *mut c_void, body: impl FnOnce(&mut T) -> Result<Status>) -> Status {
+pub(super) unsafe fn call<T>(
+    transport: *mut c_void,
+    body: impl FnOnce(&mut T) -> Result<Status>,
+) -> Status {
     // SAFETY: the caller's promise.
     let opened = unsafe { &mut *transport.cast::<Opened<T>>() };
     let status = guard(&opened.host, || {
@@ -71,7 +74,7 @@ unsafe fn call<T>(transport: *mut c_void, body: impl FnOnce(&mut T) -> Result<St
 }
 
 #[inline(always)]
-fn known_flags(flags: u32, known: u32) -> Result<()> {
+pub(super) fn known_flags(flags: u32, known: u32) -> Result<()> {
     if flags & !known == 0 {
         Ok(())
     } else {
