@@ -71,6 +71,12 @@ impl Error {
         self.0.2.as_ref()
     }
 
+    /// Logs it as a warning, for a layer whose own interface has no room for the words.
+    #[cold]
+    pub fn warn(&self) {
+        crate::log::log!(WARN, "{self}");
+    }
+
     #[cold]
     pub(crate) fn with_completion(&self, completion: Completion) -> Self {
         Self(Arc::new((

@@ -19,6 +19,8 @@ pub enum Source {
     CondaAlone(Names),
     /// PyPI wheels, unpacked without dependencies.
     Wheels(Names),
+    /// A PyPI source package, unpacked and not built.
+    Sdist(&'static str),
     /// Packages of a Debian suite, unpacked, optionally with the dependencies the machine lacks.
     Debian {
         suite: &'static str,
@@ -49,6 +51,7 @@ impl Source {
                 "python3 -m pip install --no-deps --no-compile --only-binary :all: --target {folder} {wheels...}"
             ))
             .map(drop),
+            Self::Sdist(package) => python_source(&sh, folder, package),
             Self::Debian {
                 suite,
                 packages,
@@ -93,6 +96,23 @@ fn conda(sh: &Shell, folder: &Path, cache: &Path, names: Names, flag: Option<&st
         "micromamba create --yes --prefix {folder} --override-channels --channel conda-forge {flag...} {names...}"
     );
     quietly(create.env("MAMBA_ROOT_PREFIX", cache.join(".micromamba"))).map(drop)
+}
+
+fn python_source(sh: &Shell, folder: &Path, package: &str) -> Result<()> {
+    let scratch = sh.create_temp_dir()?;
+    let (here, name) = (scratch.path(), package.split('=').next());
+    quietly(cmd!(
+        sh,
+        "python3 -m pip download --no-deps --dest {here} --no-binary {name...} {package}"
+    ))?;
+    sh.create_dir(folder)?;
+    for archive in sh.read_dir(here)? {
+        quietly(cmd!(
+            sh,
+            "tar --extract --no-same-owner --strip-components=1 --file {archive} --directory {folder}"
+        ))?;
+    }
+    Ok(())
 }
 
 fn debian(sh: &Shell, folder: &Path, suite: &str, names: Names, dependencies: bool) -> Result<()> {

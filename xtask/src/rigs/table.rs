@@ -19,6 +19,50 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/mpirun", "bin/mpicc", "lib/libfabric.so.1"],
     },
     Rig {
+        name: "mpich",
+        about: "MPICH 5 with libfabric",
+        sources: &[Conda(&["mpich=5", "libfabric"])],
+        provides: &["bin/mpiexec", "bin/mpicc", "lib/libfabric.so.1"],
+    },
+    Rig {
+        name: "libfabric1",
+        about: "libfabric 1.15, its headers and its tools",
+        sources: &[Conda(&["libfabric=1.15"])],
+        provides: &["bin/fi_info", "include/rdma/fabric.h", "lib/libfabric.so.1"],
+    },
+    Rig {
+        name: "libfabric2-headers",
+        about: "the headers of libfabric 2, which conda-forge's packages lack",
+        sources: &[
+            Debian {
+                suite: "trixie",
+                packages: &["libfabric-dev"],
+                dependencies: false,
+            },
+            Link("include", "usr/include"),
+        ],
+        provides: &["include/rdma/providers/fi_prov.h"],
+    },
+    Rig {
+        name: "netpipe",
+        about: "NetPIPE, built for Open MPI",
+        sources: &[
+            Debian {
+                suite: "bookworm",
+                packages: &["netpipe-openmpi"],
+                dependencies: false,
+            },
+            Link("bin", "usr/bin"),
+        ],
+        provides: &["bin/NPopenmpi"],
+    },
+    Rig {
+        name: "mpi4py",
+        about: "mpi4py for either MPI, and its tests; the folder goes on PYTHONPATH",
+        sources: &[Wheels(&[MPI4PY]), Within("source", &Source::Sdist(MPI4PY))],
+        provides: &["mpi4py", "source/test/main.py"],
+    },
+    Rig {
         name: "cuda12-headers",
         about: "cuda.h of CUDA 12",
         sources: &[
@@ -184,6 +228,8 @@ const fn bookworm(packages: &'static [&'static str]) -> Source {
         dependencies: true,
     }
 }
+
+const MPI4PY: &str = "mpi4py==4.1.2";
 
 const HIP5_FILES: &[&str] = &[
     "include/hip/hip_runtime_api.h",

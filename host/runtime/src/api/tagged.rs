@@ -70,21 +70,9 @@ impl Worker {
         mut buffer: Buffer,
         options: SendOptions,
     ) -> Result<Request> {
-        let engine = &mut self.0.engine;
-        let head = Head::new(Class::Tagged, options.channel, options.immediate.is_some());
         // SAFETY: the caller's promise.
         unsafe {
-            if engine.regions.is_plain_host(&mut buffer)?
-                && !options.synchronous
-                && engine.send_small(
-                    to.to_raw(),
-                    head,
-                    tag,
-                    buffer.address as *const u8,
-                    buffer.length,
-                    options.immediate.unwrap_or(0),
-                )
-            {
+            if self.send_at_once(to, tag, &mut buffer, options)? {
                 return Ok(Request::done());
             }
             self.post_any_send(
@@ -98,6 +86,50 @@ impl Worker {
                 },
             )
         }
+    }
+
+    /// Sends a message only if that can be done within the call, and says whether it was. Otherwise
+    /// nothing has happened, and only [`post_send`](Self::post_send) is sure to ever take it.
+    ///
+    /// # Safety
+    /// The buffer is valid during the call, and its hint is true.
+    #[inline(always)]
+    pub unsafe fn try_send(
+        &mut self,
+        to: Endpoint,
+        tag: u64,
+        mut buffer: Buffer,
+        options: SendOptions,
+    ) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.send_at_once(to, tag, &mut buffer, options) }
+    }
+
+    /// # Safety
+    /// As for `try_send`.
+    #[inline(always)]
+    unsafe fn send_at_once(
+        &mut self,
+        to: Endpoint,
+        tag: u64,
+        buffer: &mut Buffer,
+        options: SendOptions,
+    ) -> Result<bool> {
+        let engine = &mut self.0.engine;
+        let head = Head::new(Class::Tagged, options.channel, options.immediate.is_some());
+        Ok(engine.regions.is_plain_host(buffer)?
+            && !options.synchronous
+            // SAFETY: the caller's promise, and it is host memory.
+            && unsafe {
+                engine.send_small(
+                    to.to_raw(),
+                    head,
+                    tag,
+                    buffer.address as *const u8,
+                    buffer.length,
+                    options.immediate.unwrap_or(0),
+                )
+            })
     }
 
     /// # Safety

@@ -1,0 +1,392 @@
+//! Endpoints: opening, binding and closing them, and their options.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use memlane::{Endpoint as Peer, Error, ErrorKind, Filter, MemoryHandle, Worker};
+use slab::Slab;
+
+use crate::buffer::give_bytes;
+use crate::domain::{Domain, Resources};
+use crate::error::{Code, Result, given, only, place, require, status};
+use crate::info::{Info, ONE_SIDED, RX_FLAGS, TX_FLAGS};
+use crate::object::Object;
+use crate::operation::Operation;
+use crate::peers::Peers;
+use crate::receive::Receives;
+use crate::rma::Writes;
+use crate::sys::*;
+use crate::{atomic, receive, rma, send};
+
+pub type Handle = Object<fid_ep>;
+
+/// How long a close waits for an injected transfer to leave.
+const LINGER: Duration = Duration::from_secs(30);
+
+/// Separate spaces of tags.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Channel {
+    Tagged,
+    Untagged,
+    /// From a worker to itself, to copy device memory.
+    Copies,
+}
+
+impl Channel {
+    /// What its completions say.
+    #[inline(always)]
+    pub fn flag(self) -> u64 {
+        if self == Self::Tagged {
+            FI_TAGGED
+        } else {
+            FI_MSG
+        }
+    }
+}
+
+/// The transmitting or the receiving side of an endpoint.
+#[derive(Default)]
+pub struct Side {
+    pub queue: Option<usize>,
+    /// The flags of the calls that take none.
+    pub op_flags: u64,
+    /// `FI_COMPLETION`, unless completions are selective.
+    pub implied: u64,
+}
+
+/// Fields drop in order: the worker stops before the copies that it may use are freed.
+pub struct Endpoint {
+    pub worker: Worker,
+    pub operations: Slab<Operation>,
+    pub peers: Peers,
+    pub tx: Side,
+    pub rx: Side,
+    /// For each of [`COUNTED`].
+    pub counters: [Option<usize>; 4],
+    pub has_counters: bool,
+    pub caps: u64,
+    pub receives: Receives,
+    pub writes: Writes,
+    /// The atomics that wait for an earlier one to the same peer.
+    pub held_updates: BTreeMap<Peer, Vec<usize>>,
+    /// Injected transfers that go on from a copy.
+    pub injected: usize,
+    /// By region.
+    pub handles: Vec<Option<MemoryHandle>>,
+    /// Whether any memory plugin is loaded.
+    pub has_devices: bool,
+}
+
+/// The kinds of operation that a counter can be bound to.
+pub const COUNTED: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
+
+/// Runs the body of a transfer call.
+///
+/// # Safety
+/// The application keeps to the threading model that it asked for.
+#[inline(always)]
+pub unsafe fn transfer(
+    handle: &Handle,
+    body: impl FnOnce(&mut Endpoint, &mut Resources) -> Result<()>,
+) -> isize {
+    status(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise.
+            let state = &mut *unsafe { handle.data() };
+            body(&mut state.endpoints[handle.index], &mut state.resources)
+        },
+    )
+}
+
+/// Defines entries that start transfers. A body has the endpoint and the domain's resources under
+/// the names that come first, and may rely on libfabric's contract for its arguments.
+macro_rules! transfers {
+    (|$endpoint:ident, $resources:ident|
+     $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        pub unsafe extern "C" fn $name(handle: &$crate::endpoint::Handle, $($argument: $type),*) -> isize {
+            // SAFETY: libfabric's contract: the arguments are valid, buffers stay so until their
+            // operation completes, and calls overlap only as the threading model allows.
+            unsafe {
+                $crate::endpoint::transfer(handle, #[inline(always)] |$endpoint, $resources| $body)
+            }
+        }
+    )*};
+}
+pub(crate) use transfers;
+
+impl Endpoint {
+    fn new(domain: &Domain, info: &Info) -> Result<Self> {
+        let mut worker = domain.context.worker()?;
+        let side = |op_flags| Side {
+            op_flags,
+            ..Side::default()
+        };
+        Ok(Self {
+            operations: Slab::new(),
+            peers: Peers::new(&mut worker),
+            tx: side(info.tx.op_flags),
+            rx: side(info.rx.op_flags),
+            counters: [None; 4],
+            has_counters: false,
+            caps: info.caps,
+            receives: Receives::default(),
+            writes: Writes::new(&mut worker),
+            held_updates: BTreeMap::new(),
+            injected: 0,
+            handles: Vec::new(),
+            has_devices: domain.context.memory_kinds().len() > 1,
+            worker,
+        })
+    }
+
+    /// The flags of a message that is sent without any.
+    ///
+    /// MPICH makes `FI_DELIVERY_COMPLETE` the default for the sake of its writes. The runtime can
+    /// confirm a message only by its match, and that would make every `MPI_Send` synchronous.
+    #[inline(always)]
+    pub fn send_flags(&self) -> u64 {
+        let meant_for_writes = if self.caps & ONE_SIDED != 0 {
+            FI_DELIVERY_COMPLETE
+        } else {
+            0
+        };
+        self.tx.op_flags & !meant_for_writes | self.tx.implied
+    }
+
+    /// The application was told that injected transfers are done, so they must leave before this.
+    fn linger(&mut self, resources: &mut Resources) {
+        (self.tx.queue, self.rx.queue, self.has_counters) = (None, None, false);
+        loop {
+            self.progress(resources);
+            // A peer that is closing too may be waiting for these to be received.
+            for channel in [Channel::Tagged, Channel::Untagged] {
+                while let Ok(Some((message, _))) =
+                    self.worker.claim(Filter::ANY.channel(channel as u16))
+                {
+                    let _ = self.worker.release_message(message);
+                }
+            }
+            if self.injected == 0 {
+                return;
+            }
+            if !self.worker.wait_for_activity(Some(LINGER)) {
+                let text = format!(
+                    "an endpoint closes with {} injected transfers that no peer has taken in {LINGER:?}",
+                    self.injected
+                );
+                return Error::new(ErrorKind::TimedOut, text).warn();
+            }
+        }
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *const Domain,
+    info: *const fi_info,
+    out: *mut *mut Handle,
+    context: usize,
+) -> isize {
+    // SAFETY: libfabric's contract.
+    unsafe {
+        Object::open(domain, out, |domain, state| {
+            let info = Info::read(given(info)?);
+            require(info.is_possible(), FI_EINVAL)?;
+            let index = state
+                .endpoints
+                .insert(Box::new(Endpoint::new(domain, &info)?));
+            let ops = table!(fi_ops {
+                close: close,
+                bind: bind,
+                control: control
+            });
+            let endpoint = fid_ep {
+                fid: fid {
+                    fclass: FI_CLASS_EP,
+                    context,
+                    ops,
+                },
+                ops: table!(fi_ops_ep {
+                    cancel: receive::cancel,
+                    getopt: get_option,
+                    setopt: set_option
+                }),
+                cm: table!(fi_ops_cm { getname: get_name }),
+                msg: table!(fi_ops_msg {
+                    recv: receive::recv,
+                    recvv: receive::recvv,
+                    recvmsg: receive::recvmsg,
+                    send: send::send,
+                    sendv: send::sendv,
+                    sendmsg: send::sendmsg,
+                    inject: send::inject,
+                    senddata: send::senddata,
+                    injectdata: send::injectdata,
+                }),
+                tagged: table!(fi_ops_tagged {
+                    recv: receive::trecv,
+                    recvv: receive::trecvv,
+                    recvmsg: receive::trecvmsg,
+                    send: send::tsend,
+                    sendv: send::tsendv,
+                    sendmsg: send::tsendmsg,
+                    inject: send::tinject,
+                    senddata: send::tsenddata,
+                    injectdata: send::tinjectdata,
+                }),
+                rma: rma::OPS,
+                atomic: atomic::OPS,
+                collective: &fi_ops_collective::NONE,
+            };
+            Ok((endpoint, index))
+        })
+    }
+}
+
+unsafe extern "C" fn close(handle: *mut Handle) -> isize {
+    // SAFETY: libfabric's contract.
+    unsafe {
+        Object::close(handle, |state, index| {
+            state.endpoints.remove(index).linger(&mut state.resources);
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn bind(handle: &Handle, other: *const fid, flags: u64) -> isize {
+    // SAFETY: libfabric's contract, and the class tells the type.
+    status(|| unsafe {
+        let mut state = handle.control();
+        let endpoint = &mut *state.endpoints[handle.index];
+        require(!endpoint.peers.is_enabled, FI_EOPBADSTATE)?;
+        let once = |slot: &mut Option<usize>, index| {
+            require(*slot.get_or_insert(index) == index, FI_EINVAL)
+        };
+        match given(other)?.fclass {
+            FI_CLASS_EQ => {}
+            FI_CLASS_AV => once(&mut endpoint.peers.vector, handle.sibling::<fid_av>(other)?)?,
+            FI_CLASS_CQ => {
+                only(flags, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION)?;
+                for (way, side) in [(FI_SEND, &mut endpoint.tx), (FI_RECV, &mut endpoint.rx)] {
+                    if flags & way != 0 {
+                        once(&mut side.queue, handle.sibling::<fid_cq>(other)?)?;
+                        side.implied = if flags & FI_SELECTIVE_COMPLETION == 0 {
+                            FI_COMPLETION
+                        } else {
+                            0
+                        };
+                    }
+                }
+            }
+            FI_CLASS_CNTR => {
+                only(flags, COUNTED.iter().sum())?;
+                for (way, counter) in COUNTED.iter().zip(&mut endpoint.counters) {
+                    if flags & way != 0 {
+                        once(counter, handle.sibling::<fid_cntr>(other)?)?;
+                        endpoint.has_counters = true;
+                    }
+                }
+            }
+            _ => return Err(Code(FI_EINVAL)),
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn control(handle: &Handle, command: i32, argument: *mut u64) -> isize {
+    status(|| {
+        let mut state = handle.control();
+        let endpoint = &mut *state.endpoints[handle.index];
+        if command == FI_ENABLE {
+            require(endpoint.peers.vector.is_some(), FI_ENOAV)?;
+            require(
+                endpoint.tx.queue.or(endpoint.rx.queue).is_some() || endpoint.has_counters,
+                FI_ENOCQ,
+            )?;
+            endpoint.peers.is_enabled = true;
+            return Ok(());
+        }
+        require([FI_GETOPSFLAG, FI_SETOPSFLAG].contains(&command), FI_ENOSYS)?;
+        // SAFETY: both commands take a `uint64_t`.
+        let flags = unsafe { place(argument) }?;
+        let way = *flags & (FI_SEND | FI_RECV);
+        let (side, known) = match way {
+            FI_SEND => (&mut endpoint.tx, TX_FLAGS),
+            FI_RECV => (&mut endpoint.rx, RX_FLAGS),
+            _ => return Err(Code(FI_EINVAL)),
+        };
+        if command == FI_SETOPSFLAG {
+            only(*flags, known | way)?;
+            side.op_flags = *flags & known;
+        } else {
+            *flags = side.op_flags;
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn get_name(handle: &Handle, room: *mut u8, length: *mut usize) -> isize {
+    status(|| {
+        // SAFETY: libfabric's contract.
+        let (mut state, length) = (handle.control(), unsafe { place(length) }?);
+        let endpoint = &mut *state.endpoints[handle.index];
+        let name = endpoint.peers.own_name(&endpoint.worker, *length)?;
+        let fits = name.len() <= *length && !room.is_null();
+        // SAFETY: libfabric's contract.
+        unsafe { give_bytes(&name, room, length) };
+        require(fits, FI_ETOOSMALL)
+    })
+}
+
+unsafe extern "C" fn get_option(
+    handle: &Handle,
+    level: i32,
+    name: i32,
+    room: *mut u8,
+    length: *mut usize,
+) -> isize {
+    status(|| {
+        let minimum = handle.control().endpoints[handle.index].receives.minimum;
+        let value: &[u8] = match (level, name) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => &minimum.to_ne_bytes(),
+            (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P) => &FI_HMEM_P2P_ENABLED.to_ne_bytes(),
+            _ => return Err(Code(FI_ENOPROTOOPT)),
+        };
+        // SAFETY: libfabric's contract.
+        unsafe {
+            let fits = value.len() <= *given(length)?;
+            give_bytes(value, room, place(length)?);
+            require(fits, FI_ETOOSMALL)
+        }
+    })
+}
+
+unsafe extern "C" fn set_option(
+    handle: &Handle,
+    level: i32,
+    name: i32,
+    value: *const u8,
+    length: usize,
+) -> isize {
+    status(|| {
+        // SAFETY: libfabric's contract.
+        let value = unsafe { items(value, length) }?;
+        let wrong_size = |_| Code(FI_EINVAL);
+        match (level, name) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
+                let minimum = usize::from_ne_bytes(value.try_into().map_err(wrong_size)?);
+                handle.control().endpoints[handle.index].receives.minimum = minimum;
+                Ok(())
+            }
+            // Memlane's settings choose the routes, and it takes direct ones where it can.
+            (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P) => {
+                let wish = i32::from_ne_bytes(value.try_into().map_err(wrong_size)?);
+                require(
+                    [FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_PREFERRED].contains(&wish),
+                    FI_EOPNOTSUPP,
+                )
+            }
+            _ => Err(Code(FI_ENOPROTOOPT)),
+        }
+    })
+}

@@ -1,0 +1,72 @@
+//! The libfabric provider `memlane`. It translates calls and completions; matching, protocols and
+//! memory detection are the runtime's. Each libfabric endpoint is one worker.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `sys`, `error` | libfabric's ABI and codes |
+//! | `info` | What is offered, and to whom |
+//! | `fabric`, `domain`, `object`, `lock` | Objects, and the one way into a domain's state |
+//! | `name`, `directory`, `vector`, `peers` | From an endpoint's name to a connection |
+//! | `endpoint`, `operation` | An endpoint, and what is in flight on it |
+//! | `send`, `receive`, `rma`, `atomic`, `update` | The transfers |
+//! | `queue`, `counter`, `wait` | Completions |
+//! | `region`, `buffer` | The application's memory |
+//!
+//! Every `extern "C"` function has the contract of the libfabric call whose table entry it is.
+
+mod atomic;
+mod buffer;
+mod counter;
+mod directory;
+mod domain;
+mod endpoint;
+mod error;
+mod fabric;
+mod info;
+mod lock;
+mod name;
+mod object;
+mod operation;
+mod peers;
+mod queue;
+mod receive;
+mod region;
+mod rma;
+mod send;
+mod sys;
+mod update;
+mod vector;
+mod wait;
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use sys::{Call, fi_provider};
+
+const NAME: &CStr = c"memlane";
+
+/// What libfabric calls when it loads a provider. Null if its own functions cannot be found.
+#[unsafe(no_mangle)]
+pub extern "C" fn fi_prov_ini() -> *mut c_void {
+    let describe = || {
+        let number = |text: &str| text.parse().unwrap_or(0);
+        Some(Box::new(fi_provider {
+            version: sys::version(
+                number(env!("CARGO_PKG_VERSION_MAJOR")),
+                number(env!("CARGO_PKG_VERSION_MINOR")),
+            ),
+            // libfabric passes over a provider that is older than what the application asks for.
+            fi_version: sys::Library::get()?.version,
+            context: [0; 4],
+            name: NAME.as_ptr(),
+            getinfo: Call(info::get as _),
+            fabric: Call(fabric::open as _),
+            cleanup: Call(ptr::null()),
+        }))
+    };
+    // libfabric writes to it, and keeps it for the life of the process.
+    match std::panic::catch_unwind(describe) {
+        Ok(Some(provider)) => Box::into_raw(provider).cast(),
+        _ => ptr::null_mut(),
+    }
+}
