@@ -46,7 +46,7 @@ pub fn locally(profile: &str) -> Result<PathBuf> {
 
 pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let (root, plugins) = (workspace::root(), plugins()?);
-    let packages = ["cli", "capi"]
+    let packages = ["cli", "capi", "ofi"]
         .into_iter()
         .chain(plugins.iter().map(String::as_str));
     let packages: Vec<_> = packages
@@ -69,6 +69,10 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let tree = Tree(prefix);
     tree.copy(&built.join("memlane"), "bin/memlane")?;
     c_library(&tree, &built)?;
+    tree.copy(
+        &built.join("libmemlane_fi.so"),
+        "lib/libfabric/libmemlane-fi.so",
+    )?;
     for name in plugins {
         let file = format!("libmemlane_{name}.so");
         tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))?;

@@ -1,6 +1,7 @@
 //! The `memlane` command. It exits with 0 on success, 1 on failure, and 2 for bad usage or settings.
 
 mod doctor;
+mod env;
 mod info;
 mod perf;
 mod plugin;
@@ -23,6 +24,8 @@ enum Command {
     Perf(perf::Args),
     /// Look for what is wrong with this installation, and say how to mend it.
     Doctor(doctor::Args),
+    /// Print the variables that make MPI programs use Memlane, for a POSIX shell.
+    Env(env::Args),
     /// Write and check plugins.
     #[command(subcommand)]
     Plugin(plugin::Command),
@@ -45,6 +48,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Perf(args) => perf::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Env(args) => env::run(args).map(|()| ExitCode::SUCCESS),
         Command::Plugin(command) => plugin::run(command),
     }
 }

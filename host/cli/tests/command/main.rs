@@ -1,5 +1,6 @@
 //! The `memlane` command, run as a user would run it.
 
+mod env;
 mod info;
 mod perf;
 
