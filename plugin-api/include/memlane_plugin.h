@@ -476,7 +476,7 @@ typedef struct memlane_plugin_tag_message_t {
    */
   uint64_t remote_length;
   /**
-   * A key with which `get` reads the payload on this connection, borrowed for the call.
+   * A key with which `get` reads the payload from the sender's device, borrowed for the call.
    */
   const uint8_t *key;
   /**
@@ -1550,8 +1550,8 @@ typedef struct memlane_plugin_tag_offload_table_t {
       uint32_t flags);
   /**
    * Covers the unexpected messages that were reported so far, each from its first fragment:
-   * the host has cancelled the receives that it gave them. Nothing else covers a message, so
-   * the host calls this soon after each `progress` that reported one. `OK`, never `BUSY`.
+   * the host has cancelled the receives that it gave them. Nothing else covers a message. The
+   * host calls this before the next `progress` once 256 are not covered. `OK`, never `BUSY`.
    */
   memlane_plugin_status_t (*sync)(void *transport);
   /**

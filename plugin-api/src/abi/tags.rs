@@ -170,7 +170,7 @@ pub struct TagMessage {
     pub remote: u64,
     /// The payload's length.
     pub remote_length: u64,
-    /// A key with which `get` reads the payload on this connection, borrowed for the call.
+    /// A key with which `get` reads the payload from the sender's device, borrowed for the call.
     pub key: *const u8,
     /// The key's length; at most `MAX_KEY`.
     pub key_length: u64,
@@ -263,8 +263,8 @@ pub struct TagOffloadTable {
     pub cancel:
         Option<unsafe extern "C" fn(transport: *mut c_void, receive: Token, flags: u32) -> Status>,
     /// Covers the unexpected messages that were reported so far, each from its first fragment:
-    /// the host has cancelled the receives that it gave them. Nothing else covers a message, so
-    /// the host calls this soon after each `progress` that reported one. `OK`, never `BUSY`.
+    /// the host has cancelled the receives that it gave them. Nothing else covers a message. The
+    /// host calls this before the next `progress` once 256 are not covered. `OK`, never `BUSY`.
     pub sync: Option<unsafe extern "C" fn(transport: *mut c_void) -> Status>,
     /// Gives back a descriptor that the host kept. It outlasts its connection, and the transport's
     /// `close` frees those that are left.

@@ -5,3 +5,4 @@ mod doctor;
 mod loading;
 mod sdk;
 mod site;
+mod tag_offload;

@@ -9,6 +9,7 @@ use memlane_plugin_api::abi::{Connection, Cookie, EventTable, Growable, Status, 
 
 use super::case::Stop;
 use super::loaded::text;
+use super::tag_events::{self, TagRecord};
 
 const INSIDE: &str = "callbacks run only inside `progress`, and never re-enter the host";
 const ONCE: &str =
@@ -17,13 +18,7 @@ const LIFE: &str = "a connection has events only from its start until `failed` o
 
 /// A process checks one transport. A callback that comes too late, or on another thread, must
 /// still find this.
-static RECORD: Mutex<Record> = Mutex::new(Record {
-    progressing: None,
-    links: Vec::new(),
-    pending: BTreeSet::new(),
-    completed: BTreeMap::new(),
-    violation: None,
-});
+static RECORD: Mutex<Record> = Mutex::new(Record::new());
 
 pub struct Record {
     /// The thread that is inside `progress`.
@@ -32,6 +27,7 @@ pub struct Record {
     pub pending: BTreeSet<u64>,
     /// The status, value and cause of each token.
     pub completed: BTreeMap<u64, (Status, u64, String)>,
+    pub tags: TagRecord,
     pub violation: Option<Stop>,
 }
 
@@ -50,7 +46,22 @@ pub fn record() -> MutexGuard<'static, Record> {
 /// Cookies do not fit 32 bits, and are never equal to a small connection number.
 const FIRST_COOKIE: u64 = 7 << 40;
 
+pub fn link_of(cookie: Cookie) -> usize {
+    cookie.0.wrapping_sub(FIRST_COOKIE) as usize
+}
+
 impl Record {
+    pub const fn new() -> Self {
+        Self {
+            progressing: None,
+            links: Vec::new(),
+            pending: BTreeSet::new(),
+            completed: BTreeMap::new(),
+            tags: TagRecord::new(),
+            violation: None,
+        }
+    }
+
     /// Adds a link at the end of `links`.
     pub fn add_link(&mut self, connection: Connection) -> Cookie {
         self.links.push(Link {
@@ -62,13 +73,13 @@ impl Record {
         Cookie(FIRST_COOKIE + self.links.len() as u64 - 1)
     }
 
-    fn violate(&mut self, rule: &'static str, detail: String) {
+    pub fn violate(&mut self, rule: &'static str, detail: String) {
         self.violation
             .get_or_insert(Stop::Broken(Some(rule), detail));
     }
 
-    fn live_link(&mut self, event: &str, cookie: Cookie) -> Option<&mut Link> {
-        let index = cookie.0.wrapping_sub(FIRST_COOKIE) as usize;
+    pub fn live_link(&mut self, event: &str, cookie: Cookie) -> Option<&mut Link> {
+        let index = link_of(cookie);
         let fault = match self.links.get(index) {
             None => "with a cookie that the host never gave",
             Some(link) if link.disconnected => "after `disconnect`",
@@ -80,7 +91,7 @@ impl Record {
     }
 }
 
-fn enter(event: &str) -> MutexGuard<'static, Record> {
+pub fn enter(event: &str) -> MutexGuard<'static, Record> {
     let mut record = record();
     if record.progressing != Some(thread::current().id()) {
         record.violate(
@@ -96,6 +107,10 @@ pub static EVENTS: EventTable = EventTable {
     message: Some(message),
     completed: Some(completed),
     failed: Some(failed),
+    tag_consumed: Some(tag_events::consumed),
+    tag_completed: Some(tag_events::completed),
+    tag_eager: Some(tag_events::eager),
+    tag_rendezvous: Some(tag_events::rendezvous),
     ..EventTable::EMPTY
 };
 

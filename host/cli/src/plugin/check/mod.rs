@@ -10,6 +10,7 @@ pub mod loaded;
 mod partner;
 mod report;
 mod runner;
+mod tag_events;
 
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;

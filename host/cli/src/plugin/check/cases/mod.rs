@@ -6,6 +6,7 @@ mod messages;
 mod one_sided;
 mod peers;
 mod sharing;
+mod tag_offload;
 
 use super::case::Case;
 
@@ -14,6 +15,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         messages::CASES,
         peers::CASES,
         one_sided::CASES,
+        tag_offload::CASES,
         memory::CASES,
         copier::CASES,
         sharing::CASES,
