@@ -44,6 +44,8 @@ pub enum Kind {
     Context = 1,
     Worker,
     Allocation,
+    Group,
+    Halo,
 }
 
 /// One of the header's opaque types.

@@ -12,8 +12,9 @@
 //!   and unknown fields that are not zero, give MEMLANE_ERROR_UNSUPPORTED.
 //! - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Handles that are integers mean
 //!   something only to the worker that made them.
-//! - One thread at a time uses a worker, unless it was made thread-safe. Contexts and allocations
-//!   are thread-safe. Nothing is destroyed while a call is using it.
+//! - One thread at a time uses a worker, unless it was made thread-safe; the same goes for a group
+//!   and for a halo plan. Contexts and allocations are thread-safe. Nothing is destroyed while a
+//!   call is using it.
 //! - Callbacks run only while their worker makes progress, and never inside one another. They may
 //!   call anything but memlane_worker_destroy() on it, and must return: no exception, no longjmp.
 //!   What they are given is valid until then.
@@ -44,6 +45,10 @@ mod memory;
 mod one_sided;
 
 mod allocation;
+
+mod group;
+
+mod halo;
 
 mod report;
 

@@ -101,10 +101,10 @@ growable!(
 
 /// Keeps the strings of a list until it has been visited.
 #[derive(Default)]
-struct Strings(Vec<CString>);
+pub struct Strings(Vec<CString>);
 
 impl Strings {
-    fn add(&mut self, text: impl AsRef<[u8]>) -> *const c_char {
+    pub fn add(&mut self, text: impl AsRef<[u8]>) -> *const c_char {
         self.0.push(c_string(text));
         self.0[self.0.len() - 1].as_ptr()
     }
@@ -112,7 +112,7 @@ impl Strings {
 
 /// # Safety
 /// `visit` and `argument` are the application's own.
-unsafe fn visit_each<Entry, Info>(
+pub unsafe fn visit_each<Entry, Info>(
     entries: impl IntoIterator<Item = Entry>,
     visit: Option<unsafe extern "C" fn(*const Info, *mut c_void)>,
     argument: *mut c_void,

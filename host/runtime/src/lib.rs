@@ -32,6 +32,7 @@ mod config;
 mod counters;
 mod discovery;
 mod error;
+mod group;
 mod handle;
 mod log;
 mod matching;
@@ -49,6 +50,9 @@ pub use api::{
 pub use config::{Config, SettingInfo, SettingSource};
 pub use discovery::{PluginReport, PluginState};
 pub use error::{Error, ErrorKind, Result};
+pub use group::{
+    Group, Halo, HaloMethod, HaloOptions, HaloReport, HaloRoute, HaloSegment, ReduceOp, Reducible,
+};
 pub use memlane_plugin_api::manifest::Linked;
 pub use memory::allocation::Allocation;
 pub use memory::buffer::Buffer;

@@ -78,6 +78,10 @@ impl Context {
         })))
     }
 
+    pub(crate) fn detector(&self) -> &Devices {
+        &self.0.devices
+    }
+
     /// Makes a worker, with every lane that the settings allow.
     pub fn worker(&self) -> Result<Worker> {
         Worker::new(self)

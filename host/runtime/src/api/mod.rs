@@ -8,7 +8,7 @@ mod one_sided;
 mod owned;
 mod request;
 mod shared;
-mod sleep;
+pub(crate) mod sleep;
 mod stats;
 mod tagged;
 mod worker;

@@ -30,7 +30,7 @@ thread_local! {
 
 /// Yields the core, and learns whether anything else wanted it.
 #[cold]
-pub(super) fn yield_core() {
+pub(crate) fn yield_core() {
     std::thread::yield_now();
     // SAFETY: zeroes are a valid `rusage`, and the call only fills it.
     let switches = unsafe {
@@ -79,9 +79,18 @@ pub(super) struct Sleep {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Patience {
+pub(crate) struct Patience {
     spin_ns: u64,
     yielding_ns: u64,
+}
+
+impl Patience {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            spin_ns: nanoseconds(settings.duration("spin_time")),
+            yielding_ns: nanoseconds(settings.duration("yield_time")),
+        }
+    }
 }
 
 impl Sleep {
@@ -96,17 +105,13 @@ impl Sleep {
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         );
         let timer = timer.map_err(|error| Error::system("make a timer", error))?;
-        let patience = Patience {
-            spin_ns: nanoseconds(settings.duration("spin_time")),
-            yielding_ns: nanoseconds(settings.duration("yield_time")),
-        };
         let sleep = Self {
             epoll: Arc::new(epoll),
             timer,
             timer_is_set: false,
             waker: None,
             was_woken: false,
-            patience,
+            patience: Patience::new(settings),
         };
         sleep.watch(sleep.timer.as_fd())?;
         for lane in lanes {
@@ -155,7 +160,7 @@ fn timespec(time: Duration) -> Timespec {
 }
 
 /// Sleeps until a descriptor is readable, a signal comes or the time is up.
-pub(super) fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], limit: Option<Duration>) {
+pub(crate) fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], limit: Option<Duration>) {
     let _ = poll(
         &mut fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)),
         limit.map(timespec).as_ref(),
@@ -163,7 +168,7 @@ pub(super) fn sleep_on<const N: usize>(fds: [BorrowedFd<'_>; N], limit: Option<D
 }
 
 /// What to do after a round of progress in which the awaited thing did not happen.
-pub(super) enum Next {
+pub(crate) enum Next {
     Poll,
     Yield,
     /// For at most this long.
@@ -172,7 +177,7 @@ pub(super) enum Next {
 }
 
 /// The course of one wait. A short one never reads the clock.
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     patience: Patience,
     timeout: Option<Duration>,
     started: Option<Instant>,
@@ -184,7 +189,7 @@ pub(super) struct Backoff {
 
 impl Backoff {
     #[inline(always)]
-    pub(super) fn new(mut patience: Patience, timeout: Option<Duration>) -> Self {
+    pub(crate) fn new(mut patience: Patience, timeout: Option<Duration>) -> Self {
         // On a shared core, spinning only keeps the peer from running.
         if !CORE.get().1 || timeout == Some(Duration::ZERO) {
             patience.spin_ns = 0;
@@ -201,7 +206,7 @@ impl Backoff {
     }
 
     #[inline(always)]
-    pub(super) fn next(&mut self, activity: usize) -> Next {
+    pub(crate) fn next(&mut self, activity: usize) -> Next {
         if activity > 0 {
             (self.idle_since, self.is_spinning) = (None, self.patience.spin_ns > 0);
         }

@@ -21,6 +21,8 @@ pub(super) const RUNTIME: &[&str] = &[
     "nic_atomics bool true Have a NIC carry out the atomics on registered memory, so that they need no progress of its owner.",
     "staging_size size 512KiB The size of each piece when device memory is staged through the host.",
     "strict_routes bool false Fail instead of staging large device messages through the host.",
+    "halo_streams bool false Order halo exchanges of device memory on the application's stream, \
+     so that the host never waits for them.",
     "allocation_cache_entries integer 4096 How many device allocations are remembered.",
     "import_cache_size size 4GiB How much of peers' device memory stays mapped. 0 closes each \
      import before its request completes.",

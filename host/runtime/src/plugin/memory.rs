@@ -190,6 +190,65 @@ impl MemoryPlugin {
         })
     }
 
+    /// Enqueues a copy of `length` bytes, which are not none.
+    ///
+    /// # Safety
+    /// `stream` is live, and both ranges stay valid until it has run the copy.
+    pub unsafe fn stream_copy(
+        &self,
+        context: u64,
+        stream: *mut c_void,
+        direction: Direction,
+        (destination, source): (u64, u64),
+        length: u64,
+    ) -> Result<()> {
+        let copy = (self.table.stream_copy).ok_or_else(|| not_offered("copies on a stream"))?;
+        let params = CopyParams {
+            direction,
+            destination,
+            source,
+            width: length,
+            ..CopyParams::EMPTY
+        };
+        self.instance
+            // SAFETY: the instance is open, and the caller vouches for the stream and the ranges.
+            .check(unsafe { copy(self.instance.raw(), context, stream, &params) })
+    }
+
+    /// Enqueues a store to a flag, which follows all earlier work in the stream.
+    ///
+    /// # Safety
+    /// `stream` is live, and the device can reach `flag` until the stream has stored to it.
+    pub unsafe fn stream_write(
+        &self,
+        context: u64,
+        stream: *mut c_void,
+        flag: u64,
+        value: u32,
+    ) -> Result<()> {
+        let write = (self.table.stream_write).ok_or_else(|| not_offered("flags on a stream"))?;
+        self.instance
+            // SAFETY: the instance is open, and the caller vouches for the stream and the flag.
+            .check(unsafe { write(self.instance.raw(), context, stream, flag, value) })
+    }
+
+    /// Holds the stream until a flag is at least `value`.
+    ///
+    /// # Safety
+    /// `stream` is live, and the device can reach `flag` until the stream has passed it.
+    pub unsafe fn stream_wait(
+        &self,
+        context: u64,
+        stream: *mut c_void,
+        flag: u64,
+        value: u32,
+    ) -> Result<()> {
+        let wait = (self.table.stream_wait).ok_or_else(|| not_offered("flags on a stream"))?;
+        self.instance
+            // SAFETY: the instance is open, and the caller vouches for the stream and the flag.
+            .check(unsafe { wait(self.instance.raw(), context, stream, flag, value) })
+    }
+
     /// The region as a NIC should register it, and the dma-buf that it borrows, if any.
     pub fn prepare_dma(&self, region: &Region) -> Result<(Region, Option<OwnedFd>)> {
         let mut region = *region;
@@ -212,6 +271,45 @@ impl MemoryPlugin {
                 // SAFETY: the instance is open.
                 .check(unsafe { flush(self.instance.raw(), context) })
         })
+    }
+}
+
+/// Pages of host memory that stay pinned for as long as this lives.
+pub struct Pinned {
+    plugin: Arc<MemoryPlugin>,
+    context: u64,
+    address: u64,
+    seen_at: u64,
+}
+
+impl Pinned {
+    /// # Safety
+    /// The pages stay mapped while the result lives, and no device work uses them after that.
+    pub unsafe fn new(
+        plugin: &Arc<MemoryPlugin>,
+        context: u64,
+        address: u64,
+        length: u64,
+    ) -> Result<Self> {
+        Ok(Self {
+            // SAFETY: the caller's promise.
+            seen_at: unsafe { plugin.pin(context, address, length) }?,
+            plugin: plugin.clone(),
+            context,
+            address,
+        })
+    }
+
+    /// The address under which the device sees a word in these pages.
+    pub fn on_device<T>(&self, word: &T) -> u64 {
+        self.seen_at + (std::ptr::from_ref(word) as u64 - self.address)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.plugin.unpin(self.context, self.address) }
     }
 }
 

@@ -1,0 +1,215 @@
+//! Neighbours that are not mapped. Each segment is put into the neighbour's receive buffer, with a
+//! signal that stores the round's stamp. One that is sent no segment still gets the signal.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::pattern::{Move, Spans, fit};
+use super::round::{Round, conflict, sizes_differ};
+use crate::group::block::{Block, Place, Shared, open_key};
+use crate::group::office::Office;
+use crate::group::team::{Team, malformed};
+use crate::{Atomic, AtomicOp, Error, RemoteKey, Request, Result, Signal};
+
+/// A segment's stamp for each turn.
+#[repr(C)]
+struct Stamps([AtomicU64; 2]);
+
+// SAFETY: it holds only atomic integers.
+unsafe impl Shared for Stamps {}
+
+/// Where a neighbour is to put.
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    key: Vec<u8>,
+    half: usize,
+    /// The signals go by handle, so that the CPU applies them and a sleeper wakes.
+    stamps_handle: u64,
+    stamps_address: u64,
+}
+
+/// What was agreed with a neighbour before its route was chosen.
+pub struct Agreement {
+    pub rank: usize,
+    pub theirs: Spans,
+    pub outgoing: Vec<Move>,
+    pub incoming: Vec<Move>,
+}
+
+pub struct Target {
+    pub agreement: Agreement,
+    data: RemoteKey,
+    half: usize,
+    signals: RemoteKey,
+    their_stamps: u64,
+    stamps: Vec<Place<Stamps>>,
+}
+
+/// A block with a half for each turn.
+pub struct Halves {
+    pub block: Arc<Block>,
+    pub half: usize,
+}
+
+impl Halves {
+    #[inline(always)]
+    pub fn address(&self, turn: usize) -> u64 {
+        self.block.extent.address + (turn * self.half) as u64
+    }
+}
+
+pub struct Puts {
+    pub targets: Vec<Target>,
+    pub outgoing: Halves,
+    pub incoming: Halves,
+    /// The requests of the round that was posted last, each with its target.
+    pending: Mutex<Vec<(usize, Request)>>,
+    _stamps: Block,
+    team: Arc<Team>,
+}
+
+impl Puts {
+    pub fn new(
+        team: &Arc<Team>,
+        step: u32,
+        capacity: usize,
+        [outgoing, incoming]: [Halves; 2],
+        agreements: Vec<Agreement>,
+    ) -> Result<Self> {
+        let (mut total, mut offsets) = (0, Vec::new());
+        for agreement in &agreements {
+            let first = total;
+            total += agreement.incoming.len().max(1) * size_of::<Stamps>();
+            offsets.push(first..total);
+        }
+        let (stamps, key) = (Block::new(&team.hub, total)?, incoming.block.key()?);
+        let invite = |(agreement, offsets): (&Agreement, &std::ops::Range<usize>)| {
+            let invitation = Invitation {
+                key: key.clone(),
+                half: incoming.half,
+                stamps_handle: stamps.handle.to_raw(),
+                stamps_address: stamps.extent.address + offsets.start as u64,
+            };
+            (agreement.rank, invitation)
+        };
+        let invitations = team.swap(step, agreements.iter().zip(&offsets).map(invite))?;
+        let mut targets = Vec::new();
+        for ((agreement, theirs), offsets) in agreements.into_iter().zip(invitations).zip(offsets) {
+            let data = open_key(&team.hub, agreement.rank, &theirs.key)?;
+            if theirs.half as u64 > data.length() / 2
+                || theirs.stamps_address > i64::MAX as u64
+                || !fit(&agreement.theirs.receives, capacity, theirs.half)
+            {
+                return Err(malformed(agreement.rank));
+            }
+            let offsets = offsets.step_by(size_of::<Stamps>());
+            targets.push(Target {
+                agreement,
+                signals: RemoteKey::from_handle(data.endpoint(), theirs.stamps_handle),
+                data,
+                half: theirs.half,
+                their_stamps: theirs.stamps_address,
+                stamps: offsets.map(|offset| stamps.place(offset)).collect(),
+            });
+        }
+        Ok(Self {
+            targets,
+            outgoing,
+            incoming,
+            pending: Mutex::default(),
+            _stamps: stamps,
+            team: team.clone(),
+        })
+    }
+
+    fn pending(&self) -> MutexGuard<'_, Vec<(usize, Request)>> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sends a round, once the one before it is done.
+    pub fn post(&self, round: Round) -> Result<()> {
+        let (turn, size) = (round.turn(), round.item_size);
+        let atomic = Atomic::u64(AtomicOp::Swap, round.stamp());
+        let (mut office, mut pending) = (self.team.hub.lock(), self.pending());
+        for (index, target) in self.targets.iter().enumerate() {
+            let moves = &target.agreement.outgoing;
+            for nth in 0..moves.len().max(1) {
+                let (key, worker) = (&target.signals, &mut office.worker);
+                let address = target.their_stamps + (nth * size_of::<Stamps>() + 8 * turn) as u64;
+                let posted = match moves.get(nth).filter(|part| part.count * size > 0) {
+                    None => worker.post_atomic(key, address, atomic),
+                    Some(part) => {
+                        let from = turn * self.outgoing.half + part.from * size;
+                        let to = turn * target.half + part.to * size;
+                        let to = target.data.address() + to as u64;
+                        let buffer = self.outgoing.block.buffer(from, part.count * size);
+                        let signal = Signal {
+                            key,
+                            address,
+                            atomic,
+                        };
+                        // SAFETY: the block is not freed while the request is pending here or is an
+                        // orphan, and this half is not packed again before the request has ended.
+                        unsafe { worker.post_put_signal(&target.data, to, buffer, signal) }
+                    }
+                };
+                match posted {
+                    Ok(request) if request.is_immediate() => {}
+                    Ok(request) => pending.push((index, request)),
+                    Err(error) => target.excuse(&office, error)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether all of the round has left, and all of it has arrived.
+    pub fn is_done(&self, round: Round) -> Result<bool> {
+        let (mut office, mut pending) = (self.team.hub.lock(), self.pending());
+        while let Some(&(index, request)) = pending.last() {
+            let Some(result) = office.worker.test(request) else {
+                return Ok(false);
+            };
+            pending.pop();
+            if let Err(error) = result {
+                self.targets[index].excuse(&office, error)?;
+            }
+        }
+        for target in &self.targets {
+            if !target.has_arrived(round.number) {
+                return Ok(false);
+            }
+            let stamp = target.stamps[0].0[round.turn()].load(Ordering::Relaxed);
+            if conflict(round.stamp(), stamp) {
+                return Err(sizes_differ(office.rank, target.agreement.rank));
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Target {
+    /// The hub's lock must be held: that orders this after the worker's stores.
+    pub fn has_arrived(&self, number: u32) -> bool {
+        let turn = number as usize % 2;
+        (self.stamps.iter()).all(|stamps| stamps.0[turn].load(Ordering::Relaxed) as u32 >= number)
+    }
+
+    /// A neighbour that has gone needs nothing more. If it owes something, the wait for that fails.
+    fn excuse(&self, office: &Office, error: Error) -> Result<()> {
+        match office.worker.endpoint_status(self.data.endpoint()) {
+            Ok(()) => Err(error),
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+impl Drop for Puts {
+    fn drop(&mut self) {
+        let pending = std::mem::take(&mut *self.pending());
+        let requests = pending.into_iter().map(|(_, request)| request);
+        self.team.hub.lock().orphans.extend(requests);
+    }
+}

@@ -1,0 +1,355 @@
+//! A plan's buffers and routes for one capacity, and the three notes in which neighbours agree on
+//! them: what each offers, whether each could map the other's, and failing that where to put.
+//!
+//! Growing makes a new wiring. A rank offers only when it has finished with the old one, so that is
+//! freed once every neighbour's offer has come.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+use super::device::Device;
+use super::links::{Link, Links, inbox_offset};
+use super::pattern::{Pattern, Spans, fit, half, moves};
+use super::puts::{Agreement, Halves, Puts};
+use super::round::sizes_differ;
+use super::routes::Choice;
+use crate::group::block::{Block, Extent, View};
+use crate::group::hub::Hub;
+use crate::group::team::{Team, malformed};
+use crate::memory::allocation::HOST_KIND;
+use crate::memory::copies::no_lane;
+use crate::memory::pages::Pages;
+use crate::{Error, ErrorKind, Result};
+
+const STEPS: u32 = 3;
+
+/// What a wiring is made from.
+pub struct Blueprint {
+    pub team: Arc<Team>,
+    pub pattern: Pattern,
+    pub kind: String,
+    pub device: Option<u32>,
+    pub in_place: bool,
+    /// Why rounds are not ordered on streams, once that is known.
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Share {
+    /// The key of a block.
+    Host(Vec<u8>),
+    Device {
+        lane: String,
+        handle: Vec<u8>,
+    },
+    Unexported,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    capacity: usize,
+    spans: Spans,
+    board: Vec<u8>,
+    /// Where the reader's inbox lies in that.
+    inbox: usize,
+    share: Share,
+    half: usize,
+    may_use_streams: bool,
+}
+
+/// A neighbour's board and send buffer, as they are mapped here.
+struct Mapping {
+    board: Extent,
+    buffer: Extent,
+    views: Vec<View>,
+    import: Option<crate::plugin::sharing::Import>,
+}
+
+/// Fields drop in order: the device lets go of the host memory that it has pinned.
+pub struct Wiring {
+    pub device: Option<Device>,
+    pub links: Arc<Links>,
+    pub generation: u32,
+    /// The largest item size that fits.
+    pub capacity: usize,
+    /// By turn. `receive` is zero in a plan that needs none.
+    pub send: [u64; 2],
+    pub receive: [u64; 2],
+    /// For each of the pattern's neighbours.
+    pub choices: Vec<Choice>,
+    _send: Option<Arc<Block>>,
+    _receive: Option<Pages>,
+}
+
+/// The buffers that are needed whatever the routes are.
+struct Draft<'a> {
+    plan: &'a Blueprint,
+    hub: &'a Arc<Hub>,
+    capacity: usize,
+    /// Of the send buffer and of the receive buffer.
+    halves: [usize; 2],
+    device: Option<Device>,
+    on_host: Option<Arc<Block>>,
+    send: Extent,
+    board: Block,
+}
+
+impl Wiring {
+    pub fn new(plan: &Blueprint, generation: u32, capacity: usize) -> Result<Self> {
+        let (team, step) = (&plan.team, generation * STEPS);
+        let mut draft = Draft::new(plan, capacity)?;
+        let me = draft.hub.rank;
+        let neighbours = &plan.pattern.neighbours;
+        let others = (0..neighbours.len()).filter(|&index| neighbours[index].0 != me);
+        let rank = |index: usize| neighbours[index].0;
+
+        let offers = others.clone().map(|at| Ok((rank(at), draft.offer(at)?)));
+        let mut offers = team.swap(step, offers.collect::<Result<Vec<_>>>()?)?;
+        if let Some(own) = neighbours.iter().position(|(rank, _)| *rank == me) {
+            offers.insert(own, draft.offer(own)?);
+        }
+        let (mut agreements, mut mappings) = (Vec::new(), Vec::new());
+        for (index, offer) in offers.iter().enumerate() {
+            agreements.push(draft.agree(index, offer)?);
+            mappings.push(draft.map(rank(index), offer)?);
+        }
+        let verdict = |index: usize| (rank(index), mappings[index].as_ref().err().cloned());
+        let verdicts: Vec<Option<String>> = team.swap(step + 1, others.clone().map(verdict))?;
+        for (index, refusal) in others.zip(verdicts) {
+            if let (Ok(_), Some(why)) = (&mappings[index], refusal) {
+                mappings[index] = Err(format!("on rank {}, {why}", rank(index)));
+            }
+        }
+
+        let (mut mapped, mut unmapped, mut choices) = (Vec::new(), Vec::new(), Vec::new());
+        let mut is_silent = false;
+        for (index, (agreement, mapping)) in agreements.into_iter().zip(mappings).enumerate() {
+            match mapping {
+                Ok(mapping) => {
+                    is_silent |= offers[index].may_use_streams;
+                    choices.push(Choice::Mapped(mapped.len()));
+                    mapped.push(draft.link(index, &offers[index], agreement, mapping)?);
+                }
+                Err(why) => {
+                    draft.check_staging(agreement.rank, &why)?;
+                    choices.push(Choice::Put(why));
+                    unmapped.push(agreement);
+                }
+            }
+        }
+        let puts = (!unmapped.is_empty())
+            .then(|| Puts::new(team, step + 2, capacity, draft.landing()?, unmapped))
+            .transpose()?;
+        let links = Arc::new(Links {
+            mapped,
+            puts,
+            header: draft.board.place(0),
+            board: draft.board,
+            is_silent,
+            renewal: team.topic(step + STEPS),
+            team: team.clone(),
+        });
+
+        let needs_own = draft.device.is_none() && links.puts.is_none() && !plan.in_place;
+        let own = needs_own.then(|| Pages::new(draft.halves[1])).transpose()?;
+        let receive = match (&mut draft.device, &links.puts) {
+            (Some(device), _) => {
+                device.prepare(&links, plan.refusal.clone());
+                [device.receive.as_ptr() as u64; 2]
+            }
+            (None, Some(puts)) => [0, 1].map(|turn| puts.incoming.address(turn)),
+            (None, None) => [own.as_ref().map_or(0, |pages| pages.address); 2],
+        };
+        Ok(Self {
+            device: draft.device,
+            links,
+            generation,
+            capacity,
+            send: [0, draft.halves[0] as u64].map(|offset| draft.send.address + offset),
+            receive,
+            choices,
+            _send: draft.on_host,
+            _receive: own,
+        })
+    }
+}
+
+impl<'a> Draft<'a> {
+    fn new(plan: &'a Blueprint, capacity: usize) -> Result<Self> {
+        let (hub, pattern) = (&plan.team.hub, &plan.pattern);
+        let halves = [
+            half(pattern.send_items, capacity)?,
+            half(pattern.receive_items, capacity)?,
+        ];
+        let (device, on_host, address) = if plan.kind == HOST_KIND {
+            let block = Block::new(hub, 2 * halves[0])?;
+            let address = block.extent.address;
+            (None, Some(Arc::new(block)), address)
+        } else {
+            let device = Device::new(hub, &plan.kind, plan.device, halves)?;
+            let address = device.send_address(0);
+            (Some(device), None, address)
+        };
+        Ok(Self {
+            plan,
+            hub,
+            capacity,
+            halves,
+            device,
+            on_host,
+            send: Extent {
+                address,
+                length: 2 * halves[0],
+            },
+            board: Block::new(hub, inbox_offset(pattern.neighbours.len()))?,
+        })
+    }
+
+    fn offer(&self, index: usize) -> Result<Offer> {
+        let detector = self.hub.context.detector();
+        let export = (self.device.as_ref()).and_then(|device| detector.export(&device.resident));
+        let share = match (&self.on_host, export) {
+            (Some(block), _) => Share::Host(block.key()?),
+            (None, Some(export)) => Share::Device {
+                lane: export.plugin.lane().into(),
+                handle: export.handle.clone(),
+            },
+            (None, None) => Share::Unexported,
+        };
+        Ok(Offer {
+            capacity: self.capacity,
+            spans: self.plan.pattern.neighbours[index].1.clone(),
+            board: self.board.key()?,
+            inbox: inbox_offset(index),
+            share,
+            half: self.halves[0],
+            may_use_streams: self.device.is_some() && self.plan.refusal.is_none(),
+        })
+    }
+
+    fn agree(&self, index: usize, offer: &Offer) -> Result<Agreement> {
+        let (me, &(rank, ref ours)) = (self.hub.rank, &self.plan.pattern.neighbours[index]);
+        if offer.capacity != self.capacity {
+            return Err(sizes_differ(me, rank));
+        }
+        Ok(Agreement {
+            rank,
+            outgoing: moves((me, &ours.sends), (rank, &offer.spans.receives))?,
+            incoming: moves((rank, &offer.spans.sends), (me, &ours.receives))?,
+            theirs: offer.spans.clone(),
+        })
+    }
+
+    /// The inner error says why the neighbour cannot be mapped.
+    fn map(&self, rank: usize, offer: &Offer) -> Result<std::result::Result<Mapping, String>> {
+        let mut mapping = Mapping {
+            board: self.board.extent,
+            buffer: self.send,
+            views: Vec::new(),
+            import: None,
+        };
+        if rank == self.hub.rank {
+            return Ok(Ok(mapping));
+        }
+        let refuse = |why: &str| Ok(Err(why.into()));
+        let Some(board) = View::open(self.hub, rank, &offer.board)? else {
+            return refuse("it is on another node, or no allowed lane can map its memory");
+        };
+        mapping.board = board.extent;
+        mapping.views.push(board);
+        match (&offer.share, &self.device) {
+            (Share::Host(key), None) => {
+                let Some(buffer) = View::open(self.hub, rank, key)? else {
+                    return refuse("its send buffer cannot be mapped");
+                };
+                mapping.buffer = buffer.extent;
+                mapping.views.push(buffer);
+            }
+            (Share::Device { lane, handle }, Some(Device { resident, .. })) => {
+                let sharing = resident.sharing.as_ref();
+                let Some(sharing) = sharing.filter(|sharing| sharing.lane() == lane) else {
+                    return refuse("no allowed lane can map its kind of memory");
+                };
+                let import = match sharing.import(handle, &resident.region) {
+                    Ok(import) => mapping.import.insert(import),
+                    Err(error) => {
+                        let fallbacks = self.hub.context.detector().counters.get("fallback.import");
+                        fallbacks.fetch_add(1, Ordering::Relaxed);
+                        return refuse(&format!("{lane} cannot map its send buffer: {error}"));
+                    }
+                };
+                mapping.buffer = Extent {
+                    address: import.region.base,
+                    length: import.region.length as usize,
+                };
+            }
+            (Share::Unexported, _) => return refuse("no allowed lane can export its send buffer"),
+            _ => return refuse("the two sides have different kinds of memory"),
+        }
+        Ok(Ok(mapping))
+    }
+
+    fn link(
+        &mut self,
+        index: usize,
+        offer: &Offer,
+        agreement: Agreement,
+        mapping: Mapping,
+    ) -> Result<Link> {
+        let (rank, board, buffer) = (agreement.rank, mapping.board, mapping.buffer);
+        let is_sound =
+            offer.half <= buffer.length / 2 && fit(&offer.spans.sends, self.capacity, offer.half);
+        let (true, Some(header), Some(outbox)) =
+            (is_sound, board.place(0), board.place(offer.inbox))
+        else {
+            return Err(malformed(rank));
+        };
+        if let Some(device) = &mut self.device {
+            device.imports.extend(mapping.import);
+        }
+        Ok(Link {
+            rank,
+            inbox: self.board.place(inbox_offset(index)),
+            outbox,
+            header,
+            board,
+            source: [buffer.address, buffer.address + offer.half as u64],
+            incoming: agreement.incoming,
+            _views: mapping.views,
+        })
+    }
+
+    /// Fails if device memory may not go through the host.
+    fn check_staging(&self, rank: usize, why: &str) -> Result<()> {
+        let detector = self.hub.context.detector();
+        match &self.device {
+            Some(device) if !device.resident.can_stage => Err(no_lane(detector, &device.resident)),
+            Some(_) if detector.settings.flag("strict_routes") => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "the halo for rank {rank} would be staged, which {} forbids: {why}",
+                    detector.settings.describe("strict_routes")
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The host memory that puts leave from and land in.
+    fn landing(&self) -> Result<[Halves; 2]> {
+        let block = |half: usize| Block::new(self.hub, 2 * half).map(Arc::new);
+        let [send, receive] = self.halves;
+        Ok([
+            Halves {
+                block: self.on_host.clone().map_or_else(|| block(send), Ok)?,
+                half: send,
+            },
+            Halves {
+                block: block(receive)?,
+                half: receive,
+            },
+        ])
+    }
+}

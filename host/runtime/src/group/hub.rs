@@ -1,0 +1,154 @@
+//! What a group and its plans share, and how they wait: spin, then yield the core, then sleep.
+//!
+//! A store to mapped memory wakes nobody. So a rank sets an alarm word before it sleeps, and a
+//! neighbour that finds the word set after its store sends it a message.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::office::Office;
+use crate::api::sleep::{Backoff, Next, Patience, sleep_on, yield_core};
+use crate::{Context, Error, Result};
+
+/// Looks at a flag between two steps of the backoff.
+const CLOSE_POLLS: u32 = 32;
+/// Sleeps for something that wakes nobody start at the first and double up to the second.
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
+/// Bounds every other sleep, since another thread that uses the group may take its wake-up.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+pub struct Hub {
+    pub rank: usize,
+    pub size: usize,
+    pub context: Context,
+    office: Mutex<Office>,
+    wakeup: OwnedFd,
+    patience: Patience,
+    /// A plan's thread uses the worker too. It orders nothing, so access is relaxed.
+    has_thread: AtomicBool,
+    process: u32,
+}
+
+/// What is known about the thing that a wait is for.
+#[derive(Clone, Copy, Default)]
+pub struct Pace<'a> {
+    /// The word that neighbours look at after they have stored a flag.
+    pub alarm: Option<&'a AtomicU32>,
+    /// It may happen without a wake-up, as when a GPU does it.
+    pub is_silent: bool,
+    pub limit: Option<Duration>,
+}
+
+impl Hub {
+    pub fn new(office: Office) -> Result<Arc<Self>> {
+        let context = office.worker.context().clone();
+        let wakeup = office.worker.wakeup_fd().try_clone_to_owned();
+        Ok(Arc::new(Self {
+            rank: office.rank,
+            size: office.size(),
+            wakeup: wakeup.map_err(|error| Error::system("copy a descriptor", error))?,
+            patience: Patience::new(&context.detector().settings),
+            context,
+            office: Mutex::new(office),
+            has_thread: AtomicBool::new(false),
+            process: std::process::id(),
+        }))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Office> {
+        self.office.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether this is a forked child, which must leave its parent's neighbours alone.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    pub fn note_thread(&self) {
+        self.has_thread.store(true, Ordering::Relaxed);
+    }
+
+    /// Polls for as long as a wait would spin, without touching the worker.
+    #[inline(always)]
+    pub fn spin(&self, is_done: impl Fn() -> bool) -> bool {
+        if is_done() {
+            return true;
+        }
+        let mut backoff = Backoff::new(self.patience, None);
+        while let Next::Poll = backoff.next(0) {
+            for _ in 0..CLOSE_POLLS {
+                if is_done() {
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+        }
+        false
+    }
+
+    /// Makes progress until `step`, which runs without the lock, returns true. Returns false if the
+    /// time ran out first.
+    #[inline(never)]
+    pub fn wait(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
+        let (mut backoff, mut nap) = (Backoff::new(self.patience, pace.limit), NAPS[0]);
+        loop {
+            let activity = self.lock().pump();
+            if step()? {
+                return Ok(true);
+            }
+            let left = match backoff.next(activity) {
+                Next::Poll => continue,
+                Next::Yield => {
+                    yield_core();
+                    continue;
+                }
+                Next::GiveUp => return Ok(false),
+                Next::Sleep(left) => left.unwrap_or(LONGEST_SLEEP),
+            };
+            let is_silent = pace.is_silent || self.has_thread.load(Ordering::Relaxed);
+            let longest = if is_silent { nap } else { LONGEST_SLEEP };
+            nap = NAPS[1].min(2 * nap);
+            if self.sleep(pace.alarm, left.min(longest), step)? {
+                return Ok(true);
+            }
+        }
+    }
+
+    fn sleep(
+        &self,
+        alarm: Option<&AtomicU32>,
+        time: Duration,
+        step: &mut dyn FnMut() -> Result<bool>,
+    ) -> Result<bool> {
+        alarm.inspect(|alarm| alarm.store(1, Ordering::Relaxed));
+        // Pairs with the fence in `wake`: either `step` sees the flag, or its writer the alarm.
+        fence(Ordering::SeqCst);
+        let is_done = step();
+        if matches!(is_done, Ok(false)) && self.lock().worker.arm() {
+            sleep_on([self.wakeup.as_fd()], Some(time));
+        }
+        alarm.inspect(|alarm| alarm.store(0, Ordering::Relaxed));
+        is_done
+    }
+
+    /// Wakes those of the ranks that sleep. It follows the stores of their flags.
+    #[inline(always)]
+    pub fn wake<'a>(&self, alarms: impl IntoIterator<Item = (usize, &'a AtomicU32)>) {
+        // Pairs with the fence in `sleep`.
+        fence(Ordering::SeqCst);
+        for (rank, alarm) in alarms {
+            if alarm.load(Ordering::Relaxed) != 0 {
+                self.ring(rank, alarm);
+            }
+        }
+    }
+
+    #[cold]
+    fn ring(&self, rank: usize, alarm: &AtomicU32) {
+        if alarm.swap(0, Ordering::Relaxed) != 0 && rank != self.rank {
+            self.lock().ring(rank);
+        }
+    }
+}

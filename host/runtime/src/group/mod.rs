@@ -1,0 +1,177 @@
+//! Groups: numbered processes that exchange halos and reduce values. A group stands on a worker of
+//! its own, which it uses to meet, to learn of deaths, and for neighbours that it cannot map.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `office` | The worker, its endpoints by rank, and the notes that ranks send each other |
+//! | `hub` | The lock around that, and how to wait for a flag or a message |
+//! | `team` | The ranks of one plan: how they agree, fail and part |
+//! | `block` | Host memory that neighbours map |
+//! | `reduce`, `element` | Allreduce and barrier |
+//! | `halo` | Halo plans |
+//!
+//! No driver is called under the hub's lock, so that a thread can always release a stream.
+
+mod block;
+mod element;
+mod halo;
+mod hub;
+mod office;
+mod reduce;
+mod team;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use self::element::{ReduceOp, Reducible};
+pub use self::halo::{Halo, HaloMethod, HaloOptions, HaloReport, HaloRoute, HaloSegment};
+use self::hub::Hub;
+use self::office::{Directory, Office};
+use self::reduce::Reducer;
+use crate::{Address, Context, Error, ErrorKind, Result};
+
+/// Processes that are numbered from zero, such as those of an MPI communicator. Every rank makes
+/// the same calls on it in the same order. Two ranks connect when they first need each other.
+///
+/// ```
+/// use memlane::{Context, Group, HaloOptions, HaloSegment, ReduceOp};
+///
+/// # let mut config = memlane::Config::new();
+/// # config.set("net_devices", "lo").set("transports", "self");
+/// let alone = |mine: &[u8], all: &mut [u8]| Ok(all.copy_from_slice(mine));
+/// let mut group = Group::new(&Context::with_config(&config)?, 0, 1, alone)?;
+///
+/// let myself = [HaloSegment::new(0, 2)];
+/// let mut halo = group.halo(&myself, &myself, &HaloOptions::new())?;
+/// halo.send_slice(3)?.copy_from_slice(b"abcdef");
+/// halo.start(3)?;
+/// halo.wait()?;
+/// assert_eq!(halo.received_slice(0)?, b"abcdef");
+///
+/// let mut norm = [1.5];
+/// group.allreduce(&mut norm, ReduceOp::Sum)?;
+/// # Ok::<(), memlane::Error>(())
+/// ```
+pub struct Group {
+    reducer: Reducer,
+    hub: Arc<Hub>,
+}
+
+impl Group {
+    /// Forms a group. `allgather(mine, all)` fills `all` with every rank's `mine`, in the order of
+    /// the ranks; all are equally long. It is called twice, and only during this call.
+    pub fn new(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        mut allgather: impl FnMut(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        if rank >= size || size > i32::MAX as usize {
+            return Err(Error::invalid(format!(
+                "there is no rank {rank} in a group of {size}"
+            )));
+        }
+        // A rank without a worker still takes part, so that the others fail too and do not hang.
+        let worker = context.worker();
+        let mut address =
+            (worker.as_ref()).map_or(Vec::new(), |worker| worker.address().as_bytes().to_vec());
+        let mine = [rank, size, address.len()].map(|number| (number as u32).to_le_bytes());
+        let mut all = vec![0; size * size_of_val(&mine)];
+        allgather(mine.as_flattened(), &mut all)?;
+        let worker = worker?;
+
+        let stride = longest_address(&all, size)?;
+        address.resize(stride, 0);
+        let mut addresses = vec![0; size * stride];
+        allgather(&address, &mut addresses)?;
+        let directory = Directory { addresses, stride };
+        let hub = Hub::new(Office::new(worker, rank, directory))?;
+        Ok(Self {
+            reducer: Reducer::new(&hub),
+            hub,
+        })
+    }
+
+    /// This process's number.
+    pub fn rank(&self) -> usize {
+        self.hub.rank
+    }
+
+    /// How many processes there are.
+    pub fn size(&self) -> usize {
+        self.hub.size
+    }
+
+    /// The context's counters, with everything that this group has counted so far.
+    pub fn counters(&self) -> BTreeMap<String, u64> {
+        self.hub.lock().worker.counters()
+    }
+
+    /// Makes a halo plan. `sends` and `receives` list the segments of the two buffers in order.
+    /// Either may be empty, and may name a rank several times or name this one: a rank's n-th
+    /// segment for another is the other's n-th from it.
+    ///
+    /// Every rank calls this, but it waits only for the ranks that it lists. The plan may outlive
+    /// the group.
+    pub fn halo(
+        &mut self,
+        sends: &[HaloSegment],
+        receives: &[HaloSegment],
+        options: &HaloOptions,
+    ) -> Result<Halo> {
+        Halo::new(&self.hub, sends, receives, options)
+    }
+
+    /// Replaces each value by its reduction over all ranks. The order of the operations depends
+    /// only on the group's size, so every rank and every run gets the same bits.
+    ///
+    /// Once it has failed, it and [`barrier`](Self::barrier) keep failing.
+    #[inline]
+    pub fn allreduce<T: Reducible>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
+        let detector = self.hub.context.detector();
+        if !detector.memories.is_empty()
+            && let Some(device) =
+                detector.device_holding(values.as_ptr() as u64, size_of_val(values))?
+        {
+            return Err(Error::invalid(format!(
+                "allreduce takes host memory, and this is {} memory",
+                device.kind()
+            )));
+        }
+        self.reducer.allreduce(values, op)
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.reducer.barrier()
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Group(rank {} of {})", self.rank(), self.size())
+    }
+}
+
+/// Checks what the first allgather brought: each rank's number, group size and address length.
+fn longest_address(all: &[u8], size: usize) -> Result<usize> {
+    let numbers = all.as_chunks().0.iter();
+    let numbers: Vec<_> = numbers
+        .map(|&bytes| u32::from_le_bytes(bytes) as usize)
+        .collect();
+    let mut longest = 0;
+    for (place, &[rank, their_size, length]) in numbers.as_chunks().0.iter().enumerate() {
+        if (rank, their_size) != (place, size) || length > Address::MAX_LENGTH {
+            return Err(Error::invalid(format!(
+                "the allgather gave rank {rank} of {their_size} in place {place} of {size}; \
+                 it must list every rank, in order"
+            )));
+        }
+        if length == 0 {
+            let message = format!("rank {rank} cannot join the group: it has no worker");
+            return Err(Error::new(ErrorKind::PeerFailed, message));
+        }
+        longest = longest.max(length);
+    }
+    Ok(longest)
+}
