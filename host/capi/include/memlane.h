@@ -13,8 +13,9 @@
  *   and unknown fields that are not zero, give MEMLANE_ERROR_UNSUPPORTED.
  * - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Handles that are integers mean
  *   something only to the worker that made them.
- * - One thread at a time uses a worker, unless it was made thread-safe. Contexts and allocations
- *   are thread-safe. Nothing is destroyed while a call is using it.
+ * - One thread at a time uses a worker, unless it was made thread-safe; the same goes for a group
+ *   and for a halo plan. Contexts and allocations are thread-safe. Nothing is destroyed while a
+ *   call is using it.
  * - Callbacks run only while their worker makes progress, and never inside one another. They may
  *   call anything but memlane_worker_destroy() on it, and must return: no exception, no longjmp.
  *   What they are given is valid until then.
@@ -104,6 +105,10 @@
 // Pointer flag: the CPU may use the memory like any other.
 #define MEMLANE_POINTER_HOST_ACCESSIBLE UINT64_C(0x1)
 
+// Halo flag: do without one receive buffer, so that host data on this node is not copied at all.
+// Each segment is then found with memlane_halo_received().
+#define MEMLANE_HALO_IN_PLACE UINT64_C(0x1)
+
 // A time-out that never ends.
 #define MEMLANE_FOREVER -1
 
@@ -112,6 +117,21 @@ typedef struct memlane_allocation_t memlane_allocation_t;
 
 // The loaded plugins and the settings.
 typedef struct memlane_context_t memlane_context_t;
+
+// Processes that are numbered from zero, such as those of an MPI communicator. Every rank makes
+// the same calls on it in the same order. Two ranks connect when they first need each other.
+typedef struct memlane_group_t memlane_group_t;
+
+// An exchange with fixed neighbours, which owns its buffers. Each round: get the send buffer, pack
+// it, start, compute, wait, and unpack. Neighbours give the same item size in each round.
+//
+// With device memory, all of that is in the order of one stream. Unless MEMLANE_HALO_STREAMS is
+// set, starting also blocks the host until the stream has packed, and waiting until the neighbours
+// have.
+//
+// A call that is refused changes nothing. After any other error the plan keeps failing, and so do
+// its neighbours'.
+typedef struct memlane_halo_t memlane_halo_t;
 
 // Sends and receives. Nothing moves unless it makes progress, which every wait does.
 typedef struct memlane_worker_t memlane_worker_t;
@@ -284,6 +304,53 @@ typedef struct memlane_pointer_info_t {
   uint8_t device_uuid[16];
 } memlane_pointer_info_t;
 
+// Fills `all` with the `length` bytes at `mine` of every rank, in the order of the ranks, and
+// returns zero. Anything else is a failure.
+typedef int (*memlane_allgather_t)(const void *mine, void *all, size_t length, void *argument);
+
+// For memlane_group_create().
+typedef struct memlane_group_params_t {
+  uint64_t size;
+  // None is defined.
+  uint64_t flags;
+} memlane_group_params_t;
+
+// One of MEMLANE_TYPE_*.
+typedef uint32_t memlane_type_t;
+
+// One of MEMLANE_REDUCE_*.
+typedef uint32_t memlane_reduce_op_t;
+
+// Consecutive items of a halo buffer that go to one rank, or come from it.
+typedef struct memlane_halo_segment_t {
+  int64_t rank;
+  // It may be zero.
+  size_t count;
+} memlane_halo_segment_t;
+
+// For memlane_halo_create().
+typedef struct memlane_halo_params_t {
+  uint64_t size;
+  // MEMLANE_HALO_* flags.
+  uint64_t flags;
+  // The item size that the buffers have room for at first. Neighbours give the same. Zero means 8.
+  size_t item_size;
+  // Where the buffers lie. Null means host memory.
+  const memlane_alloc_params_t *memory;
+} memlane_halo_params_t;
+
+// The route between this rank and one neighbour.
+typedef struct memlane_halo_route_t {
+  uint64_t size;
+  int64_t rank;
+  // How its data gets here: "in_place", "copy", "put" or "staged".
+  const char *method;
+  // The lanes that carry it, separated by commas.
+  const char *lanes;
+  // Why it is not mapped. Empty if it is.
+  const char *note;
+} memlane_halo_route_t;
+
 // A plugin that was found.
 typedef struct memlane_plugin_report_t {
   uint64_t size;
@@ -421,6 +488,27 @@ typedef struct memlane_iovec_t {
 
 // The source that accepts every peer. Such a receive stays posted when a peer fails.
 #define MEMLANE_ANY_SOURCE 0
+
+#define MEMLANE_TYPE_INT32 1
+
+#define MEMLANE_TYPE_UINT32 2
+
+#define MEMLANE_TYPE_INT64 3
+
+#define MEMLANE_TYPE_UINT64 4
+
+#define MEMLANE_TYPE_FLOAT 5
+
+#define MEMLANE_TYPE_DOUBLE 6
+
+// The sum. Integers wrap.
+#define MEMLANE_REDUCE_SUM 1
+
+// The least, or a NaN if there is one.
+#define MEMLANE_REDUCE_MIN 2
+
+// The greatest, or a NaN if there is one.
+#define MEMLANE_REDUCE_MAX 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -817,6 +905,83 @@ memlane_status_t memlane_allocation_read(memlane_allocation_t *allocation,
 
 // Frees the memory, which no operation or memory handle may be using.
 memlane_status_t memlane_allocation_destroy(memlane_allocation_t *allocation);
+
+// Forms a group of `size` ranks. `allgather` is called twice, and only during this call.
+memlane_status_t memlane_group_create(memlane_context_t *context,
+                                      int rank,
+                                      int size,
+                                      memlane_allgather_t allgather,
+                                      void *argument,
+                                      const memlane_group_params_t *params,
+                                      memlane_group_t **group);
+
+// Ends the handle. It does not wait for other ranks, and the group's halo plans keep working.
+memlane_status_t memlane_group_destroy(memlane_group_t *group);
+
+// Replaces each of `count` values in host memory by its reduction over all ranks. The order of the
+// operations depends only on the group's size, so every rank and every run gets the same bits.
+memlane_status_t memlane_group_allreduce(memlane_group_t *group,
+                                         void *values,
+                                         size_t count,
+                                         memlane_type_t value_type,
+                                         memlane_reduce_op_t op);
+
+// Returns once every rank has called it.
+memlane_status_t memlane_group_barrier(memlane_group_t *group);
+
+// Makes a plan. `sends` and `receives` list the segments of the two buffers in order. Either may be
+// empty, and may name a rank several times or name this one: a rank's n-th segment for another is
+// the other's n-th from it. Every rank calls this, but it waits only for the ranks that it lists.
+memlane_status_t memlane_halo_create(memlane_group_t *group,
+                                     const memlane_halo_segment_t *sends,
+                                     size_t send_count,
+                                     const memlane_halo_segment_t *receives,
+                                     size_t receive_count,
+                                     const memlane_halo_params_t *params,
+                                     memlane_halo_t **halo);
+
+// Frees the plan and its buffers. A stream that still waits for a neighbour after two seconds is
+// released without the data.
+memlane_status_t memlane_halo_destroy(memlane_halo_t *halo);
+
+// The buffer to pack for the next round: the segments in order, without gaps. It takes turns
+// between two addresses. If the items do not fit, the buffers grow and move. That waits for the
+// stream and for the neighbours, which grow in the same round, and it ends the last round's
+// received data.
+memlane_status_t memlane_halo_send_buffer(memlane_halo_t *halo,
+                                          size_t item_size,
+                                          void **buffer);
+
+// Starts a round after the work that is in `stream`, and ends the last round's received data.
+// `stream` is a CUstream or hipStream_t; null is the default stream. A host plan ignores it.
+memlane_status_t memlane_halo_start(memlane_halo_t *halo, size_t item_size, void *stream);
+
+// Ends the round. Work that is put into `stream` afterwards sees the received data.
+memlane_status_t memlane_halo_wait(memlane_halo_t *halo, void *stream);
+
+// What the last round received: the segments in order, without gaps. It takes turns between at most
+// two addresses. A plan with MEMLANE_HALO_IN_PLACE has no such buffer.
+memlane_status_t memlane_halo_receive_buffer(memlane_halo_t *halo, const void **buffer);
+
+// One segment of what the last round received, by its place in `receives`.
+memlane_status_t memlane_halo_received(memlane_halo_t *halo,
+                                       size_t segment,
+                                       const void **data);
+
+// Whether the plan has failed, without waiting. A failure releases the stream, which then runs on
+// with wrong data: so ask after synchronising the stream, before trusting its results.
+memlane_status_t memlane_halo_check(memlane_halo_t *halo);
+
+// Waits until the stream has run all that the plan has put into it, and then checks.
+memlane_status_t memlane_halo_synchronize(memlane_halo_t *halo);
+
+// Visits the route to each neighbour. `visit_blocking` may be null; it is told why the host waits
+// in each round, unless only the stream does. That is certain once the first round has started.
+memlane_status_t memlane_halo_routes(memlane_halo_t *halo,
+                                     void (*visit)(const memlane_halo_route_t *route,
+                                                   void *argument),
+                                     void (*visit_blocking)(const char *reason, void *argument),
+                                     void *argument);
 
 // Visits every plugin that was found.
 memlane_status_t memlane_context_plugins(memlane_context_t *context,

@@ -20,6 +20,7 @@ macro_rules! cases {
 mod costs;
 mod detection;
 mod failures;
+mod halo;
 mod messages;
 mod one_sided;
 mod process;
@@ -32,6 +33,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         detection::CASES,
         routes::CASES,
         one_sided::CASES,
+        halo::CASES,
         process::CASES,
         failures::CASES,
         costs::CASES,

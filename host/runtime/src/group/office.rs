@@ -16,6 +16,9 @@ const NOTES: u16 = 0xff00;
 /// The channel of allreduce's operands.
 pub const OPERANDS: u16 = 0xff01;
 
+/// Far more than the longest pattern needs.
+const LONGEST_NOTE: usize = 1 << 30;
+
 /// What a note is about. Plans have the same number on every rank.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Topic {
@@ -174,10 +177,9 @@ impl Office {
                 step: about.tag as u32,
             };
             let sender = about.immediate.filter(|&rank| rank < self.size() as u64);
-            let mut room = Vec::new();
             match sender {
-                Some(rank) if topic != Topic::BELL && room.try_reserve(about.length).is_ok() => {
-                    room.resize(about.length, 0);
+                Some(rank) if topic != Topic::BELL && about.length <= LONGEST_NOTE => {
+                    let room = vec![0; about.length];
                     let transfer = self.worker.start_receive_message(message, room);
                     self.arriving.push((topic, rank as usize, transfer));
                 }
