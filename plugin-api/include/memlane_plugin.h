@@ -144,6 +144,12 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_DEVICE_MEMORY 4
 
 /**
+ * Transport flag: both sides work on a get between two allocations of this lane's Sharing table,
+ * so that a long one beats a copy from a mapping.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_SHARED_COPY 8
+
+/**
  * Send flag: the message may wait for the next `progress`, to share its cost with others.
  */
 #define MEMLANE_PLUGIN_SEND_DEFERRABLE 1

@@ -1,4 +1,4 @@
-//! `demo` and `bench`, on a build that is quick to make. No figure is judged here.
+//! `demo` and `bench`, on a build that is quick to make. No time is judged here.
 
 use std::fs;
 use std::process::Command;
@@ -6,11 +6,14 @@ use std::process::Command;
 use serde_json::Value;
 
 fn xtask(words: &str) -> Command {
+    optimised(&format!("{words} --profile dev"))
+}
+
+fn optimised(words: &str) -> Command {
     let mut command = Command::new("timeout");
     command.args(["--kill-after=5", "800", env!("CARGO_BIN_EXE_xtask")]);
     command
         .args(words.split(' '))
-        .args(["--profile", "dev"])
         .env("MEMLANE_NET_DEVICES", "lo");
     command
 }
@@ -40,7 +43,13 @@ fn the_demo_shows_plugins_and_verified_transfers() {
 #[ignore = "rig: ucx"]
 fn the_benchmark_runs_each_kind_of_program() {
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench.json");
-    let rows = ["tag_lat_64k", "touched_1m", "match_masked_4096", "start_up"];
+    let rows = [
+        "tag_lat_64k",
+        "touched_1m",
+        "match_masked_4096",
+        "start_up",
+        "sweep_tag_lat_8",
+    ];
     stdout(
         xtask("bench --rounds 1 --milliseconds 1")
             .args(rows)
@@ -56,5 +65,28 @@ fn the_benchmark_runs_each_kind_of_program() {
             [&row["median"], &ucx["median"], &ucx["ratio"]].map(|value| value.as_f64().unwrap());
         assert!(row["name"] == name && ucx["name"] == "UCX", "{row}");
         assert!((ours * ratio / theirs - 1.0).abs() < 1e-6, "{row}");
+    }
+    let picture = fs::read_to_string(file.replace(".json", ".svg")).unwrap();
+    assert!(
+        ["Memlane", "UCX 1.22", "Limit probe"]
+            .iter()
+            .all(|name| picture.contains(name))
+    );
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+#[ignore = "rig: valgrind"]
+fn a_small_message_takes_no_more_instructions_than_it_did() {
+    let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/instructions.json");
+    let text = stdout(optimised("bench instructions_* --json").arg(file));
+    let results: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+    let rows = results["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), 2);
+    for row in rows {
+        assert!(
+            row["median"].as_f64().unwrap() <= row["at_most"].as_f64().unwrap(),
+            "{text}"
+        );
     }
 }

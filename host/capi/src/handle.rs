@@ -74,28 +74,30 @@ pub fn insert<T: Opaque>(object: T) -> Result<*mut T> {
 }
 
 #[inline(always)]
-fn slot<T: Opaque>(handle: *const T) -> Result<&'static Slot> {
+fn slot<T: Opaque>(handle: *const T) -> Option<&'static Slot> {
     let (handle, slot) = (handle.addr(), &TABLE[handle.addr() % SLOTS]);
     let kind = (handle >> SLOT_BITS) % (1 << KIND_BITS);
     // Pairs with the store in `insert`.
-    if slot.handle.load(Ordering::Acquire) == handle && kind == T::KIND as usize {
-        Ok(slot)
-    } else {
-        Err(stale(handle as u64, T::NAME))
-    }
+    (slot.handle.load(Ordering::Acquire) == handle && kind == T::KIND as usize).then_some(slot)
 }
 
 /// The object, for the length of one call from C.
 #[inline(always)]
 pub fn get<'call, T: Opaque>(handle: *const T) -> Result<&'call T> {
+    find(handle).ok_or_else(|| stale(handle.addr() as u64, T::NAME))
+}
+
+/// The same, without the words for a failure.
+#[inline(always)]
+pub fn find<'call, T: Opaque>(handle: *const T) -> Option<&'call T> {
     // SAFETY: the slot holds a live `T`, and the caller of the C API does not destroy it meanwhile.
-    Ok(unsafe { &*slot(handle)?.object.load(Ordering::Relaxed).cast() })
+    Some(unsafe { &*slot(handle)?.object.load(Ordering::Relaxed).cast() })
 }
 
 /// Makes the handle stale, and then drops the object.
 pub fn destroy<T: Opaque>(handle: *const T) -> Result<()> {
     let mut vacancies = VACANCIES.lock().unwrap_or_else(PoisonError::into_inner);
-    let slot = slot(handle)?;
+    let slot = slot(handle).ok_or_else(|| stale(handle.addr() as u64, T::NAME))?;
     slot.handle.store(0, Ordering::Relaxed);
     let object = slot.object.swap(ptr::null_mut(), Ordering::Relaxed);
     vacancies.freed.push(handle.addr() % SLOTS);

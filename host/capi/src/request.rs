@@ -10,7 +10,7 @@ use crate::handle::{self, numbered};
 use crate::status::{
     MEMLANE_EMPTY, MEMLANE_OK, MEMLANE_PENDING, guard, guard_status, memlane_status_t, report,
 };
-use crate::worker::{Access, Callback, access, memlane_worker_t};
+use crate::worker::{Access, Callback, access, memlane_worker_t, unshared};
 
 /// An operation whose result has not been taken yet. Never zero.
 pub type memlane_request_t = u64;
@@ -109,14 +109,30 @@ pub fn start(
     guard(|| {
         // It is written under the lock, so that no callback runs before the caller has it.
         let (out, mut access) = (required(request, "request")?, access(worker)?);
-        let request = operation(&mut access)?;
-        *out = if request.is_immediate() {
-            MEMLANE_REQUEST_DONE
-        } else {
-            request.to_raw()
-        };
-        Ok(())
+        operation(&mut access).map(|request| *out = number_of(request))
     })
+}
+
+#[inline(always)]
+pub fn number_of(request: Request) -> memlane_request_t {
+    if request.is_immediate() {
+        MEMLANE_REQUEST_DONE
+    } else {
+        request.to_raw()
+    }
+}
+
+/// The worker and the request, if the one needs no lock and the caller wants only a status.
+#[inline(always)]
+fn status_only(
+    worker: *mut memlane_worker_t,
+    request: memlane_request_t,
+    completion: *mut memlane_completion_t,
+) -> Option<(&'static mut Worker, Request)> {
+    Some((
+        unshared(worker).filter(|_| completion.is_null())?,
+        Request::from_raw(request)?,
+    ))
 }
 
 #[inline(always)]
@@ -153,8 +169,24 @@ pub unsafe extern "C" fn memlane_request_wait(
     timeout_ns: i64,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
+    match status_only(worker, request, completion).filter(|_| timeout_ns < 0) {
+        Some((worker, request)) => guard(|| worker.wait(request).map(drop)),
+        // SAFETY: the caller's promise.
+        None => unsafe { wait_fully(worker, request, timeout_ns, completion) },
+    }
+}
+
+/// # Safety
+/// The header's rules for structs.
+#[inline(never)]
+unsafe fn wait_fully(
+    worker: *mut memlane_worker_t,
+    request: memlane_request_t,
+    timeout_ns: i64,
+    completion: *mut memlane_completion_t,
+) -> memlane_status_t {
     guard_status(|| {
-        // SAFETY: the header's rules for structs.
+        // SAFETY: the caller's promise.
         let output = unsafe { Output::optional(completion, "completion") }?;
         hand_over(
             handle::get(worker)?.wait(request_of(request)?, timeout(timeout_ns)),

@@ -11,9 +11,9 @@ use crate::handle::numbered;
 use crate::options::{
     BUFFER_FLAGS, MEMLANE_OP_IMMEDIATE, MEMLANE_OP_SYNCHRONOUS, buffer_of, memlane_options_t,
 };
-use crate::request::{memlane_completion_t, memlane_request_t, start};
+use crate::request::{memlane_completion_t, memlane_request_t, number_of, start};
 use crate::status::{MEMLANE_EMPTY, MEMLANE_OK, guard, guard_status, memlane_status_t};
-use crate::worker::{access, memlane_worker_t};
+use crate::worker::{access, memlane_worker_t, unshared};
 
 /// A message that was claimed or held. It stays, and counts against its sender's window, until it
 /// is received or released. Never zero.
@@ -54,18 +54,44 @@ pub unsafe extern "C" fn memlane_send(
     options: *const memlane_options_t,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
+    match (unshared(worker).filter(|_| options.is_null()), request) {
+        (Some(worker), Some(out)) => guard(|| {
+            // SAFETY: the header's rules for buffers.
+            let request = unsafe {
+                worker.post_send(
+                    endpoint_of(endpoint)?,
+                    tag,
+                    Buffer::new(buffer.cast(), length),
+                    SendOptions::new(),
+                )
+            };
+            request.map(|request| *out = number_of(request))
+        }),
+        // SAFETY: the caller's promise.
+        (_, request) => unsafe {
+            send_fully(worker, endpoint, tag, buffer, length, options, request)
+        },
+    }
+}
+
+/// Apart, so that a plain call keeps everything in registers.
+///
+/// # Safety
+/// The header's rules for structs and buffers.
+#[inline(never)]
+unsafe fn send_fully(
+    worker: *mut memlane_worker_t,
+    endpoint: memlane_endpoint_t,
+    tag: u64,
+    buffer: *const c_void,
+    length: usize,
+    options: *const memlane_options_t,
+    request: Option<&mut memlane_request_t>,
+) -> memlane_status_t {
     // SAFETY: the header's rules for structs and buffers.
     start(worker, request, |access| unsafe {
         let (worker, endpoint) = (access.worker(), endpoint_of(endpoint)?);
-        // Two calls, so that the plain one keeps everything in registers.
-        if options.is_null() {
-            return worker.post_send(
-                endpoint,
-                tag,
-                Buffer::new(buffer.cast(), length),
-                SendOptions::new(),
-            );
-        }
+
         let options = memlane_options_t::read(
             options,
             BUFFER_FLAGS | MEMLANE_OP_SYNCHRONOUS | MEMLANE_OP_IMMEDIATE,
@@ -92,12 +118,44 @@ pub unsafe extern "C" fn memlane_receive(
     options: *const memlane_options_t,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
+    match (unshared(worker).filter(|_| options.is_null()), request) {
+        (Some(worker), Some(out)) => guard(|| {
+            // SAFETY: the header's rules for buffers.
+            let request = unsafe {
+                worker.post_receive(
+                    filter(source, tag, mask, 0)?,
+                    Buffer::new(buffer.cast(), length),
+                )
+            };
+            request.map(|request| *out = number_of(request))
+        }),
+        // SAFETY: the caller's promise.
+        (_, request) => unsafe {
+            receive_fully(worker, source, tag, mask, buffer, length, options, request)
+        },
+    }
+}
+
+/// Apart, so that a plain call keeps everything in registers.
+///
+/// # Safety
+/// The header's rules for structs and buffers.
+#[inline(never)]
+#[allow(clippy::too_many_arguments, reason = "they are the C function's")]
+unsafe fn receive_fully(
+    worker: *mut memlane_worker_t,
+    source: memlane_endpoint_t,
+    tag: u64,
+    mask: u64,
+    buffer: *mut c_void,
+    length: usize,
+    options: *const memlane_options_t,
+    request: Option<&mut memlane_request_t>,
+) -> memlane_status_t {
     // SAFETY: the header's rules for structs and buffers.
     start(worker, request, |access| unsafe {
         let (worker, filter) = (access.worker(), filter(source, tag, mask, 0)?);
-        if options.is_null() {
-            return worker.post_receive(filter, Buffer::new(buffer.cast(), length));
-        }
+
         let options = memlane_options_t::read(options, BUFFER_FLAGS)?;
         worker.post_receive(
             filter.channel(options.channel()?),

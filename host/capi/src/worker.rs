@@ -175,6 +175,14 @@ pub fn access<'call>(worker: *mut memlane_worker_t) -> Result<Access<'call>> {
     Ok(handle::get(worker)?.access())
 }
 
+/// A worker that needs no lock, for the shortest paths. `None` also for a handle that is not valid.
+#[inline(always)]
+pub fn unshared<'call>(worker: *mut memlane_worker_t) -> Option<&'call mut Worker> {
+    let this = handle::find(worker).filter(|this| this.shared.is_null())?;
+    // SAFETY: as in `memlane_worker_t::access`, with no lock to take.
+    Some(unsafe { &mut *this.state.current.get() })
+}
+
 /// What it takes to call the application back.
 pub struct Callback {
     worker: *mut memlane_worker_t,

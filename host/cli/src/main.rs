@@ -3,9 +3,11 @@
 mod doctor;
 mod env;
 mod info;
+mod pair;
 mod perf;
 mod plugin;
 mod text;
+mod tune;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -26,6 +28,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Print the variables that make MPI programs use Memlane, for a POSIX shell.
     Env(env::Args),
+    /// Measure the lanes, and write a settings file that routing can use.
+    Tune(tune::Args),
     /// Write and check plugins.
     #[command(subcommand)]
     Plugin(plugin::Command),
@@ -49,6 +53,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Perf(args) => perf::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Env(args) => env::run(args).map(|()| ExitCode::SUCCESS),
+        Command::Tune(args) => tune::run(args).map(|()| ExitCode::SUCCESS),
         Command::Plugin(command) => plugin::run(command),
     }
 }

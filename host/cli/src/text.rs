@@ -17,10 +17,7 @@ pub fn printable(text: &str) -> String {
 
 /// A size in the largest unit that holds it exactly.
 pub fn size(bytes: usize) -> String {
-    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-    let fits = |&(shift, _): &(u32, _)| bytes != 0 && bytes.trailing_zeros() >= shift;
-    let (shift, unit) = units.into_iter().find(fits).unwrap_or((0, "B"));
-    format!("{} {unit}", bytes >> shift)
+    memlane_plot::size_text(bytes as u64)
 }
 
 /// Writes aligned columns under their headings.
@@ -53,13 +50,5 @@ mod tests {
     #[test]
     fn control_characters_are_spelled_out() {
         assert_eq!(printable("é\x1b[2J\n"), "é\\u{1b}[2J\\n");
-    }
-
-    #[test]
-    fn sizes_are_never_rounded() {
-        assert_eq!(
-            [0, 1025, 3 << 10, 1 << 30].map(size),
-            ["0 B", "1025 B", "3 KiB", "1 GiB"]
-        );
     }
 }

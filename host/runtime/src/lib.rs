@@ -60,5 +60,5 @@ pub use memory::regions::MemoryHandle;
 pub use protocol::{
     Atomic, AtomicOp, Completion, Endpoint, EndpointEvent, Filter, Message, RemoteKey, Request,
 };
-pub use route::{Protocol, Route, RouteReport};
+pub use route::{Protocol, Route, RouteReport, machine};
 pub use wire::address::Address;

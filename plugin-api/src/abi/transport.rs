@@ -61,6 +61,9 @@ pub const TRANSPORT_ONE_SIDED: u64 = 1;
 pub const TRANSPORT_REGISTER_LOCAL: u64 = 2;
 /// Transport flag: `register_memory` may accept regions that the CPU cannot touch.
 pub const TRANSPORT_DEVICE_MEMORY: u64 = 4;
+/// Transport flag: both sides work on a get between two allocations of this lane's Sharing table,
+/// so that a long one beats a copy from a mapping.
+pub const TRANSPORT_SHARED_COPY: u64 = 8;
 
 /// Send flag: the message may wait for the next `progress`, to share its cost with others.
 pub const SEND_DEFERRABLE: u32 = 1;

@@ -4,7 +4,7 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::ring::{CELL, Cells, HEADER};
+use crate::ring::{CELL, Cells, payload_offset};
 use crate::segment::Shared;
 
 pub const VERSION: u64 = 1;
@@ -86,29 +86,20 @@ unsafe impl Shared for Hub {}
 impl Channel {
     /// The payload of the record that starts in `cell`.
     #[inline(always)]
-    pub fn payload(&self, cell: usize) -> *mut u8 {
-        self.ring
-            .as_ptr()
-            .wrapping_add(cell % Self::COUNT * CELL + HEADER)
+    pub fn payload(&self, cell: usize, length: usize) -> *mut u8 {
+        self.cell(cell).wrapping_add(payload_offset(length))
     }
 
     #[inline(always)]
-    pub fn prefetch_for_writing(&self, cell: usize) {
-        let line = self.payload(cell);
-        // SAFETY: a prefetch has no effect but on the caches. CPUs that lack `prefetchw` skip it.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
-        }
+    fn cell(&self, cell: usize) -> *mut u8 {
+        self.ring.as_ptr().wrapping_add(cell % Self::COUNT * CELL)
     }
 
     #[inline(always)]
     fn word(&self, cell: usize) -> &AtomicU64 {
         // SAFETY: the word is aligned and lies in the ring. While either side uses it as a header,
         // neither uses it as payload.
-        unsafe { AtomicU64::from_ptr(self.payload(cell).sub(HEADER).cast()) }
+        unsafe { AtomicU64::from_ptr(self.cell(cell).cast()) }
     }
 }
 

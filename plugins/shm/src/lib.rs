@@ -32,6 +32,7 @@ pub struct Shm {
     single_copy_denied: Option<&'static str>,
     /// The method that the settings fix for large messages.
     method: Option<Method>,
+    mapped_bytes: Counter,
     pipelined_bytes: Counter,
     single_copy_bytes: Counter,
     allocations: sharing::Allocations,
@@ -47,6 +48,7 @@ impl Plugin for Shm {
                 Some("MEMLANE_SHM_SINGLE_COPY is off")
             },
             method,
+            mapped_bytes: host.counter("mapped.bytes"),
             pipelined_bytes: host.counter("pipelined.bytes"),
             single_copy_bytes: host.counter("single_copy.bytes"),
             allocations: sharing::Allocations::default(),

@@ -13,7 +13,7 @@ use crate::bulk::get::Gets;
 use crate::bulk::serve::Serving;
 use crate::layout::{BELL_SHIFT, CLOSED, Channel, HELD, Hub, PARKED, Pair};
 use crate::parking::Parking;
-use crate::ring::{Consumer, Producer};
+use crate::ring::{CELL, Consumer, HEADER, Producer};
 use crate::segment::Segment;
 use crate::socket::{self, Address, Process, Received};
 
@@ -22,8 +22,6 @@ pub const MESSAGE: u8 = 1;
 
 /// More records than this in a row make a burst.
 const BURST: u8 = 4;
-/// How many cells ahead a burst prefetches.
-const AHEAD: usize = 8;
 
 /// What is still to be done before the peer can see this side's ring.
 pub enum Greeting {
@@ -43,10 +41,39 @@ pub enum Stage {
     Disconnected,
 }
 
+/// The two directions of a pair, as one side sees them.
+pub struct Channels {
+    outgoing: usize,
+    incoming: usize,
+    _pair: Segment<Pair>,
+}
+
+impl Channels {
+    fn new(pair: Segment<Pair>, has_accepted: bool) -> Self {
+        let [outgoing, incoming] =
+            [has_accepted, !has_accepted].map(|side| &raw const pair.0[usize::from(side)] as usize);
+        Self {
+            outgoing,
+            incoming,
+            _pair: pair,
+        }
+    }
+
+    #[inline(always)]
+    fn outgoing(&self) -> &Channel {
+        // SAFETY: it lies in the mapping that `self` holds.
+        unsafe { &*(self.outgoing as *const Channel) }
+    }
+
+    #[inline(always)]
+    fn incoming(&self) -> &Channel {
+        // SAFETY: as in `outgoing`.
+        unsafe { &*(self.incoming as *const Channel) }
+    }
+}
+
 pub struct Link {
-    pub pair: Segment<Pair>,
-    /// The channel on which this side produces.
-    pub side: bool,
+    pub channels: Channels,
     pub producer: Producer,
     pub consumer: Consumer,
     pub cookie: Cookie,
@@ -81,9 +108,8 @@ impl Link {
     ) -> Self {
         let single_copy = plugin.single_copy_denied.is_none();
         let link = Self {
-            pair,
-            side: matches!(greeting, Greeting::Answer),
-            producer: Producer::new::<Channel>(),
+            channels: Channels::new(pair, matches!(greeting, Greeting::Answer)),
+            producer: Producer::default(),
             consumer: Consumer::default(),
             cookie: Cookie(0),
             stage: Stage::Open,
@@ -106,12 +132,12 @@ impl Link {
 
     #[inline(always)]
     pub fn outgoing(&self) -> &Channel {
-        &self.pair.0[usize::from(self.side)]
+        self.channels.outgoing()
     }
 
     #[inline(always)]
     pub fn incoming(&self) -> &Channel {
-        &self.pair.0[usize::from(!self.side)]
+        self.channels.incoming()
     }
 
     #[inline(always)]
@@ -123,7 +149,7 @@ impl Link {
     pub fn peek(
         &mut self,
     ) -> std::result::Result<Option<crate::ring::Record>, crate::ring::Corrupt> {
-        self.consumer.peek(&self.pair.0[usize::from(!self.side)])
+        self.consumer.peek(self.channels.incoming())
     }
 
     /// Whether the peer has disconnected, as seen after everything that this side read before.
@@ -136,7 +162,7 @@ impl Link {
     /// Room for the payload of a record, unless the ring is full or nobody would read it.
     #[inline(always)]
     pub fn reserve(&mut self, length: usize) -> Option<*mut u8> {
-        let channel = &self.pair.0[usize::from(self.side)];
+        let channel = self.channels.outgoing();
         if channel.attention.0.load(Relaxed) & (CLOSED | HELD) != 0 {
             return None;
         }
@@ -144,35 +170,41 @@ impl Link {
         if cell.is_none() {
             self.waiting_at.get_or_insert(self.producer.consumed());
         }
-        cell.map(|cell| channel.payload(cell))
+        if length > CELL - HEADER && cell.is_some() {
+            self.producer.take_for(channel, length);
+        }
+        cell.map(|cell| channel.payload(cell, length))
     }
 
     #[inline(always)]
     pub fn commit(&mut self, kind: u8, length: usize) {
-        let channel = &self.pair.0[usize::from(self.side)];
+        let channel = self.channels.outgoing();
         self.producer.commit(channel, kind, length);
-        // In a burst, later lines are fetched for writing early. In an exchange that would only take
-        // the next line from a consumer that is about to poll it.
-        self.burst = self.burst.saturating_add(1);
-        if self.burst > BURST {
-            channel.prefetch_for_writing(self.producer.position() as usize + AHEAD);
-        }
         // No fence here: it would halve the message rate. See `parking` for what makes up for it.
         compiler_fence(SeqCst);
         if channel.attention.0.load(Relaxed) & PARKED != 0 {
             self.ring_bell();
         }
+        // The next record is likely to be like this one. In an exchange its first line is left alone,
+        // since the consumer is about to poll that.
+        self.burst = self.burst.saturating_add(1);
+        if self.burst > BURST {
+            self.producer
+                .take_for_burst(self.channels.outgoing(), length);
+        } else if length > CELL - HEADER {
+            self.producer.take_for(self.channels.outgoing(), length);
+        }
     }
 
     /// Reads how far the peer has consumed.
     pub fn refresh(&mut self) {
-        self.producer.refresh(&self.pair.0[usize::from(self.side)]);
+        self.producer.refresh(self.channels.outgoing());
     }
 
     /// Tells the peer how far this side has consumed.
     #[inline(never)]
     pub fn publish(&mut self) {
-        let channel = &self.pair.0[usize::from(!self.side)];
+        let channel = self.channels.incoming();
         self.consumer.publish(channel);
         // Pairs with the fence in `arm`: either the peer sees the room, or this side its wish.
         fence(SeqCst);

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 
+use crate::bulk::views;
 use crate::layout::{BELL_SHIFT, PARKED};
 use crate::link::{Link, Stage};
 use crate::transport::ShmTransport;
@@ -147,12 +148,13 @@ impl ShmTransport {
             has_news |= has_room || has_work(link) || link.serving.can_advance();
             needs_timer |= link.greeting.is_some();
         }
-        if needs_timer && !has_news {
+        if (needs_timer || !self.bulk.views.is_empty()) && !has_news {
+            let after = if needs_timer { GRACE } else { views::AGE };
             let once = Itimerspec {
                 it_interval: Timespec::default(),
                 it_value: Timespec {
-                    tv_sec: 0,
-                    tv_nsec: GRACE.as_nanos() as _,
+                    tv_sec: after.as_secs() as _,
+                    tv_nsec: after.subsec_nanos() as _,
                 },
             };
             return timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).is_ok();

@@ -1,8 +1,9 @@
 //! The Sharing table: host allocations that peers map. An importer opens the exporter's `memfd`
 //! through `/proc`, which needs nothing from the exporter and is allowed where `ptrace` is not.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memlane_plugin_api::abi::{Growable, MEMORY_HOST_ACCESSIBLE};
@@ -13,9 +14,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::Shm;
 use crate::segment::Mapping;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Handle {
+pub struct Handle {
     pid: u32,
     fd: i32,
     /// They tell the file from whatever else has that number, as in another PID namespace.
@@ -24,28 +25,84 @@ struct Handle {
     length: u64,
 }
 
+/// An allocation, and where its owner has it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Window {
+    pub handle: Handle,
+    pub base: u64,
+}
+
 impl Handle {
-    fn names(&self, stat: &Stat) -> bool {
-        (stat.st_dev, stat.st_ino) == (self.device, self.inode)
+    pub fn open(&self) -> Result<Mapping> {
+        if self.length == 0
+            || !self
+                .length
+                .is_multiple_of(rustix::param::page_size() as u64)
+        {
+            return Err(malformed());
+        }
+        let open = |path: String, flags| {
+            rustix::fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty())
+                .map_err(|error| Error::system(&format!("open {path}"), error))
+        };
+        // It is identified before it is really opened, since opening a device can have effects.
+        let found = open(format!("/proc/{}/fd/{}", self.pid, self.fd), OFlags::PATH)?;
+        let stat = stat(&found)?;
+        if (stat.st_dev, stat.st_ino) != (self.device, self.inode) {
+            return Err(Error::new(
+                Status::UNREACHABLE,
+                "the allocation was freed, or its process is in another PID namespace",
+            ));
+        }
+        let fd = open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?;
+        Mapping::open(fd.as_fd(), self.length as usize)
     }
 }
 
-/// Mappings by their address. Allocations have a descriptor, and imports none.
+fn malformed() -> Error {
+    Error::new(Status::INVALID, "the handle is malformed")
+}
+
+/// Imports have only the mapping.
+type Entry = (Mapping, Option<(Handle, OwnedFd)>);
+
+/// Mappings by their address.
 #[derive(Default)]
-pub struct Allocations(Mutex<HashMap<u64, (Mapping, Option<OwnedFd>)>>);
+pub struct Allocations {
+    entries: Mutex<BTreeMap<u64, Entry>>,
+    /// Spares programs that allocate nothing the lock.
+    was_used: AtomicBool,
+}
 
 impl Allocations {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (Mapping, Option<OwnedFd>)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Entry>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn keep(&self, mapping: Mapping, fd: Option<OwnedFd>, identity: u64) -> Region {
+    fn keep(&self, entry: Entry, identity: u64) -> Region {
         let region = Region {
             identity,
-            ..Region::host(mapping.address as u64, mapping.length as u64)
+            ..Region::host(entry.0.address as u64, entry.0.length as u64)
         };
-        self.lock().insert(region.base, (mapping, fd));
+        self.lock().insert(region.base, entry);
+        // Whoever learns of the address learns of this with it.
+        self.was_used.store(true, Relaxed);
         region
+    }
+
+    /// This process's allocation that holds the range.
+    #[inline]
+    pub fn holding(&self, address: u64, length: u64) -> Option<Window> {
+        if !self.was_used.load(Relaxed) {
+            return None;
+        }
+        let entries = self.lock();
+        let (&base, (_, owned)) = entries.range(..=address).next_back()?;
+        let handle = owned.as_ref()?.0;
+        Region::host(base, handle.length)
+            .contains(address, length)
+            .then_some(Window { handle, base })
     }
 }
 
@@ -67,56 +124,21 @@ unsafe impl Sharing for Shm {
     }
 
     fn export(&self, region: &Region) -> Result<Export> {
-        let allocations = self.allocations.lock();
-        let Some((mapping, Some(fd))) = allocations.get(&region.base) else {
-            return Err(Error::unsupported(
-                "exporting memory that it did not allocate",
-            ));
-        };
-        let stat = stat(fd)?;
-        let handle = Handle {
-            pid: std::process::id(),
-            fd: fd.as_raw_fd(),
-            device: stat.st_dev,
-            inode: stat.st_ino,
-            length: mapping.length as u64,
-        };
+        let window = self
+            .allocations
+            .holding(region.base, 1)
+            .filter(|window| window.base == region.base);
+        let window = window
+            .ok_or_else(|| Error::unsupported("exporting memory that it did not allocate"))?;
         Ok(Export {
             id: 0,
-            handle: handle.as_bytes().to_vec(),
+            handle: window.handle.as_bytes().to_vec(),
         })
     }
 
     fn import(&self, handle: &[u8], _near: &Region) -> Result<Region> {
-        let handle = Handle::read_from_bytes(handle).ok().filter(|handle| {
-            handle.length > 0
-                && handle
-                    .length
-                    .is_multiple_of(rustix::param::page_size() as u64)
-        });
-        let handle =
-            handle.ok_or_else(|| Error::new(Status::INVALID, "the handle is malformed"))?;
-        let open = |path: String, flags| {
-            rustix::fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty())
-                .map_err(|error| Error::system(&format!("open {path}"), error))
-        };
-        // It is identified before it is really opened, since opening a device can have effects.
-        let found = open(
-            format!("/proc/{}/fd/{}", handle.pid, handle.fd),
-            OFlags::PATH,
-        )?;
-        if !handle.names(&stat(&found)?) {
-            return Err(Error::new(
-                Status::UNREACHABLE,
-                "the allocation was freed, or its process is in another PID namespace",
-            ));
-        }
-        let fd = open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?;
-        Ok(self.allocations.keep(
-            Mapping::open(fd.as_fd(), handle.length as usize)?,
-            None,
-            handle.inode,
-        ))
+        let handle = Handle::read_from_bytes(handle).map_err(|_| malformed())?;
+        Ok(self.allocations.keep((handle.open()?, None), handle.inode))
     }
 
     unsafe fn close_import(&self, mapped: &Region) {
@@ -129,8 +151,17 @@ unsafe impl Sharing for Shm {
             "memlane-allocation",
             pages.ok_or_else(|| Error::new(Status::NO_MEMORY, "the allocation is too large"))?,
         )?;
-        let identity = stat(&fd)?.st_ino;
-        Ok(self.allocations.keep(mapping, Some(fd), identity))
+        let stat = stat(&fd)?;
+        let handle = Handle {
+            pid: std::process::id(),
+            fd: fd.as_raw_fd(),
+            device: stat.st_dev,
+            inode: stat.st_ino,
+            length: mapping.length as u64,
+        };
+        Ok(self
+            .allocations
+            .keep((mapping, Some((handle, fd))), handle.inode))
     }
 
     unsafe fn free_shared(&self, region: &Region) {

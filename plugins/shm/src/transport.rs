@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
-use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable};
+use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, TRANSPORT_SHARED_COPY};
 use memlane_plugin_api::*;
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -69,7 +69,10 @@ impl ShmTransport {
             // SAFETY: the record lies in the ring, and its producer leaves it alone until it is
             // published as consumed.
             let payload = unsafe {
-                std::slice::from_raw_parts(link.incoming().payload(record.cell), record.length)
+                std::slice::from_raw_parts(
+                    link.incoming().payload(record.cell, record.length),
+                    record.length,
+                )
             };
             count += 1;
             if record.kind == MESSAGE {
@@ -84,6 +87,10 @@ impl ShmTransport {
             if link.consumer.should_publish::<Channel>() {
                 link.publish();
             }
+        }
+        if link.burst == 1 {
+            // Another send is likely, and its cache miss can overlap with the work before it.
+            link.producer.take_next(link.outgoing());
         }
         (link.parking.was_active, link.burst) = (true, 0);
         count
@@ -124,6 +131,7 @@ impl ShmTransport {
         }
         let count = self.meet(events) + self.poll_parked(u64::MAX, events);
         self.park_quiet_rings();
+        self.bulk.views.close_idle();
         self.bulk.publish_counts(&self.plugin);
         count
     }
@@ -171,11 +179,12 @@ impl Transport for ShmTransport {
     fn info(&self) -> TransportInfo {
         TransportInfo {
             lane: Name::new("shm"),
+            flags: TRANSPORT_SHARED_COPY,
             latency_ns: 100,
             overhead_ns: 10,
             register_ns: 50,
             // One message is copied in and then out, while the two copies of a get overlap.
-            bandwidth: 9_000_000_000,
+            bandwidth: 12_000_000_000,
             transfer_bandwidth: 14_000_000_000,
             max_message: Channel::MAX_PAYLOAD as u64,
             note: Name::new(&self.plugin.limitation().unwrap_or_default()),
@@ -303,7 +312,10 @@ impl Transport for ShmTransport {
             0
         };
         let key = self.bulk.keys.insert(&self.hub, region.base, length)?;
-        Ok(Registration::new(key, &key.to_ne_bytes()))
+        Ok(match self.plugin.allocations.holding(region.base, length) {
+            Some(window) => Registration::new(key, &[key.as_bytes(), window.as_bytes()].concat()),
+            None => Registration::new(key, key.as_bytes()),
+        })
     }
 
     fn deregister(&mut self, registration: u64) {

@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: the installed Memlane beside UCX and the machine's limit, in alternating
 //! rounds on two pinned cores. A missed target is shown, and is not an error; a failed run is.
 
+mod mpi;
+mod plot;
 mod report;
 mod rows;
 mod runner;
@@ -37,7 +39,7 @@ pub struct Args {
     /// The two CPUs [default: the first two that are allowed and share no core]
     #[arg(long, value_name = "CPU,CPU", value_delimiter = ',')]
     cpus: Vec<usize>,
-    /// Where the results go [default: target/bench/results.json]
+    /// Where the results go. The picture of a sweep goes beside them. [default: target/bench/results.json]
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Cargo's profile.
@@ -115,8 +117,8 @@ fn measure<'a>(runner: &mut Runner, row: &'a Row, rounds: u32) -> Result<Outcome
     let rivals = row.rivals.iter().map(|rival| rival.run);
     let mut runs: Vec<_> = [row.run].into_iter().chain(rivals).enumerate().collect();
     let mut samples = vec![Vec::new(); runs.len()];
-    // An amount of memory does not vary.
-    for _ in 0..if matches!(row.unit, Unit::Bytes) {
+    // Memory and instructions do not vary.
+    for _ in 0..if matches!(row.unit, Unit::Bytes | Unit::Instructions) {
         1
     } else {
         rounds
@@ -175,7 +177,7 @@ pub fn run(args: Args) -> Result<()> {
         match measure(&mut runner, row, args.rounds) {
             Ok(outcome) => {
                 println!("{}", outcome.lines());
-                results.push(outcome.to_json());
+                results.push(outcome);
             }
             Err(error) => {
                 println!("{:24}failed: {error:#}", row.name);
@@ -189,11 +191,19 @@ pub fn run(args: Args) -> Result<()> {
         "kernel": rustix::system::uname().release().to_string_lossy(),
         "profile": args.profile,
         "settings": settings,
-        "rows": results,
+        "rows": Vec::from_iter(results.iter().map(Outcome::to_json)),
         "failed": failed,
     });
     fs::write(&file, format!("{all:#}\n"))?;
     println!("\nWrote {}", file.display());
+    if let Some(picture) = plot::svg(
+        &format!("Tagged messages over shared memory, {}", cpu_model()),
+        &results,
+    )? {
+        let file = file.with_extension("svg");
+        fs::write(&file, picture)?;
+        println!("Wrote {}", file.display());
+    }
     ensure!(
         failed.is_empty(),
         "these rows failed: {}",

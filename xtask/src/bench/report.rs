@@ -24,6 +24,7 @@ impl Unit {
             Self::MessageRate => "messages_per_s",
             Self::Bandwidth(_) => "bytes_per_s",
             Self::Bytes => "bytes",
+            Self::Instructions => "instructions",
         }
     }
 
@@ -32,7 +33,7 @@ impl Unit {
             Self::Time => figure * 1e6,
             Self::MessageRate => 1.0 / figure,
             Self::Bandwidth(size) => size as f64 / figure,
-            Self::Bytes => figure,
+            Self::Bytes | Self::Instructions => figure,
         }
     }
 
@@ -44,6 +45,8 @@ impl Unit {
             Self::Time => format!("{:.2} ms", value / 1e3),
             Self::MessageRate => format!("{:.2} M/s", value / 1e6),
             Self::Bandwidth(_) => format!("{:.2} GB/s", value / 1e9),
+            Self::Instructions => format!("{value:.0}"),
+            Self::Bytes if value < 1e6 => format!("{:.1} KiB", value / 1024.0),
             Self::Bytes => format!("{:.2} MiB", value / f64::from(1 << 20)),
         }
     }
@@ -61,7 +64,7 @@ pub fn heading() -> String {
 }
 
 impl Outcome<'_> {
-    fn median(&self, index: usize) -> f64 {
+    pub fn median(&self, index: usize) -> f64 {
         median(self.samples[index].iter().copied())
     }
 

@@ -19,6 +19,16 @@ pub struct Test {
 pub enum Library {
     Memlane,
     Ucx,
+    /// Memlane as a libfabric provider.
+    Fabric,
+}
+
+/// What carries Open MPI's messages.
+#[derive(Clone, Copy)]
+pub enum Transport {
+    Memlane,
+    Ucx,
+    OwnSharedMemory,
 }
 
 /// Something that yields one figure, of which less is better: seconds for each message, or bytes.
@@ -33,6 +43,10 @@ pub enum Run {
     Workload(Library, &'static str, u64),
     /// The best method in a group of `probes/limits.c`, at a size.
     Limit(&'static str, u64),
+    /// A program in `probes` on two MPI ranks, its workload and a size.
+    Mpi(Transport, &'static str, &'static str, u64),
+    /// The instructions for one message of a kind, by `probes/steps.c`.
+    Instructions(&'static str),
 }
 
 /// How a row's figures are shown.
@@ -43,6 +57,7 @@ pub enum Unit {
     /// For messages of this size.
     Bandwidth(u64),
     Bytes,
+    Instructions,
 }
 
 pub struct Rival {
@@ -161,8 +176,109 @@ fn workload(
     )
 }
 
+/// One figure of Memlane's against an MPI workload on both of Open MPI's usual transports.
+fn beside_mpi(
+    name: &str,
+    unit: Unit,
+    ours: Run,
+    workload: &'static str,
+    wanted: Option<f64>,
+) -> Row {
+    let Run::Mpi(_, program, _, size) = ours else {
+        unreachable!("it is an MPI run")
+    };
+    let theirs = |transport| Run::Mpi(transport, program, workload, size);
+    Row::new(format!("{name}_{}", size_name(size)), unit, ours)
+        .against("MPI, UCX", theirs(Transport::Ucx), wanted)
+        .against("MPI, own sm", theirs(Transport::OwnSharedMemory), wanted)
+}
+
+/// Halo plans, and an unchanged MPI program over the provider.
+fn with_mpi() -> Vec<Row> {
+    let native = |name, [ours, theirs]: [&'static str; 2], size, wanted| {
+        beside_mpi(
+            name,
+            Unit::Time,
+            Run::Mpi(Transport::OwnSharedMemory, "halo", ours, size),
+            theirs,
+            Some(wanted),
+        )
+    };
+    let provided = |workload: &'static str, unit, size, wanted| {
+        beside_mpi(
+            &format!("mpi_{workload}"),
+            unit,
+            Run::Mpi(Transport::Memlane, "mpi", workload, size),
+            workload,
+            wanted,
+        )
+    };
+    let provider = |name, workload, number| {
+        Row::new(
+            name,
+            Unit::Time,
+            Run::Workload(Library::Fabric, workload, number),
+        )
+        .against("C API", ours(workload, number), None)
+    };
+    vec![
+        native("halo", ["halo-memlane", "halo-mpi"], 32 * KIB, 1.5),
+        native("halo", ["halo-memlane", "halo-mpi"], MIB, 2.0),
+        native("allreduce", ["allreduce-memlane", "allreduce-mpi"], 8, 1.0),
+        provided("latency", Unit::Time, 8, None),
+        provided("stream", Unit::Bandwidth(MIB), MIB, Some(1.4)),
+        provided("exchange", Unit::Time, 32 * KIB, Some(1.0)),
+        provided("exchange", Unit::Time, MIB, Some(1.0)),
+        provider("provider_tag_lat_8", "latency", 0),
+        provider("provider_tag_bw_8", "stream", 8),
+    ]
+}
+
+/// How costs grow with the job.
+fn growth() -> Vec<Row> {
+    let jobs = [
+        ("connect", Unit::Time),
+        ("all-to-all", Unit::Time),
+        ("known-peer", Unit::Bytes),
+        ("talking-peer", Unit::Bytes),
+    ];
+    let jobs = jobs
+        .into_iter()
+        .flat_map(|(workload, unit)| [2, 16, 64].map(|ranks| (workload, unit, ranks)));
+    let queues = [10, 1000, 100_000].map(|pending| ("match-exact", Unit::Time, pending));
+    let row = |(workload, unit, number): (&'static str, _, _)| {
+        Row::new(
+            format!("growth_{}_{number}", workload.replace('-', "_")),
+            unit,
+            ours(workload, number),
+        )
+    };
+    jobs.chain(queues).map(row).collect()
+}
+
+/// The whole path of one 8-byte message, through the C API on both sides. The tests hold it to
+/// these bounds, which leave a few percent for other releases of the compilers.
+fn instructions() -> Vec<Row> {
+    let row = |(kind, most)| Row {
+        at_most: Some(most),
+        ..Row::new(
+            format!("instructions_{kind}"),
+            Unit::Instructions,
+            Run::Instructions(kind),
+        )
+    };
+    [("tagged", 1230.0), ("active", 1290.0)].map(row).into()
+}
+
 /// The rows of a plain `cargo xtask bench`.
 pub fn standard() -> Vec<Row> {
+    [transfers(), with_mpi(), growth(), instructions()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn transfers() -> Vec<Row> {
     let rust = |name| Run::Perf(shm(name, 8), &[]);
     vec![
         perf(shm("tag_lat", 8), 1.0).limit("line", 8, None),

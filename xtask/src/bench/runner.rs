@@ -1,7 +1,7 @@
 //! Turns a `Run` into processes, and their output into a figure. Programs and rigs are made on
 //! first use, and all traffic stays on loopback.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use memlane_emulator::Emulator;
 use serde_json::Value;
 
+use super::mpi;
 use super::rows::{Lane, Library, Run, Test};
 use crate::{emulate, rigs, workspace};
 
@@ -26,9 +27,9 @@ pub struct Runner {
     cpus: [usize; 2],
     /// Roughly how long to measure in one run.
     seconds: f64,
-    probes: BTreeMap<&'static str, PathBuf>,
+    built: BTreeSet<&'static str>,
     cuda: Option<BTreeMap<OsString, OsString>>,
-    ucx: Option<PathBuf>,
+    rigs: BTreeMap<&'static str, PathBuf>,
 }
 
 fn limited(program: impl AsRef<Path>) -> Command {
@@ -97,9 +98,9 @@ impl Runner {
             folder,
             cpus,
             seconds,
-            probes: BTreeMap::new(),
+            built: BTreeSet::new(),
             cuda: None,
-            ucx: None,
+            rigs: BTreeMap::new(),
         }
     }
 
@@ -108,31 +109,48 @@ impl Runner {
         match run {
             Run::Perf(..) => {}
             Run::PerfBesideCuda(_) => _ = self.cuda()?,
-            Run::UcxPerftest(_) => _ = self.ucx()?,
-            Run::Workload(library, ..) => _ = self.probe(Some(library))?,
-            Run::Limit(..) => _ = self.probe(None)?,
+            Run::UcxPerftest(_) => _ = self.rig("ucx")?,
+            _ => _ = self.probe(run)?,
         }
         Ok(())
     }
 
     pub fn measure(&mut self, run: Run) -> Result<f64> {
-        let (mut command, what, number) = match run {
+        let (what, number) = match run {
             Run::Perf(test, more) => return self.perf(test, more, BTreeMap::new()),
             Run::PerfBesideCuda(test) => {
                 return self.cuda().and_then(|cuda| self.perf(test, &[], cuda));
             }
             Run::UcxPerftest(test) => return self.ucx_perftest(test),
-            Run::Workload(library, what, number) => {
-                (limited(self.probe(Some(library))?), what, number)
+            Run::Instructions(kind) => {
+                return self
+                    .probe(run)
+                    .and_then(|program| self.instructions(&program, kind));
             }
-            Run::Limit(what, size) => (limited(self.probe(None)?), what, size),
+            Run::Workload(_, what, number)
+            | Run::Limit(what, number)
+            | Run::Mpi(_, _, what, number) => (what, number),
         };
-        command.args([
-            &self.cpu_list(),
-            &self.seconds.to_string(),
-            what,
-            &number.to_string(),
-        ]);
+        let (program, words) = (
+            self.probe(run)?,
+            [self.seconds.to_string(), what.into(), number.to_string()],
+        );
+        let mut command;
+        if let Run::Mpi(transport, ..) = run {
+            command = limited(self.rig("openmpi")?.join("bin/mpirun"));
+            mpi::launch(
+                &mut command,
+                transport,
+                &self.prefix,
+                self.cpus,
+                &program,
+                &words,
+            );
+        } else {
+            command = limited(program);
+            command.arg(self.cpu_list()).args(words);
+            mpi::choose_provider(&mut command, &self.prefix);
+        }
         best(&stdout(&mut command)?)
     }
 
@@ -188,7 +206,7 @@ impl Runner {
     }
 
     fn ucx_perftest(&mut self, test: Test) -> Result<f64> {
-        let program = self.ucx()?.join("bin/ucx_perftest");
+        let program = self.rig("ucx")?.join("bin/ucx_perftest");
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let side = |mut command: Command, cpu: usize| {
             command
@@ -222,11 +240,6 @@ impl Runner {
         ucx_seconds(&output).with_context(|| format!("there is no figure in {output:?}"))
     }
 
-    fn ucx(&mut self) -> Result<PathBuf> {
-        let folder = self.ucx.take().map_or_else(|| rigs::set_up("ucx"), Ok)?;
-        Ok(self.ucx.insert(folder).clone())
-    }
-
     /// The environment in which the CUDA plugin loads.
     fn cuda(&mut self) -> Result<BTreeMap<OsString, OsString>> {
         if let Some(environment) = &self.cuda {
@@ -250,38 +263,67 @@ impl Runner {
         Ok(self.cuda.insert(environment).clone())
     }
 
-    /// The workloads for a library, or else the limit probe.
-    fn probe(&mut self, library: Option<Library>) -> Result<PathBuf> {
-        let (name, tree) = match library {
-            None => ("limits", None),
-            Some(Library::Memlane) => (
-                "with_memlane",
-                Some((self.prefix.clone(), &["-lmemlane"][..])),
+    fn rig(&mut self, name: &'static str) -> Result<PathBuf> {
+        let folder = self
+            .rigs
+            .remove(name)
+            .map_or_else(|| rigs::set_up(name), Ok)?;
+        Ok(self.rigs.entry(name).or_insert(folder).clone())
+    }
+
+    fn instructions(&mut self, program: &Path, kind: &str) -> Result<f64> {
+        const MESSAGES: u32 = 50_000;
+        let file = self.folder.join(format!("callgrind.{kind}"));
+        let mut valgrind = limited(self.rig("valgrind")?.join("bin/valgrind"));
+        valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=counted"]);
+        valgrind.arg(format!("--callgrind-out-file={}", file.display()));
+        stdout(valgrind.arg(program).args([kind, &MESSAGES.to_string()]))?;
+        let counts = fs::read_to_string(&file)?;
+        let total = counts
+            .lines()
+            .find_map(|line| line.strip_prefix("summary: ")?.parse::<f64>().ok());
+        Ok(total
+            .filter(|&total| total > 0.0)
+            .context("callgrind counted nothing")?
+            / f64::from(MESSAGES))
+    }
+
+    /// The program in `probes` that a run needs, built once.
+    fn probe(&mut self, run: Run) -> Result<PathBuf> {
+        let memlane = (self.prefix.clone(), "memlane");
+        let (name, source, libraries) = match run {
+            Run::Workload(Library::Memlane, ..) => ("with_memlane", "workloads", vec![memlane]),
+            Run::Workload(Library::Fabric, ..) => (
+                "with_fabric",
+                "workloads",
+                vec![(self.rig("libfabric1")?, "fabric")],
             ),
-            Some(Library::Ucx) => ("with_ucx", Some((self.ucx()?, &["-lucp", "-lucs"][..]))),
+            Run::Workload(Library::Ucx, ..) => (
+                "with_ucx",
+                "workloads",
+                vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],
+            ),
+            Run::Mpi(_, name, ..) => (name, name, vec![(self.rig("openmpi")?, "mpi"), memlane]),
+            Run::Instructions(_) => ("steps", "steps", vec![memlane]),
+            _ => ("limits", "limits", Vec::new()),
         };
-        if let Some(program) = self.probes.get(name) {
-            return Ok(program.clone());
-        }
-        let (program, mut cc) = (self.folder.join(name), Command::new("cc"));
-        cc.current_dir(workspace::root().join("xtask/src/bench/probes"));
-        cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
-            .arg(&program);
-        match tree {
-            None => cc.arg("limits.c"),
-            Some((tree, libraries)) => {
-                cc.args(["workloads.c", &format!("-DLIBRARY=\"{name}.h\"")]);
+        let program = self.folder.join(name);
+        if self.built.insert(name) {
+            let mut cc = Command::new("cc");
+            cc.current_dir(workspace::root().join("xtask/src/bench/probes"));
+            cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
+                .arg(&program);
+            cc.args([format!("{source}.c"), format!("-DLIBRARY=\"{name}.h\"")]);
+            for (tree, library) in libraries {
                 cc.arg("-isystem")
                     .arg(tree.join("include"))
                     .arg("-L")
                     .arg(tree.join("lib"));
-                cc.args(libraries)
-                    .args(["-Xlinker", "-rpath", "-Xlinker"])
-                    .arg(tree.join("lib"))
+                cc.args([&format!("-l{library}"), "-Xlinker", "-rpath", "-Xlinker"])
+                    .arg(tree.join("lib"));
             }
-        };
-        stdout(&mut cc)?;
-        self.probes.insert(name, program.clone());
+            stdout(&mut cc)?;
+        }
         Ok(program)
     }
 }

@@ -184,6 +184,12 @@ pub const RIGS: &[Rig] = &[
         provides: &["include/infiniband/verbs.h"],
     },
     Rig {
+        name: "valgrind",
+        about: "valgrind, with callgrind",
+        sources: &[Tool("valgrind", &["valgrind"])],
+        provides: &["bin/valgrind"],
+    },
+    Rig {
         name: "qemu-user",
         about: "qemu-x86_64, which runs a program on an emulated CPU",
         sources: &[Tool("qemu-user", &["qemu-x86_64"])],

@@ -1,18 +1,13 @@
 //! Short verified transfers between two new processes, on each lane and kind of memory.
 
 use std::collections::BTreeSet;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 use memlane::{Context, PluginState};
-use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::Findings;
+use crate::pair;
 
-const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Sizes and counts. Some lanes serve only small buffers that are reused.
 const RUNS: [(&str, &str); 2] = [("8", "100"), ("1048576", "2")];
 
@@ -90,17 +85,12 @@ fn report(
 fn transfer(kind: &str, only: Option<&str>) -> Result<BTreeSet<String>> {
     let mut lanes = BTreeSet::new();
     for (size, count) in RUNS {
-        let mut perf = Command::new(env::current_exe()?);
-        perf.args([
-            "perf", "--pair", "-t", "tag_lat", "-w", "0", "--verify", "--json",
-        ]);
-        perf.args(["-s", size, "-n", count, "-m", kind])
-            .env("MEMLANE_LOG", "error");
-        perf.envs(only.map(|lane| ("MEMLANE_TRANSPORTS", lane)));
-        let row: serde_json::Value = serde_json::from_slice(&run(&mut perf)?)?;
-        let labels = row["lanes"]
-            .as_array()
-            .into_iter()
+        let mut perf = pair::command(only)?;
+        perf.args(["-t", "tag_lat", "-w", "0", "--verify"]);
+        let rows = pair::rows(perf.args(["-s", size, "-n", count, "-m", kind]))?;
+        let labels = rows
+            .iter()
+            .filter_map(|row| row["lanes"].as_array())
             .flatten()
             .filter_map(|lane| lane.as_str());
         // A label may go on with the lane's device.
@@ -110,31 +100,4 @@ fn transfer(kind: &str, only: Option<&str>) -> Result<BTreeSet<String>> {
         );
     }
     Ok(lanes)
-}
-
-/// The output of a command that prints little. A lane that hangs must not hang the doctor.
-fn run(command: &mut Command) -> Result<Vec<u8>> {
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.process_group(0).spawn()?;
-    let deadline = Instant::now() + TIME_LIMIT;
-    while child.try_wait()?.is_none() {
-        if Instant::now() > deadline {
-            kill_process_group(Pid::from_child(&child), Signal::KILL)?;
-            child.wait()?;
-            bail!("it did not end in {TIME_LIMIT:?}");
-        }
-        thread::sleep(Duration::from_millis(2));
-    }
-    let output = child.wait_with_output()?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{} ({})",
-        errors.lines().last().unwrap_or("no message"),
-        output.status
-    );
-    Ok(output.stdout)
 }

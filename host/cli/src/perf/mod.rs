@@ -7,6 +7,7 @@ mod messages;
 mod one_sided;
 mod payload;
 mod plan;
+mod plot;
 mod report;
 mod round;
 mod session;
@@ -14,6 +15,7 @@ mod window;
 
 use std::io::{Write, stdout};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -25,6 +27,7 @@ use crate::Usage;
 use control::Control;
 use meeting::Partner;
 use plan::{Buffers, Memory, Plan, Test};
+use plot::Plot;
 use report::Measurement;
 use session::{Length, Session};
 
@@ -73,6 +76,9 @@ pub struct Args {
     /// Print one line of JSON for each size.
     #[arg(long)]
     json: bool,
+    /// Also draw the figures against the size, as an SVG picture.
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
     /// `ucx_perftest` flags that ask for what is always so: final figures only, peer failure
     /// handled, and either IP version.
     #[arg(short = 'f', short_aliases = ['e', '6'], hide = true)]
@@ -166,6 +172,11 @@ fn serve(control: &mut Control, worker: &mut Worker) -> Result<()> {
 }
 
 fn lead(control: &mut Control, worker: &mut Worker, plans: Vec<Plan>, args: &Args) -> Result<()> {
+    let mut plot = args
+        .plot
+        .as_deref()
+        .map(|file| Plot::new(file, &plans))
+        .transpose()?;
     let mut session = Session::open(control, worker, true)?;
     let is_sweep = plans.len() > 1;
     let length = Length {
@@ -190,6 +201,10 @@ fn lead(control: &mut Control, worker: &mut Worker, plans: Vec<Plan>, args: &Arg
         };
         bar.suspend(|| writeln!(stdout(), "{line}"))?;
         bar.inc(1);
+        if let Some(plot) = &mut plot {
+            plot.add(&measurement);
+        }
     }
-    session.close()
+    session.close()?;
+    plot.map_or(Ok(()), Plot::write)
 }

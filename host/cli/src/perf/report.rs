@@ -12,13 +12,13 @@ use crate::text::{printable, size};
 #[derive(Serialize)]
 pub struct Measurement {
     test: Test,
-    size: usize,
+    pub size: usize,
     pub lanes: Vec<String>,
     protocol: String,
     latency_us: Latency,
     bytes_per_s: f64,
-    messages_per_s: f64,
-    emulated: bool,
+    pub messages_per_s: f64,
+    pub emulated: bool,
     iterations: u64,
     verified: bool,
 }

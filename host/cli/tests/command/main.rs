@@ -3,6 +3,7 @@
 mod env;
 mod info;
 mod perf;
+mod tune;
 
 use std::process::{Command, Output};
 

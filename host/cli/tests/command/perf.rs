@@ -184,3 +184,23 @@ fn a_killed_server_ends_the_client_with_one_line() {
         }
     }
 }
+
+#[test]
+fn a_sweep_is_drawn_and_a_bad_file_is_refused_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("sweep.svg");
+    stdout(memlane("perf --pair -t tag_bw -s 0,8,1k,32k -n 20 --plot").arg(&file));
+    let picture = std::fs::read_to_string(file).unwrap();
+    assert!(
+        ["<svg", "tag_bw, host to host", "32 KiB", "polyline"]
+            .iter()
+            .all(|part| picture.contains(part)),
+        "{picture}"
+    );
+    let output = memlane("perf --pair -s 8 --plot")
+        .arg(folder.path().join("absent/sweep.svg"))
+        .output()
+        .unwrap();
+    assert!(output.stdout.is_empty());
+    assert_fails(output, 1, "absent/sweep.svg");
+}

@@ -49,7 +49,7 @@ pub struct ActiveMessage {
     arrival: Option<Arrival>,
     source: Endpoint,
     length: usize,
-    worker: [u8; 16],
+    worker: u64,
 }
 
 impl ActiveMessage {
@@ -67,12 +67,14 @@ impl ActiveMessage {
     }
 
     /// Its header; empty once it is held.
+    #[inline]
     pub fn header(&self) -> &[u8] {
         self.arrival.as_ref().map_or(&[], Arrival::header)
     }
 
     /// Its payload, if that came with it and it is not held yet. Otherwise the payload is still
     /// with the sender: hold the message and receive it.
+    #[inline]
     pub fn data(&self) -> Option<&[u8]> {
         self.arrival.as_ref()?.payload()
     }
@@ -103,9 +105,7 @@ impl Worker {
 
     /// Keeps an active message beyond its handler, to receive, read or release it later.
     pub fn hold(&mut self, message: &mut ActiveMessage) -> Result<Message> {
-        let arrival = message
-            .arrival
-            .take_if(|_| message.worker == self.address().contents().worker);
+        let arrival = message.arrival.take_if(|_| message.worker == self.0.serial);
         Ok(self.0.engine.hold(arrival.ok_or_else(|| {
             Error::invalid("the active message is already held, or came to another worker")
         })?))
@@ -198,11 +198,8 @@ impl Worker {
         let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
             return slot.backlog.push(arrival);
         };
-        let (source, length, worker) = (
-            arrival.source(),
-            arrival.completion().length,
-            self.address().contents().worker,
-        );
+        let (source, length, worker) =
+            (arrival.source(), arrival.completion().length, self.0.serial);
         let mut message = ActiveMessage {
             arrival: Some(arrival),
             source,

@@ -11,6 +11,7 @@ use crate::discovery::{Discovery, PluginReport, discover};
 use crate::memory::allocation::{Allocation, Allocator, HOST_KIND};
 use crate::memory::devices::Devices;
 use crate::plugin::instance::Instance;
+use crate::route::Tuning;
 
 /// The loaded plugins and the settings. Clones are cheap and thread-safe, and each worker keeps
 /// its context alive.
@@ -20,6 +21,7 @@ pub struct Context(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub(super) allocator: Arc<Allocator>,
     pub(super) devices: Arc<Devices>,
+    pub(super) tuning: Tuning,
     pub(super) loopback: Arc<Instance>,
     pub(super) discovery: Discovery,
     _stats: Option<Stats>,
@@ -71,6 +73,7 @@ impl Context {
         let stats = settings.flag("stats").then(|| Stats::new(counters));
         Ok(Self(Arc::new(Shared {
             allocator: Allocator::new(&devices),
+            tuning: Tuning::new(settings)?,
             devices,
             loopback,
             discovery,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use slab::Slab;
@@ -48,6 +49,8 @@ pub(super) struct Inner {
     on_endpoint: Option<EndpointCallback>,
     /// A callback is running, so no other may start.
     in_callback: bool,
+    /// No other worker of this process has it.
+    pub(super) serial: u64,
     calls: u32,
     pub(super) next_housekeeping: Duration,
     unavailable: Vec<String>,
@@ -89,6 +92,7 @@ fn node_id() -> [u8; 16] {
 
 impl Worker {
     pub(super) fn new(context: &Context) -> Result<Self> {
+        static WORKERS: AtomicU64 = AtomicU64::new(0);
         let (shared, mut opened, mut unavailable) = (&context.0, Vec::new(), Vec::new());
         let settings = &shared.discovery.settings;
         for instance in [&shared.loopback]
@@ -125,7 +129,13 @@ impl Worker {
             failure.filter(is_fatal).map_or(Ok(()), Err)?;
         }
         unavailable.dedup();
-        let engine = Engine::new(opened, random_id()?, node_id(), &shared.devices)?;
+        let engine = Engine::new(
+            opened,
+            random_id()?,
+            node_id(),
+            &shared.devices,
+            &shared.tuning,
+        )?;
         Ok(Self(ManuallyDrop::new(Box::new(Inner {
             sleep: Sleep::new(engine.wakeup_fds(), settings)?,
             engine,
@@ -135,6 +145,7 @@ impl Worker {
             listeners: Listeners::default(),
             on_endpoint: None,
             in_callback: false,
+            serial: WORKERS.fetch_add(1, Ordering::Relaxed),
             calls: 0,
             next_housekeeping: Duration::ZERO,
             unavailable,
@@ -323,14 +334,14 @@ impl Worker {
     /// worker, so neither a panic nor another worker in its place may get back there.
     #[inline(always)]
     pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
-        let identity = self.address().contents().worker;
+        let serial = self.0.serial;
         self.0.in_callback = true;
         if let Err(payload) = catch_unwind(AssertUnwindSafe(|| callback(self))) {
             // Dropping it could panic again.
             std::mem::forget(payload);
             log!(ERROR, "a callback panicked");
         }
-        if self.address().contents().worker != identity {
+        if self.0.serial != serial {
             log!(ERROR, "a callback replaced its own worker");
             std::process::abort();
         }

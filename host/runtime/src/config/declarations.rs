@@ -14,6 +14,10 @@ pub(super) const RUNTIME: &[&str] = &[
     "peer_timeout duration 30s How long the network may stay silent before a peer counts as dead.",
     "stats bool false Print the counters when the context ends, or at exit.",
     "eager_limit size|auto auto The longest message that is sent without waiting for its receive.",
+    "tuned_lanes text - Measured costs, as `memlane tune` writes them: `LANE latency=TIME \
+     bandwidth=SIZE eager_limit=SIZE`, with commas between lanes.",
+    "tuned_machine text - The kind of machine that `tuned_lanes` was measured on. On another, that \
+     is ignored with a warning.",
     "unexpected_limit size 1MiB The unreceived payload that is held for each peer before it \
      sends only envelopes.",
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",

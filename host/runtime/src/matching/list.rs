@@ -1,7 +1,8 @@
-//! First-in, first-out lists threaded through a slab, alone or hashed by label. A node can be in
+//! First-in, first-out lists threaded through a table of nodes, alone or hashed by label. A node can be in
 //! several at once: each uses its own `way` of the node's links.
 
 use std::collections::hash_map::Entry;
+use std::ops::IndexMut;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -66,7 +67,7 @@ impl List {
     #[inline]
     pub fn push<T, const WAYS: usize>(
         &mut self,
-        nodes: &mut Nodes<T, WAYS>,
+        nodes: &mut impl IndexMut<usize, Output = Node<T, WAYS>>,
         way: usize,
         index: usize,
     ) {
@@ -81,33 +82,10 @@ impl List {
         self.tail = index as u32;
     }
 
-    /// For a list that is used only as a stack, and so keeps no tail or back links.
-    #[inline(always)]
-    pub fn stack<T, const WAYS: usize>(
-        &mut self,
-        nodes: &mut Nodes<T, WAYS>,
-        way: usize,
-        index: usize,
-    ) {
-        nodes[index].links[way].next = std::mem::replace(&mut self.head, index as u32);
-    }
-
-    /// Undoes the last `stack`.
-    #[inline(always)]
-    pub fn pop<T, const WAYS: usize>(
-        &mut self,
-        nodes: &Nodes<T, WAYS>,
-        way: usize,
-    ) -> Option<usize> {
-        let index = self.head()?;
-        self.head = nodes[index].links[way].next;
-        Some(index)
-    }
-
     #[inline]
     pub fn unlink<T, const WAYS: usize>(
         &mut self,
-        nodes: &mut Nodes<T, WAYS>,
+        nodes: &mut impl IndexMut<usize, Output = Node<T, WAYS>>,
         way: usize,
         index: usize,
     ) {
@@ -128,11 +106,6 @@ impl List {
 pub struct Lists(HashMap<Label, List>);
 
 impl Lists {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub fn clear(&mut self) {
         self.0.clear();
     }
@@ -140,23 +113,6 @@ impl Lists {
     #[inline]
     pub fn head(&self, key: &Label) -> Option<usize> {
         self.0.get(key)?.head()
-    }
-
-    /// Unlinks the head of a key's list, with one look-up.
-    #[inline]
-    pub fn pop<T, const WAYS: usize>(
-        &mut self,
-        key: Label,
-        nodes: &mut Nodes<T, WAYS>,
-        way: usize,
-    ) -> Option<usize> {
-        let mut list = self.0.remove(&key)?;
-        let index = list.head()?;
-        list.unlink(nodes, way, index);
-        if list.head != NONE {
-            self.0.insert(key, list);
-        }
-        Some(index)
     }
 
     #[inline]

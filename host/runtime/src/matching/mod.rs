@@ -2,7 +2,7 @@
 //! the oldest unexpected message that fits it, whatever masks and wildcards are mixed in.
 //!
 //! Receives that share a mask and a use of the source form a class, and each class is one hash
-//! table, so the cost grows with the number of classes and not with the number of entries.
+//! look-up, so the cost grows with the number of classes and not with the number of entries.
 
 mod list;
 mod posted;
@@ -10,7 +10,7 @@ mod posted;
 mod tests;
 mod unexpected;
 
-pub use posted::{Posted, Ticket};
+pub use posted::{Numbered, Posted};
 pub use unexpected::Unexpected;
 
 /// What a message is matched by.

@@ -12,6 +12,18 @@ enum Step {
     Cancel(usize),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Receive {
+    id: usize,
+    number: usize,
+}
+
+impl Numbered for Receive {
+    fn number(self) -> usize {
+        self.number
+    }
+}
+
 fn label(sources: std::ops::Range<u64>) -> impl Strategy<Value = Label> {
     (0..16u64, sources, 0..2u16).prop_map(|(tag, source, channel)| Label {
         tag,
@@ -52,7 +64,7 @@ proptest! {
     #[test]
     fn matches_are_those_of_a_plain_list(steps in steps()) {
         let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
-        let mut receives: Vec<(Pattern, usize, Ticket)> = Vec::new();
+        let mut receives: Vec<(Pattern, Receive)> = Vec::new();
         let mut messages: Vec<(Label, usize)> = Vec::new();
         for (id, step) in steps.into_iter().enumerate() {
             match step {
@@ -60,7 +72,10 @@ proptest! {
                     let wanted = messages.iter().position(|(label, _)| fits(&pattern, label)).map(|at| messages.remove(at).1);
                     prop_assert_eq!(unexpected.take(&pattern), wanted);
                     if wanted.is_none() {
-                        receives.push((pattern, id, posted.insert(pattern, id)));
+                        // Numbers are reused, as those of requests are.
+                        let number = (0..).find(|&number| receives.iter().all(|(_, other)| other.number != number)).unwrap();
+                        posted.insert(pattern, Receive { id, number });
+                        receives.push((pattern, Receive { id, number }));
                     }
                 }
                 Step::Probe(pattern) => {
@@ -77,12 +92,17 @@ proptest! {
                     }
                 }
                 Step::Cancel(choice) if !receives.is_empty() => {
-                    let (_, id, ticket) = receives.remove(choice % receives.len());
-                    prop_assert_eq!(posted.remove(ticket), id);
+                    posted.remove(receives.remove(choice % receives.len()).1);
                 }
                 Step::Cancel(_) => {}
             }
             prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
+        }
+        // Nothing that was cancelled is left, and nothing else is gone.
+        for (tag, source, channel) in (0..16).flat_map(|tag| (1..4).flat_map(move |source| [(tag, source, 0), (tag, source, 1)])) {
+            let label = Label { tag, source, channel };
+            let wanted: Vec<_> = receives.extract_if(.., |(pattern, _)| fits(pattern, &label)).map(|(_, receive)| receive).collect();
+            prop_assert_eq!(std::iter::from_fn(|| posted.take(&label)).collect::<Vec<_>>(), wanted);
         }
     }
 }

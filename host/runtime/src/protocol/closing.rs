@@ -189,8 +189,9 @@ impl Engine {
         let (mut failed, mut gets) = (Vec::new(), 0);
         for (request, slot) in &self.requests.slots {
             match slot.state {
-                State::Posted { ticket, source, .. } if source == Some(id) => {
-                    failed.push(self.posted.remove(ticket))
+                State::Posted { source, .. } if source == Some(id) => {
+                    self.posted.remove(request);
+                    failed.push(request);
                 }
                 State::Asked { peer, ref buffer } if asked && peer == id => {
                     gets += usize::from(buffer.is_some());

@@ -6,11 +6,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use memlane_plugin_api::abi::TRANSPORT_SHARED_COPY;
 use slotmap::Key;
 use smallvec::SmallVec;
 
+use super::arrival::Arrival;
 use super::engine::{Engine, Gated, Task, Waiter};
-use super::inbound::Arrival;
 use super::leases::Lease;
 use super::outbox::Turn;
 use super::parts::PartId;
@@ -19,13 +20,16 @@ use super::requests::{Completion, RequestId};
 use super::tally::Fallback;
 use crate::memory::buffer::Buffer;
 use crate::memory::copies::Flow;
-use crate::memory::regions::{RegionId, lies_in};
+use crate::memory::regions::{Backing, RegionId, lies_in};
 use crate::memory::staging::Staged;
 use crate::plugin::sharing::Import;
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::BodyKind;
 use crate::wire::key::Offer;
 use crate::{Error, ErrorKind, Result};
+
+/// Below this, one core has copied a message before a second could be asked to help.
+const SMALLEST_SHARED_COPY: usize = 128 << 10;
 
 slotmap::new_key_type! {
     pub struct DeliveryId;
@@ -277,7 +281,7 @@ impl Engine {
             .ok_or_else(closed_endpoint)?
             .check_health()?;
         self.bind(peer);
-        if self.copy_mapped(id) {
+        if !self.is_shared_copy(id) && self.copy_mapped(id) {
             return Ok(Method::Mapped);
         }
         let delivery = &mut self.deliveries[id];
@@ -289,6 +293,23 @@ impl Engine {
         } else {
             Method::Stream
         })
+    }
+
+    /// Whether a rail can put both sides' cores to work between two mappable allocations.
+    fn is_shared_copy(&self, id: DeliveryId) -> bool {
+        let delivery = &self.deliveries[id];
+        let (Some(share), Some(region)) = (&delivery.offer.share, delivery.region) else {
+            return false;
+        };
+        let mut lanes = self.peers[delivery.peer]
+            .rails
+            .iter()
+            .map(|rail| &self.lanes[rail.lane]);
+        delivery.length >= SMALLEST_SHARED_COPY
+            && delivery.buffer.is_contiguous()
+            && !delivery.offer.keys.is_empty()
+            && matches!(self.regions.table[region].backing, Backing::Mappable(_))
+            && lanes.any(|lane| lane.has(TRANSPORT_SHARED_COPY) && lane.name() == share.lane)
     }
 
     /// Starts one copy from a mapping of the sender's allocation, if there can be one. Device

@@ -42,8 +42,9 @@ impl Engine {
                 // SAFETY: the frame has room for the prefix and the payload, and the caller vouches
                 // for that.
                 unsafe {
-                    head.write_prefix(word, extra, frame.as_mut_ptr());
                     copy_bytes(source, frame.as_mut_ptr().add(prefix), length);
+                    // Last, since a consumer may be polling the frame's first line.
+                    head.write_prefix(word, extra, frame.as_mut_ptr());
                 }
             },
         );
@@ -88,11 +89,16 @@ impl Engine {
         {
             return Some(request);
         }
-        let request = self
-            .requests
-            .slots
-            .insert_with_key(|_| Slot::new(State::Running));
-        let ticket = self.posted.insert(
+        let request = self.requests.slots.insert_with_key(
+            #[inline(always)]
+            |_| {
+                Slot::new(State::Posted {
+                    buffer: Buffer::new(room, length).in_host_memory(),
+                    source: peer,
+                })
+            },
+        );
+        self.posted.insert(
             Pattern {
                 label: Label {
                     tag,
@@ -103,18 +109,6 @@ impl Engine {
             },
             request,
         );
-        let state = &mut self.requests.slots[request].state;
-        // SAFETY: the place is valid, and `Running` needs no drop.
-        unsafe {
-            std::ptr::write(
-                state,
-                State::Posted {
-                    buffer: Buffer::new(room, length).in_host_memory(),
-                    ticket,
-                    source: peer,
-                },
-            )
-        };
         Some(Request(request))
     }
 

@@ -9,8 +9,8 @@ use foldhash::HashMap;
 use memlane_plugin_api::TransportInfo;
 use slotmap::SlotMap;
 
+use super::arrival::{Arrival, Spares};
 use super::delivery::{Delivery, DeliveryId};
-use super::inbound::{Arrival, Spares};
 use super::leases::{DeviceKeys, OwnKeys};
 use super::nic_atomics::{NicAtomicId, NicAtomics};
 use super::parts::{Part, PartId};
@@ -29,7 +29,7 @@ use crate::memory::devices::Devices;
 use crate::memory::imports::Imports;
 use crate::memory::regions::Regions;
 use crate::plugin::transport::Transport;
-use crate::route::Lane;
+use crate::route::{Lane, Tuning};
 use crate::wire::address::{Address, Contents, Entry, WorkerId};
 use crate::wire::control::Control;
 use crate::{Error, Result};
@@ -152,6 +152,7 @@ impl Engine {
         worker: WorkerId,
         node: [u8; 16],
         devices: &Arc<Devices>,
+        tuning: &Tuning,
     ) -> Result<Self> {
         let settings = &devices.settings;
         let limits = Limits {
@@ -167,7 +168,7 @@ impl Engine {
                 max_message: info.max_message as u32,
                 address: transport.address()?,
             });
-            lanes.push(Lane::new(info, transport.can_get(), transport.can_put()));
+            lanes.push(tuning.apply(Lane::new(info, transport.can_get(), transport.can_put())));
             transports.push(transport);
         }
         Ok(Self {

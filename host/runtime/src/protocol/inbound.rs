@@ -4,10 +4,10 @@
 use memlane_plugin_api::{Connection, Cookie, Token};
 use slotmap::{Key, KeyData};
 
+use super::arrival::Arrival;
 use super::engine::{Engine, Notice, Task, Waiter};
 use super::peer::{Endpoint, Link, LinkId, PeerId, charge, violation};
 use super::requests::Completion;
-use crate::memory::buffer::copy_bytes;
 use crate::plugin::transport::Events;
 use crate::route::Path;
 use crate::wire::control::{Control, Method};
@@ -16,53 +16,6 @@ use crate::{Error, Result};
 
 /// Credit goes back once this share of the window is consumed.
 const CREDIT_SHARE: u64 = 4;
-
-/// A message that has been taken off its lane.
-pub struct Arrival {
-    pub(super) peer: PeerId,
-    pub(super) envelope: Envelope,
-    pub(super) kind: BodyKind,
-    /// The length of the payload, wherever that is.
-    pub(super) length: usize,
-    header_length: usize,
-    /// The header, then the body.
-    bytes: Vec<u8>,
-}
-
-impl Arrival {
-    pub(super) fn frame(&self) -> MessageFrame<'_> {
-        let (header, body) = self.bytes.split_at(self.header_length);
-        MessageFrame {
-            envelope: self.envelope,
-            kind: self.kind,
-            header,
-            body,
-        }
-    }
-
-    pub fn channel(&self) -> u16 {
-        self.envelope.channel
-    }
-
-    pub fn source(&self) -> Endpoint {
-        Endpoint(self.peer)
-    }
-
-    pub fn header(&self) -> &[u8] {
-        self.frame().header
-    }
-
-    /// The payload, if it came with the envelope.
-    #[inline]
-    pub fn payload(&self) -> Option<&[u8]> {
-        (self.kind == BodyKind::Eager).then(|| &self.bytes[self.header_length..])
-    }
-
-    #[inline]
-    pub fn completion(&self) -> Completion {
-        completion(self.peer, &self.envelope, self.length)
-    }
-}
 
 #[inline(always)]
 pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
@@ -77,45 +30,6 @@ pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Co
         source: Some(Endpoint(peer)),
         immediate,
         value: 0,
-    }
-}
-
-/// The vectors of consumed arrivals, by the logarithm of their capacity, so that a steady state
-/// does not allocate.
-#[derive(Default)]
-pub struct Spares {
-    classes: [Vec<Vec<u8>>; 21],
-    bytes: usize,
-}
-
-impl Spares {
-    const SMALLEST: usize = 32;
-    const MAX_BYTES: usize = 2 << 20;
-
-    #[inline(always)]
-    fn take(&mut self, length: usize) -> Vec<u8> {
-        let capacity = length.max(Self::SMALLEST).next_power_of_two();
-        let spare = self
-            .classes
-            .get_mut(capacity.ilog2() as usize)
-            .and_then(Vec::pop);
-        spare
-            .inspect(|spare| self.bytes -= spare.capacity())
-            .unwrap_or_else(|| Vec::with_capacity(capacity))
-    }
-
-    #[inline(always)]
-    fn give_back(&mut self, mut spare: Vec<u8>) {
-        let capacity = spare.capacity();
-        if let Some(class) = self
-            .classes
-            .get_mut(capacity.ilog2() as usize)
-            .filter(|_| self.bytes + capacity <= Self::MAX_BYTES)
-        {
-            spare.clear();
-            class.push(spare);
-            self.bytes += capacity;
-        }
     }
 }
 
@@ -311,49 +225,32 @@ impl Engine {
         if frame.kind == BodyKind::Eager {
             self.peers[id].held += charge(size);
         }
-        let mut bytes = self.spares.take(size);
-        if !frame.header.is_empty() {
-            bytes.extend_from_slice(frame.header);
-        }
-        // SAFETY: the vector has room for the header and the body.
-        unsafe {
-            copy_bytes(
-                frame.body.as_ptr(),
-                bytes.as_mut_ptr().add(frame.header.len()),
-                frame.body.len(),
-            );
-            bytes.set_len(size);
-        }
-        Arrival {
-            peer: id,
-            envelope: frame.envelope,
-            kind: frame.kind,
-            length,
-            header_length: frame.header.len(),
-            bytes,
-        }
+        self.spares.copy(id, frame, length)
     }
 
     /// Frees an arrival, and its part of the window.
     #[inline(always)]
     pub(super) fn discard(&mut self, arrival: Arrival) {
         if arrival.kind == BodyKind::Eager {
-            if let Some(peer) = self.peers.get_mut(arrival.peer) {
-                peer.held -= charge(arrival.bytes.len());
-            }
-            self.consumed(arrival.peer, arrival.header_length, arrival.length);
+            let charged = charge(arrival.size());
+            self.count_consumed(arrival.peer, arrival.length, charged, charged);
         }
-        self.spares.give_back(arrival.bytes);
+        self.spares.give_back(arrival);
     }
 
     /// Counts an eager message whose bytes are no longer held.
     #[inline(always)]
     pub(super) fn consumed(&mut self, id: PeerId, header: usize, payload: usize) {
+        self.count_consumed(id, payload, charge(header + payload), 0);
+    }
+
+    #[inline(always)]
+    fn count_consumed(&mut self, id: PeerId, payload: usize, charged: u64, held: u64) {
         self.tally.received[Method::Eager as usize].add(payload);
         let Some(peer) = self.peers.get_mut(id) else {
             return;
         };
-        peer.owed += charge(header + payload);
+        (peer.owed, peer.held) = (peer.owed + charged, peer.held - held);
         if peer.owed >= self.limits.window / CREDIT_SHARE {
             self.return_credit(id);
         }

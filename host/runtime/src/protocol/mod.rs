@@ -19,6 +19,7 @@
 //! queues a task. And an operation counts its `holds`, the things that may still touch its
 //! buffer, and completes only when there are none.
 
+mod arrival;
 mod atomic;
 mod closing;
 mod connect;
@@ -41,9 +42,9 @@ mod serve;
 mod tally;
 mod target;
 
+pub use arrival::Arrival;
 pub use atomic::{Atomic, AtomicOp};
 pub use engine::{Engine, Notice};
-pub use inbound::Arrival;
 pub use keys::RemoteKey;
 pub use peer::{Endpoint, EndpointEvent};
 pub use receive::{Filter, Message};

@@ -2,11 +2,12 @@
 
 use slotmap::Key;
 
+use super::arrival::Arrival;
 use super::delivery::Purpose;
 use super::engine::Engine;
-use super::inbound::{Arrival, completion};
+use super::inbound::completion;
 use super::peer::{Endpoint, Health, PeerId};
-use super::requests::{Completion, Request, RequestId, Slot, State, unknown_request};
+use super::requests::{Completion, Request, RequestId, State, unknown_request};
 use crate::matching::{ANY_SOURCE, Label, Pattern};
 use crate::memory::buffer::{Buffer, copy_bytes};
 use crate::wire::frame::{BodyKind, MessageFrame};
@@ -190,14 +191,9 @@ impl Engine {
         }
         self.check_source(filter)?;
         let source = filter.source.map(|source| source.0);
-        let posted = |request| {
-            Slot::new(State::Posted {
-                buffer,
-                ticket: self.posted.insert(pattern, request),
-                source,
-            })
-        };
-        Ok(Request(self.requests.slots.insert_with_key(posted)))
+        let request = self.requests.start(State::Posted { buffer, source });
+        self.posted.insert(pattern, request);
+        Ok(Request(request))
     }
 
     /// Fails if the filter names a peer from which nothing more can come.
@@ -295,8 +291,8 @@ impl Engine {
     /// Whether the request will complete as cancelled. Otherwise it takes its normal course.
     pub fn cancel(&mut self, request: Request) -> Result<bool> {
         let cancelled = match self.requests.slots.get(request.0).map(|slot| &slot.state) {
-            Some(&State::Posted { ticket, .. }) => {
-                self.posted.remove(ticket);
+            Some(State::Posted { .. }) => {
+                self.posted.remove(request.0);
                 self.requests.complete(
                     request.0,
                     Err(Error::new(

@@ -6,7 +6,7 @@ use slotmap::{Key, KeyData, SlotMap};
 
 use super::peer::{Endpoint, PeerId};
 use super::send::SendId;
-use crate::matching::Ticket;
+use crate::matching::Numbered;
 use crate::memory::buffer::Buffer;
 use crate::{Error, Result};
 
@@ -18,6 +18,14 @@ impl From<KeyData> for RequestId {
     #[inline(always)]
     fn from(key: KeyData) -> Self {
         Self(key.as_ffi())
+    }
+}
+
+impl Numbered for RequestId {
+    /// Its slot, which is the low half of a key.
+    #[inline(always)]
+    fn number(self) -> usize {
+        self.0 as u32 as usize
     }
 }
 
@@ -78,7 +86,6 @@ pub enum State {
     /// A receive that waits in the matcher.
     Posted {
         buffer: Buffer,
-        ticket: Ticket,
         source: Option<PeerId>,
     },
     /// A get, or without a buffer an atomic, that waits for its peer's answer.

@@ -390,7 +390,7 @@ impl Engine {
             _ if !send.offer.is_empty() => self.scratch.clone_from(&send.offer),
             _ => {
                 let offer = self.make_offer(id, is_small);
-                encode(&offer, &mut self.scratch);
+                offer.encode(&mut self.scratch);
             }
         }
         None

@@ -3,6 +3,7 @@
 
 mod place;
 mod report;
+mod tuning;
 
 use memlane_plugin_api::TransportInfo;
 use memlane_plugin_api::abi::{TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL};
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 
 pub use self::place::{Distance, Place};
 pub use self::report::{Protocol, Route, RouteReport, report};
+pub use self::tuning::{Tuning, machine};
 use crate::plugin::transport::Transport;
 use crate::wire::address::Contents;
 use crate::wire::frame::MAX_PREFIX;
@@ -30,6 +32,8 @@ pub struct Lane {
     pub place: Place,
     /// From the thread that made the worker.
     pub host_distance: Distance,
+    /// Measured, in place of `crossover`.
+    eager_limit: Option<u64>,
 }
 
 impl Lane {
@@ -40,6 +44,7 @@ impl Lane {
             can_get,
             can_put,
             host_distance: place.distance(&Place::of_thread()),
+            eager_limit: None,
             place,
         }
     }
@@ -256,6 +261,7 @@ impl Thresholds {
             .max_message
             .min(peer.entries[path.entry].max_message.into());
         let eager = eager_limit
+            .or(lane.eager_limit)
             .unwrap_or_else(|| lane.crossover())
             .min(max_frame - MAX_PREFIX as u64)
             .min(peer.window / WINDOW_SHARE);

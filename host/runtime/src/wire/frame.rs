@@ -240,11 +240,7 @@ impl<'a> MessageFrame<'a> {
     }
 
     pub fn offer(&self) -> Option<Offer> {
-        let offer: Offer = postcard::from_bytes(self.body).ok()?;
-        (self.envelope.ticket.is_some()
-            && offer.length <= isize::MAX as u64
-            && offer.address.checked_add(offer.length).is_some())
-        .then_some(offer)
+        self.envelope.ticket.and_then(|_| Offer::decode(self.body))
     }
 
     pub fn fault(&self) -> Option<Fault> {

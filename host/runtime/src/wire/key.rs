@@ -59,6 +59,52 @@ impl PackedKey {
 }
 
 impl Offer {
+    /// Its form in a frame, where the time to read it counts: address and length in eight bytes each,
+    /// the number of keys, each key's entry, length and bytes, and then the share if there is one.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.clear();
+        out.extend_from_slice(
+            &(u128::from(self.length) << 64 | u128::from(self.address)).to_le_bytes(),
+        );
+        out.push(self.keys.len() as u8);
+        for RailKey { entry, key } in &self.keys {
+            out.extend_from_slice(&[*entry as u8, key.len() as u8]);
+            out.extend_from_slice(key);
+        }
+        if let Some(share) = &self.share {
+            *out =
+                postcard::to_extend(share, std::mem::take(out)).expect("plain data can be encoded");
+        }
+    }
+
+    /// `None` if it is malformed.
+    #[inline]
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (range, bytes) = bytes.split_first_chunk()?;
+        let (range, (&count, mut bytes)) = (u128::from_le_bytes(*range), bytes.split_first()?);
+        let mut offer = Self {
+            address: range as u64,
+            length: (range >> 64) as u64,
+            ..Self::default()
+        };
+        offer
+            .address
+            .checked_add(offer.length)
+            .filter(|_| offer.length <= isize::MAX as u64)?;
+        for _ in 0..count {
+            let (&[entry, length], rest) = bytes.split_first_chunk()?;
+            let key;
+            (key, bytes) = rest.split_at_checked(length.into())?;
+            offer.keys.push(RailKey {
+                entry: entry.into(),
+                key: SmallVec::from_slice(key),
+            });
+        }
+        if !bytes.is_empty() {
+            offer.share = Some(postcard::from_bytes(bytes).ok()?);
+        }
+        Some(offer)
+    }
     /// How many of the longest keys fit in `room` bytes, beside the longest share.
     pub fn keys_that_fit(room: usize) -> usize {
         use memlane_plugin_api::abi::{MAX_KEY, MAX_SHARING_HANDLE};

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::address::{Address, Contents, Entry};
 use super::frame::*;
-use super::key::{Offer, PackedKey};
+use super::key::{Offer, PackedKey, RailKey, Share};
 
 fn address() -> Address {
     let entries = vec![Entry {
@@ -85,6 +85,22 @@ proptest! {
         bytes.extend(header.iter().chain(&body));
         let frame = MessageFrame::parse(&bytes).unwrap();
         prop_assert_eq!((frame.envelope, frame.header, frame.body), (envelope, &header[..], &body[..]));
+    }
+
+    #[test]
+    fn offers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>) {
+        let offer = Offer {
+            address: address.into(),
+            length: length.into(),
+            keys: keys.into_iter().map(|(entry, key)| RailKey { entry, key: key.into() }).collect(),
+            share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, handle })),
+        };
+        let mut bytes = Vec::new();
+        offer.encode(&mut bytes);
+        prop_assert_eq!(format!("{:?}", Offer::decode(&bytes).unwrap()), format!("{offer:?}"));
+        for end in 0..bytes.len() {
+            prop_assert!(Offer::decode(&bytes[..end]).is_none_or(|part| offer.share.is_some() && part.share.is_none()));
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Status, Token, Transfer};
 use rustix::io::Errno;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::claim::{Claim, MAX_LENGTH, SERIALS};
 use super::keys::{not_covered, peer_covers};
@@ -16,6 +17,7 @@ use super::records::{ASK, Ask, INLINE, Job, Piece};
 use super::{Bulk, copy, cross};
 use crate::layout::{JOBS, SLOT_BYTES};
 use crate::link::{Link, Stage, violation};
+use crate::sharing::{Allocations, Window};
 
 /// An owner that has sent nothing for this long is taken to be away.
 const PATIENCE: Duration = Duration::from_micros(8);
@@ -25,7 +27,7 @@ const LARGEST_PIECE: usize = 512 << 10;
 /// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
 const HEAD_START: usize = 4096;
 /// A buffer of this length does not stay in the cache anyway, so it is written past it.
-const UNCACHED: u64 = 12 << 20;
+pub const UNCACHED: u64 = 12 << 20;
 
 /// What each side takes at a time of a split get.
 pub fn split_piece(length: usize) -> usize {
@@ -37,6 +39,8 @@ struct Get {
     local: usize,
     token: Token,
     method: Method,
+    /// The allocations of the source and of the buffer, if both lie in one and this side maps it.
+    windows: Option<[Window; 2]>,
     /// The bytes that have not landed.
     missing: usize,
     /// Taken by this side when the get started, and not yet read.
@@ -46,6 +50,16 @@ struct Get {
     can_read: bool,
     started: Option<Instant>,
     error: Option<Error>,
+}
+
+impl Get {
+    /// Counts bytes that were copied once.
+    fn count(&self, bytes: u64, bulk: &mut Bulk) {
+        match self.windows {
+            Some(_) => bulk.mapped_bytes += bytes,
+            None => bulk.single_copy_bytes += bytes,
+        }
+    }
 }
 
 pub struct Gets {
@@ -101,9 +115,14 @@ impl Link {
 
     /// # Safety
     /// The local buffer stays writable until the completion.
-    pub(super) unsafe fn start_get(&mut self, transfer: &Transfer<'_>) -> Result<Outcome> {
+    pub(super) unsafe fn start_get(
+        &mut self,
+        transfer: &Transfer<'_>,
+        allocations: &Allocations,
+        bulk: &mut Bulk,
+    ) -> Result<Outcome> {
         let length = transfer.length;
-        let key = u64::from_ne_bytes(transfer.key.try_into().map_err(|_| not_covered())?);
+        let (key, window) = u64::read_from_prefix(transfer.key).map_err(|_| not_covered())?;
         if !(1..=MAX_LENGTH).contains(&length)
             || transfer.remote.checked_add(length as u64).is_none()
         {
@@ -120,8 +139,17 @@ impl Link {
         if index as usize >= JOBS {
             return Ok(Outcome::Busy);
         }
-        let can_read = gets.single_copy && self.process.pid != 0;
-        let Some(method) = gets.chooser.start(length, can_read) else {
+        let windows = Window::read_from_bytes(window).ok().and_then(|source| {
+            let target = allocations.holding(transfer.local as u64, length as u64)?;
+            bulk.views
+                .find(&source, transfer.remote, length)
+                .map(|_| [source, target])
+        });
+        let can_read = windows.is_some() || gets.single_copy && self.process.pid != 0;
+        let Some(method) = windows
+            .map(|_| Method::Split)
+            .or_else(|| gets.chooser.start(length, can_read))
+        else {
             return Ok(Outcome::Busy);
         };
         (gets.used, gets.serial) = (gets.used | 1 << index, (gets.serial + 1) % SERIALS);
@@ -151,13 +179,14 @@ impl Link {
             past_cache: (method == Method::Stream).into(),
         };
         let taken = self.claim(&ask).open(own);
-        let is_asked = method == Method::Read || self.send_record(ASK, &ask, &[]);
+        let is_asked = method == Method::Read || self.ask(&ask, windows);
         let started = Some(Instant::now());
         self.gets.jobs.push_back(Get {
             ask,
             local: transfer.local as usize,
             token: transfer.token,
             method,
+            windows,
             missing: length,
             taken,
             is_asked,
@@ -166,6 +195,11 @@ impl Link {
             error: None,
         });
         Ok(Outcome::Pending)
+    }
+
+    fn ask(&mut self, ask: &Ask, windows: Option<[Window; 2]>) -> bool {
+        let target = windows.as_ref().map(|[_, target]| target.as_bytes());
+        self.send_record(ASK, ask, target.unwrap_or_default())
     }
 
     /// The running get that a piece belongs to, with the piece's range checked.
@@ -233,7 +267,9 @@ impl Link {
     }
 
     pub(super) fn piece_written(&mut self, piece: Piece, bulk: &mut Bulk) -> Result<()> {
-        bulk.single_copy_bytes += self.landing(&piece)?.map_or(0, |_| piece.length);
+        if let Some(get) = self.landing(&piece)? {
+            get.count(piece.length, bulk);
+        }
         Ok(())
     }
 
@@ -257,8 +293,15 @@ impl Link {
     /// Sends the asks that found no room, and reads one piece if that is due.
     pub(super) fn advance_gets(&mut self, bulk: &mut Bulk) -> u32 {
         for at in 0..self.gets.jobs.len() {
-            let Get { ask, is_asked, .. } = self.gets.jobs[at];
-            self.gets.jobs[at].is_asked = is_asked || self.send_record(ASK, &ask, &[]);
+            if let Get {
+                ask,
+                windows,
+                is_asked: false,
+                ..
+            } = self.gets.jobs[at]
+            {
+                self.gets.jobs[at].is_asked = self.ask(&ask, windows);
+            }
         }
         if self.has_record() {
             return 0;
@@ -304,6 +347,7 @@ impl Link {
             ask,
             local,
             missing,
+            windows,
             ..
         } = self.gets.jobs[at];
         let is_covered = |link: &mut Self| {
@@ -316,15 +360,26 @@ impl Link {
         if !is_covered(self) || range.len() > missing {
             return self.fail_get(at, &not_covered());
         }
-        // SAFETY: the range lies in the get's buffer, which is valid until the completion.
+        let (local, remote) = (local + range.start, ask.address + range.start as u64);
+        let view = windows.and_then(|[source, _]| bulk.views.find(&source, remote, range.len()));
+        if view.is_none() && self.process.pid == 0 {
+            return self.leave_to_owner(at, range);
+        }
+        // SAFETY: the range lies in the get's buffer, which is valid until the completion, and
+        // in the view.
         let read = unsafe {
-            cross::copy(
-                self.process.pid,
-                false,
-                local + range.start,
-                ask.address + range.start as u64,
-                range.len(),
-            )
+            match view {
+                Some(view) => {
+                    copy::copy(
+                        view as *const u8,
+                        local as *mut u8,
+                        range.len(),
+                        ask.length >= UNCACHED,
+                    );
+                    Ok(())
+                }
+                None => cross::copy(self.process.pid, false, local, remote, range.len()),
+            }
         };
         match read {
             _ if !self.peer_was_just_there() => self.fail_get(
@@ -336,7 +391,7 @@ impl Link {
                 let get = &mut self.gets.jobs[at];
                 get.missing -= range.len();
                 get.can_read = range.start > 0;
-                bulk.single_copy_bytes += range.len() as u64;
+                get.count(range.len() as u64, bulk);
             }
             Err(error) => {
                 self.gets.single_copy &= error == Errno::FAULT;
@@ -379,7 +434,9 @@ impl Link {
             let time = get
                 .started
                 .map(|started| now - last.map_or(started, |last| last.max(started)));
-            self.gets.chooser.ended(get.ask.length as usize, time);
+            if get.windows.is_none() {
+                self.gets.chooser.ended(get.ask.length as usize, time);
+            }
             count += 1;
         }
         count

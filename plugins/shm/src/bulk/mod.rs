@@ -3,7 +3,8 @@
 //! The side that gets asks the owner for help, and the two then take pieces of the range from a
 //! shared claim word: the owner from the front, the getter from the back. The owner either copies
 //! its pieces through its slots, from which the getter copies them on, or writes them with one
-//! kernel copy. The getter reads its own pieces with one kernel copy.
+//! kernel copy. The getter reads its own pieces with one kernel copy. Between two shared
+//! allocations, plain copies through `views` take the place of the kernel's.
 //!
 //! So both cores work while both make progress, the getter finishes alone if the owner is away,
 //! and the owner does it all if the kernel forbids single copies.
@@ -16,10 +17,12 @@ mod keys;
 pub mod method;
 mod records;
 pub mod serve;
+pub mod views;
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
 
 use self::keys::Keys;
+use self::views::Views;
 
 use self::records::{ASK, CHUNK, REFUSED, WROTE, parse};
 use crate::Shm;
@@ -31,8 +34,9 @@ use crate::transport::ShmTransport;
 /// What the links of one transport share.
 pub struct Bulk {
     pub keys: Keys,
+    pub views: Views,
     free_slots: Vec<usize>,
-
+    mapped_bytes: u64,
     pipelined_bytes: u64,
     single_copy_bytes: u64,
 }
@@ -42,7 +46,8 @@ impl Bulk {
         Self {
             keys: Keys::default(),
             free_slots: (0..SLOTS).rev().collect(),
-
+            views: Views::default(),
+            mapped_bytes: 0,
             pipelined_bytes: 0,
             single_copy_bytes: 0,
         }
@@ -50,6 +55,7 @@ impl Bulk {
 
     pub fn publish_counts(&mut self, plugin: &Shm) {
         for (count, counter) in [
+            (&mut self.mapped_bytes, &plugin.mapped_bytes),
             (&mut self.pipelined_bytes, &plugin.pipelined_bytes),
             (&mut self.single_copy_bytes, &plugin.single_copy_bytes),
         ] {
@@ -72,7 +78,9 @@ impl ShmTransport {
     /// The local buffer stays writable until the completion.
     pub unsafe fn start_get(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Outcome> {
         // SAFETY: the caller's promise.
-        let outcome = unsafe { self.links[index].start_get(transfer) }?;
+        let outcome = unsafe {
+            self.links[index].start_get(transfer, &self.plugin.allocations, &mut self.bulk)
+        }?;
         self.start_working(index);
         Ok(outcome)
     }
@@ -89,7 +97,8 @@ impl ShmTransport {
         let link = &mut self.links[index];
         match record.kind {
             ASK => {
-                link.asked(parse(payload)?.0)?;
+                let (ask, rest) = parse(payload)?;
+                link.asked(ask, parse(rest).ok().map(|(window, _)| window))?;
                 link.serve(&self.hub, &mut self.bulk);
             }
             CHUNK => parse(payload)

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::link::{Link, violation};
 
-/// From the getter: an [`Ask`].
+/// From the getter: an [`Ask`], and the window of its destination if that has one.
 pub const ASK: u8 = 2;
 /// From the owner: a [`Piece`] whose bytes lie in a slot, or follow it.
 pub const CHUNK: u8 = 3;

@@ -8,12 +8,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use memlane_plugin_api::Result;
 
 use super::claim::{Claim, GRAIN, MAX_LENGTH};
-use super::get::split_piece;
+use super::get::{UNCACHED, split_piece};
 use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
 use super::{Bulk, copy, cross};
 use crate::layout::{Hub, JOBS, SLOT_BYTES};
 use crate::link::{Link, violation};
 use crate::ring::{CELL, HEADER};
+use crate::sharing::Window;
 
 /// The slots that one peer may hold, so that a peer that is away leaves some for the others.
 const SLOTS_PER_LINK: usize = 8;
@@ -25,6 +26,8 @@ const INLINE_CHUNK: usize = 2 * GRAIN;
 
 struct Serve {
     ask: Ask,
+    /// The allocation of the destination.
+    window: Option<Window>,
     /// Taken, and not yet handed over.
     taken: Range<usize>,
 }
@@ -73,14 +76,18 @@ enum Step {
 }
 
 impl Link {
-    pub(super) fn asked(&mut self, ask: Ask) -> Result<()> {
+    pub(super) fn asked(&mut self, ask: Ask, window: Option<Window>) -> Result<()> {
         if ask.job.index as usize >= JOBS || ask.length > MAX_LENGTH as u64 {
             return Err(violation("a get is out of range"));
         }
         let jobs = &mut self.serving.jobs;
         jobs.retain(|serve| serve.ask.job.index != ask.job.index || serve.ask.job == ask.job);
         if jobs.iter().all(|serve| serve.ask.job != ask.job) {
-            jobs.push_back(Serve { ask, taken: 0..0 });
+            jobs.push_back(Serve {
+                ask,
+                window,
+                taken: 0..0,
+            });
         }
         Ok(())
     }
@@ -141,12 +148,14 @@ impl Link {
                 Step::Stuck
             };
         }
-        if serve.taken.is_empty()
-            && ask.destination != 0
-            && self.serving.single_copy
-            && self.process.pid != 0
-        {
-            return self.write_piece(serve);
+        if serve.taken.is_empty() && ask.destination != 0 {
+            let view = serve.window.as_ref().and_then(|window| {
+                bulk.views
+                    .find(window, ask.destination, ask.length as usize)
+            });
+            if view.is_some() || self.serving.single_copy && self.process.pid != 0 {
+                return self.write_piece(serve, view);
+            }
         }
         let slots = bulk
             .free_slots
@@ -192,12 +201,12 @@ impl Link {
         let inline = unsafe {
             match slot {
                 Some(slot) => {
-                    copy::copy(
-                        source,
-                        hub.slots[slot].as_ptr(),
-                        length,
-                        ask.past_cache != 0,
-                    );
+                    let target = hub.slots[slot].as_ptr();
+                    if ask.past_cache != 0 {
+                        copy::copy(source, target, length, true)
+                    } else {
+                        copy::copy_to_shared(source, target, length)
+                    }
                     &[]
                 }
                 None => std::slice::from_raw_parts(source, length),
@@ -216,9 +225,9 @@ impl Link {
         Step::Sent
     }
 
-    /// Writes one piece into the getter's buffer. If the kernel refuses, it stays taken and goes
-    /// through the slots.
-    fn write_piece(&mut self, serve: &mut Serve) -> Step {
+    /// Writes one piece into the getter's buffer. That is at `view`, or else the kernel
+    /// does it. If that refuses, the piece stays taken and goes through the slots.
+    fn write_piece(&mut self, serve: &mut Serve, view: Option<usize>) -> Step {
         let ask = serve.ask;
         if self.reserve(size_of::<Piece>()).is_none() {
             return Step::Stuck;
@@ -234,10 +243,25 @@ impl Link {
                 ask.destination.wrapping_add(range.start as u64),
             );
             // SAFETY: the local range is registered, and the getter keeps its buffer for the
-            // pieces that were taken while `writing` is set.
-            self.peer_was_just_there()
-                && unsafe { cross::copy(self.process.pid, true, local, remote, range.len()) }
-                    .is_ok()
+            // pieces that were taken while `writing` is set. A view covers the whole get.
+            unsafe {
+                match view {
+                    Some(view) => {
+                        copy::copy(
+                            local as *const u8,
+                            (view + range.start) as *mut u8,
+                            range.len(),
+                            ask.length >= UNCACHED,
+                        );
+                        true
+                    }
+                    None => {
+                        self.peer_was_just_there()
+                            && cross::copy(self.process.pid, true, local, remote, range.len())
+                                .is_ok()
+                    }
+                }
+            }
         });
         self.outgoing().writing.0.store(0, SeqCst);
         let Some(range) = taken else {

@@ -6,7 +6,11 @@
 //!
 //! The consumer polls the cell after the last record, so that cell must never look ready by
 //! chance. Old headers carry old positions. Old payload could be anything, so the producer
-//! remembers which cells hold some, and clears the next one before it publishes a record.
+//! looks at the next cell before it publishes a record, and clears it if need be.
+//!
+//! The producer *takes* free cells' cache lines from the consumer early, with one store to each.
+//! The misses of adjacent stores overlap, while those within a copy, or of separate messages, are
+//! waited for nearly one by one. A prefetch does not do it: AMD CPUs ignore one of a shared line.
 
 #[cfg(test)]
 mod tests;
@@ -20,6 +24,9 @@ pub const HEADER: usize = 8;
 
 /// Fills the end of the ring, so that no record wraps.
 const PADDING: u8 = 0xff;
+
+/// How many cells a burst takes at once. They fit in a store buffer.
+const AHEAD: u64 = 32;
 
 /// The memory of a ring. It starts zeroed.
 pub trait Cells {
@@ -38,7 +45,8 @@ pub trait Cells {
 
 #[inline(always)]
 fn cells_for(length: usize) -> usize {
-    (HEADER + length).div_ceil(CELL)
+    // Unlike `div_ceil`, this is two instructions. Lengths are far too small to overflow.
+    (length + (HEADER + CELL - 1)) / CELL
 }
 
 #[inline(always)]
@@ -46,24 +54,35 @@ fn header(position: u64, kind: u8, length: usize) -> u64 {
     position << 32 | (length as u64) << 8 | u64::from(kind)
 }
 
+#[inline(always)]
+fn is_header(word: u64, position: u64) -> bool {
+    word >> 32 == position & 0xffff_ffff && word as u8 != 0
+}
+
+/// Where a payload starts in its record. One of several cells ends where they do: that aligns the
+/// application's bytes, whose number is usually round, whatever comes before them.
+#[inline(always)]
+pub fn payload_offset(length: usize) -> usize {
+    if length <= CELL - HEADER {
+        HEADER
+    } else {
+        cells_for(length) * CELL - length
+    }
+}
+
+#[derive(Default)]
 pub struct Producer {
     /// In cells, since the start.
     position: u64,
     /// The consumer's position when it was last read.
     consumed: u64,
-    /// Which cells start with payload.
-    dirty: Box<[bool]>,
+    /// Cells before this position may start with old payload.
+    dirty_until: u64,
+    /// The end of the cells whose lines were last taken.
+    taken: u64,
 }
 
 impl Producer {
-    pub fn new<C: Cells>() -> Self {
-        Self {
-            position: 0,
-            consumed: 0,
-            dirty: vec![false; C::COUNT].into(),
-        }
-    }
-
     pub fn position(&self) -> u64 {
         self.position
     }
@@ -118,21 +137,60 @@ impl Producer {
         Some(self.position as usize % C::COUNT)
     }
 
+    /// Takes the next cell's line, which the consumer polls, for a record that follows at once.
+    #[inline(always)]
+    pub fn take_next<C: Cells>(&self, cells: &C) {
+        cells.store(self.position as usize % C::COUNT, 0, Relaxed);
+    }
+
+    /// Takes the lines that a record of `length` would fill after its first, if they are free.
+    #[inline(always)]
+    pub fn take_for<C: Cells>(&mut self, cells: &C, length: usize) {
+        let end = self.position + cells_for(length) as u64;
+        if end > self.taken.max(self.position + 1) {
+            self.take(cells, self.position + 1, end);
+        }
+    }
+
+    /// Takes lines for a burst of short records, many at a time.
+    #[inline(always)]
+    pub fn take_for_burst<C: Cells>(&mut self, cells: &C, length: usize) {
+        if self.position + cells_for(length) as u64 > self.taken {
+            self.take(
+                cells,
+                self.position,
+                self.position + AHEAD.max(cells_for(length) as u64),
+            );
+        }
+    }
+
+    #[inline(never)]
+    fn take<C: Cells>(&mut self, cells: &C, start: u64, end: u64) {
+        let start = start.max(self.taken);
+        self.taken = end.min(self.consumed + C::COUNT as u64);
+        for position in start..self.taken {
+            cells.store(position as usize % C::COUNT, 0, Relaxed);
+        }
+    }
+
     /// Publishes the reserved record. `kind` is neither 0 nor 255.
     #[inline(always)]
     pub fn commit<C: Cells>(&mut self, cells: &C, kind: u8, length: usize) {
-        let (cell, used) = (self.position as usize % C::COUNT, cells_for(length));
-        if used > 1 {
-            self.dirty[cell + 1..cell + used].fill(true);
+        let end = self.position + cells_for(length) as u64;
+        if length > CELL - HEADER {
+            self.dirty_until = end + C::COUNT as u64;
         }
-        let next = (cell + used) % C::COUNT;
-        if self.dirty[next] {
-            self.dirty[next] = false;
+        let next = end as usize % C::COUNT;
+        if end < self.dirty_until && is_header(cells.load(next, Relaxed), end) {
             cells.store(next, 0, Relaxed);
         }
         // Pairs with the load in `Consumer::peek`: the payload and the clearing precede it.
-        cells.store(cell, header(self.position, kind, length), Release);
-        self.position += used as u64;
+        cells.store(
+            self.position as usize % C::COUNT,
+            header(self.position, kind, length),
+            Release,
+        );
+        self.position = end;
     }
 }
 
@@ -164,7 +222,7 @@ impl Consumer {
     fn ready_word<C: Cells>(&self, cells: &C) -> Option<u64> {
         // Pairs with the store in `Producer::commit`.
         let word = cells.load(self.position as usize % C::COUNT, Acquire);
-        (word >> 32 == self.position & 0xffff_ffff && word as u8 != 0).then_some(word)
+        is_header(word, self.position).then_some(word)
     }
 
     /// The next record, which stays until `advance`.

@@ -54,6 +54,12 @@ impl<const N: usize> Model<N> {
             );
         }
         producer.commit(self, 1, length);
+        match serial % 7 {
+            3 => producer.take_for(self, length),
+            5 => producer.take_next(self),
+            6 => producer.take_for_burst(self, length),
+            _ => {}
+        }
         true
     }
 
@@ -75,7 +81,7 @@ impl<const N: usize> Model<N> {
 proptest::proptest! {
     #[test]
     fn records_arrive_once_and_in_order(steps in proptest::collection::vec(proptest::option::of(0..=Model::<32>::MAX_PAYLOAD), 0..600)) {
-        let (ring, mut producer, mut consumer) = (Model::<32>::new(), Producer::new::<Model<32>>(), Consumer::default());
+        let (ring, mut producer, mut consumer) = (Model::<32>::new(), Producer::default(), Consumer::default());
         let mut in_flight = std::collections::VecDeque::new();
         for (serial, step) in (0..).zip(steps) {
             match step {
@@ -106,7 +112,7 @@ fn loom_records_survive_wrapping_and_reuse() {
         let ring = loom::sync::Arc::new(Model::<8>::new());
         let theirs = ring.clone();
         let sender = loom::thread::spawn(move || {
-            let mut producer = Producer::new::<Model<8>>();
+            let mut producer = Producer::default();
             for (serial, length) in (1..).zip(LENGTHS) {
                 while !theirs.send(&mut producer, serial, length) {
                     loom::thread::yield_now();

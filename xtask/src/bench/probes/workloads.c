@@ -2,8 +2,10 @@
  *
  *     workloads CPU,CPU SECONDS WORKLOAD NUMBER
  *
- * It prints one figure: seconds for each message or start, or bytes for `memory`. */
+ * It prints one figure: seconds for each message or start, or bytes for `memory` and `*-peer`. */
 #include "ranks.h"
+
+#include <malloc.h>
 
 enum { MAX_RANKS = 256, MAX_ADDRESS = 8192, WINDOW = 32, TAG = 0x1337 };
 
@@ -139,22 +141,60 @@ static double latency_beside_idle_peers(int idle, const char *cpus, double secon
     return each;
 }
 
+/* This process's proportional share of shared pages. */
+static long shared_kib(void) {
+    char line[256];
+    long kib = -1;
+    FILE *file = fopen("/proc/self/smaps_rollup", "r");
+    while (file && fgets(line, sizeof line, file)) sscanf(line, "Pss_Shmem: %ld", &kib);
+    check(kib >= 0 && fclose(file) == 0, "reading Pss_Shmem");
+    return kib;
+}
+
+static void reach_all(void) {
+    for (int peer = 0; peer < ranks; peer++)
+        if (peer != rank) reach(peer);
+}
+
+static long bytes_in_use(void) {
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd + 1024 * shared_kib();
+}
+
+/* What a job of `count` ranks costs for each peer or message, when all talk to all. */
+static double growth(const char *workload, int count, const char *cpus) {
+    size = 1024;
+    start(count, cpus);
+    double pairs = ranks * (ranks - 1.0);
+    long before = bytes_in_use();
+    meet_all();
+    double begin = now();
+    reach_all();
+    if (!strcmp(workload, "known-peer")) return (bytes_in_use() - before) / (ranks - 1.0);
+    exchange(0, ranks, 1, 8);
+    if (!strcmp(workload, "connect")) return (now() - begin) / pairs;
+    /* Enough to go round every ring, in steps that leave few messages unexpected. */
+    for (int step = 0; step < 16; step++) exchange(0, ranks, 4, size);
+    long after = bytes_in_use();
+    meet_all();
+    if (!strcmp(workload, "talking-peer")) return (after - before) / (ranks - 1.0);
+    int rounds = 8192 / pairs + 2;
+    begin = now();
+    for (int round = 0; round < rounds; round++) exchange(0, ranks, 64, 8);
+    return (now() - begin) / (rounds * pairs * 64);
+}
+
 /* The largest proportional share of shared pages, after enough traffic to go round every ring. */
 static double shared_bytes_after_all_to_all(int count, const char *cpus) {
     size = 1 << 20;
     start(count, cpus);
-    for (int peer = 0; peer < ranks; peer++)
-        if (peer != rank) reach(peer);
+    reach_all();
     exchange(0, ranks, 1, 8);
     exchange(0, ranks, 128, 1024);
     exchange(0, ranks, 4, 32 << 10);
     exchange(0, ranks, 1, size);
-    char line[256];
-    long kib = -1, most = 0;
-    FILE *file = fopen("/proc/self/smaps_rollup", "r");
-    while (file && fgets(line, sizeof line, file)) sscanf(line, "Pss_Shmem: %ld", &kib);
-    check(kib >= 0, "reading Pss_Shmem");
-    publish(&shared->figure[rank], kib);
+    long most = 0;
+    publish(&shared->figure[rank], shared_kib());
     meet_all();
     for (int peer = 0; peer < ranks; peer++) most = peek(&shared->figure[peer]) > most ? peek(&shared->figure[peer]) : most;
     return most * 1024.0;
@@ -184,6 +224,7 @@ static double start_up(int count, const char *cpus) {
 static double measure(const char *cpus, double seconds, const char *workload, long number) {
     if (!strcmp(workload, "latency")) return latency_beside_idle_peers(number, cpus, seconds);
     if (!strcmp(workload, "memory")) return shared_bytes_after_all_to_all(number, cpus);
+    if (strstr(workload, "-peer") || !strcmp(workload, "connect") || !strcmp(workload, "all-to-all")) return growth(workload, number, cpus);
     if (!strcmp(workload, "start-up")) return start_up(number, cpus);
     if (!strcmp(workload, "stream") || !strcmp(workload, "touched")) {
         size = number;

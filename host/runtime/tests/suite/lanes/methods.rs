@@ -20,6 +20,29 @@ fn every_method_delivers_odd_sizes_at_odd_addresses() {
     }
 }
 
+#[test]
+fn long_messages_between_allocations_need_no_kernel_or_second_copy() {
+    for lane in [Lane::Shm, Lane::ShmDenied] {
+        HOST_AND_ALLOCATED.run(lane, |line| rank::play(line, counted_messages));
+    }
+}
+
+fn counted_messages(rank: &mut Rank, peer: Endpoint) {
+    odd_messages(rank, peer);
+    if rank.index == 1 {
+        let is_allocated = rank.memory == Memory::Allocated;
+        let long = 3 * (131_073 + 524_351 + (3 << 20) + 4097);
+        // A plugin publishes its counts at housekeeping, which a wait does before it sleeps.
+        rank.wait_until(Some(std::time::Duration::from_millis(20)), |_| false);
+        assert_eq!(
+            rank.counter("shm.mapped.bytes"),
+            if is_allocated { long } else { 0 }
+        );
+        let others = rank.counter("shm.pipelined.bytes") + rank.counter("shm.single_copy.bytes");
+        assert_eq!(others == 0, is_allocated);
+    }
+}
+
 fn odd_messages(rank: &mut Rank, peer: Endpoint) {
     let threshold = rank.thresholds(peer)[0];
     let sizes = [

@@ -42,6 +42,9 @@ fn protocols(rank: &mut Rank, peer: Endpoint, size: usize) -> Vec<Protocol> {
     };
     match (route.protocol, Memory::current()) {
         (Protocol::Eager, _) | (_, [Memory::Host, Memory::Host]) => vec![route.protocol],
+        (_, [Memory::Allocated, Memory::Allocated]) if rank.lane.is_shm() && size >= 128 << 10 => {
+            vec![Protocol::RendezvousGet]
+        }
         (_, [from, to]) if from == to && rank.lane.is_shm() => vec![Protocol::RendezvousMapped],
         _ => vec![
             Protocol::RendezvousMapped,
@@ -53,11 +56,11 @@ fn protocols(rank: &mut Rank, peer: Endpoint, size: usize) -> Vec<Protocol> {
 
 fn every_size_around_each_threshold_arrives_by_its_route(rank: &mut Rank, peer: Endpoint) {
     let mut sizes = vec![0, 1, 3, 4, 7, 8, 16, 17, 32, 33, 4097, (2 << 20) + 1];
-    // The last two are where staging and striping start to cut a message up.
+    // The last three are where striping, a shared copy and staging start to cut a message up.
     for threshold in rank
         .thresholds(peer)
         .into_iter()
-        .chain([64 << 10, 512 << 10])
+        .chain([64 << 10, 128 << 10, 512 << 10])
     {
         sizes.extend([
             threshold.saturating_sub(2),

@@ -102,7 +102,10 @@ fn info(stage: &Stage) -> Checked {
         "`max_message` is below {MIN_MESSAGE}"
     );
     require!(info.bandwidth > 0, "`bandwidth` is zero");
-    let registering = TRANSPORT_ONE_SIDED | TRANSPORT_REGISTER_LOCAL | TRANSPORT_DEVICE_MEMORY;
+    let registering = TRANSPORT_ONE_SIDED
+        | TRANSPORT_REGISTER_LOCAL
+        | TRANSPORT_DEVICE_MEMORY
+        | TRANSPORT_SHARED_COPY;
     let registers = table.register_memory.is_some();
     require!(
         info.flags & registering == 0 || registers,

@@ -1,0 +1,41 @@
+//! The sweep as a picture: Memlane, UCX and the limit against the size.
+
+use anyhow::Result;
+use memlane_plot::Series;
+
+use super::report::Outcome;
+use super::rows::Run;
+
+/// `None` unless sizes of the sweep were measured.
+pub fn svg(title: &str, outcomes: &[Outcome<'_>]) -> Result<Option<String>> {
+    let lines = |name: &str| {
+        let series = |(index, label): (usize, &str)| {
+            let point = |outcome: &Outcome<'_>| match outcome.row.run {
+                Run::Perf(test, _)
+                    if test.name == name && outcome.row.name.starts_with("sweep") =>
+                {
+                    (index < outcome.samples.len()).then(|| (test.size, outcome.median(index)))
+                }
+                _ => None,
+            };
+            Series {
+                name: label.into(),
+                points: outcomes.iter().filter_map(point).collect(),
+            }
+        };
+        Vec::from_iter(
+            ["Memlane", "UCX 1.22", "Limit probe"]
+                .into_iter()
+                .enumerate()
+                .map(series),
+        )
+    };
+    let (latency, bandwidth) = (lines("tag_lat"), lines("tag_bw"));
+    let charts = match (latency[0].points.is_empty(), bandwidth[0].points.is_empty()) {
+        (true, true) => return Ok(None),
+        (false, false) => (&latency, &bandwidth),
+        (false, true) => (&latency, &latency),
+        (true, false) => (&bandwidth, &bandwidth),
+    };
+    memlane_plot::svg(title, charts.0, charts.1).map(Some)
+}
