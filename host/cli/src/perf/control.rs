@@ -35,6 +35,8 @@ pub enum Line {
         keys: Vec<Vec<u8>>,
         emulated: bool,
     },
+    /// This side's part of an allgather, which forms the group of the halo test.
+    Gathered(Vec<u8>),
     Run {
         iterations: u64,
     },

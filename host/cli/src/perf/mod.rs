@@ -2,6 +2,7 @@
 
 mod clock;
 mod control;
+mod halo;
 mod meeting;
 mod messages;
 mod one_sided;

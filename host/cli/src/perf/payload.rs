@@ -12,7 +12,7 @@ fn first_word(number: u64) -> u64 {
     number.wrapping_add(1).wrapping_mul(0xd6e8_feb8_6659_fd93)
 }
 
-fn fill(bytes: &mut [u8], number: u64) {
+pub fn fill(bytes: &mut [u8], number: u64) {
     let (mut word, (words, rest)) = (first_word(number), bytes.as_chunks_mut());
     for place in words {
         (*place, word) = (word.to_le_bytes(), word.wrapping_add(STEP));
@@ -20,7 +20,7 @@ fn fill(bytes: &mut [u8], number: u64) {
     rest.copy_from_slice(&word.to_le_bytes()[..rest.len()]);
 }
 
-fn check(bytes: &[u8], number: u64) -> Result<()> {
+pub fn check(bytes: &[u8], number: u64) -> Result<()> {
     let (mut word, mut difference, (words, rest)) = (first_word(number), 0, bytes.as_chunks());
     for &place in words {
         (difference, word) = (

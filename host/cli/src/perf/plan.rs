@@ -12,7 +12,7 @@ use crate::Usage;
 const VERIFY_BYTES: usize = 64 << 20;
 const MAX_WINDOW: usize = 1 << 20;
 
-/// The tests, under the names that `ucx_perftest` gives them.
+/// The tests, under the names that `ucx_perftest` gives those that it has.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[value(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
@@ -43,6 +43,8 @@ pub enum Test {
     UcpAmLat,
     /// A stream of active messages
     UcpAmBw,
+    /// Rounds of a halo plan, in which each side fills and checks its buffers
+    Halo,
 }
 
 impl Test {
@@ -135,6 +137,12 @@ impl Plan {
             self.test != Test::UcpPutLat || size > 0,
             Usage(format!(
                 "{name} watches the last byte, so it needs at least one"
+            ))
+        );
+        ensure!(
+            self.test != Test::Halo || self.send_memory == self.receive_memory && self.window == 1,
+            Usage(format!(
+                "{name} has one kind of memory, and one round in flight"
             ))
         );
         ensure!(

@@ -80,6 +80,8 @@ impl Measurement {
     pub fn heading(plan: &Plan) -> String {
         let unit = if plan.test.is_round_trip() {
             "half a round trip"
+        } else if plan.test == Test::Halo {
+            "one round"
         } else {
             "one operation"
         };

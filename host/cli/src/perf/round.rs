@@ -7,6 +7,7 @@ use anyhow::Result;
 use memlane::{Endpoint, Filter, Worker};
 
 use super::clock::{Clock, Timing};
+use super::halo::Exchange;
 use super::messages::{Active, Tagged};
 use super::one_sided::Keys;
 use super::payload::Payload;
@@ -26,16 +27,17 @@ pub struct Round<'a> {
 }
 
 impl Round<'_> {
-    pub fn run(&mut self, keys: Option<&Keys>) -> Result<Timing> {
+    pub fn run(&mut self, keys: Option<&Keys>, halo: Option<&mut Exchange>) -> Result<Timing> {
         let (test, peer) = (self.plan.test, self.peer);
         let in_place = !self.plan.verify && self.incoming.is_on_host();
         let active = matches!(test, Test::UcpAmLat | Test::UcpAmBw)
             .then(|| Active::new(self.worker, peer, in_place));
         self.await_server()?;
         let mut clock = Clock::start(self.numbers.end - self.numbers.start);
-        match (test, keys, active) {
-            (_, Some(keys), _) => self.access(keys, &mut clock),
-            (_, _, Some(active)) => self.pass(active, &mut clock),
+        match (test, keys, active, halo) {
+            (.., Some(halo)) => halo.run(self.numbers.clone(), &mut clock),
+            (_, Some(keys), ..) => self.access(keys, &mut clock),
+            (_, _, Some(active), _) => self.pass(active, &mut clock),
             (Test::TagSyncLat | Test::TagSyncBw, ..) => self.pass(Tagged::<true>(peer), &mut clock),
             _ => self.pass(Tagged::<false>(peer), &mut clock),
         }?;

@@ -8,9 +8,10 @@ use memlane::{Address, Endpoint, Worker};
 
 use super::clock::Timing;
 use super::control::{Control, Line, out_of_turn};
+use super::halo::Exchange;
 use super::one_sided::Keys;
 use super::payload::Payload;
-use super::plan::{Memory, Plan};
+use super::plan::{Memory, Plan, Test};
 use super::report::Measurement;
 use super::round::Round;
 
@@ -40,6 +41,7 @@ struct Stage {
     outgoing: Payload,
     incoming: Payload,
     keys: Option<Keys>,
+    halo: Option<Exchange>,
     emulated: bool,
     iterations: u64,
 }
@@ -167,7 +169,7 @@ impl<'a> Session<'a> {
             bail!("{iterations} iterations are too many");
         };
         stage.iterations = end;
-        let before = self.worker.counters();
+        let before = self.counters(stage);
         let mut round = Round {
             worker: self.worker,
             peer: self.peer,
@@ -177,8 +179,8 @@ impl<'a> Session<'a> {
             incoming: &mut stage.incoming,
             numbers: first..end,
         };
-        let timing = round.run(stage.keys.as_ref())?;
-        let mut moved = self.worker.counters();
+        let timing = round.run(stage.keys.as_ref(), stage.halo.as_mut())?;
+        let mut moved = self.counters(stage);
         moved.retain(|name, count| {
             *count = count.saturating_sub(before.get(name).copied().unwrap_or(0));
             *count > 0
@@ -186,10 +188,22 @@ impl<'a> Session<'a> {
         Ok((timing, moved))
     }
 
+    fn counters(&mut self, stage: &Stage) -> BTreeMap<String, u64> {
+        match &stage.halo {
+            Some(halo) => halo.group.counters(),
+            None => self.worker.counters(),
+        }
+    }
+
     fn set_up(&mut self, plan: Plan) -> Result<Stage> {
         plan.check()?;
+        let halo = (plan.test == Test::Halo)
+            .then(|| Exchange::new(self.control, self.worker, &plan, self.is_client))
+            .transpose()?;
+        // A halo plan has its own buffers.
+        let size = if halo.is_some() { 0 } else { plan.size };
         let mut payload =
-            |memory| Payload::new(self.worker, memory, plan.buffers, plan.size, plan.slots());
+            |memory| Payload::new(self.worker, memory, plan.buffers, size, plan.slots());
         let (mut outgoing, mut incoming) =
             (payload(&plan.send_memory)?, payload(&plan.receive_memory)?);
         let mut keys = Vec::new();
@@ -222,6 +236,7 @@ impl<'a> Session<'a> {
             outgoing,
             incoming,
             keys,
+            halo,
             emulated: here || emulated,
             iterations: 0,
         })

@@ -76,6 +76,35 @@ fn every_test_runs_on_every_lane_with_both_sides_on_one_core() {
 }
 
 #[test]
+fn halo_rounds_are_timed_on_every_lane_and_kind_of_memory() {
+    for (kind, lanes, carrier) in [
+        ("host", "shm", "shm"),
+        ("host", "tcp", "tcp/lo"),
+        ("cuda", "shm,cuda", "cuda_ipc"),
+        ("cuda", "tcp,cuda", "cuda_copy"),
+    ] {
+        for verify in ["", "--verify"] {
+            let mut perf = memlane(&format!(
+                "perf --pair -t halo -s 0,65,300001 -n 5 -m {kind} --json {verify}"
+            ));
+            perf.env("MEMLANE_TRANSPORTS", lanes);
+            let rows = json_lines(perf.envs(Emulator::cuda().environment()));
+            assert_eq!(rows.len(), 3);
+            for row in &rows[1..] {
+                assert!(row["test"] == "halo" && row["lanes"][0] == carrier, "{row}");
+                assert_eq!(
+                    row["protocol"] == "halo_mapped",
+                    lanes.contains("shm"),
+                    "{row}"
+                );
+                assert_eq!(row["emulated"], kind != "host");
+                assert!(number(&row["latency_us"]["p50"]) > 0.0, "{row}");
+            }
+        }
+    }
+}
+
+#[test]
 fn the_protocol_follows_the_threshold() {
     let mut perf = memlane("perf --pair -s 0,1k,1025 -n 3 --json");
     let rows = json_lines(
@@ -125,6 +154,7 @@ fn bad_arguments_name_their_cause() {
     for (words, code, cause) in [
         ("-t ucp_add -s 3", 2, "4 or 8"),
         ("-t ucp_put_lat -s 0", 2, "at least one"),
+        ("-t halo -O 2", 2, "one round"),
         ("-c 0,99999", 2, "99999"),
         ("-s 8 -m tape", 1, "tape"),
     ] {
@@ -171,6 +201,7 @@ fn a_killed_server_ends_the_client_with_one_line() {
             "ucp_put_bw",
             "ucp_am_lat",
             "ucp_fadd",
+            "halo",
         ] {
             let (mut server, port) = server(lane);
             let mut client = memlane(&format!(
