@@ -1,5 +1,6 @@
 //! The C API as its users get it: from an installed tree.
 
+mod halo;
 mod tree;
 
 use std::collections::BTreeSet;

@@ -14,7 +14,7 @@ use crate::{Context, Error, Result};
 
 /// Looks at a flag between two steps of the backoff.
 const CLOSE_POLLS: u32 = 32;
-/// Sleeps for something that wakes nobody start at the first and double up to the second.
+/// A sleep for something that wakes nobody lies between these, and adds about 3% to a long wait.
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 /// Bounds every other sleep, since another thread that uses the group may take its wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -92,7 +92,7 @@ impl Hub {
     /// time ran out first.
     #[inline(never)]
     pub fn wait(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
-        let (mut backoff, mut nap) = (Backoff::new(self.patience, pace.limit), NAPS[0]);
+        let (mut backoff, mut napped) = (Backoff::new(self.patience, pace.limit), Duration::ZERO);
         loop {
             let activity = self.lock().pump();
             if step()? {
@@ -108,8 +108,9 @@ impl Hub {
                 Next::Sleep(left) => left.unwrap_or(LONGEST_SLEEP),
             };
             let is_silent = pace.is_silent || self.has_thread.load(Ordering::Relaxed);
+            let nap = (napped / 32).clamp(NAPS[0], NAPS[1]);
+            napped += nap;
             let longest = if is_silent { nap } else { LONGEST_SLEEP };
-            nap = NAPS[1].min(2 * nap);
             if self.sleep(pace.alarm, left.min(longest), step)? {
                 return Ok(true);
             }
