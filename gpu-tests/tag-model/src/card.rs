@@ -160,7 +160,12 @@ impl Card {
             return false;
         };
         if let Some(train) = link.train.take() {
-            self.take_eager(id, train);
+            if self.settings.has("dies_midway") {
+                link.train = Some(train);
+                self.fail(id);
+            } else {
+                self.take_eager(id, train);
+            }
             return true;
         }
         match link.cable.as_ref().map(|cable| self.port.receive(cable)) {

@@ -3,7 +3,7 @@
 //! Like a card, it has three queues that run apart: list operations, packets, and events for the
 //! host. A seeded generator picks which one moves next, so the host meets every race between them.
 //! It panics when the host breaks the table's contract. The setting `fault` makes it break one
-//! rule itself, to show that the conformance suite notices.
+//! rule itself, to show that the conformance suite notices, or play a bad peer for the runtime.
 
 mod card;
 mod list;

@@ -28,8 +28,13 @@ impl Card {
         body: &[IoSlice<'_>],
     ) -> Result<Outcome> {
         assert!(body.iter().map(|piece| piece.len()).sum::<usize>() <= MAX_EAGER);
+        let kept = if self.has("forges_number") {
+            u64::MAX >> 16
+        } else {
+            u64::MAX
+        };
         let head = Head::Eager {
-            tag: send.tag,
+            tag: send.tag & kept,
             immediate: send.immediate,
         };
         self.transmit_for(to, head, body, send.token)

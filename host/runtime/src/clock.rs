@@ -1,4 +1,4 @@
-//! The clock of housekeeping. The protocol is told the time, and never reads it.
+//! The clock of housekeeping. The protocol is told the time.
 
 use std::time::Duration;
 

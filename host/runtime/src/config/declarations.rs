@@ -20,6 +20,9 @@ pub(super) const RUNTIME: &[&str] = &[
      is ignored with a warning.",
     "unexpected_limit size 1MiB The unreceived payload that is held for each peer before it \
      sends only envelopes.",
+    "tag_offload bool false Let a network card match tags, where both sides have one that can.",
+    "tag_offload_min_size size|auto auto The shortest receive that such a card is given. With \
+     `auto`, those that it can fill without a copy.",
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
     "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",
     "nic_atomics bool true Have a NIC carry out the atomics on registered memory, so that they need no progress of its owner.",

@@ -43,6 +43,14 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// Whether some message fits both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (one, two) = (&self.label, &other.label);
+        (one.tag ^ two.tag) & self.mask & other.mask == 0
+            && one.channel == two.channel
+            && (one.source == two.source || one.source == ANY_SOURCE || two.source == ANY_SOURCE)
+    }
+
     #[inline]
     fn fits(&self, label: &Label) -> bool {
         (self.label.tag ^ label.tag) & self.mask == 0

@@ -4,6 +4,7 @@ pub(crate) mod copier;
 pub(crate) mod instance;
 mod loopback;
 pub(crate) mod memory;
+pub(crate) mod offload;
 pub(crate) mod sharing;
 pub(crate) mod transport;
 

@@ -13,6 +13,7 @@ use memlane_plugin_api::abi::*;
 use smallvec::SmallVec;
 
 use super::instance::Instance;
+use super::offload::TagEvents;
 use super::{not_offered, required};
 use crate::{Error, ErrorKind, Result};
 
@@ -20,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_TRANSFER: u64 = 1 << 30;
 
 /// Takes the events of [`Transport::progress`].
-pub trait Events {
+pub trait Events: TagEvents {
     fn accepted(&mut self, connection: Connection) -> Cookie;
     fn message(&mut self, cookie: Cookie, frame: &[u8]);
     fn completed(&mut self, token: Token, result: Result<u64>);
@@ -38,7 +39,8 @@ pub struct Transport {
     /// Once it is closed, every call gives the cause.
     raw: Result<*mut c_void>,
     table: TransportTable,
-    instance: Arc<Instance>,
+    pub(super) instance: Arc<Instance>,
+    pub(super) tag_table: Option<Box<TagOffloadTable>>,
 }
 
 // SAFETY: the ABI lets a transport move between threads as long as its calls do not overlap, and
@@ -60,7 +62,11 @@ impl Transport {
             Status::NOT_FOUND => return Ok(None),
             status => return Err(instance.error(status)),
         }
+        let tag_table = instance.table().tag_offload;
         let transport = Self {
+            // SAFETY: as for the other table.
+            tag_table: (!tag_table.is_null())
+                .then(|| Box::new(unsafe { TagOffloadTable::read_known(tag_table) })),
             raw: Ok(raw),
             table,
             instance: instance.clone(),
@@ -112,12 +118,12 @@ impl Transport {
     }
 
     #[inline(always)]
-    fn raw(&self) -> Result<*mut c_void> {
+    pub(super) fn raw(&self) -> Result<*mut c_void> {
         self.raw.clone()
     }
 
     #[inline(always)]
-    fn outcome(&self, status: Status) -> Result<Outcome> {
+    pub(super) fn outcome(&self, status: Status) -> Result<Outcome> {
         match status {
             Status::OK => Ok(Outcome::Done),
             Status::PENDING => Ok(Outcome::Pending),
@@ -331,7 +337,7 @@ impl Drop for Transport {
 }
 
 /// The context of the callbacks. A panic waits here until the plugin has returned.
-struct Sink<'a, E> {
+pub(super) struct Sink<'a, E> {
     events: &'a mut E,
     panic: Option<Box<dyn Any + Send>>,
 }
@@ -342,13 +348,17 @@ impl<E: Events> Sink<'_, E> {
         message: Some(Self::message),
         completed: Some(Self::completed),
         failed: Some(Self::failed),
+        tag_consumed: Some(Self::tag_consumed),
+        tag_completed: Some(Self::tag_completed),
+        tag_eager: Some(Self::tag_eager),
+        tag_rendezvous: Some(Self::tag_rendezvous),
         ..EventTable::EMPTY
     };
 
     /// # Safety
     /// `context` is the sink of the running `progress`.
     #[inline(always)]
-    unsafe fn run(context: *mut c_void, event: impl FnOnce(&mut E)) {
+    pub(super) unsafe fn run(context: *mut c_void, event: impl FnOnce(&mut E)) {
         // SAFETY: the caller's promise; callbacks run one at a time.
         let sink = unsafe { &mut *context.cast::<Self>() };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| event(sink.events))) {
@@ -424,7 +434,7 @@ impl<E: Events> Sink<'_, E> {
 /// # Safety
 /// `cause` is a C string or null.
 #[cold]
-unsafe fn error(status: Status, cause: *const c_char) -> Error {
+pub(super) unsafe fn error(status: Status, cause: *const c_char) -> Error {
     if cause.is_null() {
         return Error::from_status(status, format!("the lane reported status {}", status.0));
     }

@@ -93,6 +93,7 @@ impl Engine {
             self.lanes[lane].label()
         );
         self.transports[lane].close(error.clone());
+        self.card_closed(lane, &error);
         let links = self.links.iter().filter(|(_, link)| link.path.lane == lane);
         self.tasks
             .extend(links.map(|(id, _)| Task::LinkFailed(id, error.clone())));
@@ -186,6 +187,7 @@ impl Engine {
     /// Fails the receives that name the peer, and with `asked` what waits for its answer.
     /// Returns how many of those were gets.
     fn fail_waiting_requests(&mut self, id: PeerId, cause: &Error, asked: bool) -> usize {
+        self.end_mirrors_of(id, cause, asked);
         let (mut failed, mut gets) = (Vec::new(), 0);
         for (request, slot) in &self.requests.slots {
             match slot.state {
@@ -265,6 +267,9 @@ impl Engine {
             return;
         };
         let failure = peer.initiator.failure.clone();
+        if self.card_delays_close(id) {
+            return;
+        }
         self.fail_peer(id, closed_endpoint());
         self.retire(id);
         self.peers.remove(id);

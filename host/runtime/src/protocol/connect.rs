@@ -220,7 +220,8 @@ impl Engine {
             self.limits.eager,
         );
         (peer.link, peer.lane, peer.connection) = (Some(link), path.lane, connection);
-        peer.link
+        self.ask_for_card(id);
+        Some(link)
     }
 
     /// The connection for payload on one of the peer's rails.
@@ -327,6 +328,7 @@ impl Engine {
         report
             .notes
             .extend(peer.paths.iter().flat_map(|paths| paths.refused.clone()));
+        report.notes.extend(self.offload_notes(endpoint.0));
         Ok(report)
     }
 }

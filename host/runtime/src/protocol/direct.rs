@@ -30,7 +30,10 @@ impl Engine {
         let Some(peer) = Endpoint::from_raw(to).and_then(|to| self.peers.get_mut(to.0)) else {
             return false;
         };
-        if length >= peer.direct_end || peer.credit < charge(length) {
+        if length >= peer.direct_end
+            || peer.credit < charge(length)
+            || peer.offload.outward.is_some()
+        {
             return false;
         }
         let (lane, prefix) = (peer.lane, head.prefix_length());
@@ -81,7 +84,7 @@ impl Engine {
                 peer.is_open() && peer.closing.is_none() && !peer.links.is_empty()
             })
         };
-        if source != ANY_SOURCE && !peer.is_some_and(is_watched) {
+        if self.offload.is_on || source != ANY_SOURCE && !peer.is_some_and(is_watched) {
             return None;
         }
         if !self.unexpected.is_empty()

@@ -13,6 +13,7 @@ use super::arrival::{Arrival, Spares};
 use super::delivery::{Delivery, DeliveryId};
 use super::leases::{DeviceKeys, OwnKeys};
 use super::nic_atomics::{NicAtomicId, NicAtomics};
+use super::offload::Offload;
 use super::parts::{Part, PartId};
 use super::peer::{EndpointEvent, Link, LinkId, Peer, PeerId};
 use super::rails::GpuDistances;
@@ -50,6 +51,8 @@ pub enum Waiter {
     /// An operation that is complete once its one frame is sure to arrive.
     Request(PeerId, RequestId),
     Send(SendId),
+    /// A send that the peer's card may read by itself.
+    Rendezvous(SendId),
     Chunk(ChunkId),
     Delivery(DeliveryId),
     /// The `Finish` frame of a delivery.
@@ -68,13 +71,15 @@ pub enum Task {
     Control(PeerId, Control),
     LinkFailed(LinkId, Error),
     LaneFailed(usize, Error),
+    Offload,
 }
 
-/// An operation that waits for one of the application's streams.
+/// An operation that waits for one of the application's streams, or for a busy card.
 #[derive(Clone, Copy)]
 pub enum Gated {
     Send(SendId),
     Delivery(DeliveryId),
+    Offload,
 }
 
 /// What the worker passes on to the application's callbacks.
@@ -142,6 +147,7 @@ pub struct Engine {
     pub(super) tally: Tally,
     pub(super) spares: Spares,
     pub(super) scratch: Vec<u8>,
+    pub(super) offload: Offload,
 }
 
 impl Engine {
@@ -172,6 +178,7 @@ impl Engine {
             transports.push(transport);
         }
         Ok(Self {
+            offload: Offload::new(settings, &devices.counters, &lanes, &mut transports),
             transports,
             copies: Copies::new(devices.clone(), true),
             tally: Tally::new(&devices.counters, &lanes),
@@ -228,7 +235,7 @@ impl Engine {
     }
 
     /// How many entries each table has that an operation or an endpoint should give back.
-    pub fn census(&self) -> [(&'static str, usize); 9] {
+    pub fn census(&self) -> [(&'static str, usize); 10] {
         let links = self.links.values().filter(|link| link.peer.is_some());
         [
             ("endpoints", self.peers.len()),
@@ -240,6 +247,7 @@ impl Engine {
             ("deliveries", self.deliveries.len()),
             ("parts", self.parts.len() + self.chunks.len()),
             ("lane_operations", self.tokens.len()),
+            ("offloaded", self.offload.census()),
         ]
     }
 
@@ -268,6 +276,10 @@ impl Engine {
             let is_through = match gated {
                 Gated::Send(id) => self.poll_gated_send(id),
                 Gated::Delivery(id) => self.poll_gated_delivery(id),
+                Gated::Offload => {
+                    self.retry_card();
+                    true
+                }
             };
             if is_through {
                 count += 1
@@ -288,7 +300,7 @@ impl Engine {
         self.imports.sweep(now);
         self.sweep_device_keys(now);
         self.devices.sweep(now);
-        self.tally.publish();
+        self.publish_counters();
         count + self.progress_operations()
     }
 
@@ -299,6 +311,7 @@ impl Engine {
 
     pub fn publish_counters(&mut self) {
         self.tally.publish();
+        self.offload.publish();
     }
 
     pub(super) fn poll_all_lanes(&mut self) -> usize {
@@ -349,6 +362,7 @@ impl Engine {
                     Task::Control(peer, control) => self.obey(peer, control),
                     Task::LinkFailed(link, error) => self.link_failed(link, error),
                     Task::LaneFailed(lane, error) => self.lane_failed(lane, error),
+                    Task::Offload => self.tend_card(),
                 }
                 count += 1;
             } else if let Some((waiter, result)) = self.copies.finished.pop_front() {
@@ -370,6 +384,7 @@ impl Engine {
                 self.operation_ended(peer);
             }
             Waiter::Send(id) => self.send_hold_ended(id, result),
+            Waiter::Rendezvous(id) => self.rendezvous_ended(id, result),
             Waiter::Chunk(id) => self.chunk_staged(id, result),
             Waiter::Delivery(id) => self.delivery_hold_ended(id, result),
             Waiter::Finish(id) => self.finish_sent(id, result),

@@ -50,7 +50,7 @@ impl Events for Engine {
         let Some(link) = self.links.get_mut(id).filter(|link| !link.distrusted) else {
             return;
         };
-        if let Some(peer) = link.peer.filter(|_| link.heard)
+        if let Some(peer) = link.peer.filter(|_| link.is_direct)
             && let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged)
             && self.small_arrived(peer, &frame)
         {
@@ -85,7 +85,7 @@ impl Events for Engine {
 impl Engine {
     /// Ends a connection on which something malformed came, and ignores what follows on it.
     #[cold]
-    fn distrust(&mut self, id: LinkId, error: Error) {
+    pub(super) fn distrust(&mut self, id: LinkId, error: Error) {
         let link = &mut self.links[id];
         link.broken = true;
         link.heard |= link.peer.is_some() && link.envelopes;
@@ -118,7 +118,12 @@ impl Engine {
         let (Some(peer), Some(frame)) = (peer, MessageFrame::parse(bytes)) else {
             return self.other_frame_arrived(id, peer, bytes);
         };
-        link.heard = true;
+        if !link.is_direct {
+            (link.heard, link.is_direct) = (true, !self.offload.is_on);
+            if self.offload.is_on && frame.envelope.class == Class::Tagged {
+                return self.passed_the_card(peer, &frame);
+            }
+        }
         match frame.envelope.class {
             Class::Tagged => self.tagged_arrived(peer, &frame),
             Class::Put => self.put_arrived(peer, &frame),
@@ -183,6 +188,7 @@ impl Engine {
             Control::Atomic(atomic) => self.atomic_asked(peer, atomic),
             Control::Fetched { request, result } => self.fetched(peer, request, result),
             Control::Flush => self.flush_asked(peer),
+            Control::Offload(step) => self.offload_step(peer, step),
             Control::Flushed(fault) => self.flushed(peer, fault),
         };
         if let Err(error) = result {

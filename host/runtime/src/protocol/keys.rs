@@ -172,6 +172,7 @@ impl Engine {
         self.regions.close(handle.0, request);
         self.regions.table[handle.0].users += 1;
         self.release_region(Some(handle.0));
+        self.unmirror_region(handle.0);
         Ok(request)
     }
 

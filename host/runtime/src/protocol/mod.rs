@@ -1,4 +1,5 @@
-//! The protocols, written once above all lanes. They do no I/O of their own and read no clock.
+//! The protocols, written once above all lanes. They do no I/O of their own, and read no clock but
+//! to give up on a card that has hung.
 //!
 //! Tagged messages, active messages, puts and the answers to gets are all *messages*: an envelope
 //! with either the payload (eager) or an offer (rendezvous). The receiver of an offer chooses how
@@ -13,6 +14,7 @@
 //! | `inbound`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
 //! | `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
+//! | `offload` | Mirroring receives into a card that matches tags, and sending to such a card |
 //! | `leases` | Memory that is registered with a lane |
 //!
 //! Two rules hold throughout. Code that runs inside a lane's callback never calls a lane; it
@@ -31,6 +33,7 @@ mod initiator;
 mod keys;
 mod leases;
 mod nic_atomics;
+mod offload;
 mod outbox;
 mod parts;
 mod peer;

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::delivery::DeliveryId;
 use super::engine::Waiter;
 use super::initiator::Initiator;
+use super::offload::Terms;
 use super::rails::Connecting;
 use super::requests::RequestId;
 use super::send::SendId;
@@ -107,6 +108,7 @@ pub struct Peer {
     pub operations: usize,
     pub initiator: Initiator,
     pub target: Target,
+    pub offload: Terms,
 }
 
 impl Peer {
@@ -141,6 +143,7 @@ impl Peer {
             operations: 0,
             initiator: Initiator::default(),
             target: Target::default(),
+            offload: Terms::default(),
         }
     }
 
@@ -175,6 +178,8 @@ pub struct Link {
     pub envelopes: bool,
     /// The peer sends its frames on this one.
     pub heard: bool,
+    /// Messages have come on it, and with tag offload off the next may take the short cut.
+    pub is_direct: bool,
     /// A call on it failed, and its failure is about to be handled.
     pub broken: bool,
     /// Something malformed came on it, so nothing more is read.
@@ -198,6 +203,7 @@ impl Link {
             connection,
             envelopes,
             heard: false,
+            is_direct: false,
             broken: false,
             distrusted: false,
             hello,

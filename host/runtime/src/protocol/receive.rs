@@ -86,7 +86,7 @@ impl Filter {
 }
 
 #[inline(always)]
-fn label(peer: PeerId, frame: &MessageFrame<'_>) -> Label {
+pub(super) fn label(peer: PeerId, frame: &MessageFrame<'_>) -> Label {
     Label {
         tag: frame.envelope.word,
         source: peer.data().as_ffi(),
@@ -150,18 +150,29 @@ impl Engine {
 
     /// Runs in a callback.
     pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
-        let label = label(peer, frame);
         // Checked first, so that one peer's bad frame cannot cost a receive from any source.
         let length = self.checked_length(peer, frame)?;
-        let request = self.posted.take(&label);
+        let request = self.posted.take(&label(peer, frame));
+        self.frame_matched(request, peer, frame, length);
+        Ok(())
+    }
+
+    /// Gives a checked frame to the receive that was taken for it, or keeps it as unexpected.
+    #[inline(always)]
+    pub(super) fn frame_matched(
+        &mut self,
+        request: Option<RequestId>,
+        peer: PeerId,
+        frame: &MessageFrame<'_>,
+        length: usize,
+    ) {
         if request.is_some_and(|request| self.complete_plainly(request, peer, frame)) {
-            return Ok(());
+            return;
         }
         let arrival = self.keep_checked(peer, frame, length);
         let Some(request) = request else {
             self.tally.unexpected.add(1);
-            self.unexpected.push(label, arrival);
-            return Ok(());
+            return self.unexpected.push(label(peer, frame), arrival);
         };
         let State::Posted { buffer, .. } =
             std::mem::replace(&mut self.requests.slots[request].state, State::Running)
@@ -171,7 +182,6 @@ impl Engine {
 
         // SAFETY: a posted buffer is valid until its request completes.
         unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
-        Ok(())
     }
 
     /// Posts a receive into a located buffer.
@@ -193,6 +203,9 @@ impl Engine {
         let source = filter.source.map(|source| source.0);
         let request = self.requests.start(State::Posted { buffer, source });
         self.posted.insert(pattern, request);
+        if self.offload.is_on {
+            self.mirror_posted(pattern, request);
+        }
         Ok(Request(request))
     }
 
@@ -290,16 +303,15 @@ impl Engine {
 
     /// Whether the request will complete as cancelled. Otherwise it takes its normal course.
     pub fn cancel(&mut self, request: Request) -> Result<bool> {
+        let cause = || Error::new(ErrorKind::Cancelled, "the receive was cancelled");
+        if let Some(cancelled) = self.cancel_mirror(request.0, cause) {
+            self.run_due_tasks();
+            return Ok(cancelled);
+        }
         let cancelled = match self.requests.slots.get(request.0).map(|slot| &slot.state) {
             Some(State::Posted { .. }) => {
                 self.posted.remove(request.0);
-                self.requests.complete(
-                    request.0,
-                    Err(Error::new(
-                        ErrorKind::Cancelled,
-                        "the receive was cancelled",
-                    )),
-                );
+                self.requests.complete(request.0, Err(cause()));
                 true
             }
             Some(&State::Sending(send)) => self.cancel_send(send),

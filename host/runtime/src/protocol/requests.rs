@@ -181,6 +181,12 @@ impl Requests {
         }
     }
 
+    pub fn is_posted(&self, id: RequestId) -> bool {
+        self.slots
+            .get(id)
+            .is_some_and(|slot| matches!(slot.state, State::Posted { .. }))
+    }
+
     /// Whether the operation may still touch its buffer.
     #[inline(always)]
     pub fn is_pending(&self, request: Request) -> bool {

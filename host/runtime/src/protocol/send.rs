@@ -4,8 +4,8 @@
 
 use std::io::IoSlice;
 
-use memlane_plugin_api::Outcome;
 use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
+use memlane_plugin_api::{Outcome, Token};
 use slotmap::{Key, KeyData};
 use smallvec::SmallVec;
 
@@ -52,12 +52,14 @@ pub struct Send {
     pub phase: Phase,
     pub holds: usize,
     pub error: Option<Error>,
-    region: Option<RegionId>,
+    pub region: Option<RegionId>,
     /// The payload of a small device message.
     staged: Option<Staged>,
     /// The encoded offer, if the lane was busy when it was made.
-    offer: Vec<u8>,
-    leases: SmallVec<[Lease; 1]>,
+    pub offer: Vec<u8>,
+    pub leases: SmallVec<[Lease; 1]>,
+    /// The lane and token of a rendezvous that waits for the peer's card.
+    pub rendezvous: Option<(usize, Token)>,
 }
 
 impl Engine {
@@ -102,6 +104,10 @@ impl Engine {
         {
             return None;
         }
+        if peer.invitation(envelope).is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.send_directly_to_card(id, envelope, buffer) }.map(Ok);
+        }
         let (lane, prefix) = (peer.lane, envelope.prefix_length());
         let sent = self.transports[lane].send_in_place(peer.connection, prefix + bytes, |frame| {
             envelope.write_prefix(BodyKind::Eager, header.len(), frame);
@@ -141,7 +147,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn send_by_pieces(
+    pub(super) fn send_by_pieces(
         &mut self,
         id: PeerId,
         envelope: &Envelope,
@@ -179,6 +185,10 @@ impl Engine {
         body: &[u8],
         waiter: Waiter,
     ) -> Outcome {
+        let peer = self.links[link].peer.and_then(|peer| self.peers.get(peer));
+        if let Some(invitation) = peer.and_then(|peer| peer.invitation(envelope)) {
+            return self.transmit_tagged(link, invitation, envelope, (kind, body), waiter);
+        }
         let mut prefix = [0; MAX_PREFIX];
         envelope.write_prefix(kind, header.len(), &mut prefix);
         let pieces = [&prefix[..envelope.prefix_length()], header, body].map(IoSlice::new);
@@ -248,6 +258,7 @@ impl Engine {
             staged: None,
             offer: Vec::new(),
             leases: SmallVec::new(),
+            rendezvous: None,
         });
         if let Some(request) = request {
             self.requests.slots[request].state = State::Sending(id);
@@ -325,7 +336,11 @@ impl Engine {
         }
         let (peer_id, length, mut envelope) = (send.peer, send.buffer.length, send.envelope);
         let (peer, bytes) = (&self.peers[peer_id], send.header.len() + length);
+        let invitation = peer.invitation(&envelope);
+        // A card's eager message has no place for a ticket, so that must fit a request.
         let is_small = bytes < peer.thresholds.eager_end
+            && invitation
+                .is_none_or(|terms| envelope.ticket.is_none() || bytes <= terms.max_body())
             && (send.buffer.device().is_none() || send.staged.is_some());
         let kind = match send.error {
             Some(_) => BodyKind::Lost,
@@ -338,24 +353,13 @@ impl Engine {
             kind == BodyKind::Offer || kind == BodyKind::Eager && envelope.ticket.is_some();
         envelope.ticket = is_offered.then(|| id.data().as_ffi());
 
-        let in_place = self.write_body(id, kind, is_small);
-        let (header, body) = (
-            std::mem::take(&mut self.sends[id].header),
-            std::mem::take(&mut self.scratch),
-        );
-        // SAFETY: it is the send's own buffer or its staged copy, in host memory.
-        let payload = in_place.map_or(&body[..], |address| unsafe { host_bytes(address, length) });
+        let lent = invitation.and_then(|terms| self.lend_to_card(id, link, terms, &envelope, kind));
         let outcome =
-            self.transmit_message(link, &envelope, kind, &header, payload, Waiter::Send(id));
-        self.scratch = body;
-        let send = &mut self.sends[id];
-        send.header = header;
+            lent.unwrap_or_else(|| self.transmit_send(id, link, &envelope, kind, is_small));
         if outcome == Outcome::Busy {
-            if kind == BodyKind::Offer {
-                send.offer.clone_from(&self.scratch);
-            }
             return Turn::Blocked;
         }
+        let send = &mut self.sends[id];
         send.phase = if is_offered {
             Phase::Offered
         } else {
@@ -373,6 +377,42 @@ impl Engine {
         Turn::Sent
     }
 
+    fn transmit_send(
+        &mut self,
+        id: SendId,
+        link: LinkId,
+        envelope: &Envelope,
+        kind: BodyKind,
+        is_small: bool,
+    ) -> Outcome {
+        let in_place = self.write_body(id, kind, is_small);
+        let send = &mut self.sends[id];
+        let (header, body, length) = (
+            std::mem::take(&mut send.header),
+            std::mem::take(&mut self.scratch),
+            send.buffer.length,
+        );
+        // SAFETY: it is the send's own buffer or its staged copy, in host memory.
+        let payload = in_place.map_or(&body[..], |address| unsafe { host_bytes(address, length) });
+        let outcome =
+            self.transmit_message(link, envelope, kind, &header, payload, Waiter::Send(id));
+        self.scratch = body;
+        let send = &mut self.sends[id];
+        send.header = header;
+        if outcome == Outcome::Busy && kind == BodyKind::Offer {
+            send.offer.clone_from(&self.scratch);
+        }
+        outcome
+    }
+
+    /// The most that a send's offer may take. An invitation to the peer's card lowers it.
+    fn offer_room(&self, send: &Send) -> usize {
+        let peer = &self.peers[send.peer];
+        let plain = peer.thresholds.max_frame - MAX_PREFIX - send.header.len();
+        peer.invitation(&send.envelope)
+            .map_or(plain, |terms| terms.max_body())
+    }
+
     /// Leaves the frame's body in `scratch`, or returns the address at which it already lies.
     fn write_body(&mut self, id: SendId, kind: BodyKind, is_small: bool) -> Option<u64> {
         let send = &self.sends[id];
@@ -387,7 +427,9 @@ impl Engine {
                 // SAFETY: the send keeps its buffer valid, and a device buffer would be staged.
                 unsafe { send.buffer.pack(0, &mut self.scratch) };
             }
-            _ if !send.offer.is_empty() => self.scratch.clone_from(&send.offer),
+            _ if (1..=self.offer_room(send)).contains(&send.offer.len()) => {
+                self.scratch.clone_from(&send.offer)
+            }
             _ => {
                 let offer = self.make_offer(id, is_small);
                 offer.encode(&mut self.scratch);
@@ -410,7 +452,7 @@ impl Engine {
             return offer;
         }
         offer.address = send.buffer.address;
-        let room = self.peers[peer].thresholds.max_frame - MAX_PREFIX - send.header.len();
+        let room = self.offer_room(send);
         if self.peers[peer].same_node {
             offer.share = self.share(region, device.as_deref());
         }
@@ -472,11 +514,14 @@ impl Engine {
             Ok(method) => self.count_rendezvous(id, method),
             Err(fault) => _ = send.error.get_or_insert(fault.into()),
         }
+        if let Some((lane, token)) = self.sends[id].rendezvous.take() {
+            self.transports[lane].cancel_rendezvous(token);
+        }
         self.settle_send(id);
         Ok(())
     }
 
-    fn count_rendezvous(&mut self, id: SendId, method: Method) {
+    pub(super) fn count_rendezvous(&mut self, id: SendId, method: Method) {
         let send = &self.sends[id];
         let length = send.buffer.length;
         self.tally.sent[method as usize].add(length);

@@ -13,7 +13,7 @@ pub struct Count {
 }
 
 impl Count {
-    fn new(counters: &Counters, name: &str) -> Self {
+    pub fn new(counters: &Counters, name: &str) -> Self {
         Self {
             new: 0,
             total: counters.get(name),
@@ -25,11 +25,17 @@ impl Count {
         self.new += amount as u64;
     }
 
-    fn publish(&mut self) {
+    pub fn publish(&mut self) {
         if self.new != 0 {
             self.total
                 .fetch_add(std::mem::take(&mut self.new), Ordering::Relaxed);
         }
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        self.publish();
     }
 }
 

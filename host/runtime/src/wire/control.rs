@@ -45,6 +45,27 @@ pub enum Control {
     Flush,
     /// Carries the first failure of a put or atomic since the last flush.
     Flushed(Option<Fault>),
+    Offload(OffloadStep),
+}
+
+/// How a sender comes to use its peer's tag-matching card.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum OffloadStep {
+    /// The sender's device can send tagged messages.
+    Ask,
+    Invite(Invitation),
+    /// From here on, the sender gives the card all the messages that are for it.
+    Switched,
+}
+
+/// The terms on which a card takes a sender's messages.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Invitation {
+    /// What the sender puts in the top bits of each tag.
+    pub number: u16,
+    pub max_eager: u64,
+    pub max_request: u64,
+    pub max_rendezvous: u64,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

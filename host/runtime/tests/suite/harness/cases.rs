@@ -3,7 +3,7 @@
 use std::env;
 use std::process::Command;
 
-use memlane::{Config, Context};
+use memlane::{Config, Context, Endpoint, Worker};
 use memlane_emulator::Emulator;
 
 use super::Memory::{self, Allocated, Cuda, Host};
@@ -11,12 +11,12 @@ use super::process::{self, Line};
 
 /// `name: case, ...` gives each function `name` a module of tests, on every lane.
 macro_rules! on_every_lane {
-    ($($cases:tt)*) => { on_lanes!([myself shm shm_denied tcp minimal verbs chosen] $($cases)*); };
+    ($($cases:tt)*) => { on_lanes!([myself shm shm_denied tcp minimal offload verbs chosen] $($cases)*); };
 }
 
 /// The same without the lane `self`, on which the two ranks share one worker.
 macro_rules! between_processes {
-    ($($cases:tt)*) => { on_lanes!([shm shm_denied tcp minimal verbs chosen] $($cases)*); };
+    ($($cases:tt)*) => { on_lanes!([shm shm_denied tcp minimal offload verbs chosen] $($cases)*); };
 }
 
 macro_rules! on_lanes {
@@ -50,7 +50,7 @@ macro_rules! on_lanes {
             let lane = $crate::harness::Lane::named(stringify!($lane));
             $case.run(lane, |line| {
                 ($case.before)();
-                $crate::harness::rank::play(line, super::$name)
+                $crate::harness::rank::play_test(line, super::$name, module_path!())
             });
         }
     };
@@ -65,18 +65,21 @@ pub enum Lane {
     Tcp,
     /// A transport with only the required calls.
     Minimal,
+    /// The software model of a card, with tag offload on.
+    Offload,
     /// The two soft-RoCE devices of the RDMA guest.
     Verbs,
     Chosen,
 }
 
 impl Lane {
-    const NAMES: [(Self, &str); 7] = [
+    const NAMES: [(Self, &str); 8] = [
         (Self::Myself, "myself"),
         (Self::Shm, "shm"),
         (Self::ShmDenied, "shm_denied"),
         (Self::Tcp, "tcp"),
         (Self::Minimal, "minimal"),
+        (Self::Offload, "offload"),
         (Self::Verbs, "verbs"),
         (Self::Chosen, "chosen"),
     ];
@@ -87,7 +90,11 @@ impl Lane {
 
     /// The lane of this process's test.
     pub fn current() -> Self {
-        Self::named(&env::var("TEST_LANE").unwrap())
+        Self::current_if_any().unwrap()
+    }
+
+    fn current_if_any() -> Option<Self> {
+        env::var("TEST_LANE").ok().map(|name| Self::named(&name))
     }
 
     pub fn is_shm(self) -> bool {
@@ -108,6 +115,7 @@ impl Lane {
             Self::Myself | Self::Shm | Self::ShmDenied => "shm,tcp".into(),
             Self::Tcp => "tcp".into(),
             Self::Minimal => "minimal".into(),
+            Self::Offload => "tagmodel".into(),
             Self::Verbs => "verbs".into(),
             Self::Chosen => env::var("MEMLANE_TRANSPORTS").expect("MEMLANE_TRANSPORTS"),
         }
@@ -125,6 +133,10 @@ impl Lane {
         let name = Self::NAMES.iter().find(|row| row.0 == self).unwrap().1;
         command.env("TEST_LANE", name);
         command.env("MEMLANE_TRANSPORTS", self.transports());
+        if self == Self::Offload {
+            command.env("MEMLANE_TAG_OFFLOAD", "on");
+            command.env("MEMLANE_TAG_OFFLOAD_MIN_SIZE", "0");
+        }
         if self == Self::Verbs {
             command.env("MEMLANE_NET_DEVICES", "rxe0:1");
             command.env("MEMLANE_VERBS_RECEIVE_BUFFERS", "128");
@@ -140,7 +152,18 @@ impl Lane {
 pub fn config() -> Config {
     let mut config = Config::new();
     config.link(super::minimal::LINKED);
+    if Lane::current_if_any() == Some(Lane::Offload) {
+        config.link(memlane_tagmodel::LINKED);
+    }
     config
+}
+
+/// Whether the peer's card gets this worker's messages yet. `None` if offload is not on.
+pub fn uses_card(worker: &mut Worker, peer: Endpoint) -> Option<bool> {
+    let notes = worker.routes(peer).unwrap().notes;
+    let says = |words| notes.iter().any(|note| note.contains(words));
+    let is_on = worker.counters().contains_key("offload.additions") && !says("stays in software");
+    is_on.then(|| says("the peer's device matches tags"))
 }
 
 pub fn context() -> Context {

@@ -51,6 +51,11 @@ pub fn is_second() -> bool {
 
 /// Runs `body` on both ranks, each with its endpoint for the other, which has not been used yet.
 pub fn play(parent: Line, body: fn(&mut Rank, Endpoint)) {
+    play_test(parent, body, "");
+}
+
+/// The same, but with tag offload on, a test of tagged messages starts when the cards are in use.
+pub fn play_test(parent: Line, body: fn(&mut Rank, Endpoint), test: &str) {
     let lane = Lane::current();
     if lane == Lane::ShmDenied {
         super::seccomp::deny_single_copy();
@@ -75,13 +80,29 @@ pub fn play(parent: Line, body: fn(&mut Rank, Endpoint)) {
     let address = Address::from_bytes(&line.hear()).unwrap();
     let mut rank = Rank::new(index, line, address, worker, None);
     rank.child = child;
+    let is_tagged = ["::tagged::", "::shapes::", "::flow::"]
+        .iter()
+        .any(|part| test.contains(part));
+    let is_offloaded =
+        is_tagged && !test.contains("::puts_") && env::var_os("MEMLANE_TAG_OFFLOAD").is_some();
+    if is_offloaded {
+        rank.switch_to_cards();
+    }
     rank.perform(body);
     if index == 1 {
         let carried = rank.carried();
         rank.tell_number(carried);
+        if is_offloaded {
+            let offloaded = rank.offloaded();
+            rank.tell_number(offloaded);
+        }
         rank.hear();
     } else if let Some(mut child) = rank.child.take() {
         assert!(rank.hear_number() + rank.carried() > 0, "no bytes moved");
+        assert!(
+            !is_offloaded || rank.hear_number() + rank.offloaded() > 0,
+            "no card got a message"
+        );
         rank.tell(b"");
         drop(rank);
         assert!(child.reap().success());
@@ -127,6 +148,27 @@ impl Rank {
     fn perform(&mut self, body: fn(&mut Rank, Endpoint)) {
         let peer = self.reconnect();
         body(self, peer);
+    }
+
+    fn switch_to_cards(&mut self) {
+        let peer = self.reconnect();
+        loop {
+            let uses = super::cases::uses_card(self, peer).expect("a lane matches tags");
+            self.settle(peer);
+            self.tell_number(uses.into());
+            if self.hear_number() == 1 && uses {
+                return;
+            }
+        }
+    }
+
+    /// How many messages this rank's card has seen.
+    fn offloaded(&mut self) -> u64 {
+        let counters = self.counters().into_iter();
+        counters
+            .filter(|(name, _)| name.starts_with("offload.") && name.contains("expected"))
+            .map(|(_, count)| count)
+            .sum()
     }
 
     pub fn reconnect(&mut self) -> Endpoint {

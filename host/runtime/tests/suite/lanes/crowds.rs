@@ -11,7 +11,7 @@ const CROWD: cases::Case = HOST
     .after(allow_descriptors)
     .with(&[("MEMLANE_YIELD_TIME", "0")]);
 
-on_lanes! { [shm shm_denied tcp minimal]
+on_lanes! { [shm shm_denied tcp minimal offload]
     any_of_many_idle_peers_wakes_a_sleeping_worker: CROWD,
     peers_that_are_away_do_not_hold_up_the_others: CROWD,
 }

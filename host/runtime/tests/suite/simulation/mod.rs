@@ -27,7 +27,7 @@ const EVERYTHING: Mix = Mix {
     deregisters: true,
 };
 
-fn seeds(usual: u64) -> Range<u64> {
+pub fn seeds(usual: u64) -> Range<u64> {
     std::env::var("TEST_SEEDS").map_or(0..usual, |text| {
         let (first, end) = text.split_once("..").expect("FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()

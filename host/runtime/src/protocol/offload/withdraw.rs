@@ -1,0 +1,179 @@
+//! Taking receives off the card's list. A message may be taking one at that very moment, so the
+//! lane is polled until the card has answered for each. That needs no call by any peer.
+
+use super::mirror::{Mirror, Stage, token};
+use crate::memory::regions::RegionId;
+use crate::protocol::engine::Engine;
+use crate::protocol::peer::PeerId;
+use crate::protocol::requests::RequestId;
+use crate::{Error, ErrorKind, Result};
+
+/// A card answers within microseconds. After this many polls the CPU is yielded between them, and
+/// the time is watched: nothing else can tell that the card has hung.
+const EAGER_POLLS: usize = 1 << 10;
+
+impl Engine {
+    /// Returns when each of the chosen receives is off the list. Those that no message took go back
+    /// to software, or with `fate` they fail.
+    ///
+    /// Without `fate`, the choice must take along every newer receive that overlaps a chosen one.
+    pub(super) fn withdraw(
+        &mut self,
+        is_chosen: impl Fn(RequestId, &Mirror) -> bool,
+        fate: Option<&Error>,
+    ) {
+        let mut chosen = Vec::new();
+        for (&request, mirror) in &mut self.offload.mirrors {
+            if matches!(mirror.stage, Stage::Listed) && is_chosen(request, mirror) {
+                mirror.stage = Stage::Leaving(fate.cloned());
+                chosen.push((mirror.receive.sequence, request));
+            }
+        }
+        let Some(card) = self.offload.card.as_ref().filter(|_| !chosen.is_empty()) else {
+            return;
+        };
+        self.offload.leaving += chosen.len();
+        // The newest go first, so that none stays on the list behind an older one that has left.
+        chosen.sort_unstable_by(|a, b| b.cmp(a));
+        if let Err(error) = self.await_cancels(card.lane, &chosen) {
+            self.card_failed(error);
+        }
+    }
+
+    fn await_cancels(&mut self, lane: usize, chosen: &[(u64, RequestId)]) -> Result<()> {
+        for &(_, request) in chosen {
+            // SAFETY: it is not forced.
+            unsafe { self.transports[lane].cancel_tagged(token(request), false) }?;
+        }
+        let (mut polls, mut since, mut is_late) = (0, None, false);
+        while self.offload.leaving > 0 {
+            polls += 1;
+            if polls % EAGER_POLLS == 0 {
+                // A process that was stopped gets one more round of polls.
+                if is_late {
+                    return Err(Error::new(
+                        ErrorKind::Device,
+                        "the device does not answer the cancel of a receive",
+                    ));
+                }
+                let now = crate::clock::coarse_now();
+                is_late = now - *since.get_or_insert(now)
+                    > self.devices.settings.duration("peer_timeout");
+            }
+            if since.is_some() {
+                std::thread::yield_now();
+            }
+            let mut transports = std::mem::take(&mut self.transports);
+            self.polled_lane = lane;
+            let result = transports[lane].progress(false, self);
+            self.transports = transports;
+            result?;
+            self.settle_list()?;
+        }
+        Ok(())
+    }
+
+    /// The card has given up a receive that no message took. Safe in a callback.
+    pub(super) fn mirror_left(&mut self, mirror: &Mirror) {
+        let receive = mirror.receive;
+        if let Stage::Leaving(Some(error)) = &mirror.stage {
+            self.posted.remove(receive.request);
+            self.offload.cancelled = Some(receive.request);
+            return self.requests.complete(receive.request, Err(error.clone()));
+        }
+        let waiting = &mut self.offload.waiting;
+        let place = waiting.partition_point(|other| other.sequence < receive.sequence);
+        waiting.insert(place, receive);
+    }
+
+    /// `None` unless the receive is on the list. Otherwise, whether it ended as cancelled.
+    pub(in crate::protocol) fn cancel_mirror(
+        &mut self,
+        request: RequestId,
+        cause: impl Fn() -> Error,
+    ) -> Option<bool> {
+        self.offload.mirrors.get(&request)?;
+        self.offload.cancelled = None;
+        self.withdraw(|other, _| other == request, Some(&cause()));
+        Some(self.offload.cancelled == Some(request))
+    }
+
+    /// Fails the mirrored receives that name a peer which has failed or is closing.
+    pub(in crate::protocol) fn end_mirrors_of(
+        &mut self,
+        id: PeerId,
+        cause: &Error,
+        has_failed: bool,
+    ) {
+        if !self.offload.is_on {
+            return;
+        }
+        self.withdraw(|_, mirror| mirror.source == Some(id), Some(cause));
+        if has_failed {
+            self.dismiss(id);
+            let receive = self
+                .offload
+                .partials
+                .remove(&id)
+                .and_then(|partial| partial.receive);
+            if let Some((request, _)) = receive {
+                self.requests.complete(request, Err(cause.clone()));
+            }
+        } else {
+            // Its close waits for every receive from any source that is being filled.
+            self.offload.outsiders.insert(id);
+        }
+        self.wake_card();
+    }
+
+    /// Whether a closing peer's message may be on its way into a receive. If so, it is woken later.
+    pub(in crate::protocol) fn card_delays_close(&mut self, id: PeerId) -> bool {
+        let offload = &mut self.offload;
+        let may_be_its = |mirror: &Mirror| match mirror.stage {
+            Stage::Consumed(_) => mirror.source.is_none_or(|source| source == id),
+            _ => mirror.source.is_none(),
+        };
+        let is_delayed = self.peers[id].is_open()
+            && (offload.partials.contains_key(&id) || offload.mirrors.values().any(may_be_its));
+        if is_delayed && !offload.closers.contains(&id) {
+            offload.closers.push(id);
+        }
+        is_delayed
+    }
+
+    /// A receive that only waits must not keep its memory handle from being deregistered.
+    pub(in crate::protocol) fn unmirror_region(&mut self, region: RegionId) {
+        if self
+            .offload
+            .mirrors
+            .values()
+            .any(|mirror| mirror.region == Some(region))
+        {
+            self.withdraw(|_, _| true, None);
+            self.run_tasks();
+        }
+    }
+
+    /// The lane has been closed, so its list is gone.
+    pub(in crate::protocol) fn card_closed(&mut self, lane: usize, cause: &Error) {
+        if self
+            .offload
+            .card
+            .as_ref()
+            .is_none_or(|card| card.lane != lane)
+        {
+            return;
+        }
+        let requests: Vec<_> = self.offload.mirrors.keys().copied().collect();
+        for request in requests {
+            let Some(mirror) = self.unlist(request) else {
+                continue;
+            };
+            match mirror.stage {
+                Stage::Consumed(_) => self.requests.complete(request, Err(cause.clone())),
+                _ => self.mirror_left(&mirror),
+            }
+            self.spend(mirror, false);
+        }
+    }
+}

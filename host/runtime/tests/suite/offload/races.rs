@@ -1,0 +1,375 @@
+//! Seeded scripts of sends, receives and cancels race the card, and must give the matches that
+//! software gives. `TEST_SEEDS=FIRST..END` runs other seeds.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use memlane::{ErrorKind, Filter, Request, SendOptions};
+
+use super::{Cluster, EAGER, Posted, on_the_model};
+use crate::harness::pattern;
+use crate::simulation::seeds;
+
+on_the_model! {
+    offload_gives_the_same_matches_as_software,
+    contested_receives_keep_each_senders_order,
+}
+
+/// Workers 1 and 2 use the card from the start. These make their first contact late.
+const LATECOMER: usize = 3;
+const BY_TCP: usize = 4;
+/// The receiver sends to itself too.
+const SENDERS: usize = 5;
+
+/// A tag has a family, a choice of four that receives look at, and the message's own number.
+const FAMILY: u32 = 24;
+const CHOICE: u32 = 16;
+const NUMBER: u64 = (1 << CHOICE) - 1;
+const WIDE: u64 = 1 << 60;
+
+#[derive(Clone, Copy, Debug)]
+struct Message {
+    sender: usize,
+    tag: u64,
+    length: usize,
+    immediate: Option<u64>,
+    is_synchronous: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Receive {
+    source: Option<usize>,
+    tag: u64,
+    mask: u64,
+    room: usize,
+}
+
+impl Receive {
+    fn fits(&self, message: &Message) -> bool {
+        (self.tag ^ message.tag) & self.mask == 0
+            && self.source.is_none_or(|source| source == message.sender)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Send(usize),
+    Post(usize),
+    Cancel(usize),
+    Progress(usize, u32),
+}
+
+#[derive(Default)]
+struct Script {
+    messages: Vec<Message>,
+    receives: Vec<Receive>,
+    actions: Vec<Action>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fate {
+    Matched(usize),
+    Cancelled,
+    Unmatched,
+}
+
+impl Script {
+    /// Unless it is `contested`, each sender has its own family of tags. Which message takes which
+    /// receive then depends on the two orders alone, and not on any timing.
+    fn new(seed: u64, is_contested: bool) -> Self {
+        const ROUNDS: usize = 120;
+        let (mut random, mut script) = (Rng::with_seed(seed), Self::default());
+        let joins = [
+            3 * ROUNDS / 4 + random.usize(..ROUNDS),
+            0,
+            0,
+            random.usize(..ROUNDS),
+            ROUNDS / 2 + random.usize(..ROUNDS),
+        ];
+        let mut later = Vec::new();
+        for round in 0..ROUNDS {
+            let sender = random
+                .choice(
+                    (0..SENDERS)
+                        .filter(|&sender| joins[sender] <= round)
+                        .collect::<Vec<_>>(),
+                )
+                .unwrap();
+            let family = if is_contested {
+                random.u64(..2)
+            } else {
+                sender as u64
+            };
+            let wide = if random.u8(..16) == 0 { WIDE } else { 0 };
+            let tag = wide | family << FAMILY | random.u64(..4) << CHOICE;
+            let lengths = [0, 8, 100, 700, 1500, EAGER, EAGER + 1, 9000, 70_000];
+            let length = random.choice(lengths).unwrap();
+            let (immediate, is_synchronous) = (
+                (random.u8(..4) == 0).then(|| random.u64(..3)),
+                random.u8(..8) == 0,
+            );
+            script.messages.push(Message {
+                sender,
+                tag: tag | round as u64,
+                length,
+                immediate,
+                is_synchronous,
+            });
+            let ignored = match random.u8(..16) {
+                0 => WIDE,
+                1..=6 => 3 << CHOICE,
+                7..=8 => 1 << CHOICE,
+                _ => 0,
+            };
+            let room = if random.bool() {
+                70_000
+            } else {
+                random.choice(lengths).unwrap()
+            };
+            script.receives.push(Receive {
+                source: random.bool().then_some(sender),
+                tag,
+                mask: !(ignored | NUMBER),
+                room,
+            });
+
+            // Either may come first, and the other at once or some rounds on.
+            later.extend([Action::Send(round), Action::Post(round)]);
+            while !later.is_empty()
+                && (random.u8(..5) > 1 || later.len() > 12 || round + 1 == ROUNDS)
+            {
+                let is_send = random.bool();
+                let place = later
+                    .iter()
+                    .position(|action| matches!(action, Action::Send(_)) == is_send);
+                let action = later.remove(place.unwrap_or(0));
+                script.actions.push(action);
+                for _ in 0..random.u8(..3) {
+                    let worker = if random.bool() {
+                        0
+                    } else {
+                        random.usize(..SENDERS)
+                    };
+                    script
+                        .actions
+                        .push(Action::Progress(worker, random.u32(1..4)));
+                }
+                if let (Action::Post(index), 0) = (action, random.u8(..8)) {
+                    script
+                        .actions
+                        .push(Action::Cancel(index.saturating_sub(random.usize(..4))));
+                }
+            }
+        }
+        script
+    }
+
+    /// Plays it, and checks every byte. With `earlier`, it leaves out the receives that were
+    /// cancelled then, and cancels nothing itself.
+    fn play(
+        &self,
+        seed: u64,
+        earlier: Option<&[Fate]>,
+        totals: &mut BTreeMap<String, u64>,
+    ) -> Vec<Fate> {
+        let mut random = Rng::with_seed(!seed);
+        let (seed, is_on) = (seed.to_string(), earlier.is_none());
+        let mut pick = |values: &[&'static str]| *random.choice(values).unwrap();
+        let settings = [
+            ("tag_offload", if is_on { "on" } else { "off" }),
+            ("tag_offload_min_size", pick(&["0", "0", "1000", "auto"])),
+            ("unexpected_limit", pick(&["1MiB", "1MiB", "20KiB"])),
+            ("tagmodel.seed", &seed),
+            ("tagmodel.receives", pick(&["2", "5", "16"])),
+            ("tagmodel.packet", pick(&["300", "1000", "8KiB"])),
+        ];
+        let mut cluster = Cluster::new(0, &settings);
+        for sender in 1..SENDERS {
+            let lane = [("transports", "tcp"), ("tag_offload", "off")];
+            cluster.add(if sender == BY_TCP { &lane } else { &settings });
+            if is_on && sender < LATECOMER {
+                cluster.switch(sender);
+            }
+        }
+        let mut fates =
+            earlier.map_or(vec![Fate::Unmatched; self.receives.len()], <[Fate]>::to_vec);
+        let (mut sends, mut posted): (Vec<Request>, BTreeMap<usize, Posted>) = Default::default();
+        for &action in &self.actions {
+            match action {
+                Action::Send(index) => {
+                    let Message {
+                        sender,
+                        tag,
+                        length,
+                        immediate,
+                        is_synchronous,
+                    } = self.messages[index];
+                    let options = immediate.map_or(SendOptions::new(), |data| {
+                        SendOptions::new().immediate(data)
+                    });
+                    let options = if is_synchronous {
+                        options.synchronous()
+                    } else {
+                        options
+                    };
+                    sends.push(cluster.send_with(sender, tag, length, options));
+                }
+                Action::Post(index) if fates[index] != Fate::Cancelled => {
+                    let Receive {
+                        source,
+                        tag,
+                        mask,
+                        room,
+                    } = self.receives[index];
+                    let filter = Filter::tag(tag).mask(mask);
+                    let filter =
+                        source.map_or(filter, |source| filter.source(cluster.sources[source]));
+                    posted.insert(index, cluster.post(filter, room));
+                }
+                Action::Cancel(index)
+                    if is_on && cluster.workers[0].cancel(posted[&index].request).unwrap() =>
+                {
+                    fates[index] = Fate::Cancelled
+                }
+                Action::Progress(worker, times) => {
+                    (0..times).for_each(|_| _ = cluster.workers[worker].progress())
+                }
+                _ => {}
+            }
+        }
+        (0..SENDERS).for_each(|sender| cluster.settle(sender));
+        for (&index, receive) in &posted {
+            if fates[index] != Fate::Cancelled {
+                fates[index] = self.fate(&mut cluster, index, receive);
+            } else {
+                assert_eq!(
+                    cluster.result(0, receive.request).unwrap_err().kind(),
+                    ErrorKind::Cancelled
+                );
+            }
+        }
+        let mut left = 0;
+        while let Some((message, _)) = cluster.workers[0].claim(Filter::ANY).unwrap() {
+            cluster.workers[0].release_message(message).unwrap();
+            left += 1;
+        }
+        let matched = fates
+            .iter()
+            .filter(|fate| matches!(fate, Fate::Matched(_)))
+            .count();
+        assert_eq!(
+            matched + left,
+            self.messages.len(),
+            "a message was lost or doubled"
+        );
+        for (message, send) in self.messages.iter().zip(sends) {
+            cluster.result(message.sender, send).unwrap();
+        }
+        cluster.is_clean();
+        for (&index, receive) in &posted {
+            let bytes = match fates[index] {
+                Fate::Matched(message) => {
+                    pattern(self.messages[message].tag, self.messages[message].length)
+                }
+                _ => Vec::new(),
+            };
+            receive.holds(&bytes[..bytes.len().min(receive.room.len())]);
+            drop(unsafe { Box::from_raw(receive.room) });
+        }
+        cluster
+            .counts()
+            .into_iter()
+            .for_each(|(name, count)| *totals.entry(name).or_default() += count);
+        fates
+    }
+
+    /// Every envelope has arrived, so a receive that can still be cancelled has no message.
+    fn fate(&self, cluster: &mut Cluster, index: usize, posted: &Posted) -> Fate {
+        cluster.workers[0].cancel(posted.request).unwrap();
+        let (done, is_cut) = match cluster.result(0, posted.request) {
+            Ok(done) => (done, false),
+            Err(error) if error.kind() == ErrorKind::Cancelled => return Fate::Unmatched,
+            Err(error) => (
+                *error.completion().expect("only a truncation"),
+                error.kind() == ErrorKind::Truncated,
+            ),
+        };
+        let number = (done.tag & NUMBER) as usize;
+        let message = &self.messages[number];
+        assert!(
+            self.receives[index].fits(message),
+            "receive {index} got {message:?}"
+        );
+        assert_eq!(
+            (done.source, done.tag, done.length, done.immediate, is_cut),
+            (
+                Some(cluster.sources[message.sender]),
+                message.tag,
+                message.length,
+                message.immediate,
+                message.length > posted.room.len()
+            )
+        );
+        Fate::Matched(number)
+    }
+
+    /// No message and receive that fit each other were both passed over: one of them has a partner
+    /// that may have come before the other.
+    fn check_order(&self, fates: &[Fate]) {
+        for (number, message) in self.messages.iter().enumerate() {
+            let taker = fates.iter().position(|&fate| fate == Fate::Matched(number));
+            for (index, receive) in self
+                .receives
+                .iter()
+                .enumerate()
+                .take(taker.unwrap_or(usize::MAX))
+            {
+                let is_excused = match fates[index] {
+                    Fate::Cancelled => true,
+                    Fate::Matched(other) => {
+                        other < number || self.messages[other].sender != message.sender
+                    }
+                    Fate::Unmatched => false,
+                };
+                assert!(
+                    is_excused || !receive.fits(message),
+                    "message {number} passed over receive {index}: {fates:?}"
+                );
+            }
+        }
+    }
+}
+
+fn run(count: u64, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
+    let mut totals = BTreeMap::new();
+    for seed in seeds(count) {
+        // Shown only if the test fails.
+        eprint!("seed {seed}\r");
+        check(seed, &mut totals);
+    }
+    eprintln!("{totals:?}");
+    let wanted = "additions removals syncs expected_eager expected_rendezvous unexpected_eager unexpected_rendezvous full lane order buffer";
+    for name in wanted.split(' ') {
+        assert!(
+            totals.get(name) > Some(&count) || seeds(count) != (0..count),
+            "too few of {name}"
+        );
+    }
+}
+
+fn offload_gives_the_same_matches_as_software() {
+    run(60, |seed, totals| {
+        let script = Script::new(seed, false);
+        let (on_card, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
+        assert_eq!(on_card, script.play(seed, Some(&on_card), &mut in_software));
+        assert!(in_software.is_empty());
+        script.check_order(&on_card);
+    });
+}
+
+fn contested_receives_keep_each_senders_order() {
+    run(60, |seed, totals| {
+        let script = Script::new(seed, true);
+        script.check_order(&script.play(seed, None, totals));
+    });
+}
