@@ -33,7 +33,7 @@ pub trait Cells {
     /// A power of two.
     const COUNT: usize;
     /// The longest payload. With padding and what the consumer has not published, it still fits.
-    const MAX_PAYLOAD: usize = Self::COUNT / 4 * CELL - HEADER;
+    const MAX_PAYLOAD: usize = Self::COUNT * 7 / 16 * CELL - HEADER;
 
     /// The first word of a cell.
     fn load(&self, cell: usize, order: Ordering) -> u64;
