@@ -311,7 +311,10 @@ impl Transport for ShmTransport {
         } else {
             0
         };
-        let key = self.bulk.keys.insert(&self.hub, region.base, length)?;
+        let key =
+            self.bulk
+                .keys
+                .insert(&self.hub, region.base, length, access == ACCESS_REMOTE_READ)?;
         Ok(match self.plugin.allocations.holding(region.base, length) {
             Some(window) => Registration::new(key, &[key.as_bytes(), window.as_bytes()].concat()),
             None => Registration::new(key, key.as_bytes()),

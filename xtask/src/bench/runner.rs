@@ -274,7 +274,8 @@ impl Runner {
     fn instructions(&mut self, program: &Path, kind: &str) -> Result<f64> {
         const MESSAGES: u32 = 50_000;
         let file = self.folder.join(format!("callgrind.{kind}"));
-        let mut valgrind = limited(self.rig("valgrind")?.join("bin/valgrind"));
+        // Debian's is a script that looks for the program beside itself.
+        let mut valgrind = limited(self.rig("valgrind")?.join("bin/valgrind").canonicalize()?);
         valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=counted"]);
         valgrind.arg(format!("--callgrind-out-file={}", file.display()));
         stdout(valgrind.arg(program).args([kind, &MESSAGES.to_string()]))?;

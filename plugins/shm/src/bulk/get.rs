@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::claim::{Claim, MAX_LENGTH, SERIALS};
 use super::keys::{not_covered, peer_covers};
-use super::method::{Chooser, Method};
+use super::method::{Chooser, Method, Traffic};
 use super::records::{ASK, Ask, INLINE, Job, Piece};
 use super::{Bulk, copy, cross};
 use crate::layout::{JOBS, SLOT_BYTES};
@@ -39,6 +39,7 @@ struct Get {
     local: usize,
     token: Token,
     method: Method,
+    traffic: Traffic,
     /// The allocations of the source and of the buffer, if both lie in one and this side maps it.
     windows: Option<[Window; 2]>,
     /// The bytes that have not landed.
@@ -68,7 +69,8 @@ pub struct Gets {
     used: u32,
     serial: u32,
     single_copy: bool,
-    chooser: Chooser,
+    /// By `Traffic`.
+    choosers: [Chooser; 2],
     /// Since when nothing has come from the owner.
     quiet_since: Option<Instant>,
     last_end: Option<Instant>,
@@ -83,7 +85,8 @@ impl Gets {
             used: 0,
             serial: 0,
             single_copy,
-            chooser: Chooser::new(method),
+            choosers: [Traffic::OneWay, Traffic::TwoWay]
+                .map(|traffic| Chooser::new(method, traffic)),
             quiet_since: None,
             last_end: None,
             unfreed: 0,
@@ -146,9 +149,14 @@ impl Link {
                 .map(|_| [source, target])
         });
         let can_read = windows.is_some() || gets.single_copy && self.process.pid != 0;
+        let traffic = if bulk.keys.is_offering() {
+            Traffic::TwoWay
+        } else {
+            Traffic::OneWay
+        };
         let Some(method) = windows
             .map(|_| Method::Split)
-            .or_else(|| gets.chooser.start(length, can_read))
+            .or_else(|| gets.choosers[traffic as usize].start(length, can_read))
         else {
             return Ok(Outcome::Busy);
         };
@@ -186,6 +194,7 @@ impl Link {
             local: transfer.local as usize,
             token: transfer.token,
             method,
+            traffic,
             windows,
             missing: length,
             taken,
@@ -435,7 +444,7 @@ impl Link {
                 .started
                 .map(|started| now - last.map_or(started, |last| last.max(started)));
             if get.windows.is_none() {
-                self.gets.chooser.ended(get.ask.length as usize, time);
+                self.gets.choosers[get.traffic as usize].ended(get.ask.length as usize, time);
             }
             count += 1;
         }

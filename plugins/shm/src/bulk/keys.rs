@@ -12,8 +12,18 @@ use crate::layout::{Hub, REGISTRATIONS};
 /// The owner's private copy, which no peer can change. A key is a serial number and an index.
 #[derive(Default)]
 pub struct Keys {
-    ranges: Slab<(u64, u64, u64)>,
+    entries: Slab<Entry>,
     serial: u64,
+    /// How many of them are offers.
+    offers: usize,
+}
+
+struct Entry {
+    key: u64,
+    base: u64,
+    length: u64,
+    /// It can only be read, as the buffer of one message.
+    is_offer: bool,
 }
 
 fn index(key: u64) -> usize {
@@ -21,8 +31,8 @@ fn index(key: u64) -> usize {
 }
 
 impl Keys {
-    pub fn insert(&mut self, hub: &Hub, base: u64, length: u64) -> Result<u64> {
-        let entry = self.ranges.vacant_entry();
+    pub fn insert(&mut self, hub: &Hub, base: u64, length: u64, is_offer: bool) -> Result<u64> {
+        let entry = self.entries.vacant_entry();
         let shared = hub.registrations.get(entry.key()).ok_or_else(|| {
             Error::new(
                 Status::LIMIT,
@@ -31,7 +41,13 @@ impl Keys {
         })?;
         self.serial += 1;
         let key = self.serial * REGISTRATIONS as u64 + entry.key() as u64;
-        entry.insert((key, base, length));
+        entry.insert(Entry {
+            key,
+            base,
+            length,
+            is_offer,
+        });
+        self.offers += usize::from(is_offer);
         shared.base.store(base, Relaxed);
         shared.length.store(length, Relaxed);
         // Pairs with the first load in `peer_covers`.
@@ -40,7 +56,8 @@ impl Keys {
     }
 
     pub fn remove(&mut self, hub: &Hub, key: u64) {
-        if self.ranges.try_remove(index(key)).is_some() {
+        if let Some(entry) = self.entries.try_remove(index(key)) {
+            self.offers -= usize::from(entry.is_offer);
             hub.registrations[index(key)].stamp.store(0, Relaxed);
             // Pairs with the fence in `peer_covers`: this precedes any reuse of the memory.
             fence(Release);
@@ -48,11 +65,13 @@ impl Keys {
     }
 
     pub fn covers(&self, key: u64, address: u64, length: u64) -> bool {
-        self.ranges
-            .get(index(key))
-            .is_some_and(|&(known, base, size)| {
-                known == key && Region::host(base, size).contains(address, length)
-            })
+        self.entries.get(index(key)).is_some_and(|entry| {
+            entry.key == key && Region::host(entry.base, entry.length).contains(address, length)
+        })
+    }
+
+    pub fn is_offering(&self) -> bool {
+        self.offers > 0
     }
 }
 

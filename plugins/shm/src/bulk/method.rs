@@ -21,6 +21,13 @@ pub enum Method {
     Read,
 }
 
+/// Whether this side has a long message of its own under way, and so the owner probably a get.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    OneWay,
+    TwoWay,
+}
+
 const METHODS: [Method; 4] = [
     Method::Pipeline,
     Method::Split,
@@ -28,7 +35,7 @@ const METHODS: [Method; 4] = [
     Method::Read,
 ];
 
-/// From this length on, a second core always gains more than asking for it costs.
+/// From this length on, an idle core always gains more than asking for it costs.
 const LONGEST_READ: usize = 128 << 10;
 /// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
 const SAMPLE_BYTES: usize = 4 << 20;
@@ -57,6 +64,7 @@ struct Class {
 
 pub struct Chooser {
     fixed: Option<Method>,
+    traffic: Traffic,
     single_copy: bool,
     /// By the logarithm of the length. Made at the first get.
     classes: Vec<Class>,
@@ -70,19 +78,21 @@ impl Method {
             .map(|index| METHODS[index])
     }
 
-    fn is_possible(self, length: usize, single_copy: bool) -> bool {
+    fn is_possible(self, length: usize, single_copy: bool, traffic: Traffic) -> bool {
         match self {
             Self::Pipeline | Self::Stream => true,
-            Self::Split => single_copy,
-            Self::Read => single_copy && length < LONGEST_READ,
+            // With no idle core it gains nothing, and it leaves half the message in the wrong cache.
+            Self::Split => single_copy && traffic == Traffic::OneWay,
+            Self::Read => single_copy && (length < LONGEST_READ || traffic == Traffic::TwoWay),
         }
     }
 }
 
 impl Chooser {
-    pub fn new(fixed: Option<Method>) -> Self {
+    pub fn new(fixed: Option<Method>, traffic: Traffic) -> Self {
         Self {
             fixed,
+            traffic,
             single_copy: false,
             classes: Vec::new(),
         }
@@ -91,7 +101,7 @@ impl Chooser {
     /// The method of a new get, which must end in `ended`. `None` until earlier ones have.
     pub fn start(&mut self, length: usize, single_copy: bool) -> Option<Method> {
         if let Some(fixed) = self.fixed {
-            return Some(if fixed.is_possible(0, single_copy) {
+            return Some(if fixed.is_possible(0, single_copy, Traffic::OneWay) {
                 fixed
             } else {
                 Method::Pipeline
@@ -101,7 +111,10 @@ impl Chooser {
             // A program that sends only a few messages gets the method that is never far behind.
             self.classes = vec![
                 Class {
-                    method: Method::Split,
+                    method: match self.traffic {
+                        Traffic::OneWay => Method::Split,
+                        Traffic::TwoWay => Method::Read,
+                    },
                     ..Class::default()
                 };
                 32
@@ -109,7 +122,7 @@ impl Chooser {
         }
         self.single_copy = single_copy;
         let class = &mut self.classes[length.ilog2() as usize];
-        if !class.method.is_possible(length, single_copy) {
+        if !class.method.is_possible(length, single_copy, self.traffic) {
             class.method = Method::Pipeline;
         }
         if class.running != class.method {
@@ -151,7 +164,7 @@ impl Chooser {
         if class.sample.0 >= sample_gets(length) {
             let (_, bytes, nanoseconds) = std::mem::take(&mut class.sample);
             class.judge(((nanoseconds << 20) / bytes).max(1), |method| {
-                method.is_possible(length, self.single_copy)
+                method.is_possible(length, self.single_copy, self.traffic)
             });
         }
     }
@@ -239,7 +252,7 @@ mod tests {
     #[test]
     fn the_fastest_method_carries_most_gets_and_a_change_is_followed() {
         for window in [1, 16] {
-            let mut chooser = Chooser::new(None);
+            let mut chooser = Chooser::new(None, Traffic::OneWay);
             for fastest in [
                 Method::Split,
                 Method::Pipeline,
@@ -258,8 +271,15 @@ mod tests {
     }
 
     #[test]
+    fn two_way_traffic_is_never_split() {
+        let mut chooser = Chooser::new(None, Traffic::TwoWay);
+        let methods = run(&mut chooser, 2000, 1, true, Method::Split);
+        assert!(methods[0] == Method::Read && !methods.contains(&Method::Split));
+    }
+
+    #[test]
     fn a_get_always_starts_when_none_is_in_flight() {
-        let mut chooser = Chooser::new(None);
+        let mut chooser = Chooser::new(None, Traffic::OneWay);
         for round in 0..5000 {
             let length = (1 << 20) + round * round % 7 / 4 * (512 << 10);
             assert!(chooser.start(length, true).is_some(), "round {round}");
@@ -270,7 +290,7 @@ mod tests {
     #[test]
     fn without_single_copy_only_pipelines_are_chosen() {
         for fixed in [None, Some(Method::Split), Some(Method::Read)] {
-            let mut chooser = Chooser::new(fixed);
+            let mut chooser = Chooser::new(fixed, Traffic::OneWay);
             run(&mut chooser, 200, 4, true, Method::Split);
             let methods = run(&mut chooser, 2000, 4, false, Method::Split);
             assert!(
