@@ -40,6 +40,8 @@ pub struct Card {
     pub settings: Arc<Settings>,
     pub random: fastrand::Rng,
     pub port: Port,
+    /// The connections that it starts fail before they carry anything.
+    pub is_dead: bool,
     pub links: BTreeMap<u64, Link>,
     /// The last number of any kind that was given out.
     last: u64,
@@ -65,11 +67,12 @@ pub fn peer_failed() -> Error {
 }
 
 impl Card {
-    pub fn new(settings: Arc<Settings>, port: Port) -> Self {
+    pub fn new(settings: Arc<Settings>, port: Port, is_dead: bool) -> Self {
         Self {
             random: fastrand::Rng::with_seed(settings.seed),
             settings,
             port,
+            is_dead,
             links: BTreeMap::new(),
             last: 0,
             regions: BTreeMap::new(),

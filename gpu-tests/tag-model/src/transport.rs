@@ -83,9 +83,10 @@ impl Transport for Card {
     const OFFERS: TransportOffers = TransportOffers::WAKEUP.union(TransportOffers::GET);
 
     fn open(settings: &Arc<Settings>, index: u32) -> Result<Option<Self>> {
-        let port = (index == 0).then(Port::open).transpose();
+        let has_two = settings.has("dead_port");
+        let port = (index <= has_two.into()).then(Port::open).transpose();
         let port = port.map_err(|error| Error::system("listen", error))?;
-        Ok(port.map(|port| Self::new(settings.clone(), port)))
+        Ok(port.map(|port| Self::new(settings.clone(), port, has_two && index == 0)))
     }
 
     /// Costs that make it the choice before TCP, with a threshold of a few packets.
@@ -121,6 +122,9 @@ impl Transport for Card {
         let id = self.number();
         let cable = self.port.dial(address, id).map_err(|_| peer_failed())?;
         self.add_link(id, cable, cookie);
+        if self.is_dead {
+            self.fail(id);
+        }
         Ok(Connection(id))
     }
 

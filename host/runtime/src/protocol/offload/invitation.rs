@@ -76,7 +76,11 @@ impl Senders {
 impl Engine {
     /// Called when the connection for a peer's frames is chosen.
     pub(in crate::protocol) fn ask_for_card(&mut self, id: PeerId) {
-        if self.offload.is_on && self.offload.devices[self.peers[id].lane].is_some() {
+        let peer = &mut self.peers[id];
+        // It is chosen again if the first failed before it carried anything.
+        peer.control
+            .retain(|(control, _)| !matches!(control, Control::Offload(OffloadStep::Ask)));
+        if self.offload.is_on && self.offload.devices[peer.lane].is_some() {
             self.queue_control(id, Control::Offload(OffloadStep::Ask), Waiter::Nobody);
         }
     }

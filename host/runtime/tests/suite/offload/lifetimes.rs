@@ -13,6 +13,7 @@ on_the_model! {
     a_graceful_close_waits_for_the_cards_read,
     a_forced_close_ends_sends_that_the_card_holds,
     a_waiting_receive_does_not_keep_its_handle_registered,
+    a_sender_whose_first_port_is_dead_uses_the_card_from_its_second,
     a_sender_that_forges_its_number_is_cut_off,
     a_card_that_does_not_answer_a_cancel_fails_its_lane,
 }
@@ -153,6 +154,15 @@ fn a_waiting_receive_does_not_keep_its_handle_registered() {
     cluster.fill(&Posted { request, room }, 1, 1, LONG);
     cluster.fill(&next, 1, 1, 10);
     cluster.is_clean();
+}
+
+fn a_sender_whose_first_port_is_dead_uses_the_card_from_its_second() {
+    let mut cluster = Cluster::new(0, &[]);
+    let sender = cluster.add(&[("tagmodel.fault", "dead_port")]);
+    cluster.switch(sender);
+    let posted = cluster.expect(sender, 1, LONG);
+    cluster.fill(&posted, sender, 1, LONG);
+    cluster.has_counted(&[("additions", 1), ("expected_rendezvous", 1)]);
 }
 
 fn a_sender_that_forges_its_number_is_cut_off() {
