@@ -4,6 +4,7 @@
 mod fallbacks;
 mod lifetimes;
 mod races;
+mod script;
 
 use std::collections::BTreeMap;
 

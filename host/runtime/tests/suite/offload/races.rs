@@ -6,64 +6,15 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use memlane::{ErrorKind, Filter, Request, SendOptions};
 
-use super::{Cluster, EAGER, Posted, on_the_model};
+use super::script::{Action, BY_TCP, LATECOMER, Message, NUMBER, Receive, SENDERS, Script};
+use super::{Cluster, Posted, on_the_model};
 use crate::harness::pattern;
 use crate::simulation::seeds;
 
 on_the_model! {
     offload_gives_the_same_matches_as_software,
     contested_receives_keep_each_senders_order,
-}
-
-/// Workers 1 and 2 use the card from the start. These make their first contact late.
-const LATECOMER: usize = 3;
-const BY_TCP: usize = 4;
-/// The receiver sends to itself too.
-const SENDERS: usize = 5;
-
-/// A tag has a family, a choice of four that receives look at, and the message's own number.
-const FAMILY: u32 = 24;
-const CHOICE: u32 = 16;
-const NUMBER: u64 = (1 << CHOICE) - 1;
-const WIDE: u64 = 1 << 60;
-
-#[derive(Clone, Copy, Debug)]
-struct Message {
-    sender: usize,
-    tag: u64,
-    length: usize,
-    immediate: Option<u64>,
-    is_synchronous: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Receive {
-    source: Option<usize>,
-    tag: u64,
-    mask: u64,
-    room: usize,
-}
-
-impl Receive {
-    fn fits(&self, message: &Message) -> bool {
-        (self.tag ^ message.tag) & self.mask == 0
-            && self.source.is_none_or(|source| source == message.sender)
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Action {
-    Send(usize),
-    Post(usize),
-    Cancel(usize),
-    Progress(usize, u32),
-}
-
-#[derive(Default)]
-struct Script {
-    messages: Vec<Message>,
-    receives: Vec<Receive>,
-    actions: Vec<Action>,
+    a_new_sender_takes_receives_off_the_list_in_order,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,96 +25,6 @@ enum Fate {
 }
 
 impl Script {
-    /// Unless it is `contested`, each sender has its own family of tags. Which message takes which
-    /// receive then depends on the two orders alone, and not on any timing.
-    fn new(seed: u64, is_contested: bool) -> Self {
-        const ROUNDS: usize = 120;
-        let (mut random, mut script) = (Rng::with_seed(seed), Self::default());
-        let joins = [
-            3 * ROUNDS / 4 + random.usize(..ROUNDS),
-            0,
-            0,
-            random.usize(..ROUNDS),
-            ROUNDS / 2 + random.usize(..ROUNDS),
-        ];
-        let mut later = Vec::new();
-        for round in 0..ROUNDS {
-            let sender = random
-                .choice(
-                    (0..SENDERS)
-                        .filter(|&sender| joins[sender] <= round)
-                        .collect::<Vec<_>>(),
-                )
-                .unwrap();
-            let family = if is_contested {
-                random.u64(..2)
-            } else {
-                sender as u64
-            };
-            let wide = if random.u8(..16) == 0 { WIDE } else { 0 };
-            let tag = wide | family << FAMILY | random.u64(..4) << CHOICE;
-            let lengths = [0, 8, 100, 700, 1500, EAGER, EAGER + 1, 9000, 70_000];
-            let length = random.choice(lengths).unwrap();
-            let (immediate, is_synchronous) = (
-                (random.u8(..4) == 0).then(|| random.u64(..3)),
-                random.u8(..8) == 0,
-            );
-            script.messages.push(Message {
-                sender,
-                tag: tag | round as u64,
-                length,
-                immediate,
-                is_synchronous,
-            });
-            let ignored = match random.u8(..16) {
-                0 => WIDE,
-                1..=6 => 3 << CHOICE,
-                7..=8 => 1 << CHOICE,
-                _ => 0,
-            };
-            let room = if random.bool() {
-                70_000
-            } else {
-                random.choice(lengths).unwrap()
-            };
-            script.receives.push(Receive {
-                source: random.bool().then_some(sender),
-                tag,
-                mask: !(ignored | NUMBER),
-                room,
-            });
-
-            // Either may come first, and the other at once or some rounds on.
-            later.extend([Action::Send(round), Action::Post(round)]);
-            while !later.is_empty()
-                && (random.u8(..5) > 1 || later.len() > 12 || round + 1 == ROUNDS)
-            {
-                let is_send = random.bool();
-                let place = later
-                    .iter()
-                    .position(|action| matches!(action, Action::Send(_)) == is_send);
-                let action = later.remove(place.unwrap_or(0));
-                script.actions.push(action);
-                for _ in 0..random.u8(..3) {
-                    let worker = if random.bool() {
-                        0
-                    } else {
-                        random.usize(..SENDERS)
-                    };
-                    script
-                        .actions
-                        .push(Action::Progress(worker, random.u32(1..4)));
-                }
-                if let (Action::Post(index), 0) = (action, random.u8(..8)) {
-                    script
-                        .actions
-                        .push(Action::Cancel(index.saturating_sub(random.usize(..4))));
-                }
-            }
-        }
-        script
-    }
-
     /// Plays it, and checks every byte. With `earlier`, it leaves out the receives that were
     /// cancelled then, and cancels nothing itself.
     fn play(
@@ -230,6 +91,11 @@ impl Script {
                     if is_on && cluster.workers[0].cancel(posted[&index].request).unwrap() =>
                 {
                     fates[index] = Fate::Cancelled
+                }
+                Action::Greet(sender) => {
+                    _ = cluster.workers[sender]
+                        .routes(cluster.to_receiver[sender])
+                        .unwrap()
                 }
                 Action::Progress(worker, times) => {
                     (0..times).for_each(|_| _ = cluster.workers[worker].progress())
@@ -340,7 +206,8 @@ impl Script {
     }
 }
 
-fn run(count: u64, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
+/// Each of the `wanted` counts must average more than one for each seed.
+fn run(count: u64, wanted: &str, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
     let mut totals = BTreeMap::new();
     for seed in seeds(count) {
         // Shown only if the test fails.
@@ -348,7 +215,7 @@ fn run(count: u64, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
         check(seed, &mut totals);
     }
     eprintln!("{totals:?}");
-    let wanted = "additions removals syncs expected_eager expected_rendezvous unexpected_eager unexpected_rendezvous full lane order buffer";
+
     for name in wanted.split(' ') {
         assert!(
             totals.get(name) > Some(&count) || seeds(count) != (0..count),
@@ -357,8 +224,11 @@ fn run(count: u64, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
     }
 }
 
+const EVERY_PATH: &str = "additions removals syncs expected_eager expected_rendezvous unexpected_eager \
+    unexpected_rendezvous full lane order buffer";
+
 fn offload_gives_the_same_matches_as_software() {
-    run(60, |seed, totals| {
+    run(60, EVERY_PATH, |seed, totals| {
         let script = Script::new(seed, false);
         let (on_card, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
         assert_eq!(on_card, script.play(seed, Some(&on_card), &mut in_software));
@@ -368,8 +238,15 @@ fn offload_gives_the_same_matches_as_software() {
 }
 
 fn contested_receives_keep_each_senders_order() {
-    run(60, |seed, totals| {
+    run(60, EVERY_PATH, |seed, totals| {
         let script = Script::new(seed, true);
+        script.check_order(&script.play(seed, None, totals));
+    });
+}
+
+fn a_new_sender_takes_receives_off_the_list_in_order() {
+    run(150, "removals unexpected_eager", |seed, totals| {
+        let script = Script::intrusion(seed);
         script.check_order(&script.play(seed, None, totals));
     });
 }
