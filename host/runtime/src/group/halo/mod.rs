@@ -7,8 +7,10 @@
 //! | `wiring`, `routes` | Buffers and routes, made once for each capacity |
 //! | `links`, `puts` | Flags for mapped neighbours, and puts for the others |
 //! | `device`, `proxy` | The work in the application's stream, and the thread behind it |
+//! | `claim` | Readying a send buffer's cache lines |
 //! | `ending` | Growing and destroying |
 
+mod claim;
 mod device;
 mod ending;
 mod links;
@@ -106,6 +108,8 @@ pub struct Halo {
     round: Round,
     /// It has not been waited for.
     is_open: bool,
+    /// The next round's send buffer has been handed out, so the application may be writing it.
+    is_packing: bool,
 }
 
 impl Halo {
@@ -138,6 +142,7 @@ impl Halo {
             meter: Meter::default(),
             round: Round::default(),
             is_open: false,
+            is_packing: false,
         };
         halo.wire(options.item_size)?;
         Ok(halo)
@@ -166,7 +171,17 @@ impl Halo {
         } else if self.round.number == LAST_ROUND {
             self.wire(capacity)?;
         }
-        Ok(self.wiring()?.send[1 - self.round.turn()] as *mut u8)
+        let is_fresh = !std::mem::replace(&mut self.is_packing, true);
+        let wiring = self.wiring()?;
+        let buffer = wiring.send[1 - self.round.turn()] as *mut u8;
+        if is_fresh {
+            let length = wiring
+                .claim_size
+                .min(self.plan.pattern.send_items * item_size);
+            // SAFETY: only host plans claim anything, and this half is neither read nor handed out.
+            unsafe { claim::claim(buffer, length) };
+        }
+        Ok(buffer)
     }
 
     /// The same as a slice, for a plan in host memory.
@@ -200,7 +215,7 @@ impl Halo {
             return Err(out_of_turn("a round was started without its send buffer"));
         }
         let (last, round) = (self.round, self.round.next(item_size));
-        (self.round, self.is_open) = (round, true);
+        (self.round, self.is_open, self.is_packing) = (round, true, false);
         self.act(|Wiring { device, links, .. }| match device {
             None => links.raise(round),
             Some(device) => {

@@ -77,6 +77,8 @@ pub struct Wiring {
     /// By turn. `receive` is zero in a plan that needs none.
     pub send: [u64; 2],
     pub receive: [u64; 2],
+    /// How much of the send buffer to take back from the neighbours' caches before it is packed.
+    pub claim_size: usize,
     /// For each of the pattern's neighbours.
     pub choices: Vec<Choice>,
     _send: Option<Arc<Block>>,
@@ -162,7 +164,15 @@ impl Wiring {
             (None, Some(puts)) => [0, 1].map(|turn| puts.incoming.address(turn)),
             (None, None) => [own.as_ref().map_or(0, |pages| pages.address); 2],
         };
+        let is_read = draft.device.is_none() && links.mapped.iter().any(|link| link.rank != me);
+        let claim_size = draft
+            .hub
+            .context
+            .detector()
+            .settings
+            .size("halo_claim_size");
         Ok(Self {
+            claim_size: if is_read { claim_size as usize } else { 0 },
             device: draft.device,
             links,
             generation,

@@ -128,6 +128,8 @@ impl Part {
         };
         let packed = Vec::from_iter(self.sent.iter().zip(&self.sends).map(segment)).concat();
         halo.send_slice(item_size)?.copy_from_slice(&packed);
+        // Asking again keeps what was packed.
+        halo.send_buffer(item_size)?;
         halo.start(item_size)
     }
 
