@@ -861,6 +861,18 @@ typedef struct memlane_plugin_transport_table_t {
   memlane_plugin_status_t (*atomic)(void *transport,
       memlane_plugin_connection_t connection,
       const memlane_plugin_atomic_params_t *params);
+  /**
+   * Allocates zeroed memory on the device, where its atomics are quickest, and registers it for
+   * every kind of access; `deregister_memory` frees it. The CPU may touch it only with aligned
+   * loads and stores of 4 or 8 bytes. `UNSUPPORTED` with the reason if this device has none, and
+   * `LIMIT` if it is full. It came with ABI 1.1.
+   */
+  memlane_plugin_status_t (*allocate_memory)(void *transport,
+      uint64_t length,
+      uint64_t *address,
+      uint64_t *registration,
+      uint8_t *key,
+      size_t *key_length);
 } memlane_plugin_transport_table_t;
 
 /**

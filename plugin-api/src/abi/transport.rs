@@ -400,4 +400,18 @@ pub struct TransportTable {
             params: *const AtomicParams,
         ) -> Status,
     >,
+    /// Allocates zeroed memory on the device, where its atomics are quickest, and registers it for
+    /// every kind of access; `deregister_memory` frees it. The CPU may touch it only with aligned
+    /// loads and stores of 4 or 8 bytes. `UNSUPPORTED` with the reason if this device has none, and
+    /// `LIMIT` if it is full. It came with ABI 1.1.
+    pub allocate_memory: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            length: u64,
+            address: *mut u64,
+            registration: *mut u64,
+            key: *mut u8,
+            key_length: *mut usize,
+        ) -> Status,
+    >,
 }

@@ -53,6 +53,8 @@ bitflags::bitflags! {
         const PUT = 8;
         /// `register`, `deregister` and `atomic`.
         const ATOMIC = 16;
+        /// `allocate`, besides `ATOMIC`.
+        const ALLOCATE = 32;
     }
 }
 
@@ -288,5 +290,10 @@ pub trait Transport: Sized + Send + 'static {
     /// See [`TransportTable::atomic`].
     fn atomic(&mut self, _connection: Connection, _atomic: &Atomic<'_>) -> Result<Outcome> {
         Err(Error::unsupported("atomic"))
+    }
+
+    /// See [`TransportTable::allocate_memory`]. Returns the address too.
+    fn allocate(&mut self, _length: u64) -> Result<(u64, Registration)> {
+        Err(Error::unsupported("memory on the device"))
     }
 }

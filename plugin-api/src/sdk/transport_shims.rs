@@ -46,6 +46,7 @@ pub const fn table<P: Plugin, T: Transport<Plugin = P>>() -> TransportTable {
         get: offered(offers.contains(TransportOffers::GET), transfer::<T, false>),
         put: offered(offers.contains(TransportOffers::PUT), transfer::<T, true>),
         atomic: offered(offers.contains(TransportOffers::ATOMIC), atomic::<T>),
+        allocate_memory: offered(offers.contains(TransportOffers::ALLOCATE), allocate::<T>),
         ..TransportTable::EMPTY
     }
 }
@@ -288,6 +289,25 @@ unsafe extern "C" fn register<T: Transport>(
                     | ACCESS_LOCAL_WRITE,
             )?;
             let registration = this.register(&Region::read_known(region), access)?;
+            id.write(registration.id);
+            output_bytes(registration.key(), MAX_KEY, key, key_length).map(|()| Status::OK)
+        })
+    }
+}
+
+unsafe extern "C" fn allocate<T: Transport>(
+    transport: *mut c_void,
+    length: u64,
+    address: *mut u64,
+    id: *mut u64,
+    key: *mut u8,
+    key_length: *mut usize,
+) -> Status {
+    // SAFETY: the host passes its own transport, and writable outputs of the agreed sizes.
+    unsafe {
+        call(transport, |this: &mut T| {
+            let (base, registration) = this.allocate(length)?;
+            address.write(base);
             id.write(registration.id);
             output_bytes(registration.key(), MAX_KEY, key, key_length).map(|()| Status::OK)
         })

@@ -35,6 +35,9 @@ impl Worker {
     /// Allocates registered memory, and returns its handle and its first byte. Peers on this node
     /// map `host` memory, so that their puts, gets and atomics are plain loads and stores, and a
     /// large send from it is one copy. It starts zeroed if it is `host` memory.
+    ///
+    /// The kind `nic` is a little zeroed memory on a network card, as a target for atomics. It is
+    /// no buffer for other calls, and the CPU may only load and store aligned words of it.
     pub fn allocate(
         &mut self,
         kind: &str,

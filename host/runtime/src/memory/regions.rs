@@ -73,7 +73,11 @@ pub unsafe fn live_word<'a>(mapping: &Range) -> &'a AtomicU64 {
 pub enum Backing {
     Application,
     Mappable(Box<Mappable>),
-    Allocated { _allocation: Allocation },
+    Allocated {
+        _allocation: Allocation,
+    },
+    /// A lane's device. Its registration frees it, and the CPU must not copy to or from it.
+    Nic,
 }
 
 /// What carries out all the atomics on a region.
@@ -200,12 +204,22 @@ impl Regions {
         Some(id)
     }
 
-    /// The part of a region that a peer asks for.
+    /// The part of a region that a peer asks to put or get.
     pub fn slice(&self, id: u64, address: u64, length: u64) -> Result<Buffer> {
+        self.part(id, address, length, false)
+    }
+
+    /// The same for a put, a get or an `atomic`.
+    pub fn part(&self, id: u64, address: u64, length: u64, atomic: bool) -> Result<Buffer> {
         let found =
             MemoryHandle::from_raw(id).and_then(|handle| Some((handle, self.open(handle.0).ok()?)));
         let (handle, region) = found.ok_or_else(stale_key)?;
         region.check(address, length)?;
+        if matches!(region.backing, Backing::Nic) && !atomic {
+            let message =
+                "this put or get does not go through the NIC that holds the memory; use atomics";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let mut buffer = Buffer::new(address as *const u8, length as usize).with_handle(handle);
         if let Some(device) = region.device.as_ref().filter(|_| length > 0) {
             buffer.detail_mut().resident = Some(device.clone());

@@ -290,6 +290,29 @@ impl Transport {
         })
     }
 
+    /// Memory on the device, and its address. `None` if the plugin has no such call.
+    pub fn allocate(&mut self, bytes: u64) -> Option<Result<(u64, Registration)>> {
+        let (allocate, raw) = (self.table.allocate_memory?, self.raw().ok()?);
+        let (mut address, mut id, mut key, mut length) = (0, 0, [0; MAX_KEY], 0);
+        // SAFETY: the handle is open, and the outputs have the agreed sizes.
+        let status = unsafe {
+            allocate(
+                raw,
+                bytes,
+                &mut address,
+                &mut id,
+                key.as_mut_ptr(),
+                &mut length,
+            )
+        };
+        let key = SmallVec::from_slice(&key[..length.min(MAX_KEY)]);
+        Some(
+            self.instance
+                .check(status)
+                .map(|()| (address, Registration { id, key })),
+        )
+    }
+
     pub fn deregister(&mut self, registration: Registration) {
         if let (Some(deregister), Ok(raw)) = (self.table.deregister_memory, self.raw()) {
             // SAFETY: the handle is open, and the registration is its own.

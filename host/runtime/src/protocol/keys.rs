@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use slotmap::Key;
 
 use super::engine::Engine;
+use super::nic_atomics::NIC_KIND;
 use super::peer::Endpoint;
 use super::requests::{Request, State};
 use super::tally::Fallback;
@@ -133,6 +134,9 @@ impl Engine {
         device: Option<u32>,
         length: usize,
     ) -> Result<(MemoryHandle, u64)> {
+        if kind == NIC_KIND {
+            return self.allocate_on_nic(device, length);
+        }
         let sharing = self
             .devices
             .sharings
@@ -178,7 +182,7 @@ impl Engine {
 
     pub fn pack_key(&mut self, handle: MemoryHandle) -> Result<Vec<u8>> {
         let region = self.regions.open(handle.0)?;
-        let host = region.device.is_none();
+        let host = region.device.is_none() && !matches!(region.backing, Backing::Nic);
         let mut offer = Offer {
             address: region.base,
             length: region.length as u64,

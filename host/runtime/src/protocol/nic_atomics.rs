@@ -14,10 +14,13 @@ use super::engine::{Engine, Task, Waiter};
 use super::keys::RemoteKey;
 use super::peer::{Link, LinkId, PeerId};
 use super::requests::{Completion, RequestId};
-use crate::Result;
-use crate::memory::regions::{Applier, Backing, RegionId};
+use crate::memory::regions::{Applier, Backing, MemoryHandle, RegionId};
 use crate::route::Path;
 use crate::wire::control::AtomicFrame;
+use crate::{Error, ErrorKind, Result};
+
+/// The name of memory that lies on a NIC.
+pub const NIC_KIND: &str = "nic";
 
 slotmap::new_key_type! {
     pub struct NicAtomicId;
@@ -58,6 +61,41 @@ impl NicAtomics {
 }
 
 impl Engine {
+    /// Allocates on the NIC of that number among those with atomics, or else on the nearest that can.
+    pub(super) fn allocate_on_nic(
+        &mut self,
+        device: Option<u32>,
+        length: usize,
+    ) -> Result<(MemoryHandle, u64)> {
+        let mut lanes: Vec<_> = (0..self.lanes.len())
+            .filter(|&lane| self.lanes[lane].has_all_atomics())
+            .collect();
+        match device {
+            Some(index) => lanes = lanes.get(index as usize).copied().into_iter().collect(),
+            None => lanes.sort_by_key(|&lane| self.lanes[lane].host_distance),
+        }
+        let mut refusal = None;
+        for lane in lanes {
+            match self.transports[lane].allocate(length as u64) {
+                Some(Ok((base, registration))) => {
+                    let id = self.regions.insert(base, length, None, Backing::Nic);
+                    let (region, mut registration) =
+                        (&mut self.regions.table[id], Some(registration));
+                    region.applier = Applier::Nic(lane);
+                    region.registrations = (0..self.lanes.len())
+                        .map(|other| (other, registration.take_if(|_| other == lane)))
+                        .collect();
+                    return Ok((MemoryHandle(id), base));
+                }
+                Some(Err(error)) => refusal = refusal.or(Some(error)),
+                None => {}
+            }
+        }
+        let none =
+            "this worker has no such NIC with memory of its own; `memlane info` lists its lanes";
+        Err(refusal.unwrap_or_else(|| Error::new(ErrorKind::Unsupported, none)))
+    }
+
     /// The lane whose NIC does the region's atomics. The first call decides.
     pub(super) fn choose_applier(&mut self, id: RegionId) -> Option<usize> {
         let region = &self.regions.table[id];

@@ -128,7 +128,7 @@ impl Engine {
         target.applying += 1;
         match self
             .regions
-            .slice(frame.region, frame.address, frame.width() as u64)
+            .part(frame.region, frame.address, frame.width() as u64, true)
         {
             Ok(_)
                 if MemoryHandle::from_raw(frame.region)
