@@ -64,6 +64,9 @@ pub struct Mailbox {
     pub partition: U16,
     /// Non-zero if InfiniBand packets to it need a global header.
     pub global: u8,
+    /// Its `mlx5::Features`, and the port's MTU.
+    pub features: u8,
+    pub mtu: u8,
     pub process: Process,
 }
 

@@ -1,7 +1,7 @@
 //! All atomics in terms of the NIC's two, 64-bit fetch-add and compare-swap. The others repeat a
 //! compare-swap on the aligned word until it takes, so all are atomic with respect to each other.
 
-use memlane_plugin_api::{Atomic, AtomicOp, Error, Result, Status, Token};
+use memlane_plugin_api::{AtomicOp, Error, Result, Status, Token};
 
 use crate::sys::{self, IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD};
 
@@ -14,42 +14,46 @@ pub struct Update {
     compare: u64,
     /// The integer's bits within the word.
     mask: u64,
-    address: u64,
-    rkey: u32,
+    target: sys::Rdma,
     /// What the word is believed to hold.
     guess: u64,
     pub token: Token,
 }
 
 impl Update {
-    /// `authorise` gives the NIC's key for the word at an address.
-    pub fn new(atomic: &Atomic<'_>, authorise: impl FnOnce(u64) -> Result<u32>) -> Result<Self> {
-        let width = u64::from(atomic.width);
+    /// The integer at `remote` has `width` bytes. `authorise` gives the NIC's name for a word.
+    pub fn new(
+        (op, width): (AtomicOp, u32),
+        (operand, compare): (u64, u64),
+        remote: u64,
+        token: Token,
+        authorise: impl FnOnce(u64) -> Result<sys::Rdma>,
+    ) -> Result<Self> {
+        let width = u64::from(width);
         if !matches!(width, 4 | 8)
-            || !atomic.remote.is_multiple_of(width)
-            || atomic.op.0 > AtomicOp::COMPARE_SWAP.0
+            || !remote.is_multiple_of(width)
+            || op.0 > AtomicOp::COMPARE_SWAP.0
         {
             return Err(Error::new(
                 Status::INVALID,
                 "an atomic needs a known operation and an aligned integer of 4 or 8 bytes",
             ));
         }
-        let (address, shift) = (atomic.remote & !7, (atomic.remote & 7) * 8);
+        let (address, shift) = (remote & !7, (remote & 7) * 8);
         let mask = u64::MAX >> (64 - 8 * width) << shift;
-        let compare = atomic.compare << shift & mask;
+        let compare = compare << shift & mask;
         Ok(Self {
-            op: atomic.op,
-            operand: atomic.operand << shift & mask,
+            op,
+            operand: operand << shift & mask,
             compare,
             mask,
-            address,
-            rkey: authorise(address)?,
-            guess: if atomic.op == AtomicOp::COMPARE_SWAP {
+            target: authorise(address)?,
+            guess: if op == AtomicOp::COMPARE_SWAP {
                 compare
             } else {
                 0
             },
-            token: atomic.token,
+            token,
         })
     }
 
@@ -85,10 +89,10 @@ impl Update {
         (
             opcode,
             sys::Atomic {
-                remote_addr: self.address,
+                remote_addr: self.target.remote_addr,
                 compare_add,
                 swap,
-                rkey: self.rkey,
+                rkey: self.target.rkey,
             },
         )
     }

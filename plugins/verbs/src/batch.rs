@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use memlane_plugin_api::Result;
 
 use crate::nic::QueuePair;
-use crate::sys::{ibv_send_wr, ibv_sge};
+use crate::sys::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_send_wr, ibv_sge};
 
 pub const BATCH: usize = 16;
 /// The most bytes that travel inside a work request. More would slow down the NIC's fetch of each.
@@ -15,6 +15,8 @@ pub struct Batch {
     requests: [ibv_send_wr; BATCH],
     entries: [ibv_sge; BATCH],
     inline: [[u8; MAX_INLINE]; BATCH],
+    /// How much of `inline` goes before a request's entry. Only a ring can post that.
+    preceding: [u8; BATCH],
     pub count: usize,
     /// The slot of the link that they are for.
     pub link: usize,
@@ -29,6 +31,7 @@ impl Batch {
             requests: [ibv_send_wr::ZERO; BATCH],
             entries: [ibv_sge::ZERO; BATCH],
             inline: [[0; MAX_INLINE]; BATCH],
+            preceding: [0; BATCH],
             count: 0,
             link: 0,
         })
@@ -38,6 +41,42 @@ impl Batch {
     #[inline]
     pub fn inline(&mut self) -> &mut [u8] {
         &mut self.inline[self.count]
+    }
+
+    /// Puts a header before the next request's entry.
+    pub fn precede(&mut self, header: &[u8]) {
+        self.inline()[..header.len()].copy_from_slice(header);
+        self.preceding[self.count] = header.len() as u8;
+    }
+
+    /// Makes the last request ask for a completion. False if it did already.
+    pub fn signal_last(&mut self) -> bool {
+        let flags = &mut self.requests[self.count - 1].send_flags;
+        std::mem::replace(flags, *flags | IBV_SEND_SIGNALED) & IBV_SEND_SIGNALED == 0
+    }
+
+    /// Takes the requests out, each with its inline bytes and the entry that follows them.
+    ///
+    /// # Safety
+    /// The buffers of inline requests can be read while the result is used.
+    #[inline]
+    pub unsafe fn drain(&mut self) -> impl Iterator<Item = (&ibv_send_wr, &[u8], &ibv_sge)> {
+        let (count, preceding) = (
+            std::mem::take(&mut self.count),
+            std::mem::take(&mut self.preceding),
+        );
+        let this = &*self;
+        (0..count).map(move |at| {
+            let (request, entry) = (&this.requests[at], &this.entries[at]);
+            if request.send_flags & IBV_SEND_INLINE == 0 {
+                return (request, &this.inline[at][..preceding[at].into()], entry);
+            }
+            // SAFETY: the caller's promise.
+            let bytes = unsafe {
+                std::slice::from_raw_parts(entry.addr as *const u8, entry.length as usize)
+            };
+            (request, bytes, &ibv_sge::ZERO)
+        })
     }
 
     /// Adds a request for the caller to fill in.

@@ -6,7 +6,7 @@ use memlane_plugin_api::{Error, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use crate::nic::{self, Device, MemoryRegion};
-use crate::sys::{IBV_ACCESS_LOCAL_WRITE, ibv_sge};
+use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, ibv_sge};
 
 /// What a work request's identifier starts with; the rest is a number of that class's own.
 #[derive(Clone, Copy)]
@@ -35,17 +35,37 @@ impl Class {
     }
 }
 
-struct Mapping(usize, usize);
+/// Zeroed pages.
+pub struct Mapping(usize, usize);
+
+impl Mapping {
+    pub fn new(length: usize) -> Result<Self> {
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new.
+        unsafe {
+            let base = mmap_anonymous(std::ptr::null_mut(), length, protection, MapFlags::PRIVATE)
+                .map_err(|error| Error::system("allocate RDMA buffers", error))?;
+            // A fork would otherwise copy every pinned page.
+            let _ = madvise(base, length, Advice::LinuxWipeOnFork);
+            Ok(Self(base as usize, length))
+        }
+    }
+
+    pub fn base(&self) -> *mut u8 {
+        self.0 as *mut u8
+    }
+}
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: `grow` mapped the range, and its registration has ended.
+        // SAFETY: `new` mapped the range, and its registration has ended.
         let _ = unsafe { munmap(self.0 as _, self.1) };
     }
 }
 
 pub struct Buffers {
     size: usize,
+    access: u32,
     /// The address and local key of each.
     places: Vec<(u64, u32)>,
     blocks: Vec<(MemoryRegion, Mapping)>,
@@ -53,8 +73,23 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(device: &Arc<Device>, size: usize, count: usize) -> Result<Self> {
+        Self::with_access(device, size, count, IBV_ACCESS_LOCAL_WRITE)
+    }
+
+    /// Peers may read these.
+    pub fn readable(device: &Arc<Device>, size: usize, count: usize) -> Result<Self> {
+        Self::with_access(
+            device,
+            size,
+            count,
+            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ,
+        )
+    }
+
+    fn with_access(device: &Arc<Device>, size: usize, count: usize, access: u32) -> Result<Self> {
         let mut buffers = Self {
             size,
+            access,
             places: Vec::new(),
             blocks: Vec::new(),
         };
@@ -63,21 +98,11 @@ impl Buffers {
     }
 
     pub fn grow(&mut self, device: &Arc<Device>, count: usize) -> Result<()> {
-        let (length, protection) = (count * self.size, ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: the mapping is new, and outlives its registration.
-        let (region, mapping) = unsafe {
-            let base = mmap_anonymous(std::ptr::null_mut(), length, protection, MapFlags::PRIVATE)
-                .map_err(|error| Error::system("allocate RDMA buffers", error))?;
-            let mapping = Mapping(base as usize, length);
-            // A fork would otherwise copy every pinned page.
-            let _ = madvise(base, length, Advice::LinuxWipeOnFork);
-            let region = device
-                .register(base as u64, length as u64, IBV_ACCESS_LOCAL_WRITE)
-                .map_err(|error| {
-                    nic::failure("register RDMA buffers", Some(length as u64), error)
-                })?;
-            (region, mapping)
-        };
+        let mapping = Mapping::new(count * self.size)?;
+        let (base, length) = (mapping.0 as u64, mapping.1 as u64);
+        // SAFETY: the mapping outlives its registration.
+        let region = unsafe { device.register(base, length, self.access) }
+            .map_err(|error| nic::failure("register RDMA buffers", Some(length), error))?;
         self.places
             .extend((0..count).map(|index| ((mapping.0 + index * self.size) as u64, region.lkey)));
         self.blocks.push((region, mapping));
@@ -97,6 +122,21 @@ impl Buffers {
             length: length.min(self.size) as u32,
             lkey,
         }
+    }
+
+    pub fn remote_key(&self, index: u32) -> u32 {
+        let mut regions = self.blocks.iter().map(|block| &block.0);
+        (regions.find(|region| region.lkey == self.places[index as usize].1))
+            .map_or(0, |region| region.rkey)
+    }
+
+    /// The first `length` bytes of a buffer, which can be read while the NIC does not have it.
+    #[inline]
+    pub fn start(&self, index: u32, length: usize) -> *const [u8] {
+        std::ptr::slice_from_raw_parts(
+            self.places[index as usize].0 as *const u8,
+            length.min(self.size),
+        )
     }
 
     /// # Safety

@@ -33,6 +33,7 @@ pub struct Counters {
     totals: [Counter; NAMES.len()],
     /// `rdma_bytes` of this port alone.
     port_bytes: Counter,
+    muted: bool,
 }
 
 impl Counters {
@@ -41,6 +42,7 @@ impl Counters {
             recent: [0; NAMES.len()],
             totals: NAMES.map(|name| host.counter(name)),
             port_bytes: host.counter(&format!("rdma_bytes.{port}")),
+            muted: false,
         }
     }
 
@@ -49,7 +51,15 @@ impl Counters {
         self.recent[count as usize] += amount as u64;
     }
 
+    /// For traffic that is not the application's.
+    pub fn mute(&mut self) {
+        self.muted = true;
+    }
+
     pub fn publish(&mut self) {
+        if self.muted {
+            return;
+        }
         if self.recent[Count::RdmaBytes as usize] > 0 {
             self.port_bytes.add(self.recent[Count::RdmaBytes as usize]);
         }

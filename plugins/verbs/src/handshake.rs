@@ -23,6 +23,16 @@ pub struct Terms {
     /// How many reads and atomics it serves at a time.
     pub reads: u8,
     pub credits: U16,
+    /// Non-zero if each message to it must start with `label`.
+    pub labelled: u8,
+    pub label: U64,
+    /// If both match tags, the queue pair to send to; the other is the one that it sends from.
+    pub receiver: U32,
+    /// Non-zero if `queue_pair` is a dynamically connected target, with this key and door.
+    pub dynamic: u8,
+    pub target_key: U64,
+    pub door: U64,
+    pub door_key: U32,
 }
 
 #[repr(C)]

@@ -2,7 +2,7 @@
 //!
 //! Workers meet through datagrams (`handshake`, `datagrams`) and then talk over reliable queue
 //! pairs (`link`), which share one receive queue (`buffers`, `credits`). Only `nic` calls the
-//! library, so a faster way to post and poll on some card would replace that module's data calls.
+//! libraries. `mlx5` has the opt-in paths of ConnectX cards.
 
 mod address;
 mod atomics;
@@ -16,14 +16,17 @@ mod gids;
 mod handshake;
 mod link;
 mod memory;
+mod mlx5;
 mod nic;
 mod poller;
 mod ports;
+mod report;
 mod settings;
 mod sys;
 mod transport;
+mod wire;
 
-use std::path::Path;
+use std::sync::OnceLock;
 
 use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status, export_plugin};
 
@@ -35,11 +38,13 @@ pub struct Verbs {
     host: Host,
     settings: Settings,
     ports: Vec<Port>,
+    /// For each port, once it has been opened.
+    verdicts: Vec<OnceLock<transport::Verdict>>,
 }
 
 impl Plugin for Verbs {
     fn open(host: Host) -> Result<Self> {
-        let ports = ports::scan(Path::new("/sys/class/infiniband"), &ports::subnets());
+        let ports = ports::scan(&ports::class_folder(), &ports::subnets());
         if ports.is_empty() {
             return Err(Error::new(
                 Status::NOT_FOUND,
@@ -48,6 +53,7 @@ impl Plugin for Verbs {
         }
         Ok(Self {
             settings: Settings::read(&host)?,
+            verdicts: vec![OnceLock::new(); ports.len()],
             ports,
             host,
         })
@@ -96,7 +102,10 @@ export_plugin! {
         "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
         "setting=on_demand_paging choice:auto|always|never auto When memory is registered without pinning it; auto is for managed memory and when pinning fails.",
         "setting=connect_timeout duration 300s How long a peer may take to answer a first contact, which needs it to make progress.",
+        "setting=mlx5 list - Features of ConnectX cards to use, none of which has run on hardware yet: direct, dc, memory, tags.",
+        "setting=dc_initiators integer 8 With the feature dc, the number of peers to which a worker can be sending at once on each port.",
     ],
     plugin: Verbs,
     transport: transport::VerbsTransport,
+    tag_offload: transport::VerbsTransport,
 }

@@ -12,12 +12,14 @@ use memlane_plugin_api::{Cookie, Error, Result, Token};
 
 use crate::credits::Credits;
 use crate::handshake::{Packet, Terms};
-use crate::nic::QueuePair;
 use crate::settings::Settings;
 use crate::sys::*;
+use crate::wire::Wire;
 
 /// The entries of a send queue.
 pub const DEPTH: usize = 256;
+/// The bytes with which a peer can ask each message to start.
+pub const LABEL: usize = 8;
 /// How long a stopped queue pair is given for its last completions and acknowledgements.
 pub const SETTLING: Duration = Duration::from_millis(10);
 /// Seven would mean for ever to some drivers.
@@ -62,19 +64,21 @@ pub enum Work {
     /// memory. It counts only if the NIC still grants another read afterwards.
     UnconfirmedGet {
         token: Token,
-        remote: u64,
-        rkey: u32,
+        source: Rdma,
         /// It takes several packets.
         long: bool,
     },
+    /// A read of the peer's door, which confirms that get or else is a keepalive.
+    Knock(Option<Token>),
     /// The update's slot, and the buffer for the old value.
     Atomic(u32, u32),
     Farewell,
 }
 
 pub struct Link {
-    /// `None` once it has failed.
-    pub pair: Option<QueuePair>,
+    pub wire: Wire,
+    /// What the peer has asked each message to start with.
+    pub label: Option<u64>,
     pub state: State,
     /// Set while the host knows the connection and wants its events.
     pub cookie: Option<Cookie>,
@@ -109,41 +113,26 @@ pub struct Link {
     pub busy: bool,
     /// It is in the list of links that owe their peer a notice.
     pub listed: bool,
+    /// What it owes besides credits: its first message, and a keepalive.
+    pub owes_greeting: bool,
+    pub owes_keepalive: bool,
 }
 
 impl Link {
-    /// Joins the queue pair to the peer's.
-    pub fn join(&mut self, peer: &Terms, own_reads: u8, settings: &Settings) -> Result<()> {
+    /// Joins the queue pair to the peer's. `port` has the attributes that all links share.
+    pub fn join(&mut self, peer: &Terms, own_reads: u8, port: ibv_qp_attr) -> Result<()> {
         let attributes = ibv_qp_attr {
             ah_attr: self.path,
             path_mtu: self.terms.mtu.min(peer.mtu).into(),
-            dest_qp_num: peer.queue_pair.get(),
-            rq_psn: peer.first_packet.get(),
+            dest_qp_num: peer.queue_pair.get() & 0xff_ffff,
+            rq_psn: peer.first_packet.get() & 0xff_ffff,
             sq_psn: self.terms.first_packet.get(),
             max_dest_rd_atomic: self.terms.reads,
             max_rd_atomic: own_reads.min(peer.reads),
-            // 0.64 ms, and for ever: a peer that is not receiving is not dead.
-            min_rnr_timer: 12,
-            rnr_retry: 7,
-            timeout: ack_timeout(settings.peer_timeout),
-            retry_cnt: RETRIES,
-            ..ibv_qp_attr::ZERO
+            ..port
         };
-        if let Some(pair) = &self.pair {
-            let receiving = IBV_QP_AV
-                | IBV_QP_PATH_MTU
-                | IBV_QP_DEST_QPN
-                | IBV_QP_RQ_PSN
-                | IBV_QP_MAX_DEST_RD_ATOMIC
-                | IBV_QP_MIN_RNR_TIMER;
-            let sending = IBV_QP_SQ_PSN
-                | IBV_QP_TIMEOUT
-                | IBV_QP_RETRY_CNT
-                | IBV_QP_RNR_RETRY
-                | IBV_QP_MAX_QP_RD_ATOMIC;
-            pair.modify(IBV_QPS_RTR, receiving, &attributes)?;
-            pair.modify(IBV_QPS_RTS, sending, &attributes)?;
-        }
+        self.wire.join(peer, &attributes)?;
+        self.label = (peer.labelled != 0).then_some(peer.label.get());
         self.packet_size = 128 << attributes.path_mtu;
         self.credits.available = peer.credits.get().into();
         Ok(())
@@ -167,24 +156,17 @@ impl Link {
                 }
         )
     }
+}
 
-    /// Keeps the peer from starting or confirming a read, while what this side has posted goes out.
-    pub fn refuse_reads(&self) -> Result<()> {
-        let attributes = ibv_qp_attr {
-            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
-            ..ibv_qp_attr::ZERO
-        };
-        self.pair
-            .iter()
-            .try_for_each(|pair| pair.modify(IBV_QPS_RTS, IBV_QP_ACCESS_FLAGS, &attributes))
-    }
-
-    pub fn stop(&self) {
-        // If this fails, the device is lost and has stopped anyway.
-        let _ = self
-            .pair
-            .as_ref()
-            .map(|pair| pair.modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO));
+/// How a reliable queue pair retries.
+pub fn common_attributes(settings: &Settings) -> ibv_qp_attr {
+    ibv_qp_attr {
+        // 0.64 ms, and for ever: a peer that is not receiving is not dead.
+        min_rnr_timer: 12,
+        rnr_retry: 7,
+        timeout: ack_timeout(settings.peer_timeout),
+        retry_cnt: RETRIES,
+        ..ibv_qp_attr::ZERO
     }
 }
 

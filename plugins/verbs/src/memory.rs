@@ -5,19 +5,22 @@ use std::io;
 use std::sync::Arc;
 
 use memlane_plugin_api::abi::*;
-use memlane_plugin_api::{Error, Registration, Result};
+use memlane_plugin_api::{Error, Result};
 use slab::Slab;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::VERSION;
-use crate::nic::{self, Device, MemoryRegion};
+use crate::nic::{self, CardMemory, Device, MemoryRegion};
 use crate::settings::Paging;
 use crate::sys::*;
 
+/// In a key's `access`: the NIC counts addresses from the first byte.
+const ZERO_BASED: u8 = 0x80;
+
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
-struct Key {
+pub struct Key {
     version: u8,
     access: u8,
     rkey: U32,
@@ -27,10 +30,28 @@ struct Key {
     length: U64,
 }
 
-/// The NIC's part of `key`, if it allows `access` to the range. Checking here spares the
+impl Key {
+    /// The key to a range that a peer has named in the NIC's own terms.
+    pub fn readable(owner: u64, rkey: u32, base: u64, length: u64) -> Self {
+        Self::new(owner, ACCESS_REMOTE_READ as u8, rkey, base, length)
+    }
+
+    fn new(owner: u64, access: u8, rkey: u32, base: u64, length: u64) -> Self {
+        Self {
+            version: VERSION,
+            access,
+            rkey: rkey.into(),
+            owner: owner.into(),
+            base: base.into(),
+            length: length.into(),
+        }
+    }
+}
+
+/// The NIC's name for `address`, if `key` allows `access` to the range. Checking here spares the
 /// connection, which the NIC would end.
 #[inline]
-pub fn remote_key(key: &[u8], owner: u64, access: u32, address: u64, length: u64) -> Result<u32> {
+pub fn remote_key(key: &[u8], owner: u64, access: u32, address: u64, length: u64) -> Result<Rdma> {
     let key = (Key::read_from_bytes(key)
         .ok()
         .filter(|key| key.version == VERSION))
@@ -50,15 +71,26 @@ pub fn remote_key(key: &[u8], owner: u64, access: u32, address: u64, length: u64
     } else if end.is_none_or(|end| end > key.length.get()) {
         "the range lies outside the registered memory"
     } else {
-        return Ok(key.rkey.get());
+        let origin = if key.access & ZERO_BASED == 0 {
+            0
+        } else {
+            key.base.get()
+        };
+        return Ok(Rdma {
+            remote_addr: address - origin,
+            rkey: key.rkey.get(),
+        });
     };
     Err(Error::new(Status::ACCESS, cause))
 }
 
-struct Entry {
-    region: MemoryRegion,
-    /// The CPU reads it quickly, so small puts can go inline.
-    ordinary: bool,
+enum Entry {
+    Application {
+        region: MemoryRegion,
+        /// The CPU reads it quickly, so small puts can go inline.
+        ordinary: bool,
+    },
+    OnCard(CardMemory),
 }
 
 pub struct Registrations {
@@ -80,7 +112,7 @@ impl Registrations {
 
     /// # Safety
     /// The region stays valid until it is removed.
-    pub unsafe fn insert(&mut self, region: &Region, mut access: u32) -> Result<Registration> {
+    pub unsafe fn insert(&mut self, region: &Region, mut access: u32) -> Result<(u64, Key)> {
         if self.device.limits.atomic_cap == IBV_ATOMIC_NONE {
             access &= !ACCESS_REMOTE_ATOMIC;
         }
@@ -108,20 +140,45 @@ impl Registrations {
                 self.register_device(region, flags)
             }
         }?;
-        let key = Key {
-            version: VERSION,
-            access: access as u8,
-            rkey: registered.rkey.into(),
-            owner: self.owner.into(),
-            base: region.base.into(),
-            length: region.length.into(),
-        };
+        let key = Key::new(
+            self.owner,
+            access as u8,
+            registered.rkey,
+            region.base,
+            region.length,
+        );
         let ordinary = region.is_host_accessible() && region.flags & MEMORY_MANAGED == 0;
-        let slot = self.entries.insert(Entry {
+        let slot = self.entries.insert(Entry::Application {
             region: registered,
             ordinary,
         });
-        Ok(Registration::new(slot as u64, key.as_bytes()))
+        Ok((slot as u64, key))
+    }
+
+    /// Allocates and registers memory on the card, and returns its address too.
+    pub fn allocate(&mut self, length: u64) -> Result<(u64, (u64, Key))> {
+        let flags = IBV_ACCESS_LOCAL_WRITE
+            | IBV_ACCESS_REMOTE_READ
+            | IBV_ACCESS_REMOTE_WRITE
+            | IBV_ACCESS_REMOTE_ATOMIC;
+        let length = length.clamp(1, u32::MAX.into()).next_multiple_of(8);
+        let memory = self.device.allocate(length as usize, flags)?;
+        let access =
+            (ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) as u8 | ZERO_BASED;
+        let (address, key) = (
+            memory.address,
+            Key::new(
+                self.owner,
+                access,
+                memory.region.rkey,
+                memory.address,
+                length,
+            ),
+        );
+        Ok((
+            address,
+            (self.entries.insert(Entry::OnCard(memory)) as u64, key),
+        ))
     }
 
     /// Pinning is tried first, because the NIC's page faults cost far more than it does.
@@ -181,12 +238,37 @@ impl Registrations {
         self.entries.try_remove(slot as usize);
     }
 
-    /// The local key, and whether the memory is ordinary.
+    /// The NIC's name for a local buffer, and whether the memory is ordinary.
     #[inline]
-    pub fn local_key(&self, slot: u64) -> Result<(u32, bool)> {
-        let entry = self.entries.get(slot as usize);
-        let entry = entry
-            .ok_or_else(|| Error::new(Status::INVALID, "the local buffer is not registered"))?;
-        Ok((entry.region.lkey, entry.ordinary))
+    pub fn local(&self, slot: u64, address: u64, length: u32) -> Result<(ibv_sge, bool)> {
+        let (region, addr, ordinary) = match self.entries.get(slot as usize) {
+            Some(Entry::Application { region, ordinary }) => (region, address, *ordinary),
+            Some(Entry::OnCard(memory)) => {
+                (&memory.region, address.wrapping_sub(memory.address), false)
+            }
+            None => {
+                return Err(Error::new(
+                    Status::INVALID,
+                    "the local buffer is not registered",
+                ));
+            }
+        };
+        Ok((
+            ibv_sge {
+                addr,
+                length,
+                lkey: region.lkey,
+            },
+            ordinary,
+        ))
+    }
+
+    pub fn remote_key(&self, slot: u64) -> u32 {
+        match self.entries.get(slot as usize) {
+            Some(Entry::Application { region, .. } | Entry::OnCard(CardMemory { region, .. })) => {
+                region.rkey
+            }
+            None => 0,
+        }
     }
 }

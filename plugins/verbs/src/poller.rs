@@ -12,6 +12,7 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 pub const COMPLETIONS: u64 = u64::MAX;
 pub const INCIDENTS: u64 = u64::MAX - 1;
 pub const TIMER: u64 = u64::MAX - 2;
+pub const RING: u64 = u64::MAX - 3;
 
 pub struct Poller {
     epoll: OwnedFd,

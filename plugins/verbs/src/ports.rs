@@ -1,7 +1,7 @@
 //! The machine's RDMA ports as sysfs describes them. Reading them opens no device.
 
 use std::net::{IpAddr, Ipv6Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fmt, fs, ptr};
 
 /// How a GID's packets travel.
@@ -144,7 +144,14 @@ fn numbered<T: std::str::FromStr + Ord>(folder: &Path) -> Vec<T> {
     numbers
 }
 
-/// Every InfiniBand and RoCE port under `class`, which is `/sys/class/infiniband`.
+/// `/sys/class/infiniband`. Like the library, this follows `SYSFS_PATH` unless it is set-user-id.
+pub fn class_folder() -> PathBuf {
+    let trusted = rustix::process::getuid() == rustix::process::geteuid();
+    let root = std::env::var_os("SYSFS_PATH").filter(|_| trusted);
+    Path::new(&root.unwrap_or("/sys".into())).join("class/infiniband")
+}
+
+/// Every InfiniBand and RoCE port under `class`.
 pub fn scan(class: &Path, subnets: &[(Ipv6Addr, u32)]) -> Vec<Port> {
     let mut ports = Vec::new();
     for device in fs::read_dir(class).into_iter().flatten().flatten() {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use memlane_plugin_api::{Error, Host, Result, Status};
 
+use crate::mlx5::Features;
 use crate::ports::Port;
 
 /// Stands for "never" without overflowing an `Instant`.
@@ -30,6 +31,8 @@ pub struct Settings {
     pub paging: Paging,
     pub peer_timeout: Duration,
     pub connect_timeout: Duration,
+    pub mlx5: Features,
+    pub initiators: usize,
 }
 
 impl Settings {
@@ -59,6 +62,8 @@ impl Settings {
             },
             peer_timeout: timeout("peer_timeout")?,
             connect_timeout: timeout("connect_timeout")?,
+            mlx5: Features::parse(&host.list("mlx5")?)?,
+            initiators: required("dc_initiators", 1..=256)? as usize,
         })
     }
 

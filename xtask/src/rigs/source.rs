@@ -27,6 +27,8 @@ pub enum Source {
         packages: Names,
         dependencies: bool,
     },
+    /// A folder of the internal headers of a Debian suite's kernel, under `include`.
+    KernelHeaders(&'static str, &'static str),
     /// A Debian package and its programs, which are linked into `bin`. It is installed only if one
     /// of them is missing.
     Tool(&'static str, Names),
@@ -57,7 +59,8 @@ impl Source {
                 packages,
                 dependencies,
             } => debian(&sh, folder, suite, packages, dependencies),
-            Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
+            Self::KernelHeaders(suite, part) => kernel_headers(&sh, folder, suite, part),
+ Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
             Self::Within(name, source) => source.apply(&folder.join(name), cache),
             Self::GuestImage(init) => crate::rdma_vm::image::assemble(&sh, folder, init),
             Self::Root => {
@@ -135,6 +138,30 @@ fn debian(sh: &Shell, folder: &Path, suite: &str, names: Names, dependencies: bo
     sh.create_dir(folder)?;
     for deb in sh.read_dir(".")? {
         quietly(cmd!(sh, "dpkg-deb --extract {deb} {folder}"))?;
+    }
+    Ok(())
+}
+
+/// Their package has the kernel's version in its name, so it is found through the one that does not.
+fn kernel_headers(sh: &Shell, folder: &Path, suite: &str, part: &str) -> Result<()> {
+    let scratch = sh.create_temp_dir()?;
+    sh.change_dir(scratch.path());
+    use_suite(sh, suite)?;
+    let listing = quietly(cmd!(sh, "apt-cache depends linux-headers-amd64"))?;
+    let version = (listing.split_whitespace().skip(1))
+        .find_map(|word| word.strip_prefix("linux-headers-")?.strip_suffix("-amd64"));
+    let package = format!(
+        "linux-headers-{}-common",
+        version.context("the suite has no kernel headers")?
+    );
+    sh.change_dir(sh.create_dir("debs")?);
+    quietly(cmd!(sh, "apt-get download {package}"))?;
+    for deb in sh.read_dir(".")? {
+        quietly(cmd!(sh, "dpkg-deb --extract {deb} ."))?;
+    }
+    let target = sh.create_dir(folder.join("include").join(part))?;
+    for file in sh.read_dir(format!("usr/src/{package}/include/{part}"))? {
+        sh.copy_file(file, &target)?;
     }
     Ok(())
 }

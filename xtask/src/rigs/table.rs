@@ -190,6 +190,12 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/valgrind"],
     },
     Rig {
+        name: "mlx5-commands",
+        about: "Linux's description of a ConnectX card's firmware commands",
+        sources: &[Source::KernelHeaders("trixie", "linux/mlx5")],
+        provides: &["include/linux/mlx5/mlx5_ifc.h"],
+    },
+    Rig {
         name: "qemu-user",
         about: "qemu-x86_64, which runs a program on an emulated CPU",
         sources: &[Tool("qemu-user", &["qemu-x86_64"])],

@@ -153,7 +153,7 @@ fn a_low_memlock_limit_degrades_to_copying_or_is_named() {
     with_locked_memory(64 << 10, || {
         let error = worker("rxe0:1", &[]).err().unwrap().to_string();
         assert!(
-            error.contains("RLIMIT_MEMLOCK is 64 KiB and this needs 128 KiB more"),
+            error.contains("RLIMIT_MEMLOCK is 64 KiB and this needs 129 KiB more"),
             "{error}"
         );
     });

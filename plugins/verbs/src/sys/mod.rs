@@ -3,9 +3,11 @@
 
 #![allow(non_camel_case_types)]
 
+pub mod commands;
+pub mod mlx5;
 mod structs;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
@@ -24,6 +26,8 @@ mod constants {
     memlane_plugin_api::vendor_constants! {
         IBV_PORT_ACTIVE: u32 = 4;
         IBV_QPF_GRH_REQUIRED: u8 = 1;
+        IBV_MTU_1024: u32 = 3;
+        IBV_TM_CAP_RC: u32 = 1;
         IBV_ATOMIC_NONE: u32 = 0;
         IBV_FORK_UNNEEDED: i32 = 2;
         IBV_ODP_SUPPORT: u64 = 1;
@@ -35,10 +39,13 @@ mod constants {
         IBV_ACCESS_REMOTE_WRITE: u32 = 2;
         IBV_ACCESS_REMOTE_READ: u32 = 4;
         IBV_ACCESS_REMOTE_ATOMIC: u32 = 8;
+        IBV_ACCESS_ZERO_BASED: u32 = 32;
         IBV_ACCESS_ON_DEMAND: u32 = 64;
 
         IBV_QPT_RC: u32 = 2;
         IBV_QPT_UD: u32 = 4;
+        IBV_QPT_DRIVER: u32 = 0xff;
+        IBV_QP_INIT_ATTR_PD: u32 = 1;
         IBV_QPS_RESET: u32 = 0;
         IBV_QPS_INIT: u32 = 1;
         IBV_QPS_RTR: u32 = 2;
@@ -73,10 +80,13 @@ mod constants {
 
         IBV_WC_SUCCESS: u32 = 0;
         IBV_WC_RECV: u32 = 128;
+        IBV_WC_LOC_LEN_ERR: u32 = 1;
         IBV_WC_LOC_PROT_ERR: u32 = 4;
         IBV_WC_WR_FLUSH_ERR: u32 = 5;
+        IBV_WC_REM_INV_REQ_ERR: u32 = 9;
         IBV_WC_REM_ACCESS_ERR: u32 = 10;
         IBV_WC_RETRY_EXC_ERR: u32 = 12;
+        IBV_WC_GENERAL_ERR: u32 = 21;
         IBV_WC_WITH_IMM: u32 = 2;
 
         IBV_EVENT_CQ_ERR: u32 = 0;

@@ -34,12 +34,18 @@ macro_rules! structs {
     };
 }
 
+pub(super) use structs;
+
 type PollCq = unsafe extern "C" fn(Opaque, c_int, *mut ibv_wc) -> c_int;
 type Notify = unsafe extern "C" fn(Opaque, c_int) -> c_int;
 pub type Post<Queue, Request> =
     unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int;
 type QueryDevice =
     unsafe extern "C" fn(*mut ibv_context, Opaque, *mut ibv_device_attr_ex, usize) -> c_int;
+
+pub type CopyToCard = unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int;
+type AllocateOnCard = unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
+type RegisterOnCard = unsafe extern "C" fn(Opaque, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
 
 /// The union `ibv_send_wr.wr`.
 #[repr(C)]
@@ -98,7 +104,26 @@ structs! {
         pub comp_mask: u32,
         pub general_caps as "odp_caps.general_caps": u64,
         pub rc_odp_caps as "odp_caps.per_transport_caps.rc_odp_caps": u32,
-        pub _other_transports: [u32; 3],
+        pub _other_capabilities: [u32; 24],
+        pub tm_caps: ibv_tm_caps,
+        pub _moderation: u32,
+        pub max_dm_size: u64,
+    }
+    whole ibv_tm_caps {
+        pub max_rndv_hdr_size: u32,
+        pub max_num_tags: u32,
+        pub flags: u32,
+        pub max_ops: u32,
+        pub max_sge: u32,
+    }
+    whole ibv_alloc_dm_attr {
+        pub length: usize,
+        pub log_align_req: u32,
+        pub comp_mask: u32,
+    }
+    start ibv_dm {
+        pub context: Opaque,
+        pub memcpy_to_dm: Option<CopyToCard>,
     }
     start ibv_port_attr {
         pub state: u32,
@@ -170,6 +195,18 @@ structs! {
         pub cap: ibv_qp_cap,
         pub qp_type: u32,
         pub sq_sig_all: i32,
+    }
+    whole ibv_qp_init_attr_ex {
+        pub qp_context: Opaque,
+        pub send_cq: Opaque,
+        pub recv_cq: Opaque,
+        pub srq: Opaque,
+        pub cap: ibv_qp_cap,
+        pub qp_type: u32,
+        pub sq_sig_all: i32,
+        pub comp_mask: u32,
+        pub pd: Opaque,
+        pub _rest: [u64; 8],
     }
     whole ibv_qp_attr {
         pub qp_state: u32,
@@ -246,6 +283,10 @@ structs! {
         pub abi_compat: usize,
     }
     end verbs_context {
+        pub reg_dm_mr: Option<RegisterOnCard>,
+        pub alloc_dm: Option<AllocateOnCard>,
+        pub free_dm: Option<unsafe extern "C" fn(*mut ibv_dm) -> c_int>,
+        pub _newer_ops: [usize; 17],
         pub query_device_ex: Option<QueryDevice>,
         pub _older_ops: [usize; 10],
         pub _placeholder: u64,

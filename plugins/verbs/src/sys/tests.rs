@@ -1,4 +1,4 @@
-//! Holds the binding against the real header and library.
+//! Holds the bindings against the real headers and libraries.
 
 use std::fmt::Write;
 use std::mem::offset_of;
@@ -29,14 +29,13 @@ const UNION_FIELDS: &[(&str, usize)] = &[
 #[test]
 #[ignore = "rig: verbs"]
 fn layouts_constants_and_symbols_match_the_real_header_and_library() {
-    let rig = std::env::var("TEST_RIG_VERBS").expect("run this with `cargo xtask test`");
     let mut claims = Vec::new();
     for Layout {
         name,
         part,
         size,
         fields,
-    } in LAYOUTS
+    } in LAYOUTS.iter().chain(mlx5::LAYOUTS)
     {
         let whole = format!("sizeof(struct {name})");
         claims.push(format!(
@@ -64,37 +63,95 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
     claims.extend(
         CONSTANTS
             .iter()
+            .chain(mlx5::CONSTANTS)
             .map(|(name, value)| format!("{name} == {value}")),
     );
 
-    let mut source = String::from("#include <infiniband/verbs.h>\n");
-    for claim in claims {
-        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-    }
-    let names: Vec<_> = Functions::FUNCTIONS
+    let functions = Functions::FUNCTIONS
         .iter()
-        .map(|function| function.name)
-        .collect();
-    writeln!(source, "void *symbols[] = {{{}}};", names.join(", ")).unwrap();
+        .chain(mlx5::Functions::FUNCTIONS);
+    let names: Vec<_> = functions.map(|function| function.name).collect();
+    let symbols = format!("void *symbols[] = {{{}}};", names.join(", "));
+    let source = format!(
+        "#include <infiniband/mlx5dv.h>\n{}{symbols}",
+        assertions(&claims)
+    );
+    let libraries = format!("-L{}/usr/lib/x86_64-linux-gnu", rig("VERBS"));
+    compile(
+        "VERBS",
+        &source,
+        &[
+            "-shared",
+            "-fPIC",
+            "-Wl,--no-undefined",
+            &libraries,
+            "-libverbs",
+            "-lmlx5",
+        ],
+    );
+}
 
+#[test]
+#[ignore = "rig: mlx5-commands"]
+fn firmware_commands_match_the_kernels_description() {
+    use commands::*;
+    let mut claims: Vec<_> = commands::CONSTANTS
+        .iter()
+        .map(|(name, value)| format!("{name} == {value}"))
+        .collect();
+    for (command, path, offset, width) in FIELDS {
+        let name = format!("struct mlx5_ifc_{command}_bits");
+        claims.push(format!("offsetof({name}, {path}) == {offset}"));
+        claims.push(format!("sizeof((({name} *)0)->{path}) == {width}"));
+    }
+    for (name, opcode) in [
+        ("query_hca_cap", MLX5_CMD_OP_QUERY_HCA_CAP),
+        ("create_xrq", MLX5_CMD_OP_CREATE_XRQ),
+        ("create_qp", MLX5_CMD_OP_CREATE_QP),
+        ("rst2init_qp", MLX5_CMD_OP_RST2INIT_QP),
+        ("init2rtr_qp", MLX5_CMD_OP_INIT2RTR_QP),
+        ("rtr2rts_qp", MLX5_CMD_OP_RTR2RTS_QP),
+        ("rts2rts_qp", MLX5_CMD_OP_RTS2RTS_QP),
+        ("qp_2err", MLX5_CMD_OP_2ERR_QP),
+    ] {
+        let (command, answer) = sizes(opcode);
+        claims.push(format!(
+            "sizeof(struct mlx5_ifc_{name}_in_bits) == 8 * {command}"
+        ));
+        claims.push(format!(
+            "sizeof(struct mlx5_ifc_{name}_out_bits) == 8 * {answer}"
+        ));
+    }
+    let start = "#include <stddef.h>\ntypedef unsigned char u8;\n#define BIT(n) (1ul << (n))\n\
+        #define BIT_ULL BIT\n#define DECLARE_FLEX_ARRAY(type, name) type name[0]\n";
+    let source = format!(
+        "{start}#include <linux/mlx5/mlx5_ifc.h>\n{}",
+        assertions(&claims)
+    );
+    compile("MLX5_COMMANDS", &source, &["-c"]);
+}
+
+fn rig(name: &str) -> String {
+    std::env::var(format!("TEST_RIG_{name}")).expect("run this with `cargo xtask test`")
+}
+
+fn assertions(claims: &[String]) -> String {
+    claims.iter().fold(String::new(), |mut source, claim| {
+        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
+        source
+    })
+}
+
+/// Compiles with a rig's headers, to `output` in the folder that it returns.
+#[track_caller]
+pub fn compile(headers: &str, source: &str, arguments: &[&str]) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("check.c"), source).unwrap();
     let output = Command::new("cc")
         .current_dir(&folder)
-        .args([
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-shared",
-            "-fPIC",
-            "-Wl,--no-undefined",
-            "check.c",
-        ])
-        .args([
-            format!("-I{rig}/include"),
-            format!("-L{rig}/usr/lib/x86_64-linux-gnu"),
-            "-libverbs".into(),
-        ])
+        .args(["-Wall", "-Wextra", "-Werror", "check.c", "-o", "output"])
+        .args(["-isystem", &format!("{}/include", rig(headers))])
+        .args(arguments)
         .output()
         .unwrap();
     assert!(
@@ -102,4 +159,5 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
         "{}",
         String::from_utf8_lossy(&output.stderr)
     );
+    folder
 }

@@ -1,31 +1,24 @@
 //! How links begin: the choice of a path, and both sides of the handshake.
 
-use std::collections::VecDeque;
 use std::net::Ipv6Addr;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, LogLevel, Result, Status};
-use rustix::io::Errno;
-use rustix::process::{Resource, geteuid, getrlimit};
 use zerocopy::FromZeros;
 
-use super::{FIRST_BUFFERS, MAX_MESSAGE, SEND_BUFFERS, VerbsTransport, random};
+use super::VerbsTransport;
 use crate::address::{Address, Mailbox};
-use crate::buffers::Buffers;
-use crate::counters::Count;
-use crate::credits::{Credits, Notice};
 use crate::gids;
 use crate::handshake::{ACCEPT, Packet, REFUSE, REQUEST, Terms};
-use crate::link::{DEPTH, Dial, Link, State};
-use crate::nic::QueuePair;
+use crate::link::{Dial, Link, State};
+use crate::mlx5::Features;
 use crate::ports::{Gid, Kind};
 use crate::sys::*;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
+pub const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-fn link_name(slot: usize, serial: u32) -> u64 {
+pub fn link_name(slot: usize, serial: u32) -> u64 {
     (slot as u64) << 32 | u64::from(serial)
 }
 
@@ -53,7 +46,7 @@ impl VerbsTransport {
         Ok((gid.clone(), peer))
     }
 
-    fn path(&self, gid: &Gid, peer_gid: Ipv6Addr, peer: &Mailbox) -> ibv_ah_attr {
+    pub(super) fn path(&self, gid: &Gid, peer_gid: Ipv6Addr, peer: &Mailbox) -> ibv_ah_attr {
         let settings = &self.plugin.settings;
         let global = gid.kind != Kind::InfiniBand
             || settings.gid_index.is_some()
@@ -71,134 +64,10 @@ impl VerbsTransport {
         }
     }
 
-    /// Adds the buffers that a port in use should have, or as many as can be locked. Under a limit
-    /// they take a quarter of it at most, and leave the rest to the application's own.
-    fn add_buffers(&mut self) -> Result<()> {
-        let Some(wanted) = self.wanted_buffers.take() else {
-            return Ok(());
-        };
-        let limit = getrlimit(Resource::Memlock)
-            .current
-            .filter(|_| !geteuid().is_root());
-        let allowed = limit.map_or(usize::MAX, |bytes| bytes as usize / 4 / MAX_MESSAGE);
-        let grow = |buffers: &mut Buffers, total: usize| {
-            let mut count = total.saturating_sub(FIRST_BUFFERS);
-            while count > 0 && buffers.grow(&self.device, count).is_err() {
-                count /= 4;
-            }
-            FIRST_BUFFERS as u32..buffers.count() as u32
-        };
-        self.free_buffers
-            .extend(grow(&mut self.send_buffers, SEND_BUFFERS.min(allowed / 4)));
-        let added = grow(&mut self.receive_buffers, wanted.min(allowed / 4 * 3));
-        if self.receive_buffers.count() < wanted {
-            let (port, count) = (self.port.name(), added.end);
-            let message = format_args!(
-                "{port} has {count} of {wanted} receive buffers, because RLIMIT_MEMLOCK is low"
-            );
-            self.plugin.host.log(LogLevel::INFO, message);
-        }
-        self.post_receives(&Vec::from_iter(added))
-    }
-
-    fn new_pair(&mut self) -> Result<QueuePair> {
-        loop {
-            let cap = ibv_qp_cap {
-                max_send_wr: DEPTH as u32,
-                max_send_sge: 1,
-                max_inline_data: self.max_inline as u32,
-                ..ibv_qp_cap::ZERO
-            };
-            match QueuePair::new(&self.completions, Some(&self.receive_queue), cap) {
-                // No query tells how much a card can inline.
-                Err(error)
-                    if error.status() == Status::SYSTEM
-                        && self.max_inline > 0
-                        && self.next_serial == 0 =>
-                {
-                    self.max_inline /= 2
-                }
-                result => return result,
-            }
-        }
-    }
-
-    fn new_link(&mut self, path: ibv_ah_attr, peer: &Mailbox, state: State) -> Result<usize> {
-        let process = match self.address.mailbox.process.watch(&peer.process) {
-            Err(Errno::SRCH) => {
-                return Err(Error::new(
-                    Status::PEER_FAILED,
-                    "the peer's process has ended",
-                ));
-            }
-            // Without it, keepalives still find the death.
-            watched => watched.unwrap_or_default(),
-        };
-        let pair = self.new_pair()?;
-        self.add_buffers()?;
-        let atomics = if self.device.limits.atomic_cap == IBV_ATOMIC_NONE {
-            0
-        } else {
-            IBV_ACCESS_REMOTE_ATOMIC
-        };
-        let attributes = ibv_qp_attr {
-            port_num: self.port.number,
-            pkey_index: self.partition_index,
-            qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
-            ..ibv_qp_attr::ZERO
-        };
-        pair.modify(
-            IBV_QPS_INIT,
-            IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
-            &attributes,
-        )?;
-        let first_packet = u32::from_ne_bytes(random()?) >> 8;
-        let slot = self.links.vacant_key();
-        if let Some(process) = &process {
-            self.poller.add(process.as_fd(), slot as u64)?;
-        }
-        self.by_number.insert(pair.number, slot);
-        self.pool
-            .resize(self.receive_buffers.count(), self.by_number.len());
-        self.next_serial = self.next_serial.wrapping_add(1);
-        let mut credits = Credits::default();
-        self.links.insert(Link {
-            terms: Terms {
-                queue_pair: pair.number.into(),
-                first_packet: first_packet.into(),
-                mtu: self.port_attributes.active_mtu as u8,
-                reads: self.device.limits.max_qp_rd_atom.min(16) as u8,
-                credits: (credits.grant(&mut self.pool) as u16).into(),
-            },
-            pair: Some(pair),
-            state,
-            cookie: None,
-            unconfirmed: false,
-            serial: self.next_serial,
-            path,
-            peer_tag: peer.tag.get(),
-            dialer_link: None,
-            process,
-            credits,
-            work: VecDeque::with_capacity(DEPTH),
-            retired: 0,
-            transfers: 0,
-            long_gets: 0,
-            packet_size: 0,
-            unsignalled: 0,
-            culprit: None,
-            burst: (0, 0),
-            busy: false,
-            listed: false,
-        });
-        self.counters.add(Count::Connections, 1);
-        self.check_by(Instant::now() + FIRST_PAUSE);
-        Ok(slot)
-    }
-
     fn join(&mut self, slot: usize, peer: &Terms) -> Result<()> {
         let reads = self.device.limits.max_qp_init_rd_atom.min(16) as u8;
-        self.links[slot].join(peer, reads, &self.plugin.settings)
+        let attributes = self.attributes();
+        self.links[slot].join(peer, reads, attributes)
     }
 
     pub(super) fn dial(&mut self, peer: &Address, cookie: Cookie) -> Result<usize> {
@@ -208,10 +77,20 @@ impl VerbsTransport {
         }
         let now = Instant::now();
         let deadline = now + self.plugin.settings.connect_timeout;
+        // A target has one MTU, and answers from one GID.
+        let by_initiators = self
+            .features
+            .intersection(Features::from_bits_truncate(peer.mailbox.features))
+            .contains(Features::DC)
+            && peer.mailbox.mtu == self.address.mailbox.mtu
+            && gid.index == self.gids[0].index
+            && peer.gids[0] == (peer_gid, gid.kind);
+        let path = self.path(&gid, peer_gid, &peer.mailbox);
         let slot = self.new_link(
-            self.path(&gid, peer_gid, &peer.mailbox),
+            path,
             &peer.mailbox,
             State::Answered(deadline),
+            by_initiators,
         )?;
         let message = format_args!(
             "{} connects from GID {gid} to {}",
@@ -324,7 +203,13 @@ impl VerbsTransport {
             return Ok(slot);
         }
         let deadline = Instant::now() + self.plugin.settings.connect_timeout;
-        let slot = self.new_link(path, &request.sender, State::Answered(deadline))?;
+        let by_initiators = request.terms.dynamic != 0 && self.features.contains(Features::DC);
+        let slot = self.new_link(
+            path,
+            &request.sender,
+            State::Answered(deadline),
+            by_initiators,
+        )?;
         self.join(slot, &request.terms)
             .inspect_err(|error| self.fail(slot, error.clone()))?;
         (self.links[slot].dialer_link, self.links[slot].unconfirmed) = (Some(name.1), true);
@@ -372,9 +257,8 @@ impl VerbsTransport {
             return self.fail(slot, Error::new(Status::PEER_FAILED, error.message()));
         }
         self.links[slot].state = State::Open;
-        // Any message confirms the connection, so if there is no room, a later one does.
-        if self.admits_notice(slot) {
-            self.send_notice(Notice::default());
-        }
+        // Any message confirms the connection.
+        self.links[slot].owes_greeting = true;
+        self.list_for_notice(slot);
     }
 }

@@ -4,12 +4,15 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, Events, LogLevel, Result, Status};
 
+use super::turns::dynamic;
 use super::{VerbsTransport, polling};
 use crate::credits::Notice;
 use crate::link::{SETTLING, State};
 use crate::nic::Incident;
-use crate::poller::{COMPLETIONS, INCIDENTS, TIMER};
+use crate::poller::{COMPLETIONS, INCIDENTS, RING, TIMER};
+use crate::report::Report;
 use crate::sys::*;
+use crate::wire::Wire;
 
 /// The longest wait for the acknowledgement of a closed connection's last messages.
 const LINGER: Duration = Duration::from_secs(10);
@@ -22,9 +25,18 @@ impl VerbsTransport {
     /// Stops a link's queue pair, and begins its end.
     #[cold]
     pub(super) fn fail(&mut self, slot: usize, error: Error) {
-        if self.wind_down(slot, error) {
-            self.links[slot].stop();
+        if !self.wind_down(slot, error) {
+            return;
         }
+        // If this fails, the device is lost and has stopped anyway.
+        let _ = match (&self.links[slot].wire, dynamic(&mut self.card)) {
+            (Wire::Dynamic(route), Some(dynamic)) => route.initiator.map_or(Ok(()), |held| {
+                dynamic.initiators[held]
+                    .pair
+                    .modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO)
+            }),
+            (wire, _) => wire.modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO),
+        };
     }
 
     /// False if the link was ending already.
@@ -42,6 +54,7 @@ impl VerbsTransport {
         }
         let when = Instant::now() + SETTLING;
         link.state = State::Ending(when, error);
+        self.close_door(slot, true);
         self.check_by(when);
         true
     }
@@ -59,11 +72,10 @@ impl VerbsTransport {
                     deadline: Instant::now() + LINGER,
                     said_farewell: false,
                 };
-                if !std::mem::replace(&mut link.listed, true) {
-                    self.listed.push(slot);
-                }
+                self.close_door(slot, false);
+                self.list_for_notice(slot);
                 self.send_notices();
-                if let Err(error) = self.links[slot].refuse_reads() {
+                if let Err(error) = self.links[slot].wire.refuse_reads() {
                     self.fail(slot, error);
                 }
             }
@@ -77,20 +89,29 @@ impl VerbsTransport {
     }
 
     /// Destroys the queue pair of a link that has settled, and only then fails its work.
-    fn bury(&mut self, slot: usize, error: Error, events: &mut Events<'_>) {
+    fn bury(&mut self, slot: usize, error: Error, events: &mut impl Report) {
         let link = &mut self.links[slot];
-        if let Some(pair) = link.pair.take() {
-            self.by_number.remove(&pair.number);
+        let wire = std::mem::replace(&mut link.wire, Wire::Gone);
+        for number in wire.numbers().into_iter().flatten() {
+            self.by_number.remove(&number);
         }
+        if let (Wire::Dynamic(route), Some(dynamic)) = (&wire, dynamic(&mut self.card)) {
+            route
+                .initiator
+                .into_iter()
+                .for_each(|held| dynamic.take_back(held));
+        }
+        drop(wire);
         if let Some(name) = link.dialer_link {
             self.answered.remove(&(link.peer_tag, name));
         }
         link.state = State::Failed(error.clone());
         link.credits.release(u32::MAX, &mut self.pool);
-        self.pool
-            .resize(self.receive_buffers.count(), self.by_number.len());
-        self.listed.retain(|&other| other != slot);
         let (cookie, culprit) = (link.cookie, link.culprit);
+        self.live -= 1;
+        self.share_credits();
+        self.listed.retain(|&other| other != slot);
+        self.end_tagged(slot, &error, events);
         while !self.links[slot].work.is_empty() {
             let refused = culprit == Some((self.links[slot].retired, IBV_WC_REM_ACCESS_ERR));
             let refusal = refused.then(|| Error::new(Status::ACCESS, error.message()));
@@ -102,7 +123,7 @@ impl VerbsTransport {
         }
     }
 
-    fn slots(&self) -> Vec<usize> {
+    pub(super) fn slots(&self) -> Vec<usize> {
         self.links.iter().map(|(slot, _)| slot).collect()
     }
 
@@ -163,7 +184,15 @@ impl VerbsTransport {
     fn take_events(&mut self) -> Result<()> {
         for source in self.poller.ready() {
             match source {
-                COMPLETIONS => self.completions.acknowledge(),
+                COMPLETIONS => drop(self.completions.acknowledge()),
+                RING => {
+                    if let Some(card) = &mut self.card {
+                        card.ring.events = card
+                            .ring
+                            .events
+                            .wrapping_add(card.completions.acknowledge());
+                    }
+                }
                 INCIDENTS => self.take_incidents()?,
                 TIMER => {}
                 slot => self.fail(
@@ -175,22 +204,34 @@ impl VerbsTransport {
         Ok(())
     }
 
-    pub(super) fn keep_house(&mut self, events: &mut Events<'_>) -> Result<u32> {
-        self.counters.publish();
-        self.take_events()?;
-        let now = Instant::now();
-        if self.next_check.take_if(|next| *next <= now).is_none() {
-            return Ok(0);
-        }
-        // Whatever had arrived by now is handled before a link is judged or buried.
+    /// Handles whatever is in the completion queues now.
+    fn drain(&mut self, events: &mut impl Report) -> Result<u32> {
         let mut count = 0;
-        let capacity = self.receive_buffers.count() + super::WORK_BUDGET + super::NOTICE_BUDGET;
-        for _ in 0..2 * capacity / polling::AT_ONCE {
+        self.datagrams_due = true;
+        for _ in 0..2 * self.most_completions / polling::AT_ONCE {
             match self.poll(events)? {
                 0 => break,
                 handled => count += handled,
             }
         }
+        Ok(count)
+    }
+
+    pub(super) fn keep_house(&mut self, events: &mut impl Report) -> Result<u32> {
+        self.counters.publish();
+        self.take_events()?;
+        let now = Instant::now();
+        if self.next_check.take_if(|next| *next <= now).is_none() {
+            self.datagrams_due = true;
+            return if self.card.is_some() {
+                self.poll(events)
+            } else {
+                Ok(0)
+            };
+        }
+        // Whatever had arrived by now is handled before a link is judged or buried.
+        let mut count = self.drain(events)?;
+        let live = self.live;
         if self.datagrams.broken && self.datagrams.restart().is_err() {
             self.check_by(now + Duration::from_secs(1));
         }
@@ -202,7 +243,12 @@ impl VerbsTransport {
         for slot in self.slots() {
             count += self.check(slot, now, keepalive, events);
         }
-        if !self.by_number.is_empty() {
+        if self.live < live && self.card.is_some() {
+            // The library leaves a dead queue pair's entries in a ring, and its number can be reused.
+            count += self.drain(events)?;
+            dynamic(&mut self.card).map_or(Ok(()), |dynamic| dynamic.recover())?;
+        }
+        if self.live > 0 {
             self.check_by(self.next_keepalive);
         }
         Ok(count + self.report_owed(events))
@@ -213,7 +259,7 @@ impl VerbsTransport {
         slot: usize,
         now: Instant,
         keepalive: bool,
-        events: &mut Events<'_>,
+        events: &mut impl Report,
     ) -> u32 {
         let deadline = match &self.links[slot].state {
             State::Ending(when, error) if *when <= now => {
@@ -221,7 +267,9 @@ impl VerbsTransport {
                 return 1;
             }
             State::Open if keepalive => {
-                self.keep_alive(slot);
+                if !self.queue_keepalive(slot) {
+                    self.keep_alive(slot);
+                }
                 return 0;
             }
             State::Open | State::Failed(_) => return 0,
@@ -247,7 +295,7 @@ impl VerbsTransport {
         1
     }
 
-    fn keep_alive(&mut self, slot: usize) {
+    pub(super) fn keep_alive(&mut self, slot: usize) {
         if !self.admits_notice(slot) {
             return;
         }
@@ -275,7 +323,11 @@ impl VerbsTransport {
                 .any(|(_, link)| matches!(link.state, State::Closing { .. }))
         };
         while closing(self) && Instant::now() < deadline {
-            match self.take_events().and_then(|()| self.poll_into(None)) {
+            self.round += 1;
+            match self
+                .take_events()
+                .and_then(|()| self.poll_into(None::<&mut Events<'_>>))
+            {
                 Ok(0) => std::thread::sleep(Duration::from_micros(200)),
                 Ok(_) => {}
                 Err(_) => return,

@@ -1,42 +1,47 @@
-//! One port of one worker: what it holds, and the Transport table's calls.
+//! One port of one worker, and what it holds.
 
+mod calls;
 mod connecting;
+mod direct;
 mod housekeeping;
+mod one_sided;
 mod polling;
 mod posting;
+mod resources;
+mod selftest;
+mod tag_calls;
+mod tag_events;
+mod turns;
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use memlane_plugin_api::abi::{
-    TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
-};
-use memlane_plugin_api::{
-    Atomic, Connection, Cookie, Error, Events, Name, Outcome, Region, Registration, Result, Status,
-    Token, Transfer, Transport, TransportInfo, TransportOffers,
-};
+use memlane_plugin_api::{Error, Result, Status, Token};
 use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
 
 use crate::address::{Address, Mailbox, Process};
-use crate::atomics::{self, Update};
+use crate::atomics::Update;
 use crate::batch::{Batch, MAX_INLINE};
 use crate::buffers::Buffers;
-use crate::counters::{Count, Counters};
+use crate::counters::Counters;
 use crate::credits::Pool;
 use crate::datagrams::{self, Datagrams};
 use crate::link::Link;
 use crate::memory::Registrations;
+use crate::mlx5::{Card, Features};
 use crate::nic::{Completions, Device, SharedQueue};
 use crate::poller::{self, Poller};
 use crate::ports::{Gid, Port};
+use crate::report::Report;
 use crate::sys::*;
 use crate::{Verbs, gids};
+pub use selftest::Verdict;
 
 const MAX_MESSAGE: usize = 8192;
+/// A buffer also has room for a label or a tag header.
+const BUFFER: usize = MAX_MESSAGE + 64;
 /// The buffers of each kind that a port starts with. The rest come with its first connection.
 const FIRST_BUFFERS: usize = 16;
 const SEND_BUFFERS: usize = 256;
@@ -51,6 +56,8 @@ const NOTICE_BUDGET: usize = 512;
 /// Queue pairs come first, so that they are destroyed before the memory that they use.
 pub struct VerbsTransport {
     links: Slab<Link>,
+    /// With it, `completions` has only those of datagrams.
+    card: Option<Box<Card>>,
     datagrams: Datagrams,
     receive_queue: Arc<SharedQueue>,
     completions: Arc<Completions>,
@@ -66,11 +73,17 @@ pub struct VerbsTransport {
     partition_index: u16,
     address: Address,
     max_inline: usize,
+    features: Features,
+    refusals: Vec<(Features, Error)>,
+    /// The most entries that links can have in a completion queue.
+    most_completions: usize,
     /// How many receive buffers there should be, until the first connection has added them.
     wanted_buffers: Option<usize>,
 
     /// The slot of each queue pair's link.
     by_number: BTreeMap<u32, usize>,
+    /// The links that have not failed.
+    live: usize,
     /// The slot that answered each request, by the dialer's tag and its name for the link.
     answered: BTreeMap<(u64, u64), usize>,
     next_serial: u32,
@@ -89,6 +102,7 @@ pub struct VerbsTransport {
     /// Completions that are polled and not yet handled.
     polled: Box<[ibv_wc; polling::AT_ONCE]>,
     polled_count: usize,
+    datagrams_due: bool,
     /// Counts calls of `progress`.
     round: u64,
 
@@ -108,7 +122,7 @@ fn random<const N: usize>() -> Result<[u8; N]> {
 }
 
 impl VerbsTransport {
-    fn new(plugin: &Arc<Verbs>, port: &Port) -> Result<Self> {
+    fn new(plugin: &Arc<Verbs>, port: &Port, verdict: Verdict, receives: usize) -> Result<Self> {
         let (settings, name) = (&plugin.settings, port.name());
         let lacks = |what: &str| {
             Error::new(
@@ -142,13 +156,17 @@ impl VerbsTransport {
             )));
         }
         let port_attributes = device.port(port.number)?;
-        let receives = settings
-            .receive_buffers
-            .min(device.limits.max_srq_wr as usize);
-        let completions = Completions::new(
-            &device,
-            receives + WORK_BUDGET + NOTICE_BUDGET + 2 * datagrams::ENTRIES,
-        )?;
+        let receives = receives.min(device.limits.max_srq_wr as usize);
+        let (direct, matches) = (
+            verdict.features.contains(Features::DIRECT),
+            verdict.features.contains(Features::TAGS),
+        );
+        let most_completions = if direct {
+            0
+        } else {
+            receives + WORK_BUDGET + NOTICE_BUDGET
+        };
+        let completions = Completions::new(&device, most_completions + 2 * datagrams::ENTRIES)?;
         let datagrams = Datagrams::new(&device, &completions, port.number, partition_index)?;
         let poller = Poller::new()?;
         poller.add(completions.fd(), poller::COMPLETIONS)?;
@@ -163,16 +181,19 @@ impl VerbsTransport {
                     lid: port_attributes.lid.into(),
                     partition: partition.into(),
                     global: port_attributes.flags & IBV_QPF_GRH_REQUIRED,
+                    features: verdict.features.bits(),
+                    mtu: port_attributes.active_mtu as u8,
                     process: Process::own(),
                 },
                 gids: gids.iter().map(|gid| (gid.value, gid.kind)).collect(),
             },
             links: Slab::new(),
+            card: None,
             datagrams,
             receive_queue: SharedQueue::new(&device, receives)?,
             completions,
-            receive_buffers: Buffers::new(&device, MAX_MESSAGE, FIRST_BUFFERS)?,
-            send_buffers: Buffers::new(&device, MAX_MESSAGE, FIRST_BUFFERS)?,
+            receive_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
+            send_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
             registrations: Registrations::new(device.clone(), settings.paging, tag),
             device,
             plugin: plugin.clone(),
@@ -181,8 +202,13 @@ impl VerbsTransport {
             gids,
             partition_index,
             max_inline: MAX_INLINE,
-            wanted_buffers: Some(receives),
+            features: verdict.features,
+            refusals: verdict.refusals,
+            most_completions,
+            // A tag-matching queue has buffers of its own.
+            wanted_buffers: Some(if matches { 0 } else { receives }),
             by_number: BTreeMap::new(),
+            live: 0,
             answered: BTreeMap::new(),
             next_serial: 0,
             pool: Pool::default(),
@@ -195,6 +221,7 @@ impl VerbsTransport {
             listed: Vec::with_capacity(polling::AT_ONCE),
             polled: Box::new([ibv_wc::ZERO; polling::AT_ONCE]),
             polled_count: 0,
+            datagrams_due: false,
             round: 1,
             poller,
             next_check: None,
@@ -202,88 +229,31 @@ impl VerbsTransport {
             outage: None,
             counters: Counters::new(&plugin.host, &name),
         };
+        if direct {
+            transport.take_over(receives)?;
+        }
         transport.post_receives(&Vec::from_iter(0..FIRST_BUFFERS as u32))?;
         transport.look_at_port();
         Ok(transport)
     }
-}
 
-impl Transport for VerbsTransport {
-    type Plugin = Verbs;
-
-    const OFFERS: TransportOffers = TransportOffers::WAKEUP
-        .union(TransportOffers::GET)
-        .union(TransportOffers::PUT)
-        .union(TransportOffers::ATOMIC);
-
-    fn open(plugin: &Arc<Verbs>, index: u32) -> Result<Option<Self>> {
-        let mut ports =
-            (plugin.ports.iter()).filter(|port| port.active && plugin.settings.allows(port));
-        ports
-            .nth(index as usize)
-            .map(|port| Self::new(plugin, port))
-            .transpose()
+    fn max_transfer(&self) -> usize {
+        self.port_attributes.max_msg_sz.min(1 << 30) as usize
     }
 
-    fn info(&self) -> TransportInfo {
-        // Headers take about a twentieth of the line rate.
-        let wire = (self.port.gigabits * 1e9 / 8.0 * 0.95) as u64;
-        let atomics = if self.device.limits.atomic_cap == IBV_ATOMIC_NONE {
-            0
-        } else {
-            atomics::ALL
-        };
-        let gid = &self.gids[0];
-        TransportInfo {
-            flags: TRANSPORT_ONE_SIDED | TRANSPORT_REGISTER_LOCAL | TRANSPORT_DEVICE_MEMORY,
-            lane: Name::new("verbs"),
-            device: Name::new(&self.port.name()),
-            pci_address: Name::new(&self.port.pci_address),
-            latency_ns: if self.port.ethernet { 1600 } else { 1000 },
-            overhead_ns: 100,
-            // Messages are copied on both sides.
-            bandwidth: wire.min(6_000_000_000),
-            transfer_bandwidth: wire,
-            register_ns: 20_000,
-            max_message: MAX_MESSAGE as u64,
-            max_transfer: self.port_attributes.max_msg_sz.min(1 << 30).into(),
-            atomics32: atomics,
-            atomics64: atomics,
-            note: Name::new(&format!("GID {gid}")),
-            ..TransportInfo::default()
-        }
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.address.encode()
-    }
-
-    fn reach(&mut self, address: &[u8]) -> Result<()> {
-        self.choose_gids(&Address::decode(address)?).map(drop)
-    }
-
-    fn connect(&mut self, address: &[u8], cookie: Cookie) -> Result<Connection> {
-        self.dial(&Address::decode(address)?, cookie)
-            .map(|slot| Connection(slot as u64))
-    }
-
-    fn disconnect(&mut self, connection: Connection) {
-        self.hang_up(connection.0 as usize);
+    /// Why a feature is off.
+    fn why_not(&self, feature: Features) -> Error {
+        let refusal = self.refusals.iter().find(|refusal| refusal.0 == feature);
+        refusal.map(|refusal| refusal.1.clone()).unwrap_or_else(|| {
+            Error::new(
+                Status::UNSUPPORTED,
+                format!("MEMLANE_VERBS_MLX5 does not ask for `{feature}`"),
+            )
+        })
     }
 
     #[inline]
-    fn send(
-        &mut self,
-        connection: Connection,
-        pieces: &[IoSlice<'_>],
-        deferrable: bool,
-        token: Token,
-    ) -> Result<Outcome> {
-        self.send_message(connection.0 as usize, pieces, deferrable, token)
-    }
-
-    #[inline]
-    fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+    fn advance(&mut self, housekeeping: bool, events: &mut impl Report) -> Result<u32> {
         self.round += 1;
         self.flush();
         let mut count = self.report_owed(events) + self.poll(events)?;
@@ -291,48 +261,6 @@ impl Transport for VerbsTransport {
             count += self.keep_house(events)?;
         }
         Ok(count)
-    }
-
-    fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.poller.fd())
-    }
-
-    fn arm(&mut self) -> Result<bool> {
-        if self.batch.count > 0 || !self.owed.is_empty() || self.polled_count > 0 {
-            return Ok(false);
-        }
-        self.completions.arm()?;
-        // What completed before the queue was armed wakes nobody.
-        self.polled_count = self.completions.poll(&mut self.polled[..])?;
-        if let Some(when) = self.next_check {
-            self.poller.set_alarm(when)?;
-        }
-        Ok(self.polled_count == 0)
-    }
-
-    unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
-        // SAFETY: the caller keeps the region valid until `deregister`, which removes it.
-        let registration = unsafe { self.registrations.insert(region, access) }?;
-        self.counters.add(Count::Registrations, 1);
-        Ok(registration)
-    }
-
-    fn deregister(&mut self, registration: u64) {
-        self.registrations.remove(registration);
-    }
-
-    unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
-        // SAFETY: the caller keeps the buffer writable until the completion.
-        unsafe { self.transfer(connection.0 as usize, IBV_WR_RDMA_READ, transfer) }
-    }
-
-    unsafe fn put(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
-        // SAFETY: the caller keeps the buffer readable until the completion.
-        unsafe { self.transfer(connection.0 as usize, IBV_WR_RDMA_WRITE, transfer) }
-    }
-
-    fn atomic(&mut self, connection: Connection, atomic: &Atomic<'_>) -> Result<Outcome> {
-        self.start_atomic(connection.0 as usize, atomic)
     }
 }
 

@@ -3,19 +3,21 @@
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
-use memlane_plugin_api::{Connection, Error, Events, Result, Status};
+use memlane_plugin_api::{Connection, Error, Result, Status, Token};
 
-use super::{MAX_MESSAGE, VerbsTransport};
+use super::{BUFFER, VerbsTransport};
 use crate::buffers::Class;
 use crate::credits::Notice;
 use crate::link::{State, Work};
+use crate::report::Report;
 use crate::sys::*;
+use crate::wire::Wire;
 
 pub const AT_ONCE: usize = 32;
 
 impl VerbsTransport {
     #[inline]
-    pub(super) fn report_owed(&mut self, events: &mut Events<'_>) -> u32 {
+    pub(super) fn report_owed(&mut self, events: &mut impl Report) -> u32 {
         let count = self.owed.len();
         for (token, error) in self.owed.drain(..) {
             events.completed(token, error.as_ref().map_or(Ok(0), Err));
@@ -25,13 +27,21 @@ impl VerbsTransport {
 
     /// Handles one helping of completions, and returns how many.
     #[inline]
-    pub(super) fn poll(&mut self, events: &mut Events<'_>) -> Result<u32> {
+    pub(super) fn poll(&mut self, events: &mut impl Report) -> Result<u32> {
         self.poll_into(Some(events))
     }
 
     /// Without `events`, the transport is closing and nobody is told anything.
     #[inline]
-    pub(super) fn poll_into(&mut self, mut events: Option<&mut Events<'_>>) -> Result<u32> {
+    pub(super) fn poll_into(&mut self, events: Option<&mut impl Report>) -> Result<u32> {
+        match self.card {
+            None => self.poll_library(events),
+            Some(_) => self.poll_card(events),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_library(&mut self, mut events: Option<&mut impl Report>) -> Result<u32> {
         let count = match std::mem::take(&mut self.polled_count) {
             0 => self.completions.poll(&mut self.polled[..])?,
             count => count,
@@ -48,7 +58,11 @@ impl VerbsTransport {
                     emptied[emptied_count] = buffer as u32;
                     emptied_count += 1;
                 }
-                (Class::Send, number) => self.sent(&completion, number, events.as_deref_mut()),
+                (Class::Send, number) => {
+                    if let Some(&slot) = self.by_number.get(&completion.qp_num) {
+                        self.sent(slot, &completion, number, events.as_deref_mut());
+                    }
+                }
                 _ => self.datagram(&completion, events.is_some()),
             }
         }
@@ -61,6 +75,9 @@ impl VerbsTransport {
     /// The buffers are not the NIC's.
     #[inline]
     pub(super) fn post_receives(&mut self, buffers: &[u32]) -> Result<()> {
+        if self.card.is_some() {
+            return self.post_to_ring(buffers);
+        }
         for buffers in buffers.chunks(AT_ONCE) {
             let mut chain = [const { MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit() }; AT_ONCE];
             let mut next = null_mut();
@@ -73,7 +90,7 @@ impl VerbsTransport {
                     num_sge: 1,
                 };
                 let (request, entry) =
-                    place.write((request, self.receive_buffers.entry(buffer, MAX_MESSAGE)));
+                    place.write((request, self.receive_buffers.entry(buffer, BUFFER)));
                 request.sg_list = entry;
                 next = request;
             }
@@ -84,21 +101,39 @@ impl VerbsTransport {
     }
 
     #[inline]
-    fn received(&mut self, completion: &ibv_wc, buffer: u32, mut events: Option<&mut Events<'_>>) {
+    fn received(&mut self, completion: &ibv_wc, buffer: u32, events: Option<&mut impl Report>) {
         let Some(&slot) = self.by_number.get(&completion.qp_num) else {
             return;
         };
+        // A write with immediate data takes a buffer too, but its length is not that buffer's.
+        if completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV {
+            return self.not_a_message(slot, completion);
+        }
+        // SAFETY: the completion has returned the buffer, which is posted again only after this.
+        let bytes = unsafe {
+            &*self
+                .receive_buffers
+                .start(buffer, completion.byte_len as usize)
+        };
+        let immediate = (completion.wc_flags & IBV_WC_WITH_IMM != 0).then_some(completion.imm_data);
+        self.arrived(slot, bytes, immediate, events);
+    }
+
+    #[cold]
+    pub(super) fn not_a_message(&mut self, slot: usize, completion: &ibv_wc) {
         if completion.status != IBV_WC_SUCCESS {
             return self.fail_for(slot, completion);
         }
-        // A write with immediate data takes a buffer too, but its length is not that buffer's.
-        if completion.opcode != IBV_WC_RECV {
-            let cause = "the peer sent something that is not a message";
-            return self.fail(slot, Error::new(Status::PEER_FAILED, cause));
-        }
+        let cause = "the peer sent something that is not a message";
+        self.fail(slot, Error::new(Status::PEER_FAILED, cause));
+    }
+
+    /// Tells the host of a link whose first message this is.
+    #[inline]
+    pub(super) fn greet(&mut self, slot: usize, events: Option<&mut impl Report>) {
         let link = &mut self.links[slot];
         if link.unconfirmed
-            && let Some(events) = events.as_deref_mut()
+            && let Some(events) = events
         {
             link.unconfirmed = false;
             link.cookie = Some(events.accepted(Connection(slot as u64)));
@@ -106,20 +141,42 @@ impl VerbsTransport {
                 link.state = State::Open;
             }
         }
-        if completion.byte_len > 0 {
-            if let (Some(cookie), Some(events)) = (link.cookie, events) {
-                // SAFETY: the completion has returned the buffer.
-                let bytes = unsafe { self.receive_buffers.bytes(buffer) };
-                events.message(cookie, &bytes[..completion.byte_len as usize]);
-            }
-            link.credits.release(1, &mut self.pool);
-            if !link.listed && link.credits.due(&self.pool) {
-                link.listed = true;
-                self.listed.push(slot);
-            }
+    }
+
+    /// The peer has used a credit.
+    #[inline]
+    pub(super) fn take_credit(&mut self, slot: usize) {
+        self.links[slot].credits.release(1, &mut self.pool);
+        if self.links[slot].credits.due(&self.pool) {
+            self.list_for_notice(slot);
         }
-        if completion.wc_flags & IBV_WC_WITH_IMM != 0 {
-            let notice = Notice::unpack(completion.imm_data);
+    }
+
+    #[inline]
+    pub(super) fn list_for_notice(&mut self, slot: usize) {
+        if !std::mem::replace(&mut self.links[slot].listed, true) {
+            self.listed.push(slot);
+        }
+    }
+
+    /// Takes a message without its label. An empty one is only a notice.
+    #[inline]
+    pub(super) fn arrived(
+        &mut self,
+        slot: usize,
+        bytes: &[u8],
+        immediate: Option<u32>,
+        mut events: Option<&mut impl Report>,
+    ) {
+        self.greet(slot, events.as_deref_mut());
+        if !bytes.is_empty() {
+            if let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) {
+                events.message(cookie, bytes);
+            }
+            self.take_credit(slot);
+        }
+        if let Some(notice) = immediate.map(Notice::unpack) {
+            let link = &mut self.links[slot];
             link.credits.available = link.credits.available.saturating_add(notice.granted);
             link.credits.release(notice.returned, &mut self.pool);
             if notice.farewell {
@@ -132,7 +189,7 @@ impl VerbsTransport {
         }
     }
 
-    /// Sends the credits and farewells that are due. Those without room stay listed.
+    /// Sends the notices that are due. Those without room stay listed, or wait for an initiator.
     #[inline]
     pub(super) fn send_notices(&mut self) {
         let mut index = 0;
@@ -145,12 +202,22 @@ impl VerbsTransport {
                         farewell: true,
                         ..Notice::default()
                     });
-                } else if let granted @ 1.. = link.credits.grant(&mut self.pool) {
-                    self.send_notice(Notice {
-                        granted,
-                        ..Notice::default()
-                    });
+                } else {
+                    let granted = link.credits.grant(&mut self.pool);
+                    let keepalive = std::mem::take(&mut link.owes_keepalive);
+                    if std::mem::take(&mut link.owes_greeting) || granted > 0 {
+                        self.send_notice(Notice {
+                            granted,
+                            ..Notice::default()
+                        });
+                    } else if keepalive {
+                        self.keep_alive(slot);
+                    }
                 }
+            } else if let Wire::Dynamic(route) = &mut self.links[slot].wire
+                && route.waiting
+            {
+                route.owes_notice = true;
             } else if self.links[slot].is_sending() {
                 index += 1;
                 continue;
@@ -162,15 +229,16 @@ impl VerbsTransport {
 
     /// A completion also stands for the unsignalled requests before it.
     #[inline]
-    fn sent(&mut self, completion: &ibv_wc, number: u64, mut events: Option<&mut Events<'_>>) {
-        let slot = self.by_number.get(&completion.qp_num).copied();
-        let Some(slot) = slot.filter(|&slot| u64::from(self.links[slot].serial) == number >> 16)
-        else {
-            return;
-        };
+    pub(super) fn sent(
+        &mut self,
+        slot: usize,
+        completion: &ibv_wc,
+        number: u64,
+        mut events: Option<&mut impl Report>,
+    ) {
         let link = &self.links[slot];
         let earlier = usize::from((number as u16).wrapping_sub(link.retired));
-        if earlier >= link.work.len() {
+        if u64::from(link.serial) != number >> 16 || earlier >= link.work.len() {
             return;
         }
         if completion.status != IBV_WC_SUCCESS {
@@ -190,7 +258,7 @@ impl VerbsTransport {
         &mut self,
         slot: usize,
         error: Option<&Error>,
-        events: Option<&mut Events<'_>>,
+        events: Option<&mut impl Report>,
     ) {
         let link = &mut self.links[slot];
         let Some(work) = link.work.pop_front() else {
@@ -217,25 +285,25 @@ impl VerbsTransport {
             }
             Work::UnconfirmedGet {
                 token,
-                remote,
-                rkey,
+                source,
                 long,
             } => {
                 link.transfers -= 1;
                 link.long_gets -= u32::from(long);
                 if error.is_none() && link.is_sending() {
-                    return self.confirm_get(
-                        slot,
-                        token,
-                        Rdma {
-                            remote_addr: remote,
-                            rkey,
-                        },
-                    );
+                    return self.confirm_get(slot, token, source);
                 }
                 (
                     token,
                     Err(error.or(link.ending()).cloned().unwrap_or_else(closed)),
+                )
+            }
+            Work::Knock(get) => {
+                link.transfers -= u32::from(get.is_some());
+                let known = error.or(link.ending()).cloned();
+                (
+                    get.unwrap_or(Token::NONE),
+                    known.map_or_else(|| self.door_is_open(slot), Err),
                 )
             }
             Work::Atomic(update, buffer) => {
@@ -261,7 +329,7 @@ impl VerbsTransport {
     }
 
     #[cold]
-    fn fail_for(&mut self, slot: usize, completion: &ibv_wc) {
+    pub(super) fn fail_for(&mut self, slot: usize, completion: &ibv_wc) {
         if matches!(self.links[slot].state, State::Ending(..)) {
             return;
         }

@@ -2,18 +2,19 @@
 
 use std::io::IoSlice;
 
-use memlane_plugin_api::abi::{ACCESS_REMOTE_ATOMIC, ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
-use memlane_plugin_api::{Atomic, Error, Outcome, Result, Status, Token, Transfer};
+use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
+use zerocopy::IntoBytes;
 
-use super::{MAX_MESSAGE, NOTICE_BUDGET, SINK, VerbsTransport, WORK_BUDGET};
-use crate::atomics::Update;
+use super::turns::dynamic;
+use super::{MAX_MESSAGE, NOTICE_BUDGET, VerbsTransport, WORK_BUDGET};
 use crate::batch::BATCH;
 use crate::buffers::Class;
 use crate::counters::Count;
 use crate::credits::Notice;
-use crate::link::{DEPTH, State, Work};
-use crate::memory::remote_key;
+use crate::link::{DEPTH, LABEL, State, Work};
+use crate::mlx5::tag_header::TagHeader;
 use crate::sys::*;
+use crate::wire::Wire;
 
 /// One request in this many asks for a completion, which stands for those before it.
 const SIGNAL_EVERY: u32 = 16;
@@ -21,6 +22,15 @@ const SIGNAL_EVERY: u32 = 16;
 const PROMPT: u32 = 4;
 /// The entries of a send queue that are kept for notices.
 const KEPT: usize = 8;
+
+/// What a message starts with.
+#[derive(Clone, Copy)]
+pub enum Frame {
+    /// Its link's label, if that has one. Its immediate data can carry credits.
+    Plain,
+    /// With the host's immediate data.
+    Tagged(TagHeader, Option<u32>),
+}
 
 #[inline]
 fn gather(mut room: &mut [u8], pieces: &[IoSlice<'_>]) {
@@ -32,9 +42,9 @@ fn gather(mut room: &mut [u8], pieces: &[IoSlice<'_>]) {
 }
 
 impl VerbsTransport {
-    /// Whether the host's next request can be queued now.
+    /// Whether the host's next request can be queued now. A `message` needs a credit.
     #[inline]
-    fn admits(&mut self, slot: usize) -> Result<bool> {
+    pub(super) fn admits(&mut self, slot: usize, message: bool) -> Result<bool> {
         self.switch_to(slot);
         let unknown = || Error::new(Status::INVALID, "there is no such verbs connection");
         let link = self
@@ -43,14 +53,17 @@ impl VerbsTransport {
             .filter(|link| link.cookie.is_some())
             .ok_or_else(unknown)?;
         match &link.state {
-            State::Open => Ok(link.work.len() < DEPTH - KEPT && self.outstanding < WORK_BUDGET),
+            State::Open => Ok(link.work.len() < DEPTH - KEPT
+                && self.outstanding < WORK_BUDGET
+                && (!message || link.credits.available > 0)
+                && self.has_turn(slot)),
             State::Failed(error) => Err(error.clone()),
             _ => Ok(false),
         }
     }
 
     #[inline]
-    fn switch_to(&mut self, slot: usize) {
+    pub(super) fn switch_to(&mut self, slot: usize) {
         if self.batch.link != slot {
             self.flush();
             self.batch.link = slot;
@@ -59,7 +72,7 @@ impl VerbsTransport {
 
     /// Adds a request for the batch's link.
     #[inline]
-    fn push(
+    pub(super) fn push(
         &mut self,
         opcode: u32,
         entry: ibv_sge,
@@ -97,7 +110,7 @@ impl VerbsTransport {
         let slot = self.batch.link;
         // SAFETY: each request's `Work` keeps its buffer from reuse until it is retired, which
         // takes its completion or the end of the queue pair.
-        let error = unsafe { self.batch.post(self.links[slot].pair.as_ref()?) }.err();
+        let error = unsafe { self.post_batch(slot) }.err();
         let error = error.map(|error| Error::new(Status::PEER_FAILED, error.message()));
         self.owed
             .extend(self.deferred.drain(..).map(|token| (token, error.clone())));
@@ -105,6 +118,43 @@ impl VerbsTransport {
             self.fail(slot, error.clone());
         }
         error
+    }
+
+    /// # Safety
+    /// The requests' buffers are the NIC's until they complete or the link is buried.
+    #[inline(always)]
+    unsafe fn post_batch(&mut self, slot: usize) -> Result<()> {
+        let link = &mut self.links[slot];
+        let (ring, vector) = match &mut link.wire {
+            // SAFETY: the caller's promise.
+            Wire::Library(pair) => return unsafe { self.batch.post(pair) },
+            Wire::Direct(_, ring) => (Some(ring), None),
+            Wire::Matched(pairs) => (Some(&mut pairs.ring), None),
+            Wire::Dynamic(route) => {
+                // The initiator is free again only when its last request is known to be done.
+                self.counters
+                    .add(Count::Signalled, self.batch.signal_last().into());
+                link.unsignalled = 0;
+                let held = route.initiator.zip(dynamic(&mut self.card));
+                let ring = held.map(|(held, dynamic)| {
+                    dynamic.initiators[held].posted = dynamic.initiators[held]
+                        .posted
+                        .saturating_add(self.batch.count as u32);
+                    &mut dynamic.initiators[held].ring
+                });
+                (ring, Some(&route.vector))
+            }
+            Wire::Gone => (None, None),
+        };
+        let Some(ring) = ring else {
+            self.batch.count = 0;
+            return Err(Error::new(
+                Status::PEER_FAILED,
+                "the connection has no queue pair",
+            ));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { ring.post(&mut self.batch, vector) }
     }
 
     #[inline]
@@ -120,29 +170,62 @@ impl VerbsTransport {
             let message = format!("a verbs message has 1 to {MAX_MESSAGE} bytes, not {length}");
             return Err(Error::new(Status::INVALID, message));
         }
-        if !self.admits(slot)? || self.links[slot].credits.available == 0 {
+        self.queue_message(
+            slot,
+            Frame::Plain,
+            length,
+            |room| gather(room, pieces),
+            deferrable,
+            token,
+        )
+    }
+
+    /// `fill` writes the payload, which has `length` bytes and at most `MAX_MESSAGE`.
+    #[inline(always)]
+    pub(super) fn queue_message(
+        &mut self,
+        slot: usize,
+        frame: Frame,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+        deferrable: bool,
+        token: Token,
+    ) -> Result<Outcome> {
+        if !self.admits(slot, true)? {
             return Ok(Outcome::Busy);
         }
-        let (entry, mut flags, buffer) = if length <= self.max_inline {
+        let label = self.links[slot].label.map(u64::to_le_bytes);
+        let header = match (&frame, &label) {
+            (Frame::Tagged(header, _), _) => header.as_bytes(),
+            (Frame::Plain, Some(label)) => label,
+            (Frame::Plain, None) => &[],
+        };
+        let total = header.len() + length;
+        let (room, entry, mut flags, buffer) = if total <= self.max_inline {
             let room = self.batch.inline();
-            gather(room, pieces);
-            (
-                ibv_sge {
-                    addr: room.as_ptr() as u64,
-                    length: length as u32,
-                    lkey: 0,
-                },
-                IBV_SEND_INLINE,
-                None,
-            )
+            let entry = ibv_sge {
+                addr: room.as_ptr() as u64,
+                length: total as u32,
+                lkey: 0,
+            };
+            (room, entry, IBV_SEND_INLINE, None)
         } else {
             let Some(buffer) = self.free_buffers.pop() else {
                 return Ok(Outcome::Busy);
             };
+            let entry = self.send_buffers.entry(buffer, total);
             // SAFETY: a free buffer is not the NIC's.
-            gather(unsafe { self.send_buffers.bytes(buffer) }, pieces);
-            (self.send_buffers.entry(buffer, length), 0, Some(buffer))
+            (
+                unsafe { self.send_buffers.bytes(buffer) },
+                entry,
+                0,
+                Some(buffer),
+            )
         };
+        if !header.is_empty() {
+            room[..header.len()].copy_from_slice(header);
+        }
+        fill(&mut room[header.len()..total]);
         let link = &mut self.links[slot];
         // It may wait long behind a transfer, and is lost if the queue pair fails meanwhile, as it
         // does when it refuses a read after `disconnect`. So only its completion vouches for it.
@@ -164,17 +247,21 @@ impl VerbsTransport {
             },
         );
         let wait = deferrable && link.burst.1 > PROMPT;
-        let granted = link.credits.grant(&mut self.pool);
-        let opcode = if granted > 0 {
-            IBV_WR_SEND_WITH_IMM
-        } else {
-            IBV_WR_SEND
+        let immediate = match frame {
+            Frame::Tagged(_, immediate) => immediate,
+            Frame::Plain => match link.credits.grant(&mut self.pool) {
+                0 => None,
+                granted => Some(
+                    Notice {
+                        granted,
+                        ..Notice::default()
+                    }
+                    .pack(),
+                ),
+            },
         };
-        self.push(opcode, entry, flags, work).imm_data = Notice {
-            granted,
-            ..Notice::default()
-        }
-        .pack();
+        let opcode = immediate.map_or(IBV_WR_SEND, |_| IBV_WR_SEND_WITH_IMM);
+        self.push(opcode, entry, flags, work).imm_data = immediate.unwrap_or(0);
         self.counters.add(Count::Messages, 1);
         self.counters.add(Count::CopiedBytes, length);
         if wait && self.batch.count < BATCH {
@@ -196,22 +283,32 @@ impl VerbsTransport {
         link.is_sending()
             && link.work.len() < DEPTH
             && self.outstanding < WORK_BUDGET + NOTICE_BUDGET
+            && self.has_turn(slot)
     }
 
     /// Sends an empty message, which needs no credit. Call `admits_notice` first.
     pub(super) fn send_notice(&mut self, notice: Notice) {
-        let (flags, work) = if notice.farewell {
+        let (mut flags, work) = if notice.farewell {
             (IBV_SEND_SIGNALED, Work::Farewell)
         } else {
             (0, Work::Nothing)
         };
-        self.push(IBV_WR_SEND_WITH_IMM, ibv_sge::ZERO, flags, work)
-            .imm_data = notice.pack();
+        let mut entry = ibv_sge::ZERO;
+        if let Some(label) = self.links[self.batch.link].label {
+            let room = self.batch.inline();
+            room[..LABEL].copy_from_slice(&label.to_le_bytes());
+            (entry.addr, entry.length) = (room.as_ptr() as u64, LABEL as u32);
+            flags |= IBV_SEND_INLINE;
+        }
+        self.push(IBV_WR_SEND_WITH_IMM, entry, flags, work).imm_data = notice.pack();
         self.flush();
     }
 
     /// An empty write: the peer's NIC acknowledges it even while the peer is busy or stopped.
     pub(super) fn send_keepalive(&mut self) {
+        if self.knock(self.batch.link, None) {
+            return;
+        }
         self.push(
             IBV_WR_RDMA_WRITE,
             ibv_sge::ZERO,
@@ -223,117 +320,6 @@ impl VerbsTransport {
             remote_addr: 0,
             rkey: 0,
         };
-        self.flush();
-    }
-
-    /// # Safety
-    /// The local buffer stays valid until the completion.
-    #[inline]
-    pub(super) unsafe fn transfer(
-        &mut self,
-        slot: usize,
-        opcode: u32,
-        transfer: &Transfer<'_>,
-    ) -> Result<Outcome> {
-        if !self.admits(slot)? {
-            return Ok(Outcome::Busy);
-        }
-        let length = u32::try_from(transfer.length)
-            .ok()
-            .filter(|&length| length <= self.port_attributes.max_msg_sz);
-        let length = length.ok_or_else(|| {
-            Error::new(
-                Status::INVALID,
-                "the transfer exceeds the port's largest message",
-            )
-        })?;
-        let access = if opcode == IBV_WR_RDMA_READ {
-            ACCESS_REMOTE_READ
-        } else {
-            ACCESS_REMOTE_WRITE
-        };
-        let rkey = remote_key(
-            transfer.key,
-            self.links[slot].peer_tag,
-            access,
-            transfer.remote,
-            length.into(),
-        )?;
-        let (lkey, ordinary) = self.registrations.local_key(transfer.local_registration)?;
-        let inline = opcode == IBV_WR_RDMA_WRITE && ordinary && transfer.length <= self.max_inline;
-        let flags = IBV_SEND_SIGNALED | if inline { IBV_SEND_INLINE } else { 0 };
-        let entry = ibv_sge {
-            addr: transfer.local as u64,
-            length,
-            lkey,
-        };
-        let (link, token) = (&mut self.links[slot], transfer.token);
-        let long = length > link.packet_size;
-        link.transfers += 1;
-        let work = if opcode == IBV_WR_RDMA_WRITE {
-            Work::Put(token)
-        } else if long || link.long_gets > 0 {
-            link.long_gets += u32::from(long);
-            Work::UnconfirmedGet {
-                token,
-                remote: transfer.remote,
-                rkey,
-                long,
-            }
-        } else {
-            Work::Get(token)
-        };
-        self.push(opcode, entry, flags, work).wr.rdma = Rdma {
-            remote_addr: transfer.remote,
-            rkey,
-        };
-        self.counters.add(Count::RdmaBytes, transfer.length);
-        self.flush();
-        Ok(Outcome::Pending)
-    }
-
-    /// Reads one byte more, which a peer that has disconnected refuses. The link has room, as it has
-    /// just retired the get.
-    pub(super) fn confirm_get(&mut self, slot: usize, token: Token, source: Rdma) {
-        self.switch_to(slot);
-        self.links[slot].transfers += 1;
-        let entry = self.send_buffers.entry(SINK, 1);
-        self.push(IBV_WR_RDMA_READ, entry, IBV_SEND_SIGNALED, Work::Get(token))
-            .wr
-            .rdma = source;
-        self.flush();
-    }
-
-    pub(super) fn start_atomic(&mut self, slot: usize, atomic: &Atomic<'_>) -> Result<Outcome> {
-        if !self.admits(slot)? {
-            return Ok(Outcome::Busy);
-        }
-        let owner = self.links[slot].peer_tag;
-        let update = Update::new(atomic, |word| {
-            remote_key(atomic.key, owner, ACCESS_REMOTE_ATOMIC, word, 8)
-        })?;
-        let Some(buffer) = self.free_buffers.pop() else {
-            return Ok(Outcome::Busy);
-        };
-        let update = self.updates.insert(update) as u32;
-        self.counters.add(Count::Atomics, 1);
-        self.attempt(slot, update, buffer);
-        Ok(Outcome::Pending)
-    }
-
-    /// The link has room: it was just admitted, or has just retired the previous attempt.
-    pub(super) fn attempt(&mut self, slot: usize, update: u32, buffer: u32) {
-        self.switch_to(slot);
-        let (opcode, arguments) = self.updates[update as usize].request();
-        let entry = self.send_buffers.entry(buffer, 8);
-        self.push(
-            opcode,
-            entry,
-            IBV_SEND_SIGNALED,
-            Work::Atomic(update, buffer),
-        )
-        .wr
-        .atomic = arguments;
         self.flush();
     }
 }

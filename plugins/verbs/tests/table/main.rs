@@ -25,6 +25,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("receive_buffers", "256"),
     ("on_demand_paging", "auto"),
     ("connect_timeout", "60000000000"),
+    ("mlx5", ""),
+    ("dc_initiators", "8"),
 ];
 
 fn far_node() -> Node {

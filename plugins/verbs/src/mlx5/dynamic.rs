@@ -1,0 +1,246 @@
+//! The dynamically connected transport: one target takes what all peers send, and a fixed pool of
+//! initiators sends to them, so queue pairs do not grow with peers.
+//!
+//! A link has an initiator to itself for as long as it has unfinished work. That keeps its order,
+//! and keeps a dead peer's errors from other links. Those that find none wait in a queue.
+//!
+//! The target cannot tell links apart, so each message starts with its link's label. Nor can it
+//! refuse one link's reads, so each link has a door: a word that holds its label while it is open,
+//! and that the peer reads after each get and as its keepalive.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use memlane_plugin_api::Result;
+
+use super::send_ring::{INITIATOR_BLOCKS, Registers, SendRing};
+use super::wqe;
+use crate::batch::MAX_INLINE;
+use crate::buffers::Buffers;
+use crate::handshake::Terms;
+use crate::link::DEPTH;
+use crate::nic::{Completions, Device, QueuePair, SharedQueue};
+use crate::sys::mlx5::mlx5_wqe_av;
+use crate::sys::*;
+
+/// A link that has posted this many requests gives way to those that wait.
+const TURN: u32 = 64;
+const DOORS_AT_ONCE: usize = 256;
+/// Added to a door's label: the link takes no more reads, but its last messages are on their way.
+pub const CLOSING: u64 = 1 << 63;
+
+/// What a link has in place of a queue pair.
+pub struct Route {
+    pub vector: mlx5_wqe_av,
+    pub peer_door: Rdma,
+    pub initiator: Option<usize>,
+    /// It is in the queue for an initiator.
+    pub waiting: bool,
+    /// It has a notice to send when it gets one.
+    pub owes_notice: bool,
+}
+
+impl Route {
+    pub fn new(device: &Arc<Device>, path: ibv_ah_attr) -> Result<Box<Self>> {
+        Ok(Box::new(Self {
+            vector: device.address_vector(path)?,
+            peer_door: Rdma {
+                remote_addr: 0,
+                rkey: 0,
+            },
+            initiator: None,
+            waiting: false,
+            owes_notice: false,
+        }))
+    }
+
+    pub fn join(&mut self, peer: &Terms) {
+        self.vector = wqe::aim(
+            self.vector,
+            peer.queue_pair.get() & 0xff_ffff,
+            peer.target_key.get(),
+        );
+        self.peer_door = Rdma {
+            remote_addr: peer.door.get(),
+            rkey: peer.door_key.get(),
+        };
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    Free,
+    /// By the link in that slot, since that round of progress.
+    Held {
+        slot: usize,
+        round: u64,
+    },
+    /// It was reset, and its old completions may not all be polled yet.
+    Recovering,
+}
+
+pub struct Initiator {
+    pub ring: Box<SendRing>,
+    pub pair: QueuePair,
+    pub usage: Use,
+    /// Its holder's requests so far.
+    pub posted: u32,
+}
+
+pub struct Dynamic {
+    pub initiators: Vec<Initiator>,
+    pub target: QueuePair,
+    key: u64,
+    attributes: ibv_qp_attr,
+    /// The slots of the links that wait. One that has ended since is passed over.
+    pub queue: VecDeque<usize>,
+    /// Those whose keepalives are due. They join the queue a few at a time, so as not to fill it.
+    pub keepalives: VecDeque<usize>,
+    /// For each slot its door, and room for what it reads from its peer's.
+    doors: Buffers,
+}
+
+impl Dynamic {
+    /// `attributes` has all that both kinds of pair take.
+    pub fn new(
+        device: &Arc<Device>,
+        (completions, receives): (&Arc<Completions>, &Arc<SharedQueue>),
+        registers: &mut Registers,
+        attributes: ibv_qp_attr,
+        (count, key): (usize, u64),
+    ) -> Result<Self> {
+        let mut target = QueuePair::dynamic(completions, Some((receives, key)), ibv_qp_cap::ZERO)?;
+        target.modify(
+            IBV_QPS_INIT,
+            IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+            &attributes,
+        )?;
+        target.modify(
+            IBV_QPS_RTR,
+            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER,
+            &attributes,
+        )?;
+        target.read_number();
+        let cap = ibv_qp_cap {
+            max_send_wr: DEPTH as u32,
+            max_send_sge: 1,
+            max_inline_data: MAX_INLINE as u32,
+            ..ibv_qp_cap::ZERO
+        };
+        let initiator = |_| {
+            let pair = QueuePair::dynamic(completions, None, cap)?;
+            // SAFETY: the pair is new, and is kept beside its ring.
+            let ring =
+                unsafe { SendRing::new(pair.expose()?, pair.number, INITIATOR_BLOCKS, registers) }?;
+            start(&pair, &attributes)?;
+            Ok(Initiator {
+                ring,
+                pair,
+                usage: Use::Free,
+                posted: 0,
+            })
+        };
+        Ok(Self {
+            initiators: (0..count).map(initiator).collect::<Result<_>>()?,
+            target,
+            key,
+            attributes,
+            queue: VecDeque::new(),
+            keepalives: VecDeque::new(),
+            doors: Buffers::readable(device, 16, DOORS_AT_ONCE)?,
+        })
+    }
+
+    /// Opens a new link's door, and adds to its terms what the peer needs to reach it.
+    pub fn admit(&mut self, device: &Arc<Device>, slot: usize, terms: &mut Terms) -> Result<()> {
+        while slot >= self.doors.count() {
+            self.doors.grow(device, DOORS_AT_ONCE)?;
+        }
+        self.set_door(slot, terms.label.get());
+        terms.queue_pair = self.target.number.into();
+        terms.target_key = self.key.into();
+        terms.door = self.doors.entry(slot as u32, 8).addr.into();
+        terms.door_key = self.doors.remote_key(slot as u32).into();
+        Ok(())
+    }
+
+    pub fn set_door(&mut self, slot: usize, word: u64) {
+        // SAFETY: the word is aligned, and the card only reads it.
+        unsafe { (self.doors.entry(slot as u32, 8).addr as *mut u64).write_volatile(word.to_le()) };
+        // The card must see it before any store with which the host reuses a buffer.
+        super::barrier::stores();
+        fence(Ordering::SeqCst);
+    }
+
+    /// Where a read of the peer's door lands. A door only ever closes, so reads can share it.
+    pub fn landing(&self, slot: usize) -> ibv_sge {
+        let door = self.doors.entry(slot as u32, 8);
+        ibv_sge {
+            addr: door.addr + 8,
+            ..door
+        }
+    }
+
+    pub fn peer_door(&self, slot: usize) -> u64 {
+        // SAFETY: the word is aligned, and the card writes all of it at once.
+        u64::from_le(unsafe { (self.landing(slot).addr as *const u64).read_volatile() })
+    }
+
+    /// Whether the link may post now. If not, it waits its turn.
+    #[inline]
+    pub fn claim(&mut self, slot: usize, route: &mut Route, round: u64) -> bool {
+        if let Some(held) = route.initiator {
+            if self.initiators[held].posted < TURN || self.queue.iter().all(|&other| other == slot)
+            {
+                return true;
+            }
+        } else if self.queue.is_empty()
+            && let Some(free) = self
+                .initiators
+                .iter()
+                .position(|initiator| initiator.usage == Use::Free)
+        {
+            self.hand_over(free, slot, route, round);
+            return true;
+        }
+        if !std::mem::replace(&mut route.waiting, true) {
+            self.queue.push_back(slot);
+        }
+        false
+    }
+
+    pub fn hand_over(&mut self, index: usize, slot: usize, route: &mut Route, round: u64) {
+        (self.initiators[index].usage, self.initiators[index].posted) =
+            (Use::Held { slot, round }, 0);
+        route.initiator = Some(index);
+    }
+
+    /// Takes an initiator from a link that has ended. After this it touches none of its buffers.
+    pub fn take_back(&mut self, index: usize) {
+        let initiator = &mut self.initiators[index];
+        // If this fails, the device is lost and has stopped anyway.
+        let _ = initiator.pair.modify(IBV_QPS_RESET, 0, &self.attributes);
+        initiator.ring.reset();
+        initiator.usage = Use::Recovering;
+    }
+
+    /// Call it once the completion queue has been emptied.
+    pub fn recover(&mut self) -> Result<()> {
+        for initiator in self
+            .initiators
+            .iter_mut()
+            .filter(|initiator| initiator.usage == Use::Recovering)
+        {
+            start(&initiator.pair, &self.attributes)?;
+            initiator.usage = Use::Free;
+        }
+        Ok(())
+    }
+}
+
+fn start(initiator: &QueuePair, attributes: &ibv_qp_attr) -> Result<()> {
+    initiator.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT, attributes)?;
+    initiator.modify(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU, attributes)?;
+    initiator.modify(IBV_QPS_RTS, crate::wire::SENDING, attributes)
+}

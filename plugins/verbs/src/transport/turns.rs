@@ -1,0 +1,165 @@
+//! How links take turns on the initiators, and what they do with their doors.
+
+use memlane_plugin_api::{Error, Status, Token};
+
+use super::VerbsTransport;
+use crate::link::Work;
+use crate::mlx5::Card;
+use crate::mlx5::dynamic::{CLOSING, Dynamic, Use};
+use crate::sys::*;
+use crate::wire::Wire;
+
+#[inline(always)]
+pub fn dynamic(card: &mut Option<Box<Card>>) -> Option<&mut Dynamic> {
+    card.as_deref_mut()?.dynamic.as_mut()
+}
+
+impl VerbsTransport {
+    /// Whether the link has something to post on. If not, it waits its turn.
+    #[inline(always)]
+    pub(super) fn has_turn(&mut self, slot: usize) -> bool {
+        match &mut self.links[slot].wire {
+            Wire::Dynamic(route) => dynamic(&mut self.card)
+                .is_some_and(|dynamic| dynamic.claim(slot, route, self.round)),
+            _ => true,
+        }
+    }
+
+    /// Takes initiators from the links that are done, and returns how many links moved up. A link
+    /// that is given one has until the next round to use it.
+    #[inline]
+    pub(super) fn pass_initiators_on(&mut self) -> u32 {
+        let Some(dynamic) = dynamic(&mut self.card) else {
+            return 0;
+        };
+        let mut passed = 0;
+        for index in 0..dynamic.initiators.len() {
+            let initiator = &mut dynamic.initiators[index];
+            if let Use::Held { slot, round } = initiator.usage
+                && let link = &mut self.links[slot]
+                && (initiator.posted > 0 || round < self.round)
+                && link.work.is_empty()
+                // An ending link's may have been stopped.
+                && link.ending().is_none()
+                && let Wire::Dynamic(route) = &mut link.wire
+            {
+                (initiator.usage, route.initiator) = (Use::Free, None);
+            }
+            while dynamic.initiators[index].usage == Use::Free
+                && let Some(slot) = dynamic.queue.pop_front()
+            {
+                if let Some(link) = self.links.get_mut(slot).filter(|link| link.is_sending())
+                    && let Wire::Dynamic(route) = &mut link.wire
+                    && std::mem::take(&mut route.waiting)
+                {
+                    match route.initiator {
+                        Some(held) => dynamic.initiators[held].posted = 0,
+                        None => dynamic.hand_over(index, slot, route, self.round),
+                    }
+                    if std::mem::take(&mut route.owes_notice)
+                        && !std::mem::replace(&mut link.listed, true)
+                    {
+                        self.listed.push(slot);
+                    }
+                    passed += 1;
+                }
+            }
+        }
+        let room = dynamic.initiators.len().saturating_sub(dynamic.queue.len());
+        let due = room.max((passed > 0).into()).min(dynamic.keepalives.len());
+        for slot in dynamic.keepalives.drain(..due) {
+            if let Some(link) = self.links.get_mut(slot).filter(|link| link.owes_keepalive)
+                && !std::mem::replace(&mut link.listed, true)
+            {
+                self.listed.push(slot);
+            }
+        }
+        passed + due as u32
+    }
+
+    /// Has a link that shares the initiators send a keepalive in its turn. False for any other.
+    pub(super) fn queue_keepalive(&mut self, slot: usize) -> bool {
+        let link = &mut self.links[slot];
+        let (Wire::Dynamic(_), Some(dynamic)) = (&link.wire, dynamic(&mut self.card)) else {
+            return false;
+        };
+        if !std::mem::replace(&mut link.owes_keepalive, true) {
+            dynamic.keepalives.push_back(slot);
+        }
+        true
+    }
+
+    /// Whether a link waits while an initiator does nothing, which only progress ends.
+    pub(super) fn has_idle_initiator(&mut self) -> bool {
+        dynamic(&mut self.card).is_some_and(|dynamic| {
+            (!dynamic.queue.is_empty() || !dynamic.keepalives.is_empty())
+                && dynamic
+                    .initiators
+                    .iter()
+                    .any(|initiator| match initiator.usage {
+                        Use::Held { slot, .. } => {
+                            self.links[slot].work.is_empty() && self.links[slot].ending().is_none()
+                        }
+                        Use::Free => true,
+                        Use::Recovering => false,
+                    })
+        })
+    }
+
+    /// The link that a message at the target is for, unless that has ended.
+    #[inline]
+    pub(super) fn labelled_link(&self, label: u64) -> Option<usize> {
+        let slot = (label >> 32) as usize;
+        let link = self.links.get(slot)?;
+        (matches!(link.wire, Wire::Dynamic(_)) && link.terms.label == label).then_some(slot)
+    }
+
+    /// Voids the peer's gets from now on. With `gone`, its keepalives fail too.
+    pub(super) fn close_door(&mut self, slot: usize, gone: bool) {
+        if let (Wire::Dynamic(_), Some(dynamic)) = (&self.links[slot].wire, dynamic(&mut self.card))
+        {
+            dynamic.set_door(
+                slot,
+                if gone {
+                    0
+                } else {
+                    self.links[slot].terms.label.get() | CLOSING
+                },
+            );
+        }
+    }
+
+    /// Reads the peer's door, for that get or else as a keepalive. False if the link has no doors.
+    /// The batch is the link's, and has room.
+    pub(super) fn knock(&mut self, slot: usize, get: Option<Token>) -> bool {
+        let (Wire::Dynamic(route), Some(dynamic)) =
+            (&self.links[slot].wire, dynamic(&mut self.card))
+        else {
+            return false;
+        };
+        let (door, landing) = (route.peer_door, dynamic.landing(slot));
+        self.push(
+            IBV_WR_RDMA_READ,
+            landing,
+            IBV_SEND_SIGNALED,
+            Work::Knock(get),
+        )
+        .wr
+        .rdma = door;
+        self.flush();
+        true
+    }
+
+    /// Looks at what a knock has found. A link whose peer has let it go is ended.
+    pub(super) fn door_is_open(&mut self, slot: usize) -> Result<u64, Error> {
+        let word = dynamic(&mut self.card).map_or(0, |dynamic| dynamic.peer_door(slot));
+        if self.links[slot].label == Some(word) {
+            return Ok(0);
+        }
+        let error = Error::new(Status::PEER_FAILED, "the peer has ended the connection");
+        if self.links[slot].label != Some(word & !CLOSING) {
+            self.fail(slot, error.clone());
+        }
+        Err(error)
+    }
+}
