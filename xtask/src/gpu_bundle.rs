@@ -21,6 +21,7 @@ const PROGRAMS: &[(&str, &str)] = &[
 const TESTS: &[(&str, &str, &str)] = &[
     ("memlane", "suite", "lane-suite"),
     ("memlane-rdma-tests", "rdma", "rdma-suite"),
+    ("memlane-mlx5-model", "model", "mlx5-suite"),
 ];
 
 const NAME: &str = "memlane-gpu-bundle";

@@ -1,5 +1,6 @@
 //! Plugins as their authors and users meet them: through the command of an installed tree.
 
+mod card;
 mod check;
 mod doctor;
 mod loading;

@@ -3,6 +3,7 @@
 
 mod active;
 mod bad_input;
+mod card;
 mod costs;
 mod crowds;
 mod endpoints;

@@ -123,6 +123,7 @@ fn dead_peer(stage: &Stage) -> Checked {
     let messages = small_messages(0, 20);
     if !stage.first {
         lane.send_all(0, &messages)?;
+        lane.linger()?;
         stage.partner.tell(&[])?;
         stage.partner.hear()?;
         die();

@@ -134,8 +134,10 @@ pub fn dead_peer(stage: &Stage) -> Checked {
         "a rendezvous to a dead peer ended with status {}",
         status.0
     );
-    // The device may have read the payload in time.
-    if tags.end_of(&receive)?.is_ok() {
+    // The request may have died with its sender, or the device may have read the payload in time.
+    if record().tags.posted.get(&receive.name.0) == Some(&None) {
+        tags.cancel(&receive)?;
+    } else if tags.end_of(&receive)?.is_ok() {
         receive.holds(&message.payload(), message.length)?;
     }
     tags.cancel(&bystander)?;

@@ -1,0 +1,181 @@
+//! The verbs plugin between processes on the model of a ConnectX card, with each of its features.
+
+use memlane_mlx5_model::{Card, INFINIBAND, ROCE};
+
+use crate::check::{check, passes};
+use crate::site::{Site, succeed};
+
+const TRANSPORT: &[&str] = &[
+    "transport/messages",
+    "transport/wakeup",
+    "transport/dead-peer",
+    "transport/get",
+    "transport/put",
+    "transport/atomics",
+];
+
+/// Runs checked traffic, and returns what it has printed about features and what it has counted.
+fn traffic(site: &Site, card: Option<&Card>, port: &str, features: &str) -> String {
+    let mut perf = site.memlane("perf --pair -t tag_bw -s 20000 -n 20 -w 0 --verify");
+    perf.envs(card.iter().flat_map(|card| card.environment()))
+        .env("MEMLANE_TRANSPORTS", "verbs")
+        .env("MEMLANE_NET_DEVICES", port)
+        .env("MEMLANE_VERBS_MLX5", features);
+    String::from_utf8(succeed(&mut perf).stderr).unwrap()
+}
+
+fn conforms(card: Card, port: &str, features: &str, cases: &[&str]) {
+    let site = Site::new(&["verbs"]);
+    assert_eq!(
+        traffic(&site, Some(&card), port, features),
+        "",
+        "a feature is off"
+    );
+    let mut check = check(&site, "verbs");
+    check
+        .envs(card.environment())
+        .env("MEMLANE_NET_DEVICES", port);
+    passes(
+        check.env("MEMLANE_VERBS_MLX5", features),
+        &[TRANSPORT, cases].concat(),
+    );
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn the_portable_path_conforms() {
+    conforms(Card::new(), INFINIBAND, "", &[]);
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn direct_posting_conforms() {
+    conforms(
+        Card::new().env("MLX5_CQE_SIZE", "128"),
+        INFINIBAND,
+        "direct,memory",
+        &[],
+    );
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn the_dynamic_transport_conforms() {
+    conforms(
+        Card::new().env("MEMLANE_VERBS_DC_INITIATORS", "1"),
+        ROCE,
+        "dc",
+        &[],
+    );
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn tag_matching_conforms() {
+    let cases = [
+        "transport/tag_offload_rendezvous_expected",
+        "transport/tag_offload_fragments_interleaved",
+        "transport/tag_offload_held_fragments",
+        "transport/tag_offload_counters",
+    ];
+    conforms(Card::new(), INFINIBAND, "tags", &cases);
+}
+
+/// Exactly these features must be off, each for its reason.
+#[track_caller]
+fn expect_reasons(printed: &str, port: &str, reasons: &[(&str, &str)]) {
+    for feature in ["direct", "dc", "memory", "tags"] {
+        let start = format!("the mlx5 feature `{feature}` is off on {port}: ");
+        let given = printed.split_once(&start).map(|(_, rest)| rest);
+        let reason = reasons.iter().find(|reason| reason.0 == feature);
+        let same = given
+            .zip(reason)
+            .is_some_and(|(given, reason)| given.starts_with(reason.1));
+        assert!(
+            same || (given, reason) == (None, None),
+            "{feature}: {printed}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive() {
+    let site = Site::new(&["verbs"]);
+    let case = |card: Card, port, features, reasons: &[_]| {
+        expect_reasons(&traffic(&site, Some(&card), port, features), port, reasons);
+    };
+    let lacking = [
+        ("dc", "cannot make a dynamically connected pair"),
+        ("memory", "the card has no memory"),
+        ("tags", "the card does not match tags"),
+    ];
+    case(
+        Card::new().lacks("dc,memory,tags"),
+        INFINIBAND,
+        "dc,memory,tags",
+        &lacking,
+    );
+    case(
+        Card::new().lacks("strides"),
+        INFINIBAND,
+        "tags",
+        &[("tags", "the firmware has no multi-packet")],
+    );
+    case(
+        Card::new().lacks("firmware"),
+        INFINIBAND,
+        "tags",
+        &[("tags", "cannot query the firmware")],
+    );
+    case(
+        Card::new(),
+        ROCE,
+        "dc,tags",
+        &[("tags", "cards match tags only on InfiniBand")],
+    );
+    case(
+        Card::new().lacks("blueflame"),
+        INFINIBAND,
+        "dc,tags",
+        &[("dc", "it does not go with `tags`")],
+    );
+    let wrong = [
+        ("dc", "its self-test failed"),
+        ("memory", "its self-test failed: an atomic went wrong"),
+        (
+            "tags",
+            "its self-test failed: an expected message went wrong",
+        ),
+    ];
+    case(
+        Card::new().breaks("dc,memory,tags"),
+        INFINIBAND,
+        "dc,memory,tags",
+        &wrong,
+    );
+    let wrong = [
+        ("direct", "its self-test failed: a send went wrong"),
+        ("dc", "it needs `direct`"),
+    ];
+    case(
+        Card::new().breaks("direct"),
+        INFINIBAND,
+        "dc,memory",
+        &wrong,
+    );
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn on_soft_roce_every_feature_is_off_with_its_reason() {
+    let printed = traffic(
+        &Site::new(&["verbs"]),
+        None,
+        "rxe0:1",
+        "direct,dc,memory,tags",
+    );
+    let reasons =
+        ["direct", "dc", "memory", "tags"].map(|feature| (feature, "it is not a ConnectX card"));
+    expect_reasons(&printed, "rxe0:1", &reasons);
+}
