@@ -5,6 +5,7 @@ mod demo;
 mod emulate;
 mod gpu_bundle;
 mod install;
+mod mpi4py;
 mod rdma_vm;
 mod rigs;
 mod test;
@@ -28,6 +29,8 @@ enum Command {
     GpuBundle(gpu_bundle::Args),
     /// Build Memlane and install it under a prefix.
     Install(install::Args),
+    /// Run all of mpi4py's test suite on the libfabric provider.
+    Mpi4py(mpi4py::Args),
     /// Run a command in a guest that has soft-RoCE devices.
     RdmaVm(rdma_vm::Args),
     /// Set up a test rig and print its folder; without a name, list the rigs.
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
         Command::Emulate(args) => emulate::run(args),
         Command::GpuBundle(args) => gpu_bundle::run(args),
         Command::Install(args) => install::run(args),
+        Command::Mpi4py(args) => mpi4py::run(args),
         Command::RdmaVm(args) => rdma_vm::run(args),
         Command::Rig(args) => rigs::run(args),
         Command::Test(args) => test::run(args),

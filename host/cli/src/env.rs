@@ -24,6 +24,8 @@ const VARIABLES: &[(Option<Mpi>, &str, &str)] = &[
     (Some(Mpi::Openmpi), "OMPI_MCA_mtl", "ofi"),
     // Windows would otherwise go to UCX wherever that is installed.
     (Some(Mpi::Openmpi), "OMPI_MCA_osc", "^ucx"),
+    // Open MPI hands libfabric every integer as unsigned, so MPI_MIN and MPI_MAX would be wrong.
+    (Some(Mpi::Openmpi), "OMPI_MCA_osc_rdma_acc_use_amo", "0"),
     (Some(Mpi::Mpich), "MPIR_CVAR_CH4_NETMOD", "ofi"),
     // Ranks on one node would otherwise use MPICH's own shared memory.
     (Some(Mpi::Mpich), "MPIR_CVAR_NOLOCAL", "1"),

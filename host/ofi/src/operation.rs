@@ -141,6 +141,12 @@ impl Endpoint {
     #[inline(never)]
     pub fn progress(&mut self, resources: &mut Resources) -> usize {
         let mut count = self.poll(resources);
+        if let Some(result) =
+            (self.receives.first.as_ref()).and_then(|first| self.worker.test(first.request))
+        {
+            self.first_ended(resources, result);
+            count += 1;
+        }
         while let Some((key, result)) = self.worker.next_completion() {
             self.ended(resources, key, result);
             count += 1;
@@ -203,8 +209,10 @@ impl Endpoint {
         operation: &Operation,
         result: memlane::Result<Completion>,
     ) {
+        self.count(resources, operation.flags, result.is_ok());
         let error = match result {
-            Ok(done) => return self.succeed(resources, operation, &done),
+            Ok(_) if operation.flags & FI_COMPLETION == 0 => return,
+            Ok(done) => return self.write_entry(resources, operation.entry(&done), None),
             Err(error) => error,
         };
         let mut entry = operation.entry(error.completion().unwrap_or(&Completion::default()));
@@ -219,23 +227,13 @@ impl Endpoint {
         } else {
             0
         };
-        self.count(resources, operation.flags, false);
+
         let failure = Failure {
             code: Code::from(error.clone()),
             overflow,
             cause: Some(error),
         };
         self.write_entry(resources, entry, Some(failure));
-    }
-
-    #[inline(always)]
-    pub fn succeed(&self, resources: &mut Resources, operation: &Operation, done: &Completion) {
-        if self.has_counters {
-            self.count(resources, operation.flags, true);
-        }
-        if operation.flags & FI_COMPLETION != 0 {
-            self.write_entry(resources, operation.entry(done), None);
-        }
     }
 
     #[inline(always)]
@@ -259,8 +257,7 @@ impl Endpoint {
         bound.find(|&(way, _)| flags & way != 0)?.1
     }
 
-    #[inline(never)]
-    fn count(&self, resources: &mut Resources, flags: u64, is_success: bool) {
+    pub fn count(&self, resources: &mut Resources, flags: u64, is_success: bool) {
         if let Some(counter) = self.counter(flags) {
             resources.counters[counter].add(is_success, 1);
         }

@@ -7,24 +7,29 @@ use std::ffi::{CStr, c_char};
 use memlane::Error;
 
 use crate::buffer::give_text;
-use crate::domain::{Domain, State};
+use crate::domain::{Domain, Resources, State};
+use crate::endpoint::Endpoint;
 use crate::error::{Code, Result, count, only, place, require, status};
 use crate::info::MAX_ERR_DATA;
 use crate::object::Object;
+use crate::operation::Operation;
 use crate::sys::*;
 use crate::wait;
 
 type Handle = Object<fid_cq>;
 
-/// A read that finds entries waiting makes progress only once in this many.
+/// A read that finds sends waiting makes progress only once in this many.
 const READS_PER_PROGRESS: u32 = 16;
 
 #[derive(Default)]
 pub struct Queue {
+    /// The context and flags of sends, which are all older than `entries`. Moving a whole entry just
+    /// after a send would wait for the message's cache miss in the peer's ring.
+    sent: VecDeque<(usize, u64)>,
     pub entries: VecDeque<Entry>,
     /// Every format is the start of the tagged one.
     entry_size: usize,
-    reads: u32,
+    lazy_reads: u32,
     is_signalled: bool,
     /// The words of the last error that was read.
     cause: Vec<c_char>,
@@ -52,19 +57,22 @@ pub fn entry_size(format: i32) -> Result<usize> {
     }
 }
 
-/// The application's array of entries.
+/// The application's array of entries. It is valid for `left` more.
 struct Room {
     next: *mut fi_cq_tagged_entry,
     left: usize,
+    entry_size: usize,
 }
 
 impl Room {
-    /// # Safety
-    /// It has room for another entry of this size.
+    /// False if it is full.
     #[inline(always)]
-    unsafe fn put(&mut self, entry: &fi_cq_tagged_entry, size: usize) {
-        let next = self.next;
-        // SAFETY: the caller's promise; only the fields of that size are written.
+    fn put(&mut self, entry: &fi_cq_tagged_entry) -> bool {
+        let (next, size) = (self.next, self.entry_size);
+        if self.left == 0 {
+            return false;
+        }
+        // SAFETY: there is room, and only the fields within the format's size are written.
         unsafe {
             (*next).op_context = entry.op_context;
             if size >= 24 {
@@ -78,42 +86,92 @@ impl Room {
             }
             (self.next, self.left) = (next.byte_add(size), self.left - 1);
         }
+        true
     }
 }
 
-impl State {
-    /// Makes progress. What is plain and next in line for queue `index` goes straight to `room`.
-    ///
-    /// # Safety
-    /// `room` is valid.
+impl Queue {
+    /// Adds the entry of a send that completed within its call.
     #[inline(always)]
-    unsafe fn progress_into(&mut self, index: usize, room: &mut Room) -> usize {
-        let mut activity = 0;
-        for (_, endpoint) in &mut self.endpoints {
-            activity += endpoint.poll(&mut self.resources);
-            while let Some((key, result)) = endpoint.worker.next_completion() {
-                let queue = &self.resources.queues[index];
-                if let (Ok(done), Some(operation)) =
-                    (&result, endpoint.operations.get(key as usize))
-                    && operation.parts.is_none()
-                    && operation.flags & FI_COMPLETION != 0
-                    && endpoint.side(operation.flags).queue == Some(index)
-                    && !(endpoint.has_counters && endpoint.counter(operation.flags).is_some())
-                    && queue.entries.is_empty()
-                    && room.left > 0
+    pub fn add_sent(&mut self, op_context: usize, flags: u64) {
+        if self.entries.is_empty() {
+            self.sent.push_back((op_context, flags));
+        } else {
+            self.add_late(op_context, flags);
+        }
+    }
+
+    #[inline(never)]
+    fn add_late(&mut self, op_context: usize, flags: u64) {
+        let entry = fi_cq_tagged_entry {
+            op_context,
+            flags,
+            ..Default::default()
+        };
+        self.entries.push_back(Entry {
+            entry,
+            failure: None,
+        });
+    }
+
+    /// Gives the entries that come before the first error.
+    #[inline(never)]
+    fn give_entries(&mut self, room: &mut Room) {
+        while let Some(Entry {
+            entry,
+            failure: None,
+        }) = self.entries.front()
+            && room.put(entry)
+        {
+            self.entries.pop_front();
+        }
+    }
+}
+
+impl Endpoint {
+    /// Whether a success is only an entry in queue `index`, and would be the next one there.
+    #[inline(always)]
+    fn is_next_in(&self, resources: &Resources, index: usize, operation: &Operation) -> bool {
+        operation.flags & FI_COMPLETION != 0
+            && self.side(operation.flags).queue == Some(index)
+            && !(self.has_counters && self.counter(operation.flags).is_some())
+            && resources.queues[index].entries.is_empty()
+    }
+
+    /// Like `progress`, but what can go straight to the reader of queue `index` does.
+    #[inline(always)]
+    fn progress_into(&mut self, resources: &mut Resources, index: usize, room: &mut Room) -> usize {
+        let activity = self.poll(resources);
+        if let Some(operation) = &self.receives.first
+            && let Some(result) = self.worker.test(operation.request)
+        {
+            match result {
+                Ok(done)
+                    if self.is_next_in(resources, index, operation)
+                        && room.put(&operation.entry(&done)) =>
                 {
-                    // SAFETY: the caller's promise, and there is room.
-                    unsafe { room.put(&operation.entry(done), queue.entry_size) };
-                    // Without parts, it owns nothing.
-                    std::mem::forget(endpoint.operations.try_remove(key as usize));
-                } else {
-                    endpoint.ended(&mut self.resources, key, result);
+                    self.receives.first = None;
                 }
+                result => self.first_ended(resources, result),
+            }
+        }
+        while let Some((key, result)) = self.worker.next_completion() {
+            if let (Ok(done), Some(operation)) = (&result, self.operations.get(key as usize))
+                && operation.parts.is_none()
+                && self.is_next_in(resources, index, operation)
+                && room.put(&operation.entry(done))
+            {
+                // Without parts, it owns nothing.
+                std::mem::forget(self.operations.try_remove(key as usize));
+            } else {
+                self.ended(resources, key, result);
             }
         }
         activity
     }
+}
 
+impl State {
     /// Returns how many entries it gave, and whether anything happened.
     ///
     /// # Safety
@@ -125,38 +183,48 @@ impl State {
         first: *mut fi_cq_tagged_entry,
         wanted: usize,
     ) -> (Result<usize>, bool) {
-        let (queue, mut room) = (
-            &mut self.resources.queues[index],
-            Room {
-                next: first,
-                left: wanted,
-            },
-        );
-        queue.reads = queue.reads.wrapping_add(1);
-        let can_skip = !queue.entries.is_empty() && !queue.reads.is_multiple_of(READS_PER_PROGRESS);
-        // SAFETY: the caller's promise.
-        let is_active = !can_skip && unsafe { self.progress_into(index, &mut room) } > 0;
         let queue = &mut self.resources.queues[index];
+        let mut room = Room {
+            next: first,
+            left: wanted,
+            entry_size: queue.entry_size,
+        };
         while room.left > 0
-            && let Some(Entry {
-                entry,
-                failure: None,
-            }) = queue.entries.front()
+            && let Some((op_context, flags)) = queue.sent.pop_front()
         {
-            // SAFETY: the caller's promise, and there is room.
-            unsafe { room.put(entry, queue.entry_size) };
-            // Without a failure, it owns nothing.
-            std::mem::forget(queue.entries.pop_front());
+            room.put(&fi_cq_tagged_entry {
+                op_context,
+                flags,
+                ..Default::default()
+            });
+        }
+        if room.left < wanted {
+            queue.lazy_reads += 1;
+            if queue.lazy_reads < READS_PER_PROGRESS {
+                return (Ok(wanted - room.left), true);
+            }
+            queue.lazy_reads = 0;
+        }
+        let mut activity = 0;
+        for (_, endpoint) in &mut self.endpoints {
+            activity += endpoint.progress_into(&mut self.resources, index, &mut room);
+        }
+        let queue = &mut self.resources.queues[index];
+        if !queue.entries.is_empty() {
+            let mut rest = Room { ..room };
+            queue.give_entries(&mut rest);
+            room.left = rest.left;
         }
         if room.left < wanted {
             return (Ok(wanted - room.left), true);
         }
         let result = match queue.entries.front() {
+            _ if !queue.sent.is_empty() => Ok(0),
             None => Err(Code(FI_EAGAIN)),
             Some(Entry { failure: None, .. }) => Ok(0),
             Some(_) => Err(Code(FI_EAVAIL)),
         };
-        (result, is_active)
+        (result, activity > 0)
     }
 }
 

@@ -20,6 +20,9 @@ const ANY_UNTAGGED: Filter = Filter::ANY.channel(Channel::Untagged as u16);
 
 #[derive(Default)]
 pub struct Receives {
+    /// A tagged receive that was posted when nothing else was in flight, as a blocking one is. It is
+    /// tested at each progress, which costs less than the way through the worker's queue.
+    pub first: Option<Operation>,
     /// A multi-receive buffer is released when it has less room than this, or none.
     pub minimum: usize,
     has_multi: bool,
@@ -70,10 +73,22 @@ impl Endpoint {
         let room = (memory.address(), buffer.len());
         // SAFETY: the caller's promise.
         let request = unsafe { self.worker.post_receive(filter, buffer) }?;
-        self.follow(
+        let operation = self.reception(Channel::Tagged, room, context, flags);
+        if self.receives.first.is_some() || self.operations.len() > self.receives.has_multi.into() {
+            return self.follow(request, operation);
+        }
+        self.receives.first = Some(Operation {
             request,
-            self.reception(Channel::Tagged, room, context, flags),
-        )
+            ..operation
+        });
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub fn first_ended(&mut self, resources: &mut Resources, result: memlane::Result<Completion>) {
+        if let Some(operation) = self.receives.first.take() {
+            self.report(resources, &operation, result);
+        }
     }
 
     /// # Safety
@@ -263,11 +278,9 @@ impl Endpoint {
 
     /// Withdraws one receive that has not matched, or one send that has not left.
     fn cancel(&mut self, resources: &mut Resources, context: usize) {
-        for (_, operation) in self
-            .operations
-            .iter_mut()
-            .filter(|(_, operation)| operation.context == context)
-        {
+        let others = self.operations.iter_mut().map(|(_, operation)| operation);
+        let operations = self.receives.first.iter_mut().chain(others);
+        for operation in operations.filter(|operation| operation.context == context) {
             if matches!(
                 operation.parts.as_deref(),
                 Some(Parts {

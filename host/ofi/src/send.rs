@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use libc::iovec;
-use memlane::{Buffer, Completion, Endpoint as Peer, SendOptions};
+use memlane::{Buffer, Endpoint as Peer, SendOptions};
 
 use crate::buffer::Memory;
 use crate::domain::Resources;
@@ -95,7 +95,15 @@ impl Endpoint {
                 }
             }
         }
-        self.succeed(resources, &message.operation(flags), &Completion::default());
+        let entry_flags = message.channel.flag() | FI_SEND;
+        if self.has_counters {
+            self.count(resources, entry_flags, true);
+        }
+        if flags & FI_COMPLETION != 0
+            && let Some(queue) = self.tx.queue
+        {
+            resources.queues[queue].add_sent(message.context, entry_flags);
+        }
         Ok(())
     }
 

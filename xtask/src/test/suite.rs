@@ -105,6 +105,12 @@ impl Suite {
                 .runnable(program, true)
                 .map(|test| quote(&test.name))
                 .collect();
+            let rigs = self.runnable(program, true).flat_map(|test| &test.rigs);
+            for name in rigs.filter(|&name| name != rdma_vm::RIG) {
+                if let Ok(folder) = &self.rigs[name] {
+                    script += &format!("export {}={}\n", rigs::variable(name), path(folder));
+                }
+            }
             if !names.is_empty() {
                 script += &format!(
                     "echo -- {0} >&2; cd {1}; CARGO_MANIFEST_DIR={1} {2} --include-ignored --test-threads 1 --exact {3} || failed=1\n",

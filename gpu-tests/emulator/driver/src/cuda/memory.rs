@@ -110,6 +110,8 @@ export!(
         pool: Handle,
         location: In<Location>,
     ) -> Result {
+        // Open MPI asks this of every device pointer, with the null pool of ordinary memory.
+        Error::INVALID_VALUE.unless(pool != 0)?;
         let device = gpu.locate(location.get()?)?;
         flags.set(gpu.pool(pool)?.access.get(&device).copied().unwrap_or(0))
     }

@@ -1,0 +1,200 @@
+/* Hints, objects and names. */
+#include <pthread.h>
+#include <rdma/fi_collective.h>
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "fabric.h"
+
+static int ask(struct fi_info *hints, struct fi_info **info) {
+    int status = fi_getinfo(API, NULL, NULL, 0, hints, info);
+    fi_freeinfo(hints);
+    return status;
+}
+
+#define REFUSED(change) (hints = new_hints(), hints->change, EQUAL(ask(hints, &info), -FI_ENODATA))
+
+CASE(control_offers_only_what_it_does) {
+    struct fi_info *hints, *info;
+    REFUSED(caps |= FI_SOURCE);
+    REFUSED(caps |= FI_RMA_EVENT);
+    REFUSED(caps |= FI_FENCE);
+    REFUSED(caps |= FI_COLLECTIVE);
+    REFUSED(addr_format = FI_SOCKADDR_IN);
+    REFUSED(ep_attr->type = FI_EP_MSG);
+    REFUSED(ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT);
+    REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
+    REFUSED(domain_attr->mr_mode &= ~FI_MR_ENDPOINT);
+    REFUSED(domain_attr->cq_data_size = 9);
+    REFUSED(domain_attr->name = strdup("other"));
+    REFUSED(tx_attr->msg_order = FI_ORDER_WAW);
+    REFUSED(tx_attr->inject_size = 1025);
+    REFUSED(tx_attr->op_flags = FI_COMMIT_COMPLETE);
+
+    hints = new_hints();
+    hints->caps = FI_TAGGED | FI_SEND;
+    hints->domain_attr->threading = FI_THREAD_SAFE;
+    OK(ask(hints, &info));
+    EQUAL(info->caps, FI_TAGGED | FI_SEND | FI_LOCAL_COMM | FI_REMOTE_COMM);
+    EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
+    EQUAL(info->domain_attr->mr_mode, 0);
+    /* No utility provider has put itself on top. */
+    CHECK(!info->next && !strcmp(info->fabric_attr->prov_name, "memlane"));
+    fi_freeinfo(info);
+}
+
+CASE(control_refuses_the_rest_with_a_code) {
+    struct fid_cq *cq;
+    struct fid_av *av;
+    struct fid_ep *ep;
+    struct fid_pep *pep;
+    struct fid_mr *mr;
+    char byte = 0;
+    open_pair((options_t){0});
+    EQUAL(fi_passive_ep(a.fabric, a.info, &pep, NULL), -FI_ENOSYS);
+    EQUAL(fi_scalable_ep(a.domain, a.info, &ep, NULL), -FI_ENOSYS);
+    EQUAL(fi_connect(a.ep, b.name, NULL, 0), -FI_ENOSYS);
+    EQUAL(fi_barrier(a.ep, 0, NULL), -FI_ENOSYS);
+    EQUAL(fi_cq_open(a.domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_FD}, &cq, NULL), -FI_ENOSYS);
+    EQUAL(fi_av_open(a.domain, &(struct fi_av_attr){.name = "shared"}, &av, NULL), -FI_ENOSYS);
+    EQUAL(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_TX_SIZE, &byte, 1), -FI_ENOPROTOOPT);
+    EQUAL(fi_ep_bind(a.ep, &a.cq->fid, FI_SEND), -FI_EOPBADSTATE);
+    struct fi_mr_attr foreign = {.mr_iov = &(struct iovec){&byte, 1}, .iov_count = 1, .iface = FI_HMEM_ZE};
+    EQUAL(fi_mr_regattr(a.domain, &foreign, 0, &mr), -FI_EOPNOTSUPP);
+
+    EQUAL(fi_tsend(a.ep, &byte, 1, NULL, 2, 0, NULL), -FI_EINVAL);
+    EQUAL(fi_tsend(a.ep, &byte, 1, NULL, FI_ADDR_UNSPEC, 0, NULL), -FI_EINVAL);
+    EQUAL(fi_tsend(a.ep, NULL, 1, NULL, B, 0, NULL), -FI_EINVAL);
+    EQUAL(fi_inject_write(a.ep, NULL, 1, B, 0, 0), -FI_EINVAL);
+    EQUAL(fi_tinject(a.ep, a.name, 1025, B, 0), -FI_EMSGSIZE);
+    EQUAL(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){0}, FI_FENCE), -FI_EBADFLAGS);
+    EQUAL(fi_trecvmsg(a.ep, &(struct fi_msg_tagged){0}, FI_CLAIM), -FI_EINVAL);
+    expect_nothing(&a);
+
+    struct fid *busy[] = {&a.fabric->fid, &a.domain->fid, &a.av->fid, &a.cq->fid, &a.reads->fid};
+    for (size_t i = 0; i < COUNT(busy); i++) EQUAL(fi_close(busy[i]), -FI_EBUSY);
+    OK(fi_endpoint(a.domain, a.info, &ep, NULL));
+    EQUAL(fi_ep_bind(ep, &b.cq->fid, FI_SEND), -FI_EDOMAIN);
+    OK(fi_close(&ep->fid));
+}
+
+CASE(control_names_of_both_lengths_work) {
+    for (size_t room = 0; room <= FI_NAME_MAX; room += FI_NAME_MAX) {
+        char names[3 * 1024], text[64], byte;
+        fi_addr_t addresses[3];
+        int codes[3];
+        open_side(&a, (options_t){.name_room = room}), open_side(&b, (options_t){.name_room = room});
+        size_t length = a.name_length;
+        EQUAL(length, room ? 64 : 1024);
+        memcpy(names, a.name, length), memcpy(names + length, a.name, length), memcpy(names + 2 * length, b.name, length);
+        names[length + 20] ^= 1;
+        EQUAL(fi_av_insert(a.av, names, 3, addresses, FI_SYNC_ERR, codes), 2);
+        CHECK(addresses[0] == A && addresses[1] == FI_ADDR_NOTAVAIL && addresses[2] == B);
+        CHECK(codes[0] == 0 && codes[1] == FI_EINVAL && codes[2] == 0);
+        OK(fi_av_lookup(a.av, B, names, &length));
+        CHECK(length == b.name_length && !memcmp(names, b.name, length));
+        CHECK(!strncmp(fi_av_straddr(a.av, b.name, text, &(size_t){sizeof text}), "memlane://", 10));
+
+        /* A row lasts as long as any insertion of it, and then another peer can have it. */
+        EQUAL(insert(&a, a.name), A);
+        OK(fi_av_remove(a.av, &(fi_addr_t){A}, 1, 0));
+        OK(fi_tinject(a.ep, "a", 1, A, 0));
+        OK(fi_av_remove(a.av, (fi_addr_t[]){A, B}, 2, 0));
+        EQUAL(fi_tinject(a.ep, "?", 1, A, 0), -FI_EINVAL);
+        OK(fi_tinject(a.ep, "b", 1, insert(&a, b.name), 0));
+        OK(fi_trecv(b.ep, &byte, 1, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+        success(&b, 0);
+        EQUAL(byte, 'b');
+        close_side(&a), close_side(&b);
+    }
+}
+
+static void *signal_later(void *queue) {
+    usleep(20000);
+    OK(fi_cq_signal((struct fid_cq *)queue));
+    return NULL;
+}
+
+CASE(control_waits_end) {
+    struct fi_cq_tagged_entry entry;
+    struct fid_eq *events;
+    pthread_t thread;
+    open_pair((options_t){0});
+    EQUAL(fi_cq_sread(a.cq, &entry, 1, NULL, 5), -FI_EAGAIN);
+    EQUAL(fi_cntr_wait(a.reads, 1, 5), -FI_ETIMEDOUT);
+    OK(fi_cntr_set(a.reads, 4) || fi_cntr_add(a.reads, 3) || fi_cntr_adderr(a.reads, 2));
+    OK(fi_cntr_wait(a.reads, 7, -1));
+    CHECK(fi_cntr_read(a.reads) == 7 && fi_cntr_readerr(a.reads) == 2);
+    OK(pthread_create(&thread, NULL, signal_later, a.cq));
+    EQUAL(fi_cq_sread(a.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+    OK(pthread_join(thread, NULL));
+    OK(fi_eq_open(a.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &events, NULL));
+    EQUAL(fi_eq_sread(events, &(uint32_t){0}, &entry, sizeof entry, 1, 0), -FI_EAGAIN);
+    OK(fi_close(&events->fid));
+}
+
+/* Forks. The parent opens `a` and the child `b`, and each has the other at address 0. */
+static pid_t split(void) {
+    int up[2], down[2];
+    char name[FI_NAME_MAX];
+    OK(pipe(up) || pipe(down));
+    pid_t child = fork();
+    side_t *side = child ? &a : &b;
+    if (!child) alarm(60);
+    open_side(side, (options_t){.name_room = sizeof name});
+    EQUAL(write(child ? down[1] : up[1], side->name, sizeof name), sizeof name);
+    EQUAL(read(child ? up[0] : down[0], name, sizeof name), sizeof name);
+    EQUAL(insert(side, name), 0);
+    OK(close(up[0]) || close(up[1]) || close(down[0]) || close(down[1]));
+    return child;
+}
+
+CASE(peers_a_death_fails_what_names_the_peer) {
+    char *large = pattern(1 << 20, 1), byte;
+    pid_t child = split();
+    if (!child) {
+        OK(fi_tinject(b.ep, "!", 1, 0, 1));
+        for (;;) progress();
+    }
+    OK(fi_trecv(a.ep, &byte, 1, NULL, 0, 1, 0, CONTEXT(1)));
+    success(&a, 1);
+    OK(fi_trecv(a.ep, &byte, 1, NULL, FI_ADDR_UNSPEC, 2, 0, CONTEXT(3)));
+    OK(fi_trecv(a.ep, &byte, 1, NULL, 0, 2, 0, CONTEXT(2)));
+    OK(fi_tsend(a.ep, large, 1 << 20, NULL, 0, 2, CONTEXT(2)));
+    OK(kill(child, SIGKILL));
+    failure(&a, 2, FI_ECONNRESET);
+    struct fi_cq_err_entry error = failure(&a, 2, FI_ECONNRESET);
+    CHECK(strstr(fi_cq_strerror(a.cq, error.prov_errno, error.err_data, NULL, 0), "failed on"));
+    EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_ECONNRESET);
+    expect_nothing(&a);
+    EQUAL(waitpid(child, NULL, 0), child);
+    free(large);
+}
+
+/* The child's directory has gone by the time the parent first names it. */
+static void outlive(int count, int waiting) {
+    int status;
+    pid_t child = split();
+    if (!child) {
+        for (int i = 0; i < count; i++) OK(fi_tinject(b.ep, &i, sizeof i, 0, 1));
+        close_side(&b);
+        _exit(0);
+    }
+    while (!waitpid(child, &status, waiting)) progress();
+    OK(status);
+    for (int i = 0, number; i < count; i++) {
+        OK(fi_trecv(a.ep, &number, sizeof number, NULL, 0, 1, 0, NULL));
+        success(&a, 0);
+        EQUAL(number, i);
+    }
+}
+
+CASE(peers_injections_leave_before_their_endpoint_closes) { outlive(3000, WNOHANG); }
+CASE(shm_a_peer_is_known_by_a_connection_that_was_never_accepted) { outlive(1, 0); }
+
+CASE(peers_one_that_ended_unheard_is_unreachable) {
+    pid_t child = split();
+    if (!child) _exit(0);
+    EQUAL(waitpid(child, NULL, 0), child);
+    EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_EHOSTUNREACH);
+}

@@ -1,0 +1,58 @@
+/* The harness of the cases that call libfabric directly. One thread drives all their endpoints. */
+#pragma once
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+
+#include "check.h"
+
+#define API FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
+#define CONTEXT(number) ((void *)(uintptr_t)(number))
+
+/* Defines a case, which runs if an argument is the start of its name. */
+#define CASE(name) \
+    static void name(void); \
+    __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); } \
+    static void name(void)
+
+typedef struct {
+    uint64_t bind_flags, tx_flags;
+    enum fi_threading threading;
+    enum fi_cq_format format;
+    /* The room for the endpoint's name; zero asks the provider. */
+    size_t name_room;
+} options_t;
+
+/* An endpoint in a domain of its own. */
+typedef struct {
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_av *av;
+    struct fid_cq *cq;
+    struct fid_cntr *sends, *receives, *reads, *writes;
+    struct fid_ep *ep;
+    char name[4096];
+    size_t name_length;
+} side_t;
+
+/* `open_pair` opens them, and both vectors then have A at 0 and B at 1. */
+extern side_t a, b;
+enum { A, B };
+
+void add_case(const char *name, void (*run)(void));
+struct fi_info *new_hints(void);
+void open_side(side_t *side, options_t options);
+void close_side(side_t *side);
+void open_pair(options_t options);
+fi_addr_t insert(side_t *side, const char *name);
+struct fid_mr *expose(side_t *side, void *memory, size_t length, uint64_t access);
+
+/* Lets both sides of the pair work, and takes no entry. */
+void progress(void);
+/* The next entry, which must be a success, or this error, with this context. */
+struct fi_cq_tagged_entry success(side_t *side, int context);
+struct fi_cq_err_entry failure(side_t *side, int context, int code);
+void expect_nothing(side_t *side);

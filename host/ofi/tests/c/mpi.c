@@ -1,0 +1,105 @@
+/* An MPI program that checks every byte. Its arguments name what it does. */
+#include <mpi.h>
+#include <signal.h>
+
+#include "device.h"
+
+static int rank, ranks;
+
+/* Every rank sends every size to every rank. */
+static void all_pairs(void) {
+    int lengths[] = {0, 8, 5000, 300001};
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        for (int step = 0; step < ranks; step++) {
+            int length = lengths[i], to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
+            char *out = pattern(length, rank + 10 * step), *in = malloc(length + 1);
+            MPI_Sendrecv(out, length, MPI_BYTE, to, step, in, length, MPI_BYTE, from, step, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            CHECK(has_pattern(in, length, from + 10 * step));
+            free(out), free(in);
+        }
+    }
+    int sum;
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    EQUAL(sum, ranks * (ranks - 1) / 2);
+}
+
+/* Puts to the next rank, and contended atomics on the first. One maximum is between signs. */
+static void windows(void) {
+    struct {
+        int count, highest;
+        char bytes[100000];
+    } *memory = calloc(1, sizeof *memory);
+    int one = 1, mine = rank - 1, length = sizeof memory->bytes;
+    char *out = pattern(length, rank);
+    MPI_Win window;
+    memory->highest = -7;
+    MPI_Win_create(memory, sizeof *memory, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Put(out, length, MPI_BYTE, (rank + 1) % ranks, 8, length, MPI_BYTE, window);
+    for (int i = 0; i < 5; i++) MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_SUM, window);
+    MPI_Accumulate(&mine, 1, MPI_INT, 0, 4, 1, MPI_INT, MPI_MAX, window);
+    MPI_Win_fence(0, window);
+    CHECK(has_pattern(memory->bytes, length, (rank + ranks - 1) % ranks));
+    if (rank == 0) EQUAL(memory->count, 5 * ranks), EQUAL(memory->highest, ranks - 2);
+    MPI_Win_free(&window);
+    free(memory), free(out);
+}
+
+/* More small sends than the peers' windows hold, before either posts a receive. */
+static void flood(void) {
+    enum { MESSAGES = 10000 };
+    static MPI_Request requests[MESSAGES];
+    static MPI_Status statuses[MESSAGES];
+    static int numbers[MESSAGES];
+    for (int i = 0; i < MESSAGES; i++) numbers[i] = i, MPI_Isend(&numbers[i], 1, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, &requests[i]);
+    for (int i = 0, number; i < MESSAGES; i++) MPI_Recv(&number, 1, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE), EQUAL(number, i);
+    MPI_Waitall(MESSAGES, requests, statuses);
+}
+
+/* Each round allocates anew, so a buffer has the address that the last one had. */
+static void devices(void) {
+    int lengths[] = {8, 1 << 20, 1 << 20, (4 << 20) + 1};
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        char *out = device_pattern(lengths[i], rank + 2 * i), *in = device_pattern(lengths[i], 30);
+        MPI_Sendrecv(out, lengths[i], MPI_BYTE, !rank, 0, in, lengths[i], MPI_BYTE, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        CHECK(device_has_pattern(in, lengths[i], !rank + 2 * i));
+        device_free(in), device_free(out);
+    }
+}
+
+static void device_window(void) {
+    int length = 1 << 20;
+    char *out = device_pattern(length, rank), *memory = device_pattern(length, 30);
+    MPI_Win window;
+    MPI_Win_create(memory, length, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Put(out, length, MPI_BYTE, !rank, 0, length, MPI_BYTE, window);
+    MPI_Win_fence(0, window);
+    CHECK(device_has_pattern(memory, length, !rank));
+    MPI_Win_free(&window);
+}
+
+/* Rank 1 is killed while rank 0 waits for it. */
+static void death(void) {
+    char byte;
+    if (rank == 1) raise(SIGKILL);
+    MPI_Recv(&byte, 1, MPI_BYTE, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    puts("received from the dead");
+}
+
+int main(int argc, char **argv) {
+    struct {
+        const char *name;
+        void (*run)(void);
+    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"flood", flood}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
+    if (argc > 1 && !strncmp(argv[1], "device", 6)) open_device(atoi(getenv("OMPI_COMM_WORLD_RANK")));
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    for (int argument = 1; argument < argc; argument++) {
+        size_t part = 0;
+        while (strcmp(parts[part].name, argv[argument])) CHECK(++part < COUNT(parts));
+        parts[part].run();
+    }
+    return MPI_Finalize();
+}

@@ -1,0 +1,201 @@
+//! MPI jobs: many ranks, each lane, a death, and an installed tree.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::job::{Mpi, Outcome, provider_folder, rig, run, selected, succeed, unselected};
+
+/// What `all-pairs` sends to one peer.
+const TO_EACH: u64 = 8 + 5000 + 300_001;
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
+fn eight_ranks_exchange_messages_and_share_windows() {
+    for mpi in [Mpi::Open, Mpi::Mpich] {
+        let outcome = succeed(
+            mpi.job(8, 240)
+                .arg(mpi.program())
+                .args(["all-pairs", "windows"]),
+        );
+        outcome.assert_each(8, "lane.shm.bytes", 2 * 7 * 300_001 + 100_000);
+    }
+}
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
+fn sends_past_the_window_do_not_block_each_other() {
+    for mpi in [Mpi::Open, Mpi::Mpich] {
+        succeed(mpi.job(2, 120).arg(mpi.program()).arg("flood")).assert_each(
+            2,
+            "fallback.window",
+            1,
+        );
+    }
+}
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
+fn a_killed_rank_ends_the_job() {
+    // With these options the launcher does not end rank 0, so the provider has to tell it.
+    for (mpi, leave_alone) in [
+        (Mpi::Open, &["--runtime-options", "recoverable"][..]),
+        (Mpi::Mpich, &["sh", "-c", r#""$@"; exec sleep 60"#, "sh"]),
+    ] {
+        for options in [&[], leave_alone] {
+            let mut job = mpi.job(2, 60);
+            let outcome = run(job
+                .args(options)
+                .arg(mpi.program())
+                .args(["all-pairs", "death"]));
+            let Outcome { code, text } = outcome;
+            assert!(
+                code != Some(124) && !text.contains("from the dead"),
+                "{text}"
+            );
+            if options.is_empty() {
+                assert_ne!(code, Some(0), "{text}");
+            } else {
+                assert!(text.contains("failed on shm"), "{mpi:?}\n{text}");
+            }
+        }
+    }
+}
+
+/// Two namespaces with a link between them. MPICH's ranks keep their launcher's descriptor.
+const APART: &str = r#"
+set -e
+mount -t tmpfs tmpfs /run
+ip link set lo up
+ip netns add rank0
+ip netns add rank1
+ip link add net0 netns rank0 type veth peer name net0 netns rank1
+for rank in 0 1; do
+    ip -n rank$rank address add 10.1.0.1$rank/24 dev net0
+    ip -n rank$rank link set net0 up
+done
+for rank in 0 1; do
+    until ip -n rank$rank link show net0 | grep -q 'state UP'; do sleep 0.05; done
+done
+exec "$@"
+"#;
+
+#[test]
+#[ignore = "rig: mpich, network-tools, root"]
+fn ranks_in_separate_network_namespaces_use_tcp() {
+    let tools = rig("network-tools").join("bin");
+    let mut job = selected("unshare", 120);
+    job.args(["--net", "--mount", "sh", "-c", APART, "sh"])
+        .args(Mpi::Mpich.launcher(2))
+        .args(["sh", "-c", r#"exec ip netns exec rank$PMI_RANK "$@""#, "sh"])
+        .arg(Mpi::Mpich.program())
+        .args(["all-pairs", "windows"])
+        .env("MEMLANE_NET_DEVICES", "net0")
+        .env(
+            "PATH",
+            format!("{}:{}", tools.display(), env::var("PATH").unwrap()),
+        );
+    let outcome = succeed(&mut job);
+    outcome.assert_each(2, "lane.tcp.bytes", TO_EACH + 100_000);
+    assert_eq!(outcome.counter("lane.shm.bytes"), [0, 0]);
+}
+
+/// NetPIPE's integrity mode, up to `longest` bytes. `ranks` holds each rank's own variable.
+fn netpipe(ranks: [&str; 2], longest: u64, lane: &str) {
+    let mut job = Mpi::Open.job(1, 400);
+    for (rank, variable) in ranks.iter().enumerate() {
+        job.args(if rank == 0 {
+            &[][..]
+        } else {
+            &[":", "-n", "1"]
+        });
+        job.args(["env", variable])
+            .arg(rig("netpipe").join("bin/NPopenmpi"));
+        job.args([
+            "-i",
+            "-n",
+            "2",
+            "-o",
+            "/dev/null",
+            "-u",
+            &longest.to_string(),
+        ]);
+    }
+    job.env("LD_LIBRARY_PATH", Mpi::Open.rig().join("lib"))
+        .env("MEMLANE_TRANSPORTS", lane)
+        .env("OMPI_MCA_btl", "self");
+    let outcome = succeed(&mut job);
+    let verdicts: Vec<_> = outcome
+        .text
+        .lines()
+        .filter(|line| line.contains("Integrity"))
+        .collect();
+    let passed = verdicts
+        .iter()
+        .filter(|line| line.ends_with("check passed"))
+        .count();
+    assert!(passed == verdicts.len() && passed > 20, "{}", outcome.text);
+    outcome.assert_each(2, &format!("lane.{lane}.bytes"), 2 * longest);
+}
+
+#[test]
+#[ignore = "rig: openmpi, netpipe"]
+fn netpipe_finds_every_byte_intact_over_shared_memory_and_tcp() {
+    for lane in ["shm", "tcp"] {
+        netpipe(["MEMLANE_NET_DEVICES=lo"; 2], 4 << 20, lane);
+    }
+}
+
+#[test]
+#[ignore = "rig: rdma-vm, openmpi, netpipe"]
+fn netpipe_finds_every_byte_intact_over_verbs() {
+    netpipe(
+        ["MEMLANE_NET_DEVICES=rxe0:1", "MEMLANE_NET_DEVICES=rxe1:1"],
+        128 << 10,
+        "verbs",
+    );
+}
+
+/// The tree that the tests of the C library install too.
+fn install() -> PathBuf {
+    let staging = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([
+        "xtask",
+        "install",
+        "--profile",
+        "dev",
+        "--prefix",
+        "/opt/memlane",
+    ]);
+    // Build scripts watch some of what Cargo tells a test about its package.
+    let is_cargos =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars().filter(|(name, _)| is_cargos(name)) {
+        cargo.env_remove(name);
+    }
+    succeed(cargo.env("DESTDIR", &staging).env_remove("OUT_DIR"));
+    staging.join("opt/memlane")
+}
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
+fn memlane_env_selects_an_installed_provider_which_finds_its_plugins() {
+    let prefix = install();
+    let linked = provider_folder("linked", &prefix.join("lib/libfabric/libmemlane-fi.so"));
+    for (mpi, name, elsewhere) in [
+        (Mpi::Open, "openmpi", None),
+        (Mpi::Mpich, "mpich", Some(linked)),
+    ] {
+        let script = format!(
+            r#"eval "$("$0" env {name})" && FI_PROVIDER_PATH=${{ELSEWHERE:-$FI_PROVIDER_PATH}} exec "$@""#
+        );
+        let mut job = unselected("sh", 120);
+        job.args(["-c", &script]).arg(prefix.join("bin/memlane"));
+        job.args(mpi.launcher(2))
+            .arg(mpi.program())
+            .args(["all-pairs", "windows"]);
+        let outcome = succeed(job.envs(elsewhere.map(|folder| ("ELSEWHERE", folder))));
+        outcome.assert_each(2, "lane.shm.bytes", TO_EACH + 300_001 + 100_000);
+    }
+}
