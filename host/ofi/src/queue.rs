@@ -395,7 +395,11 @@ unsafe extern "C" fn read_error(handle: &Handle, out: *mut fi_cq_err_entry, _: u
         (out.op_context, out.flags, out.len) = (entry.op_context, entry.flags, entry.len);
         (out.buf, out.data, out.tag) = (entry.buf, entry.data, entry.tag);
         (out.olen, out.err, out.prov_errno) = (failure.overflow, failure.code.0, failure.code.0);
-        let words = failure.cause.as_ref().map_or("", Error::message);
+        // Programs that expect only these errors leave the rest of the entry uninitialised.
+        let Some(cause) = failure.cause.filter(|_| routine(out.err).is_none()) else {
+            out.err_data_size = 0;
+            return Ok(1);
+        };
         // This room never moves, since an entry that is used again brings it back as its own.
         if out.err_data_size == 0
             || out.err_data.is_null()
@@ -404,23 +408,30 @@ unsafe extern "C" fn read_error(handle: &Handle, out: *mut fi_cq_err_entry, _: u
             queue.cause.resize(MAX_ERR_DATA, 0);
             (out.err_data, out.err_data_size) = (queue.cause.as_mut_ptr(), MAX_ERR_DATA);
         }
-        out.err_data_size = give_text(words, out.err_data, out.err_data_size);
+        out.err_data_size = give_text(cause.message(), out.err_data, out.err_data_size);
         Ok(1)
     })
 }
 
+/// The errors whose code says it all.
+fn routine(code: i32) -> Option<&'static CStr> {
+    match code {
+        FI_ENOMSG => Some(c"no message matches"),
+        FI_ETRUNC => Some(c"the message is longer than the buffer"),
+        FI_ECANCELED => Some(c"the operation was cancelled"),
+        _ => None,
+    }
+}
+
 unsafe extern "C" fn describe(
     _: &Handle,
-    _: i32,
+    code: i32,
     words: *const c_char,
     room: *mut c_char,
     length: usize,
 ) -> *const c_char {
-    let words = if words.is_null() {
-        c"no details".as_ptr()
-    } else {
-        words
-    };
+    let fixed = routine(code).or(words.is_null().then_some(c"no details"));
+    let words = fixed.map_or(words, CStr::as_ptr);
     // SAFETY: the words came from `read_error`, which ends them with a zero.
     match unsafe { give_text(&CStr::from_ptr(words).to_string_lossy(), room, length) } {
         0 => words,

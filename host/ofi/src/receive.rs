@@ -29,7 +29,7 @@ pub struct Receives {
     /// Without a buffer, a multi-receive.
     waiting: VecDeque<(Operation, Option<(Filter, Buffer)>)>,
     /// By the context of the peek.
-    claimed: HashMap<usize, Message>,
+    claimed: HashMap<usize, (Message, Completion)>,
 }
 
 impl Endpoint {
@@ -206,7 +206,8 @@ impl Endpoint {
             Filter::tag(call.tag).mask(!call.ignore),
             call.addr,
         )?;
-        self.progress(resources);
+        // No progress here; reading the answer makes some. MPICH looks for a rank's messages to itself
+        // before it has polled for them, and MPI_Dist_graph_create goes wrong if this overtakes them.
         let found = match flags & (FI_CLAIM | FI_DISCARD) {
             0 => self.worker.probe(filter)?,
             _ => match self.worker.claim(filter)? {
@@ -214,7 +215,7 @@ impl Endpoint {
                     self.worker.release_message(message).map(|()| Some(found))?
                 }
                 Some((message, found)) => {
-                    self.receives.claimed.insert(call.context, message);
+                    self.receives.claimed.insert(call.context, (message, found));
                     Some(found)
                 }
                 None => None,
@@ -252,22 +253,24 @@ impl Endpoint {
         call: &fi_msg_tagged,
         flags: u64,
     ) -> Result<()> {
-        let message = *self
+        let (message, found) = *self
             .receives
             .claimed
             .get(&call.context)
             .ok_or(Code(FI_EINVAL))?;
-        let (request, room) = if flags & FI_DISCARD != 0 {
-            self.worker.release_message(message)?;
-            (memlane::Request::done(), (0, 0))
-        } else {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let memory = Memory::of(call.msg_iov, call.desc, call.iov_count)?;
-                let buffer = self.buffer(resources, memory)?;
-                let room = (memory.address(), buffer.len());
-                (self.worker.post_receive_message(message, buffer)?, room)
-            }
+        if flags & FI_DISCARD != 0 {
+            self.receives.claimed.remove(&call.context);
+            let result = self.worker.release_message(message).map(|()| found);
+            let operation = self.reception(Channel::Tagged, (0, 0), call.context, flags);
+            self.report(resources, &operation, result);
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        let (request, room) = unsafe {
+            let memory = Memory::of(call.msg_iov, call.desc, call.iov_count)?;
+            let buffer = self.buffer(resources, memory)?;
+            let room = (memory.address(), buffer.len());
+            (self.worker.post_receive_message(message, buffer)?, room)
         };
         self.receives.claimed.remove(&call.context);
         self.follow(

@@ -92,7 +92,11 @@ CASE(messages_can_be_peeked_claimed_and_discarded) {
     char *bytes = pattern(length, 1), *room = pattern(length, 2);
     open_pair((options_t){0});
     OK(look(FI_PEEK, 1, NULL, 0));
-    failure(&b, 1, FI_ENOMSG);
+    /* An entry that was never initialised, as in fabtests. */
+    struct fi_cq_err_entry error;
+    memset(&error, 0x55, sizeof error);
+    EQUAL(fi_cq_readerr(b.cq, &error, 0), 1);
+    CHECK(error.op_context == CONTEXT(1) && error.err == FI_ENOMSG && error.err_data_size == 0);
     for (int i = 0; i < 3; i++) OK(fi_tsenddata(a.ep, bytes, length - i, NULL, DATA, B, TAG, NULL));
     OK(fi_inject(a.ep, NULL, 0, B) || fi_recv(b.ep, NULL, 0, NULL, A, NULL));
     success(&b, 0);
@@ -105,7 +109,7 @@ CASE(messages_can_be_peeked_claimed_and_discarded) {
     OK(look(FI_CLAIM, 3, room, length));
     CHECK(success(&b, 3).len == length - 1 && has_pattern(room, length - 1, 1));
     OK(look(FI_CLAIM | FI_DISCARD, 2, NULL, 0));
-    success(&b, 2);
+    EQUAL(success(&b, 2).tag, TAG);
     for (int i = 0; i < 3; i++) success(&a, 0);
     free(bytes), free(room);
 }
