@@ -207,7 +207,8 @@ impl Endpoint {
             call.addr,
         )?;
         // No progress here; reading the answer makes some. MPICH looks for a rank's messages to itself
-        // before it has polled for them, and MPI_Dist_graph_create goes wrong if this overtakes them.
+        // before it has polled for them, and MPI_Dist_graph_create goes wrong nearly always if this
+        // overtakes them.
         let found = match flags & (FI_CLAIM | FI_DISCARD) {
             0 => self.worker.probe(filter)?,
             _ => match self.worker.claim(filter)? {

@@ -32,8 +32,12 @@ static void windows(void) {
     int one = 1, mine = rank - 1, length = sizeof memory->bytes;
     char *out = pattern(length, rank);
     MPI_Win window;
+    MPI_Info info;
     memory->highest = -7;
-    MPI_Win_create(memory, sizeof *memory, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    /* MPICH uses a provider's atomics only if it has every operation that the window may see. */
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "which_accumulate_ops", "sum,max");
+    MPI_Win_create(memory, sizeof *memory, 1, info, MPI_COMM_WORLD, &window);
     MPI_Win_fence(0, window);
     MPI_Put(out, length, MPI_BYTE, (rank + 1) % ranks, 8, length, MPI_BYTE, window);
     for (int i = 0; i < 5; i++) MPI_Accumulate(&one, 1, MPI_INT, 0, 0, 1, MPI_INT, MPI_SUM, window);
@@ -42,6 +46,7 @@ static void windows(void) {
     CHECK(has_pattern(memory->bytes, length, (rank + ranks - 1) % ranks));
     if (rank == 0) EQUAL(memory->count, 5 * ranks), EQUAL(memory->highest, ranks - 2);
     MPI_Win_free(&window);
+    MPI_Info_free(&info);
     free(memory), free(out);
 }
 

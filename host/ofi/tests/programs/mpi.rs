@@ -19,6 +19,8 @@ fn eight_ranks_exchange_messages_and_share_windows() {
                 .args(["all-pairs", "windows"]),
         );
         outcome.assert_each(8, "lane.shm.bytes", 2 * 7 * 300_001 + 100_000);
+        let atomics: u64 = outcome.counter("one_sided.atomic.messages").iter().sum();
+        assert!(atomics >= 7 * 6, "{mpi:?}\n{}", outcome.text);
     }
 }
 

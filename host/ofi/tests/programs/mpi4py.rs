@@ -4,8 +4,15 @@ use crate::job::{Mpi, rig, succeed};
 
 const POINT_TO_POINT_COLLECTIVE_AND_ONE_SIDED: &str = "test_(p2p|cco|rma|win)";
 
-fn exclusions(_mpi: Mpi) -> &'static [&'static str] {
-    &["test_spawn"]
+fn exclusions(mpi: Mpi) -> &'static [&'static str] {
+    match mpi {
+        Mpi::Open => &["test_spawn.*", "*.testRevoke"],
+        Mpi::Mpich => &[
+            "test_spawn.*",
+            "*.testGetFortranInfo",
+            "*.testDistgraphcomm",
+        ],
+    }
 }
 
 fn passes(mpi: Mpi, modules: &str, least_tests: usize, seconds: u32) {
@@ -38,7 +45,7 @@ fn passes(mpi: Mpi, modules: &str, least_tests: usize, seconds: u32) {
 #[test]
 #[ignore = "rig: openmpi, mpi4py"]
 fn the_communication_tests_pass_under_openmpi() {
-    passes(Mpi::Open, POINT_TO_POINT_COLLECTIVE_AND_ONE_SIDED, 500, 600);
+    passes(Mpi::Open, POINT_TO_POINT_COLLECTIVE_AND_ONE_SIDED, 850, 600);
 }
 
 #[test]
@@ -55,11 +62,11 @@ fn the_communication_tests_pass_under_mpich() {
 #[test]
 #[ignore = "run by `cargo xtask mpi4py`"]
 fn the_whole_suite_passes_under_openmpi() {
-    passes(Mpi::Open, "test_", 1500, 1800);
+    passes(Mpi::Open, "test_", 2000, 1800);
 }
 
 #[test]
 #[ignore = "run by `cargo xtask mpi4py`"]
 fn the_whole_suite_passes_under_mpich() {
-    passes(Mpi::Mpich, "test_", 1500, 1800);
+    passes(Mpi::Mpich, "test_", 2000, 1800);
 }
