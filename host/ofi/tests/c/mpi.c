@@ -34,9 +34,10 @@ static void windows(void) {
     MPI_Win window;
     MPI_Info info;
     memory->highest = -7;
-    /* MPICH uses a provider's atomics only if it has every operation that the window may see. */
+    /* MPICH uses a provider's atomics only with these. */
     MPI_Info_create(&info);
-    MPI_Info_set(info, "which_accumulate_ops", "sum,max");
+    MPI_Info_set(info, "accumulate_ops", "same_op");
+    MPI_Info_set(info, "disable_shm_accumulate", "true");
     MPI_Win_create(memory, sizeof *memory, 1, info, MPI_COMM_WORLD, &window);
     MPI_Win_fence(0, window);
     MPI_Put(out, length, MPI_BYTE, (rank + 1) % ranks, 8, length, MPI_BYTE, window);

@@ -54,7 +54,7 @@ fn the_communication_tests_pass_under_mpich() {
     passes(
         Mpi::Mpich,
         POINT_TO_POINT_COLLECTIVE_AND_ONE_SIDED,
-        500,
+        850,
         600,
     );
 }
