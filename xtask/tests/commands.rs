@@ -48,7 +48,7 @@ fn the_benchmark_runs_each_kind_of_program() {
         "touched_1m",
         "match_masked_4096",
         "start_up",
-        "sweep_tag_lat_8",
+        "sweep_tag_lat_16k",
     ];
     stdout(
         xtask("bench --rounds 1 --milliseconds 1")
@@ -67,11 +67,8 @@ fn the_benchmark_runs_each_kind_of_program() {
         assert!((ours * ratio / theirs - 1.0).abs() < 1e-6, "{row}");
     }
     let picture = fs::read_to_string(file.replace(".json", ".svg")).unwrap();
-    assert!(
-        ["Memlane", "UCX 1.22", "Limit probe"]
-            .iter()
-            .all(|name| picture.contains(name))
-    );
+    // A point for Memlane, UCX and the limit, on both charts.
+    assert_eq!(picture.matches("<circle").count(), 6, "{picture}");
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -352,10 +352,11 @@ pub fn sweep() -> Vec<Row> {
             name: format!("sweep_{}", row.name),
             ..row
         };
-        match test.size {
-            ..=64 if test.is_round_trip() => row.limit("line", test.size, None),
-            size if size >= 16 * KIB => row.limit("private", size, None),
-            _ => row,
+        // The probe's methods are for large messages.
+        if test.size < 16 * KIB {
+            row
+        } else {
+            row.limit("private", test.size, None)
         }
     };
     let tests = ["tag_lat", "tag_bw"]

@@ -69,6 +69,13 @@ pub fn set_up(name: &str) -> Result<PathBuf> {
         .with_context(|| format!("cannot set up the rig `{name}`"))
 }
 
+/// Sets up every rig that it can. Whoever needs one of the others hears why from `set_up`.
+pub fn set_up_ahead() {
+    for rig in RIGS {
+        _ = set_up(rig.name);
+    }
+}
+
 /// The folder that holds every rig.
 pub fn cache() -> Result<PathBuf> {
     let folder = match env::var_os("TEST_RIG_CACHE") {

@@ -4,6 +4,7 @@
 mod suite;
 
 use std::env;
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -25,6 +26,8 @@ pub fn run(args: Args) -> Result<()> {
     let sh = &workspace::shell()?;
     let everything = args.package.is_empty() && args.filter.is_none();
     let mut stages = Stages::default();
+    // Downloads overlap with the compilers.
+    let downloads = everything.then(|| thread::spawn(rigs::set_up_ahead));
 
     if everything {
         stages.run("format", || Ok(cmd!(sh, "cargo fmt --all --check").run()?));
@@ -36,7 +39,10 @@ pub fn run(args: Args) -> Result<()> {
         stages.run("python", || lint_python(sh));
     }
     if let Some(mut suite) = stages.run("build", || Suite::build(sh, &args.package, args.filter)) {
-        stages.run("rigs", || suite.set_up_rigs());
+        stages.run("rigs", || {
+            _ = downloads.map(JoinHandle::join);
+            suite.set_up_rigs()
+        });
         stages.run("tests", || suite.run());
         stages.run("rdma guest", || suite.run_in_guest());
         stages.run("skips", || suite.report_skips(in_ci()));
