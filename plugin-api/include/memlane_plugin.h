@@ -804,7 +804,7 @@ typedef struct memlane_plugin_transport_table_t {
       void *context);
   /**
    * Room for a message of `length` bytes, or null, after which the host uses `send`. The host
-   * fills it, and its next call is `commit`.
+   * fills it, and its next call is `commit` with the same length.
    */
   uint8_t *(*reserve)(void *transport,
       memlane_plugin_connection_t connection,

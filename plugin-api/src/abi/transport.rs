@@ -337,7 +337,7 @@ pub struct TransportTable {
         ) -> i32,
     >,
     /// Room for a message of `length` bytes, or null, after which the host uses `send`. The host
-    /// fills it, and its next call is `commit`.
+    /// fills it, and its next call is `commit` with the same length.
     pub reserve: Option<
         unsafe extern "C" fn(
             transport: *mut c_void,

@@ -371,7 +371,7 @@ impl Link {
         }
         let (local, remote) = (local + range.start, ask.address + range.start as u64);
         let view = windows.and_then(|[source, _]| bulk.views.find(&source, remote, range.len()));
-        if view.is_none() && self.process.pid == 0 {
+        if view.is_none() && (self.process.pid == 0 || !self.gets.single_copy) {
             return self.leave_to_owner(at, range);
         }
         // SAFETY: the range lies in the get's buffer, which is valid until the completion, and
