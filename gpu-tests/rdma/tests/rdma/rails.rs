@@ -52,22 +52,30 @@ fn a_large_message_is_striped_by_bandwidth_and_a_small_one_is_not() {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn the_parts_of_a_rail_that_goes_down_in_mid_transfer_move_to_the_other() {
+fn the_parts_of_a_rail_that_goes_down_in_mid_transfer_move_to_the_other_until_it_is_back() {
     let mut pair = two_rails();
     pair.check(1, LARGE);
     guest("tc qdisc add dev veth2 root tbf rate 500kbit burst 20kb limit 4mb");
-    let _free = Afterwards("tc qdisc del dev veth2 root");
+    let free = Afterwards("tc qdisc del dev veth2 root");
     let (source, mut target) = (vec![1; LARGE], vec![0; LARGE]);
     let requests = pair.start(host(&source), room(&mut target));
     until(|| {
         pair.progress();
         (unsafe { target.as_ptr().add(LARGE / 2).read_volatile() } == 1).then_some(())
     });
-    let _down = Down::new("veth2", "rxe3");
+    let down = Down::new("veth2", "rxe3");
     assert!(pair.finish(requests).iter().all(Result::is_ok));
     assert!(source == target);
     assert_eq!(pair.counts("fallback.rail")[1], 1);
     pair.check(2, LARGE);
+
+    drop((free, down));
+    let before = pair.counts("verbs.rdma_bytes.rxe3:1")[1];
+    until(|| {
+        pair.check(3, LARGE);
+        (pair.counts("verbs.rdma_bytes.rxe3:1")[1] > before).then_some(())
+    });
+    assert_eq!(pair.counts("fallback.rail")[1], 1);
 }
 
 #[test]

@@ -47,12 +47,9 @@ impl Engine {
         peer.links.retain(|known| *known != id);
         let has_other = peer.links.iter().any(|&other| self.links[other].envelopes);
         if !link.envelopes {
-            peer.rails.retain(|rail| *rail != link.path);
-            // Either device may be the one that failed.
-            peer.crossings
-                .retain(|other| other.lane != link.path.lane && other.entry != link.path.entry);
+            self.rest_rail(peer_id, link.path);
             // A rail can come before the connection for envelopes, and that may now never come.
-            if !has_other && peer.is_open() {
+            if !has_other && self.peers[peer_id].is_open() {
                 self.connect_next(peer_id, None);
             }
             return;

@@ -157,7 +157,7 @@ impl Engine {
         })
     }
 
-    fn open_link(&mut self, id: PeerId, path: Path, envelopes: bool) -> Result<LinkId> {
+    pub(super) fn open_link(&mut self, id: PeerId, path: Path, envelopes: bool) -> Result<LinkId> {
         let peer = &mut self.peers[id];
         let (theirs, mut hello) = (peer.address.contents(), Vec::new());
         if theirs.worker != self.address.contents().worker {

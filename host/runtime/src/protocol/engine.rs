@@ -141,6 +141,7 @@ pub struct Engine {
     pub(super) bounce: Bounce,
     pub(super) nic_atomics: NicAtomics,
     pub(super) gpu_distances: GpuDistances,
+    pub(super) resting_rails: Vec<super::rails::Resting>,
     pub(super) imports: Imports,
     pub regions: Regions,
     pub(super) devices: Arc<Devices>,
@@ -218,6 +219,7 @@ impl Engine {
             bounce: Bounce::default(),
             nic_atomics: NicAtomics::default(),
             gpu_distances: GpuDistances::default(),
+            resting_rails: Vec::new(),
             imports: Imports::new(settings),
             regions: Regions::new(devices),
             devices: devices.clone(),
@@ -296,6 +298,7 @@ impl Engine {
         self.wants_housekeeping = false;
         let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
         self.age_rails(now);
+        self.revive_rails(now);
         self.retry_nic_atomics();
         self.imports.sweep(now);
         self.sweep_device_keys(now);
