@@ -23,6 +23,7 @@ for feature in direct dc tags memory; do
         continue
     fi
     memlane plugin check "$BUNDLE/lib/memlane/libmemlane_verbs.so" || failed=1
+    [ $feature != tags ] || mlx5-suite --ignored rendezvous:: || failed=1
     MEMLANE_TAG_OFFLOAD=$([ $feature = tags ] && echo on || echo off) MEMLANE_TAG_OFFLOAD_MIN_SIZE=0 \
         lane-suite --ignored --test-threads 1 ::chosen || failed=1
 done

@@ -11,7 +11,7 @@ fn real_port() -> Option<String> {
     std::env::var("TEST_MLX5_PORT").ok()
 }
 
-fn on_card(part: impl FnOnce()) {
+pub fn on_card(part: impl FnOnce()) {
     match real_port() {
         Some(_) => part(),
         None => Card::new().isolate(part),
@@ -23,7 +23,7 @@ fn modelled(name: &str) -> Option<i64> {
     real_port().is_none().then(|| count(name))
 }
 
-fn node(features: &str, settings: &[(&str, &str)]) -> Node {
+pub fn node(features: &str, settings: &[(&str, &str)]) -> Node {
     let port = real_port().unwrap_or(INFINIBAND.into());
     Node::open(
         None,
