@@ -110,7 +110,7 @@ impl Lane {
     }
 
     /// A slower lane is allowed too, so that the choice between them is tested.
-    fn transports(self) -> String {
+    pub fn transports(self) -> String {
         match self {
             Self::Myself | Self::Shm | Self::ShmDenied => "shm,tcp".into(),
             Self::Tcp => "tcp".into(),

@@ -84,7 +84,7 @@ pub fn play_test(parent: Line, body: fn(&mut Rank, Endpoint), test: &str) {
         .iter()
         .any(|part| test.contains(part));
     let is_offloaded =
-        is_tagged && !test.contains("::puts_") && env::var_os("MEMLANE_TAG_OFFLOAD").is_some();
+        is_tagged && !test.contains("::puts_") && rank.counters().contains_key("offload.additions");
     if is_offloaded {
         rank.switch_to_cards();
     }

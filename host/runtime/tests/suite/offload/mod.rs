@@ -8,10 +8,12 @@ mod script;
 
 use std::collections::BTreeMap;
 
-use memlane::{Buffer, Completion, Context, Endpoint, Filter, Request, SendOptions, Worker};
+use memlane::{
+    Buffer, Completion, Config, Context, Endpoint, Filter, Request, SendOptions, Worker,
+};
 
 use crate::harness::memory::BLANK;
-use crate::harness::{cases, pattern, same};
+use crate::harness::{Lane, cases, pattern, same};
 
 /// Gives each function a test, which runs it in a process of its own.
 macro_rules! on_the_model {
@@ -74,8 +76,13 @@ impl Cluster {
 
     /// Adds a worker that has made no contact yet.
     fn add(&mut self, settings: Settings<'_>) -> usize {
-        let mut config = cases::config();
-        config.set("transports", "tagmodel,tcp");
+        let (mut config, devices) = (Config::new(), std::env::var("MEMLANE_NET_DEVICES").unwrap());
+        config.link(memlane_tagmodel::LINKED);
+        config.set(
+            "transports",
+            &format!("{},tcp", Lane::current().transports()),
+        );
+        config.set("net_devices", &format!("{devices},lo"));
         settings
             .iter()
             .for_each(|(name, value)| _ = config.set(name, value));
@@ -95,7 +102,7 @@ impl Cluster {
             let has_switched =
                 cases::uses_card(&mut self.workers[sender], self.to_receiver[sender]);
             self.settle(sender);
-            if has_switched == Some(true) {
+            if has_switched.expect("the lane matches tags") {
                 return;
             }
         }

@@ -8,7 +8,7 @@ use memlane::{ErrorKind, Filter, Request, SendOptions};
 
 use super::script::{Action, BY_TCP, LATECOMER, Message, NUMBER, Receive, SENDERS, Script};
 use super::{Cluster, Posted, on_the_model};
-use crate::harness::pattern;
+use crate::harness::{Lane, pattern, process};
 use crate::simulation::seeds;
 
 on_the_model! {
@@ -206,6 +206,25 @@ impl Script {
     }
 }
 
+/// A few seeds of each sort, on another card than the model.
+#[test]
+#[ignore = "it takes its lane from MEMLANE_TRANSPORTS"]
+fn chosen() {
+    let command = Lane::Chosen.command(|_| {
+        run(
+            4,
+            "additions removals expected_eager expected_rendezvous syncs",
+            |seed, totals| {
+                matches_as_software(seed, totals);
+                for script in [Script::new(seed, true), Script::intrusion(seed)] {
+                    script.check_order(&script.play(seed, None, totals));
+                }
+            },
+        )
+    });
+    process::run("the races", command);
+}
+
 /// Each of the `wanted` counts must average more than one for each seed.
 fn run(count: u64, wanted: &str, check: impl Fn(u64, &mut BTreeMap<String, u64>)) {
     let mut totals = BTreeMap::new();
@@ -227,14 +246,16 @@ fn run(count: u64, wanted: &str, check: impl Fn(u64, &mut BTreeMap<String, u64>)
 const EVERY_PATH: &str = "additions removals syncs expected_eager expected_rendezvous unexpected_eager \
     unexpected_rendezvous full lane order buffer";
 
+fn matches_as_software(seed: u64, totals: &mut BTreeMap<String, u64>) {
+    let script = Script::new(seed, false);
+    let (on_card, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
+    assert_eq!(on_card, script.play(seed, Some(&on_card), &mut in_software));
+    assert!(in_software.is_empty());
+    script.check_order(&on_card);
+}
+
 fn offload_gives_the_same_matches_as_software() {
-    run(60, EVERY_PATH, |seed, totals| {
-        let script = Script::new(seed, false);
-        let (on_card, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
-        assert_eq!(on_card, script.play(seed, Some(&on_card), &mut in_software));
-        assert!(in_software.is_empty());
-        script.check_order(&on_card);
-    });
+    run(60, EVERY_PATH, matches_as_software);
 }
 
 fn contested_receives_keep_each_senders_order() {
