@@ -54,6 +54,12 @@ fn tagged_messages_work_with_tags_matched_in_the_card() {
     suite_passes("tags", &["lanes::tagged::"]);
 }
 
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn races_with_the_cards_list_give_the_matches_of_software() {
+    suite_passes("tags", &["offload::races::"]);
+}
+
 fn worker(transports: &str, features: &str) -> Worker {
     let port = std::env::var("TEST_MLX5_PORT").unwrap_or(INFINIBAND.into());
     let devices = match transports {

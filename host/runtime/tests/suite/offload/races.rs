@@ -46,8 +46,16 @@ impl Script {
         ];
         let mut cluster = Cluster::new(0, &settings);
         for sender in 1..SENDERS {
-            let lane = [("transports", "tcp"), ("tag_offload", "off")];
-            cluster.add(if sender == BY_TCP { &lane } else { &settings });
+            let lane = [
+                ("transports", "tcp"),
+                ("net_devices", "lo"),
+                ("tag_offload", "off"),
+            ];
+            cluster.add(if sender == BY_TCP {
+                &lane[..]
+            } else {
+                &settings
+            });
             if is_on && sender < LATECOMER {
                 cluster.switch(sender);
             }
