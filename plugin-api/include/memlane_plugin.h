@@ -540,7 +540,8 @@ typedef struct memlane_plugin_event_table_t {
   /**
    * A receive has ended, and nothing touches its buffer any more. With `OK` it holds `message`,
    * and the sender of a rendezvous will hear so without any further call on this side.
-   * `CANCELLED` is only for a receive that was not consumed. `cause` may be null.
+   * `CANCELLED` is only for a receive that was not consumed, and comes before the events of
+   * messages that passed the list after its removal. `cause` may be null.
    */
   void (*tag_completed)(void *context,
       memlane_plugin_token_t receive,

@@ -227,7 +227,8 @@ pub struct EventTable {
     pub tag_consumed: Option<unsafe extern "C" fn(context: *mut c_void, receive: Token)>,
     /// A receive has ended, and nothing touches its buffer any more. With `OK` it holds `message`,
     /// and the sender of a rendezvous will hear so without any further call on this side.
-    /// `CANCELLED` is only for a receive that was not consumed. `cause` may be null.
+    /// `CANCELLED` is only for a receive that was not consumed, and comes before the events of
+    /// messages that passed the list after its removal. `cause` may be null.
     pub tag_completed: Option<
         unsafe extern "C" fn(
             context: *mut c_void,

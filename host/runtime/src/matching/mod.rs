@@ -52,7 +52,7 @@ impl Pattern {
     }
 
     #[inline]
-    fn fits(&self, label: &Label) -> bool {
+    pub fn fits(&self, label: &Label) -> bool {
         (self.label.tag ^ label.tag) & self.mask == 0
             && self.label.channel == label.channel
             && (self.label.source == ANY_SOURCE || self.label.source == label.source)

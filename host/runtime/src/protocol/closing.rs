@@ -135,6 +135,7 @@ impl Engine {
     }
 
     pub(super) fn fail_peer(&mut self, id: PeerId, cause: Error) {
+        self.take_last_matches(id);
         let peer = &mut self.peers[id];
         if matches!(peer.health, Health::Failed(_)) {
             return;

@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// An unexpected message that is coming in fragments.
 pub(super) struct Partial {
     bytes: Vec<u8>,
-    /// It takes its receive at the first fragment, which is when the card passed the list.
+    /// If it fits a dormant receive, it is matched at its first fragment, before that can go live.
     pub receive: Option<(RequestId, Buffer)>,
 }
 
@@ -295,6 +295,13 @@ impl Engine {
         Some(request)
     }
 
+    fn fits_a_mirror(&self, peer: PeerId, frame: &MessageFrame<'_>) -> bool {
+        let (label, mut mirrors) = (label(peer, frame), self.offload.mirrors.values());
+        mirrors.any(|mirror| {
+            !matches!(mirror.stage, Stage::Consumed(_)) && mirror.receive.pattern.fits(&label)
+        })
+    }
+
     fn match_in_software(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
         let length = self.checked_length(peer, frame)?;
         let request = self.take_dormant(peer, frame);
@@ -334,7 +341,9 @@ impl Engine {
             .unwrap_or_else(|| Partial {
                 bytes: self.offload.spare_bytes.pop().unwrap_or_default(),
                 receive: self
-                    .take_dormant(peer, &frame)
+                    .fits_a_mirror(peer, &frame)
+                    .then(|| self.take_dormant(peer, &frame))
+                    .flatten()
                     .map(|request| (request, self.start_filling(request))),
             });
         partial.bytes.extend_from_slice(fragment.data);

@@ -23,7 +23,7 @@ const MAX_PASSED: usize = 16;
 #[derive(Clone, Copy)]
 pub(super) struct Waiting {
     pub request: RequestId,
-    pattern: Pattern,
+    pub pattern: Pattern,
     /// Its place in the order of posting.
     pub sequence: u64,
     /// Set if it can never be mirrored.
@@ -243,6 +243,8 @@ impl Engine {
         (tag, mask): (u64, u64),
         piece: &TagPiece,
     ) -> std::result::Result<(), Refusal> {
+        // The card also counts the messages of connections that have ended, which no event tells of.
+        self.offload.uncovered += 1;
         // SAFETY: the piece is within the limits, and its mirror keeps it until the card is done.
         let posted = self.sync_card().and_then(|()| unsafe {
             self.transports[lane].post_tagged(token(request), tag, mask, piece)

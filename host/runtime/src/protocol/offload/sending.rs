@@ -201,13 +201,15 @@ impl Engine {
     /// The peer's card has read the payload, or the rendezvous has ended otherwise.
     pub(in crate::protocol) fn rendezvous_ended(&mut self, id: SendId, result: Result<()>) {
         let send = &mut self.sends[id];
-        send.rendezvous = None;
+        let was_waiting = send.rendezvous.take().is_some();
         match result {
-            _ if send.phase != Phase::Offered => {}
-            Ok(()) => {
-                send.phase = Phase::Ending;
+            // It was delivered, even if the peer's end was reported first.
+            Ok(()) if was_waiting => {
+                (send.phase, send.error) = (Phase::Ending, None);
                 self.count_rendezvous(id, Method::Rails);
             }
+            Ok(()) => {}
+            Err(_) if send.phase != Phase::Offered => {}
             // The peer's failure ends the send, unless a `Finish` on its other connection is first.
             Err(error) if error.kind() == ErrorKind::PeerFailed => {}
             Err(error) => {

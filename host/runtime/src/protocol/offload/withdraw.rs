@@ -1,6 +1,7 @@
 //! Taking receives off the card's list. A message may be taking one at that very moment, so the
 //! lane is polled until the card has answered for each. That needs no call by any peer.
 
+use super::invitation::Inward;
 use super::mirror::{Mirror, Stage, token};
 use crate::memory::regions::RegionId;
 use crate::protocol::engine::Engine;
@@ -63,14 +64,51 @@ impl Engine {
             if since.is_some() {
                 std::thread::yield_now();
             }
-            let mut transports = std::mem::take(&mut self.transports);
-            self.polled_lane = lane;
-            let result = transports[lane].progress(false, self);
-            self.transports = transports;
-            result?;
-            self.settle_list()?;
+            self.poll_card(lane)?;
         }
         Ok(())
+    }
+
+    /// Returns how many things happened.
+    fn poll_card(&mut self, lane: usize) -> Result<u32> {
+        let mut transports = std::mem::take(&mut self.transports);
+        self.polled_lane = lane;
+        let count = transports[lane].progress(false, self);
+        self.transports = transports;
+        count.and_then(|count| self.settle_list().map(|()| count))
+    }
+
+    /// Called before a peer's connections go. What the card has of its messages completes now, and
+    /// the rest can no longer take a receive from any source.
+    pub(in crate::protocol) fn take_last_matches(&mut self, id: PeerId) {
+        let is_switched = matches!(self.peers[id].offload.inward, Inward::Switched(_));
+        let Some(lane) = self
+            .offload
+            .card
+            .as_ref()
+            .filter(|_| is_switched)
+            .map(|card| card.lane)
+        else {
+            return;
+        };
+        if self.offload.wild > 0 {
+            self.withdraw(|_, _| true, None);
+        }
+        for _ in 0..EAGER_POLLS {
+            if self
+                .offload
+                .mirrors
+                .values()
+                .all(|mirror| mirror.source.is_some())
+            {
+                return;
+            }
+            match self.poll_card(lane) {
+                Ok(0) => return,
+                Ok(_) => {}
+                Err(error) => return self.card_failed(error),
+            }
+        }
     }
 
     /// The card has given up a receive that no message took. Safe in a callback.

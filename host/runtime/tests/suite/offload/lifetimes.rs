@@ -11,6 +11,8 @@ on_the_model! {
     a_peer_that_dies_during_the_cards_read_fails_the_receive,
     a_peer_that_dies_between_fragments_loses_no_whole_message,
     a_graceful_close_waits_for_the_cards_read,
+    a_forced_close_costs_no_receive_from_any_source,
+    a_rendezvous_that_was_read_before_a_close_succeeds,
     a_forced_close_ends_sends_that_the_card_holds,
     a_waiting_receive_does_not_keep_its_handle_registered,
     a_sender_whose_first_port_is_dead_uses_the_card_from_its_second,
@@ -33,11 +35,13 @@ fn a_dead_peer_fails_its_receives_and_leaves_the_others() {
         fails(cluster.result(0, posted.request), ErrorKind::PeerFailed);
         posted.holds(&[]);
     }
+    cluster.idle();
     cluster.fill(&any, 1, 1, LONG);
     cluster.fill(&other, 1, 2, LONG);
+    // All four left the list, and the two that remain went back.
     cluster.has_counted(&[
-        ("additions", 4),
-        ("removals", 2),
+        ("additions", 6),
+        ("removals", 4),
         ("expected_rendezvous", 2),
     ]);
     cluster.is_clean();
@@ -66,16 +70,18 @@ fn a_peer_that_dies_during_the_cards_read_fails_the_receive() {
 }
 
 fn a_peer_that_dies_between_fragments_loses_no_whole_message() {
-    for (is_posted, fault) in [
-        (false, "none"),
-        (false, "dies_midway"),
-        (true, "dies_midway"),
+    for (is_posted, fault, least) in [
+        (false, "none", "1GiB"),
+        (false, "dies_midway", "1GiB"),
+        (true, "dies_midway", "1GiB"),
+        (true, "dies_midway", "0"),
     ] {
         let mut cluster = Cluster::new(
             1,
-            &[("tag_offload_min_size", "1GiB"), ("tagmodel.fault", fault)],
+            &[("tag_offload_min_size", least), ("tagmodel.fault", fault)],
         );
         let posted = is_posted.then(|| cluster.post(Filter::tag(2), EAGER));
+        cluster.idle();
         for (tag, length) in [(1, 10), (2, EAGER)] {
             let send = cluster.send(1, tag, length);
             while cluster.workers[1].is_pending(send) {
@@ -97,8 +103,13 @@ fn a_peer_that_dies_between_fragments_loses_no_whole_message() {
             cluster.receives(&whole, 1, tag, length);
         }
         assert_eq!(cluster.workers[0].probe(Filter::ANY).unwrap(), None);
-        if let Some(posted) = posted {
-            fails(cluster.result(0, posted.request), ErrorKind::PeerFailed);
+        // Half a message costs a receive only if the card has matched it.
+        match posted {
+            Some(posted) if least == "0" => {
+                _ = fails(cluster.result(0, posted.request), ErrorKind::PeerFailed)
+            }
+            Some(posted) => cluster.fill(&posted, 0, 2, EAGER),
+            None => {}
         }
         cluster.is_clean();
     }
@@ -124,6 +135,57 @@ fn a_graceful_close_waits_for_the_cards_read() {
         cluster.result(1, send).unwrap();
         cluster.is_clean();
     }
+}
+
+/// The seeds leave the peer's messages at every stage between its socket and their report.
+fn a_forced_close_costs_no_receive_from_any_source() {
+    for seed in 0..60 {
+        let mut cluster = Cluster::new(2, &[("tagmodel.seed", &seed.to_string())]);
+        let posted = [10, EAGER, 10, EAGER].map(|room| cluster.post(Filter::tag(1), room));
+        cluster.idle();
+        for tag in [1, 9, 1, 9, 1, 9, 9, 9] {
+            cluster.send(2, tag, 10);
+        }
+        cluster.workers[0].progress();
+        let close = cluster.workers[0].force_close(cluster.sources[2]).unwrap();
+        cluster.result(0, close).unwrap();
+        cluster.idle();
+        for posted in &posted {
+            match cluster.workers[0].is_pending(posted.request) {
+                true => cluster.fill(posted, 1, 1, 10),
+                false => _ = cluster.receives(posted, 2, 1, 10),
+            }
+        }
+        // Messages that the card took for the closed connection do not keep the next dormant.
+        let (next, before) = (cluster.expect(1, 2, LONG), cluster.counts());
+        cluster.fill(&next, 1, 2, LONG);
+        assert_eq!(
+            (
+                before.get("expected_rendezvous"),
+                cluster.counts().get("expected_rendezvous")
+            ),
+            (None, Some(&1))
+        );
+    }
+}
+
+fn a_rendezvous_that_was_read_before_a_close_succeeds() {
+    let is_late_success = |seed: u32| {
+        let mut cluster = Cluster::new(1, &[("tagmodel.seed", &seed.to_string())]);
+        let (posted, send) = (cluster.expect(1, 1, 5000), cluster.send(1, 1, 5000));
+        while cluster.workers[0].is_pending(posted.request) {
+            cluster.workers[1].progress();
+            cluster.workers[0].progress();
+        }
+        // With some seeds, this takes the card's notice in and does not report it yet.
+        cluster.workers[1].progress();
+        let was_pending = cluster.workers[1].is_pending(send);
+        cluster.workers[1]
+            .force_close(cluster.to_receiver[1])
+            .unwrap();
+        cluster.result(1, send).is_ok() && was_pending
+    };
+    assert!((0..300).any(is_late_success));
 }
 
 fn a_forced_close_ends_sends_that_the_card_holds() {
