@@ -940,8 +940,8 @@ memlane_status_t memlane_halo_create(memlane_group_t *group,
                                      const memlane_halo_params_t *params,
                                      memlane_halo_t **halo);
 
-// Frees the plan and its buffers. A stream that still waits for a neighbour after two seconds is
-// released without the data.
+// Waits for the stream, and frees the plan and its buffers. A stream that has waited two seconds for
+// a round that a neighbour has not begun is released without the data.
 memlane_status_t memlane_halo_destroy(memlane_halo_t *halo);
 
 // The buffer to pack for the next round: the segments in order, without gaps. It takes turns

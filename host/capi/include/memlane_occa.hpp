@@ -120,8 +120,9 @@ class occa_halo {
     // OCCA gives a pointer to the vendor's handle, and has none in its host modes.
     void *native(occa::stream &stream) const { return on_host_ ? nullptr : *static_cast<void **>(stream.unwrap()); }
 
-    std::unique_ptr<memlane_halo_t, destroyer> halo_;
+    // The device outlives the plan, which uses its streams until it is destroyed.
     occa::device device_;
+    std::unique_ptr<memlane_halo_t, destroyer> halo_;
     wrappers send_, receive_;
     size_t item_size_ = 0, largest_ = 0;
     bool on_host_ = true;

@@ -74,20 +74,30 @@ pub struct memlane_halo_route_t {
 }
 growable!(memlane_halo_params_t, memlane_halo_route_t);
 
-/// # Safety
-/// `list` is null, or points to `count` segments.
-unsafe fn segments(
-    list: *const memlane_halo_segment_t,
-    count: usize,
-    name: &str,
-) -> Result<Vec<HaloSegment>> {
+fn segments(list: &[memlane_halo_segment_t], name: &str) -> Result<Vec<HaloSegment>> {
     let convert = |&memlane_halo_segment_t { rank, count }| match rank.try_into() {
         Ok(rank) => Ok(HaloSegment::new(rank, count)),
         Err(_) => Err(invalid(format!("`{name}` names rank {rank}"))),
     };
-    // SAFETY: the caller's promise.
-    let list: &[_] = unsafe { array(list.cast(), count, name) }?;
     list.iter().map(convert).collect()
+}
+
+/// # Safety
+/// The header's rules for structs.
+unsafe fn options(params: *const memlane_halo_params_t) -> Result<HaloOptions> {
+    // SAFETY: the caller's promise.
+    let params = unsafe { input(params, "params") }?;
+    known_flags(params.flags, MEMLANE_HALO_IN_PLACE)?;
+    // SAFETY: as above.
+    let (kind, device) = unsafe { placement(params.memory) }?;
+    let mut options = HaloOptions::new().memory(kind, device);
+    if params.item_size > 0 {
+        options = options.item_size(params.item_size);
+    }
+    if params.flags & MEMLANE_HALO_IN_PLACE != 0 {
+        options = options.in_place();
+    }
+    Ok(options)
 }
 
 /// Makes a plan. `sends` and `receives` list the segments of the two buffers in order. Either may be
@@ -105,26 +115,31 @@ pub unsafe extern "C" fn memlane_halo_create(
 ) -> memlane_status_t {
     // SAFETY: the header's rules for structs, and the caller passes that many segments.
     guard(|| unsafe {
-        let (halo, params) = (required(halo, "halo")?, input(params, "params")?);
-        known_flags(params.flags, MEMLANE_HALO_IN_PLACE)?;
-        let (kind, device) = placement(params.memory)?;
-        let mut options = HaloOptions::new().memory(kind, device);
-        if params.item_size > 0 {
-            options = options.item_size(params.item_size);
-        }
-        if params.flags & MEMLANE_HALO_IN_PLACE != 0 {
-            options = options.in_place();
-        }
-        let sends = segments(sends, send_count, "sends")?;
-        let receives = segments(receives, receive_count, "receives")?;
-        let made = group_of(group)?.halo(&sends, &receives, &options)?;
+        let group = group_of(group)?;
+        let lists = [
+            (sends, send_count, "sends"),
+            (receives, receive_count, "receives"),
+        ];
+        let lists = lists.map(|(list, count, name)| (array(list.cast(), count, name), name));
+        let checked = (|| {
+            let [sends, receives] = lists.clone().map(|(list, name)| segments(list?, name));
+            Ok((required(halo, "halo")?, options(params)?, sends?, receives?))
+        })();
+        let (halo, options, sends, receives) = checked.inspect_err(|error| {
+            let listed = lists
+                .iter()
+                .flat_map(|(list, _)| list.clone().unwrap_or_default());
+            let ranks = listed.filter_map(|segment| segment.rank.try_into().ok());
+            group.decline_halo(&Vec::from_iter(ranks), error);
+        })?;
+        let made = group.halo(&sends, &receives, &options)?;
         *halo = handle::insert(memlane_halo_t(UnsafeCell::new(made)))?;
         Ok(())
     })
 }
 
-/// Frees the plan and its buffers. A stream that still waits for a neighbour after two seconds is
-/// released without the data.
+/// Waits for the stream, and frees the plan and its buffers. A stream that has waited two seconds for
+/// a round that a neighbour has not begun is released without the data.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_halo_destroy(halo: *mut memlane_halo_t) -> memlane_status_t {
     guard(|| handle::destroy(halo))

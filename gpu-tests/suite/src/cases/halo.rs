@@ -1,6 +1,6 @@
 //! Halo plans in device memory. Copies on the application's stream stand in for its kernels.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use memlane::{Config, Context, ErrorKind, Group, Halo, HaloMethod, HaloOptions, HaloSegment};
 use memlane_emulator::Control;
@@ -20,6 +20,7 @@ cases! {
     halo_streams_are_released_when_item_sizes_differ: 2,
     halo_streams_are_released_when_a_driver_fails: 2,
     halo_plans_fall_back_to_blocking_and_to_staging: 2,
+    halo_buffers_outlast_a_late_reader_and_a_busy_stream: 2,
     halo_round_times: 2,
 }
 
@@ -293,11 +294,45 @@ fn halo_streams_are_released_when_the_plan_is_destroyed(rank: &mut Rank) {
     rank.hear();
     let error = loop {
         match solver.halo.check() {
-            Ok(()) => std::thread::sleep(std::time::Duration::from_millis(5)),
+            Ok(()) => std::thread::sleep(Duration::from_millis(5)),
             Err(error) => break error,
         }
     };
     assert!(error.message().contains("was destroyed before"), "{error}");
+}
+
+/// Rank 0 destroys its plan while rank 1's stream is busy for a long time, and rank 1 keeps its own.
+fn halo_buffers_outlast_a_late_reader_and_a_busy_stream(rank: &mut Rank) {
+    let gpu = rank.gpu();
+    let hold = gpu.allocate(Kind::Pinned, 4);
+    let mut busy = Solver::new(rank, gpu, Way::Ipc, true);
+    hold.write(0, &[0; 4]);
+    if rank.index == 1 {
+        gpu.hold_stream(&hold);
+    }
+    busy.rounds(&[8; 2]);
+    let flag = hold.address;
+    let release = std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(2400));
+        // SAFETY: the pinned word outlives this thread.
+        unsafe { (flag as *mut u32).write_volatile(1) }
+    });
+    if rank.index == 1 {
+        busy.verify("behind a hold");
+    } else {
+        let Solver { halo, .. } = busy;
+        let before = Control::current().map(|control| control.report().allocated_bytes);
+        drop(halo);
+        // The other rank still has the send buffer open, so only the receive buffer is freed.
+        let after = Control::current().map(|control| control.report().allocated_bytes);
+        assert!(
+            before
+                .zip(after)
+                .is_none_or(|(before, after)| before - after < 1 << 20)
+        );
+    }
+    rank.swap(&[]);
+    release.join().unwrap();
 }
 
 fn halo_streams_are_released_when_item_sizes_differ(rank: &mut Rank) {

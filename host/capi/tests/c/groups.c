@@ -45,7 +45,9 @@ static void exchange_halos(memlane_group_t *group) {
     int seen = 0;
     FAILS(memlane_halo_create(group, other, 2, other, 2, &params, &halo), UNSUPPORTED, "flags");
     params.flags = 0;
-    FAILS(memlane_halo_create(group, &nobody, 1, other, 2, &params, &halo), INVALID_ARGUMENT, "rank -2");
+    /* One rank's mistake fails the other's call too, and the next plans still match. */
+    if (rank == 0) FAILS(memlane_halo_create(group, &nobody, 1, other, 2, &params, &halo), INVALID_ARGUMENT, "rank -2");
+    else FAILS(memlane_halo_create(group, other, 2, other, 2, &params, &halo), PEER_FAILED, "rank -2");
     FAILS(memlane_halo_create(group, other, 2, NULL, 2, &params, &halo), INVALID_ARGUMENT, "`receives` is null");
     OK(memlane_halo_create(group, other, 2, other, 2, &params, &halo));
     FAILS(memlane_halo_wait(halo, NULL), INVALID_ARGUMENT, "not started");

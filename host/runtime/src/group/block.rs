@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::hub::Hub;
-use super::team::malformed;
+use super::team::{Team, malformed};
 use crate::memory::allocation::HOST_KIND;
 use crate::memory::pages::whole_pages;
 use crate::{Buffer, MemoryHandle, RemoteKey, Result};
@@ -53,6 +53,8 @@ impl<T: Shared> std::ops::Deref for Place<T> {
 pub struct Block {
     pub extent: Extent,
     pub handle: MemoryHandle,
+    /// The plan whose neighbours put to it, and which so keeps it beyond this drop.
+    keeper: Option<u32>,
     hub: Arc<Hub>,
 }
 
@@ -66,8 +68,16 @@ impl Block {
                 length,
             },
             handle,
+            keeper: None,
             hub: hub.clone(),
         })
+    }
+
+    /// A block that the team's other ranks put to.
+    pub fn for_puts(team: &Team, length: usize) -> Result<Self> {
+        let mut block = Self::new(&team.hub, length)?;
+        block.keeper = Some(team.number);
+        Ok(block)
     }
 
     /// The `T` at an offset that the block was made long enough for.
@@ -89,8 +99,10 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if !self.hub.is_inherited() {
-            self.hub.lock().retire(self.handle);
+        match self.keeper {
+            _ if self.hub.is_inherited() => {}
+            Some(plan) => self.hub.lock().keep(plan, self.handle),
+            None => self.hub.lock().retire(self.handle),
         }
     }
 }

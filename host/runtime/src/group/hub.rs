@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::office::Office;
+use super::office::{Office, Topic};
 use crate::api::sleep::{Backoff, Next, Patience, sleep_on, yield_core};
 use crate::{Context, Error, Result};
 
@@ -68,6 +68,36 @@ impl Hub {
 
     pub fn note_thread(&self) {
         self.has_thread.store(true, Ordering::Relaxed);
+    }
+
+    /// Frees the device memory of plans that every neighbour has finished with.
+    pub fn free_released(&self) {
+        let released = std::mem::take(&mut self.lock().released);
+        drop(released);
+    }
+
+    /// Sees that notes leave even if the application makes no further call, as after a failure. Those
+    /// that wait behind other data get a thread.
+    #[cold]
+    pub fn deliver(self: &Arc<Self>, topic: Topic, ranks: &[usize]) {
+        let (hub, ranks) = (Arc::downgrade(self), ranks.to_vec());
+        let is_due =
+            move |office: &Office| ranks.iter().any(|&rank| office.is_sending(topic, rank));
+        if !is_due(&self.lock()) {
+            return;
+        }
+        self.note_thread();
+        let carry = move || {
+            while let Some(hub) = hub.upgrade().filter(|hub| is_due(&hub.lock())) {
+                let activity = hub.lock().pump();
+                drop(hub);
+                if activity == 0 {
+                    std::thread::sleep(NAPS[1]);
+                }
+            }
+        };
+        // Without the thread, they leave during the group's next wait.
+        let _ = crate::thread::spawn("memlane-group", carry);
     }
 
     /// Polls for as long as a wait would spin, without touching the worker.

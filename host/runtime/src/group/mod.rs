@@ -122,6 +122,12 @@ impl Group {
         Halo::new(&self.hub, sends, receives, options)
     }
 
+    /// Takes the place of [`halo`](Self::halo) on a rank that cannot make its plan, so that later plans
+    /// still match. The call fails with `cause` on the ranks among `neighbours`.
+    pub fn decline_halo(&mut self, neighbours: &[usize], cause: &Error) {
+        team::Team::new(&self.hub, neighbours.iter().copied()).fail(cause.clone());
+    }
+
     /// Replaces each value by its reduction over all ranks. The order of the operations depends
     /// only on the group's size, so every rank and every run gets the same bits.
     ///

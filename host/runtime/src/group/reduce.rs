@@ -108,7 +108,7 @@ impl Reducer {
         let others = partners(hub.rank, hub.size).into_iter();
         Self {
             wiring: None,
-            team: Team::new(hub, others.map(|(_, rank)| rank).collect()),
+            team: Team::new(hub, others.map(|(_, rank)| rank)),
             passes: 0,
         }
     }

@@ -20,11 +20,11 @@ const PASSED_ON: &str = "a neighbour failed: ";
 
 pub struct Team {
     pub hub: Arc<Hub>,
-    number: u32,
+    pub number: u32,
     others: Vec<usize>,
     failure: OnceLock<Error>,
-    /// Set once the others have been told that this rank has left.
-    farewell: OnceLock<()>,
+    /// Set once this rank has left, to whether the others were told.
+    farewell: OnceLock<bool>,
 }
 
 /// A rank that takes no further part.
@@ -43,7 +43,11 @@ impl Departure {
 }
 
 impl Team {
-    pub fn new(hub: &Arc<Hub>, others: Vec<usize>) -> Self {
+    pub fn new(hub: &Arc<Hub>, ranks: impl Iterator<Item = usize>) -> Self {
+        let mut others = Vec::from_iter(ranks.filter(|&rank| rank != hub.rank && rank < hub.size));
+        others.sort_unstable();
+        others.dedup();
+        hub.free_released();
         Self {
             number: hub.lock().open(others.clone()),
             hub: hub.clone(),
@@ -140,12 +144,17 @@ impl Team {
             for &rank in &self.others {
                 let _ = office.send(Topic::farewell(self.number), rank, cause.clone().into());
             }
+            drop(office);
+            if !cause.is_empty() {
+                self.hub.deliver(Topic::farewell(self.number), &self.others);
+            }
+            true
         });
     }
 
     /// Leaves without a word, for a plan on which no note was ever sent.
     pub fn slip_away(&self) {
-        self.farewell.get_or_init(|| ());
+        self.farewell.get_or_init(|| false);
     }
 
     /// Waits a short while for `is_done` to hold for each of the ranks.
@@ -167,11 +176,13 @@ impl Drop for Team {
             return;
         }
         self.leave();
-        let farewell = Topic::farewell(self.number);
+        (self.hub.lock()).close(self.number, self.farewell.get() == Some(&true));
+        let notes = [Topic::farewell(self.number), Topic::receipt(self.number)];
         self.linger(&self.others, |office, rank| {
-            !office.is_sending(farewell, rank)
+            !office.keeps_exported(self.number)
+                && !notes.iter().any(|&note| office.is_sending(note, rank))
         });
-        self.hub.lock().close(self.number);
+        self.hub.free_released();
     }
 }
 

@@ -312,6 +312,12 @@ impl Device {
         matches!(self.mode, Mode::Ordered(..))
     }
 
+    /// Frees all but the send buffer, and that too unless neighbours have mapped it.
+    pub fn into_exported(mut self) -> Option<Allocation> {
+        self.stop();
+        (!self.imports.is_empty()).then_some(self.send)
+    }
+
     /// Stops the plan's thread.
     pub fn stop(&mut self) {
         self.mode = Mode::Blocking("the plan has ended".into());

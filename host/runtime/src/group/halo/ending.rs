@@ -1,7 +1,10 @@
 //! How a wiring ends, when its plan grows or is destroyed. The stream must be through with it first,
 //! and should no longer be copying from it in any neighbour.
 
+use std::time::Duration;
+
 use super::Halo;
+use super::device::Device;
 use super::pattern::half;
 use super::round::Round;
 use super::routes::Meter;
@@ -9,6 +12,9 @@ use super::wiring::Wiring;
 use crate::group::team::LINGER;
 use crate::log::log;
 use crate::{Error, ErrorKind, Result};
+
+/// How often the end of a plan looks at what its stream is waiting for.
+const GLANCE: Duration = Duration::from_millis(100);
 
 impl Wiring {
     /// Ends the plan, and has its stream released. Returns the first cause.
@@ -25,39 +31,42 @@ impl Wiring {
         device.map_or(Ok(()), |device| device.settle(hub, None).map(drop))
     }
 
-    /// Frees it. A stream that still waits for a neighbour after a short while is released.
+    /// Frees it. A stream that a neighbour keeps waiting for a short while is released.
     fn destroy(mut self: Box<Self>) {
         let (links, team) = (self.links.clone(), self.links.team.clone());
         let Some(device) = &mut self.device else {
             return;
         };
-        let mut settled = device.settle(&team.hub, Some(LINGER));
-        if matches!(settled, Ok(false)) {
-            if device.is_ordered() && team.health().is_ok() {
+        // The round at which the stream is held, and for how long that has been so.
+        let mut held = (None, Duration::ZERO);
+        let settled = loop {
+            match device.settle(&team.hub, Some(GLANCE)) {
+                Ok(false) if device.is_ordered() && team.health().is_ok() => {}
+                Ok(false) => continue,
+                settled => break settled,
+            }
+            held = match links.held_round() {
+                Some(round) if held.0 == Some(round) => (held.0, held.1 + GLANCE),
+                round => (round, GLANCE),
+            };
+            if held.1 >= LINGER {
                 let message = "a halo plan was destroyed before its stream had finished with it";
                 log!(WARN, "{message}, so the stream goes on without the data");
                 links.fail(Error::new(ErrorKind::Cancelled, message));
                 device.rouse();
             }
-            settled = device.settle(&team.hub, None);
-        }
+        };
         if let Err(error) = settled {
             links.fail(error);
         } else if device.is_lost {
             // The stream may use it for ever, and the thread stays to keep releasing that.
             return std::mem::forget(self);
         }
-        device.stop();
-        let is_shared = !std::mem::take(&mut device.imports).is_empty();
-        team.leave();
-        // Drivers keep memory alive for those who have it open, but do not promise to.
-        let readers = links.mapped.iter().map(|link| link.rank);
-        let readers = Vec::from_iter(readers.filter(|&rank| is_shared && rank != team.hub.rank));
-        team.linger(&readers, |office, rank| {
-            team.departure(office, rank).is_some()
-        });
-        // The device unpins the links' memory, so it must not outlive them.
-        drop(self);
+        // The device unpins the links' memory, so it goes first.
+        let exported = self.device.take().and_then(Device::into_exported);
+        if let Some(allocation) = exported {
+            team.hub.lock().keep_exported(team.number, allocation);
+        }
     }
 }
 
@@ -96,6 +105,8 @@ impl Halo {
         }
         (self.meter, self.round) = (Meter::new(&self.plan, &wiring), Round::default());
         self.wiring = Some(Box::new(wiring));
+        // The neighbours had finished with the old one before they made their offers.
+        self.plan.team.hub.lock().release(self.plan.team.number);
         Ok(())
     }
 }

@@ -179,6 +179,20 @@ impl Links {
         Ok(())
     }
 
+    /// The round that the stream has started and cannot end, because some neighbour has not begun
+    /// it. `None` while it is only this stream, or a mapped neighbour's, that is busy.
+    pub fn held_round(&self) -> Option<u32> {
+        // These loads only judge how long to wait, and order nothing.
+        let number = self.header.finished.0.load(Ordering::Relaxed) + 1;
+        let is_absent = |link: &Link| {
+            let announced = link.inbox.stamps[number as usize % 2].load(Ordering::Relaxed) as u32;
+            link.outbox.flag.load(Ordering::Relaxed) >= number && announced < number
+        };
+        let is_staged = self.header.staged.0.load(Ordering::Relaxed) >= number;
+        let is_gated = is_staged && self.header.gate.0.load(Ordering::Relaxed) < number;
+        (is_gated || self.mapped.iter().any(is_absent)).then_some(number)
+    }
+
     /// Ends the plan here and for its neighbours. Returns the first cause.
     #[cold]
     pub fn fail(&self, error: Error) -> Error {

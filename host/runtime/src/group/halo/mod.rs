@@ -119,12 +119,9 @@ impl Halo {
         receives: &[HaloSegment],
         options: &HaloOptions,
     ) -> Result<Self> {
-        let mut others = Vec::from_iter(sends.iter().chain(receives).map(|segment| segment.rank));
-        others.retain(|&rank| rank != hub.rank && rank < hub.size);
-        others.sort_unstable();
-        others.dedup();
         // Even a plan that is refused takes its number, so that later ones still match.
-        let team = Arc::new(Team::new(hub, others));
+        let ranks = sends.iter().chain(receives).map(|segment| segment.rank);
+        let team = Arc::new(Team::new(hub, ranks));
         let pattern = Pattern::new(hub.size, sends, receives).map_err(|error| team.fail(error))?;
         let settings = &hub.context.detector().settings;
         let refusal = (!settings.flag("halo_streams"))

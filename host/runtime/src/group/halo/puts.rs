@@ -84,7 +84,7 @@ impl Puts {
             total += agreement.incoming.len().max(1) * size_of::<Stamps>();
             offsets.push(first..total);
         }
-        let (stamps, key) = (Block::new(&team.hub, total)?, incoming.block.key()?);
+        let (stamps, key) = (Block::for_puts(team, total)?, incoming.block.key()?);
         let invite = |(agreement, offsets): (&Agreement, &std::ops::Range<usize>)| {
             let invitation = Invitation {
                 key: key.clone(),

@@ -357,7 +357,7 @@ impl<'a> Draft<'a> {
                 half: send,
             },
             Halves {
-                block: block(receive)?,
+                block: Arc::new(Block::for_puts(&self.plan.team, 2 * receive)?),
                 half: receive,
             },
         ])

@@ -142,3 +142,58 @@ fn reductions_that_differ_fail_on_every_rank() {
         }
     });
 }
+
+#[test]
+fn puts_to_a_plan_that_was_destroyed_leave_the_other_plans_working() {
+    isolated(|_| {
+        for count in [1, 1 << 17] {
+            ranks(2, Layout::Apart, |mut group| {
+                let part = Part::in_ring(&group, count);
+                let [mut first, mut second] =
+                    [(); 2].map(|()| part.plan(&mut group, &HaloOptions::new()));
+                if part.rank == 0 {
+                    group.barrier().unwrap();
+                    fails(part.round(&mut first, 0, 8), ErrorKind::PeerFailed);
+                } else {
+                    drop(first);
+                    group.barrier().unwrap();
+                }
+                group.barrier().unwrap();
+                (0..3).for_each(|round| part.round(&mut second, round, 8).unwrap());
+            });
+        }
+    });
+}
+
+/// Rank 0 fails while its socket to rank 1 is full, and then makes no call.
+#[test]
+fn a_failure_is_passed_on_from_behind_unsent_data() {
+    isolated(|_| {
+        threads(3, |rank, meeting| {
+            let mut config = cases::config();
+            config
+                .set("transports", "tcp")
+                .set("unexpected_limit", "1GiB");
+            let mut group = meeting.join(&Context::with_config(&config).unwrap(), rank);
+            let edges = [vec![(0, 1, 1000); 4000], vec![(2, 0, 1)]].concat();
+            let mut halo = Part::of(rank, &edges).plan(&mut group, &HaloOptions::new());
+            group.barrier().unwrap();
+            let mut round = || halo.start(8).and_then(|()| halo.wait());
+            if rank == 0 {
+                says(&round().unwrap_err(), "rank 2 has destroyed");
+            }
+            if rank == 2 {
+                drop(halo);
+                return (0..2).for_each(|_| _ = meeting.barrier.wait());
+            }
+            meeting.barrier.wait();
+            if rank == 1 {
+                says(
+                    &round().and_then(|()| round()).unwrap_err(),
+                    "rank 2 has destroyed",
+                );
+            }
+            meeting.barrier.wait();
+        });
+    });
+}

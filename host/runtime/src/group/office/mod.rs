@@ -3,13 +3,16 @@
 //! Every note is taken in at once, so none stays in the worker. One for a plan that does not expect
 //! its sender is answered with a farewell, so that nobody waits for ever.
 
+mod ending;
+
 use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
 
+use self::ending::{Ending, Kept};
 use crate::{
-    Address, Endpoint, EndpointEvent, Error, ErrorKind, Filter, MemoryHandle, Request, Result,
-    SendOptions, Transfer, Worker,
+    Address, Allocation, Endpoint, EndpointEvent, Error, ErrorKind, Filter, MemoryHandle, Request,
+    Result, SendOptions, Transfer, Worker,
 };
 
 const NOTES: u16 = 0xff00;
@@ -29,6 +32,15 @@ pub struct Topic {
 impl Topic {
     /// Wakes a rank that sleeps while it waits for a flag.
     const BELL: Self = Self::farewell(u32::MAX);
+
+    /// The sender will not touch the receiver's memory of the plan again. The note is empty, unless
+    /// it answers a receipt that was not expected.
+    pub const fn receipt(plan: u32) -> Self {
+        Self {
+            plan,
+            step: u32::MAX - 1,
+        }
+    }
 
     /// The sender has left the plan. The note is the cause, or empty if it left in good order.
     pub const fn farewell(plan: u32) -> Self {
@@ -63,6 +75,10 @@ pub struct Office {
     /// Requests of plans that have ended. Memory in `retired` is freed once there are none.
     pub orphans: Vec<Request>,
     retired: Vec<MemoryHandle>,
+    endings: Vec<Ending>,
+    kept: HashMap<u32, Kept>,
+    /// Device memory that an application's thread is to free, outside the hub's lock.
+    pub released: Vec<Allocation>,
 }
 
 impl Office {
@@ -88,6 +104,9 @@ impl Office {
             next_plan: 0,
             orphans: Vec::new(),
             retired: Vec::new(),
+            endings: Vec::new(),
+            kept: HashMap::default(),
+            released: Vec::new(),
         }
     }
 
@@ -123,11 +142,6 @@ impl Office {
         self.plans.insert(plan, others);
         self.refuse_strays();
         plan
-    }
-
-    pub fn close(&mut self, plan: u32) {
-        self.plans.remove(&plan);
-        self.refuse_strays();
     }
 
     /// A note that cannot be delivered is dropped: its sender learns of that from `death`.
@@ -191,6 +205,9 @@ impl Office {
         }
         self.reap_sent();
         self.reap_retired();
+        if !self.endings.is_empty() {
+            self.advance_endings();
+        }
         count
     }
 
@@ -225,13 +242,21 @@ impl Office {
 
     fn refuse_strays(&mut self) {
         let is_stray = |&(topic, rank): &(Topic, usize)| {
+            let awaits = |ending: &Ending| {
+                topic == Topic::receipt(ending.plan) && ending.others.contains(&rank)
+            };
             topic.plan < self.next_plan
+                && !self.endings.iter().any(awaits)
                 && (self.plans.get(&topic.plan)).is_none_or(|others| !others.contains(&rank))
         };
         for (topic, rank) in Vec::from_iter(self.mail.keys().copied().filter(is_stray)) {
-            self.mail.remove(&(topic, rank));
+            let note = self.take_note(topic, rank).unwrap_or_default();
             let (farewell, me) = (Topic::farewell(topic.plan), self.rank);
-            if topic != farewell {
+            if topic == Topic::receipt(topic.plan) {
+                if note.is_empty() {
+                    let _ = self.send(topic, rank, vec![1]);
+                }
+            } else if topic != farewell {
                 let cause = match self.plans.contains_key(&topic.plan) {
                     true => format!("rank {me} does not list rank {rank} as a neighbour"),
                     false => format!("rank {me} has destroyed its plan, or could not make it"),
