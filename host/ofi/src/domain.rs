@@ -8,11 +8,12 @@ use slab::Slab;
 
 use crate::counter::{self, Counter};
 use crate::endpoint::{self, Endpoint};
+use crate::entries::Queue;
 use crate::error::{Result, given, place, require, status};
 use crate::fabric::Fabric;
 use crate::info::Info;
 use crate::lock::Lock;
-use crate::queue::{self, Queue};
+use crate::queue;
 use crate::region::{self, Region};
 use crate::sys::*;
 use crate::vector::{self, Vector};

@@ -156,7 +156,7 @@ impl Endpoint {
 
     /// The application was told that injected transfers are done, so they must leave before this.
     fn linger(&mut self, resources: &mut Resources) {
-        (self.tx.queue, self.rx.queue, self.has_counters) = (None, None, false);
+        (self.tx.queue, self.rx.queue) = (None, None);
         loop {
             self.progress(resources);
             // A peer that is closing too may be waiting for these to be received.

@@ -9,7 +9,7 @@
 //! | `name`, `directory`, `vector`, `peers` | From an endpoint's name to a connection |
 //! | `endpoint`, `operation` | An endpoint, and what is in flight on it |
 //! | `send`, `receive`, `rma`, `atomic`, `update` | The transfers |
-//! | `queue`, `counter`, `wait` | Completions |
+//! | `entries`, `queue`, `counter`, `wait` | Completions |
 //! | `region`, `buffer` | The application's memory |
 //!
 //! Every `extern "C"` function has the contract of the libfabric call whose table entry it is.
@@ -20,6 +20,7 @@ mod counter;
 mod directory;
 mod domain;
 mod endpoint;
+mod entries;
 mod error;
 mod fabric;
 mod info;

@@ -7,8 +7,8 @@ use memlane::{Completion, Endpoint as Peer, Error, ErrorKind, Request};
 
 use crate::domain::Resources;
 use crate::endpoint::{COUNTED, Endpoint, Side};
+use crate::entries::{Entry, Failure};
 use crate::error::{Code, Result};
-use crate::queue::{Entry, Failure};
 use crate::sys::*;
 use crate::update::Update;
 

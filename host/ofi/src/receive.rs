@@ -11,9 +11,9 @@ use memlane::{Buffer, Completion, Error, ErrorKind, Filter, Message};
 use crate::buffer::Memory;
 use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint, transfers};
+use crate::entries::Failure;
 use crate::error::{Code, Result, given, only, require};
 use crate::operation::{Operation, Parts, Then};
-use crate::queue::Failure;
 use crate::sys::*;
 
 const ANY_UNTAGGED: Filter = Filter::ANY.channel(Channel::Untagged as u16);

@@ -41,7 +41,7 @@ fn assertions(major: u32) -> String {
         require(format!("sizeof(struct {name}) == {size}"));
     }
     for (format, name) in (1..).zip(["", "msg_", "data_", "tagged_"]) {
-        let size = crate::queue::entry_size(format).unwrap();
+        let size = crate::entries::entry_size(format).unwrap();
         require(format!("sizeof(struct fi_cq_{name}entry) == {size}"));
     }
     source

@@ -1,0 +1,230 @@
+//! The contents of a completion queue, and the way of an entry to its reader. A queue grows as
+//! needed, keeps its entries and errors in order, and drives all the endpoints of its domain.
+
+use std::collections::VecDeque;
+use std::ffi::c_char;
+
+use memlane::Error;
+
+use crate::domain::{Resources, State};
+use crate::endpoint::Endpoint;
+use crate::error::{Code, Result};
+use crate::operation::Operation;
+use crate::sys::*;
+
+/// A read that finds sends waiting makes progress only once in this many.
+const READS_PER_PROGRESS: u32 = 16;
+
+#[derive(Default)]
+pub struct Queue {
+    /// The context and flags of sends, which are all older than `entries`. Moving a whole entry just
+    /// after a send would wait for the message's cache miss in the peer's ring.
+    sent: VecDeque<(usize, u64)>,
+    pub entries: VecDeque<Entry>,
+    /// Every format is the start of the tagged one.
+    entry_size: usize,
+    lazy_reads: u32,
+    pub is_signalled: bool,
+    /// The words of the last error that was read.
+    pub cause: Vec<c_char>,
+}
+
+pub struct Entry {
+    pub entry: fi_cq_tagged_entry,
+    pub failure: Option<Failure>,
+}
+
+pub struct Failure {
+    pub code: Code,
+    /// The bytes that did not fit.
+    pub overflow: usize,
+    pub cause: Option<Error>,
+}
+
+pub fn entry_size(format: i32) -> Result<usize> {
+    match format {
+        FI_CQ_FORMAT_CONTEXT => Ok(8),
+        FI_CQ_FORMAT_MSG => Ok(24),
+        FI_CQ_FORMAT_DATA => Ok(40),
+        FI_CQ_FORMAT_TAGGED => Ok(48),
+        _ => Err(Code(FI_ENOSYS)),
+    }
+}
+
+/// The application's array of entries. It is valid for `left` more.
+struct Room {
+    next: *mut fi_cq_tagged_entry,
+    left: usize,
+    entry_size: usize,
+}
+
+impl Room {
+    /// False if it is full.
+    #[inline(always)]
+    fn put(&mut self, entry: &fi_cq_tagged_entry) -> bool {
+        let (next, size) = (self.next, self.entry_size);
+        if self.left == 0 {
+            return false;
+        }
+        // SAFETY: there is room, and only the fields within the format's size are written.
+        unsafe {
+            (*next).op_context = entry.op_context;
+            if size >= 24 {
+                ((*next).flags, (*next).len) = (entry.flags, entry.len);
+            }
+            if size >= 40 {
+                ((*next).buf, (*next).data) = (entry.buf, entry.data);
+            }
+            if size >= 48 {
+                (*next).tag = entry.tag;
+            }
+            (self.next, self.left) = (next.byte_add(size), self.left - 1);
+        }
+        true
+    }
+}
+
+impl Queue {
+    pub fn new(format: i32) -> Result<Self> {
+        Ok(Self {
+            entry_size: entry_size(format)?,
+            ..Self::default()
+        })
+    }
+
+    /// Adds the entry of a send that completed within its call.
+    #[inline(always)]
+    pub fn add_sent(&mut self, op_context: usize, flags: u64) {
+        if self.entries.is_empty() {
+            self.sent.push_back((op_context, flags));
+        } else {
+            self.add_late(op_context, flags);
+        }
+    }
+
+    #[inline(never)]
+    fn add_late(&mut self, op_context: usize, flags: u64) {
+        let entry = fi_cq_tagged_entry {
+            op_context,
+            flags,
+            ..Default::default()
+        };
+        self.entries.push_back(Entry {
+            entry,
+            failure: None,
+        });
+    }
+
+    /// Gives the entries that come before the first error.
+    #[inline(never)]
+    fn give_entries(&mut self, room: &mut Room) {
+        while let Some(Entry {
+            entry,
+            failure: None,
+        }) = self.entries.front()
+            && room.put(entry)
+        {
+            self.entries.pop_front();
+        }
+    }
+}
+
+impl Endpoint {
+    /// Whether a success is only an entry in queue `index`, and would be the next one there.
+    #[inline(always)]
+    fn is_next_in(&self, resources: &Resources, index: usize, operation: &Operation) -> bool {
+        operation.flags & FI_COMPLETION != 0
+            && self.side(operation.flags).queue == Some(index)
+            && !(self.has_counters && self.counter(operation.flags).is_some())
+            && resources.queues[index].entries.is_empty()
+    }
+
+    /// Like `progress`, but what can go straight to the reader of queue `index` does.
+    #[inline(always)]
+    fn progress_into(&mut self, resources: &mut Resources, index: usize, room: &mut Room) -> usize {
+        let activity = self.poll(resources);
+        if let Some(operation) = &self.receives.first
+            && let Some(result) = self.worker.test(operation.request)
+        {
+            match result {
+                Ok(done)
+                    if self.is_next_in(resources, index, operation)
+                        && room.put(&operation.entry(&done)) =>
+                {
+                    self.receives.first = None;
+                }
+                result => self.first_ended(resources, result),
+            }
+        }
+        while let Some((key, result)) = self.worker.next_completion() {
+            if let (Ok(done), Some(operation)) = (&result, self.operations.get(key as usize))
+                && operation.parts.is_none()
+                && self.is_next_in(resources, index, operation)
+                && room.put(&operation.entry(done))
+            {
+                // Without parts, it owns nothing.
+                std::mem::forget(self.operations.try_remove(key as usize));
+            } else {
+                self.ended(resources, key, result);
+            }
+        }
+        activity
+    }
+}
+
+impl State {
+    /// Returns how many entries it gave, and whether anything happened.
+    ///
+    /// # Safety
+    /// `first` has room for `wanted` entries of the queue's format.
+    #[inline(always)]
+    pub unsafe fn read(
+        &mut self,
+        index: usize,
+        first: *mut fi_cq_tagged_entry,
+        wanted: usize,
+    ) -> (Result<usize>, bool) {
+        let queue = &mut self.resources.queues[index];
+        let mut room = Room {
+            next: first,
+            left: wanted,
+            entry_size: queue.entry_size,
+        };
+        while room.left > 0
+            && let Some((op_context, flags)) = queue.sent.pop_front()
+        {
+            room.put(&fi_cq_tagged_entry {
+                op_context,
+                flags,
+                ..Default::default()
+            });
+        }
+        if room.left < wanted {
+            queue.lazy_reads += 1;
+            if queue.lazy_reads < READS_PER_PROGRESS {
+                return (Ok(wanted - room.left), true);
+            }
+            queue.lazy_reads = 0;
+        }
+        let mut activity = 0;
+        for (_, endpoint) in &mut self.endpoints {
+            activity += endpoint.progress_into(&mut self.resources, index, &mut room);
+        }
+        let queue = &mut self.resources.queues[index];
+        if !queue.entries.is_empty() {
+            let mut rest = Room { ..room };
+            queue.give_entries(&mut rest);
+            room.left = rest.left;
+        }
+        if room.left < wanted {
+            return (Ok(wanted - room.left), true);
+        }
+        let result = match queue.entries.front() {
+            _ if !queue.sent.is_empty() => Ok(0),
+            None => Err(Code(FI_EAGAIN)),
+            Some(Entry { failure: None, .. }) => Ok(0),
+            Some(_) => Err(Code(FI_EAVAIL)),
+        };
+        (result, activity > 0)
+    }
+}
