@@ -214,6 +214,7 @@ impl Endpoint {
         let flags = FI_ATOMIC | way | call.flags & FI_COMPLETION;
         let index = self.begin(Operation::new(call.context, flags), parts);
         self.start_update(resources, index);
+        self.limit_injections(resources, call.flags);
         Ok(())
     }
 }

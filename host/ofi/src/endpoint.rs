@@ -1,13 +1,13 @@
 //! Endpoints: opening, binding and closing them, and their options.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use memlane::{Endpoint as Peer, Error, ErrorKind, Filter, MemoryHandle, Worker};
+use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, Request, Worker};
 use slab::Slab;
 
 use crate::buffer::give_bytes;
-use crate::domain::{Domain, Resources};
+use crate::domain::{Domain, Resources, State};
 use crate::error::{Code, Result, given, only, place, require, status};
 use crate::info::{Info, ONE_SIDED, RX_FLAGS, TX_FLAGS};
 use crate::object::Object;
@@ -71,6 +71,10 @@ pub struct Endpoint {
     pub held_updates: BTreeMap<Peer, Vec<usize>>,
     /// Injected transfers that go on from a copy.
     pub injected: usize,
+    /// How many of those are messages to each peer.
+    pub injected_to: BTreeMap<Peer, usize>,
+    /// Regions that are being closed.
+    pub deregistering: Vec<(usize, Request)>,
     /// By region.
     pub handles: Vec<Option<MemoryHandle>>,
     /// Whether any memory plugin is loaded.
@@ -134,6 +138,8 @@ impl Endpoint {
             writes: Writes::new(&mut worker),
             held_updates: BTreeMap::new(),
             injected: 0,
+            injected_to: BTreeMap::new(),
+            deregistering: Vec::new(),
             handles: Vec::new(),
             has_devices: domain.context.memory_kinds().len() > 1,
             worker,
@@ -152,32 +158,6 @@ impl Endpoint {
             0
         };
         self.tx.op_flags & !meant_for_writes | self.tx.implied
-    }
-
-    /// The application was told that injected transfers are done, so they must leave before this.
-    fn linger(&mut self, resources: &mut Resources) {
-        (self.tx.queue, self.rx.queue) = (None, None);
-        loop {
-            self.progress(resources);
-            // A peer that is closing too may be waiting for these to be received.
-            for channel in [Channel::Tagged, Channel::Untagged] {
-                while let Ok(Some((message, _))) =
-                    self.worker.claim(Filter::ANY.channel(channel as u16))
-                {
-                    let _ = self.worker.release_message(message);
-                }
-            }
-            if self.injected == 0 {
-                return;
-            }
-            if !self.worker.wait_for_activity(Some(LINGER)) {
-                let text = format!(
-                    "an endpoint closes with {} injected transfers that no peer has taken in {LINGER:?}",
-                    self.injected
-                );
-                return Error::new(ErrorKind::TimedOut, text).warn();
-            }
-        }
     }
 }
 
@@ -244,10 +224,25 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn close(handle: *mut Handle) -> isize {
+    let (mut fewest, mut since) = (usize::MAX, Instant::now());
+    // The application was told that injected transfers are done, so they must leave first.
+    let has_sent_all = |state: &mut State, index: usize| {
+        let endpoint = &mut state.endpoints[index];
+        (endpoint.tx.queue, endpoint.rx.queue) = (None, None);
+        if endpoint.injected < fewest {
+            (fewest, since) = (endpoint.injected, Instant::now());
+        }
+        fewest == 0 || since.elapsed() > LINGER
+    };
     // SAFETY: libfabric's contract.
     unsafe {
-        Object::close(handle, |state, index| {
-            state.endpoints.remove(index).linger(&mut state.resources);
+        Object::close_when(handle, has_sent_all, |state, index| {
+            if let left @ 1.. = state.endpoints.remove(index).injected {
+                let text = format!(
+                    "an endpoint closes with {left} injected transfers that no peer has taken in {LINGER:?}"
+                );
+                Error::new(ErrorKind::TimedOut, text).warn();
+            }
             Ok(())
         })
     }

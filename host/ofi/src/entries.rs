@@ -24,7 +24,10 @@ pub struct Queue {
     /// Every format is the start of the tagged one.
     entry_size: usize,
     lazy_reads: u32,
+    /// A signal that no waiter has seen yet.
     pub is_signalled: bool,
+    /// Counts them, so that one ends every wait that had begun.
+    pub signals: u64,
     /// The words of the last error that was read.
     pub cause: Vec<c_char>,
 }

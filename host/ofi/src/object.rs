@@ -1,9 +1,13 @@
 //! What the application holds of a domain's object: libfabric's struct, and where its state is.
 
+use std::time::Duration;
+
 use crate::domain::{Domain, State};
 use crate::error::{Result, given, place, require, status};
 use crate::lock::Guard;
 use crate::sys::{FI_EDOMAIN, fid};
+
+const NAP: Duration = Duration::from_micros(100);
 
 /// `F` starts with a `fid`.
 #[repr(C)]
@@ -43,8 +47,32 @@ impl<F> Object<F> {
         remove: impl FnOnce(&mut State, usize) -> Result<()>,
     ) -> isize {
         // SAFETY: the caller's promise.
+        unsafe { Self::close_when(this, |_, _| true, remove) }
+    }
+
+    /// The same once `is_ready` holds. Until then the whole domain makes progress, and other threads
+    /// can use it.
+    ///
+    /// # Safety
+    /// As for `close`.
+    pub unsafe fn close_when(
+        this: *mut Self,
+        mut is_ready: impl FnMut(&mut State, usize) -> bool,
+        remove: impl FnOnce(&mut State, usize) -> Result<()>,
+    ) -> isize {
+        // SAFETY: the caller's promise.
         status(|| unsafe {
-            remove(&mut (*this).control(), (*this).index)?;
+            let (mut state, index) = ((*this).control(), (*this).index);
+            while !is_ready(&mut state, index) {
+                let is_idle = state.progress() == 0;
+                drop(state);
+                if is_idle {
+                    std::thread::sleep(NAP);
+                }
+                state = (*this).control();
+            }
+            remove(&mut state, index)?;
+            drop(state);
             drop(Box::from_raw(this));
             Ok(())
         })

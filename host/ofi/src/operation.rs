@@ -44,6 +44,8 @@ pub struct Parts {
 pub enum Then {
     #[default]
     Report,
+    /// One injected message fewer waits for this peer.
+    Leave(Peer),
     /// Report one message, and offer the rest of a multi-receive buffer to the next.
     ReceiveMore,
     /// Tell the peer of a write's length and data.
@@ -185,6 +187,7 @@ impl Endpoint {
         self.injected -= usize::from(parts.is_injected);
         let result = parts.error.take().map_or(result, Err);
         match (std::mem::take(&mut parts.then), &result) {
+            (Then::Leave(peer), _) => *self.injected_to.entry(peer).or_insert(1) -= 1,
             (Then::ReceiveMore, _) => return self.receive_more(resources, operation, result),
             (Then::Confirm(writes), _) => {
                 let ended = |write| self.ended(resources, write as u64, result.clone());

@@ -89,11 +89,13 @@ unsafe extern "C" fn wait_and_read(
     // SAFETY: libfabric's contract.
     count(|| unsafe {
         require(!first.is_null() || wanted == 0, FI_EINVAL)?;
+        let mut signals_before = None;
         let outcome = wait::until(queue, timeout, |state| {
             match state.read(queue.index, first, wanted) {
                 (Err(Code(FI_EAGAIN)), is_active) => {
-                    let is_signalled =
-                        std::mem::take(&mut state.resources.queues[queue.index].is_signalled);
+                    let contents = &mut state.resources.queues[queue.index];
+                    let is_signalled = std::mem::take(&mut contents.is_signalled)
+                        || *signals_before.get_or_insert(contents.signals) != contents.signals;
                     (is_signalled.then_some(Err(Code(FI_EAGAIN))), is_active)
                 }
                 (result, _) => (Some(result), true),
@@ -144,7 +146,8 @@ unsafe extern "C" fn wait_and_read_from(
 
 extern "C" fn signal(queue: &Handle) -> isize {
     status(|| {
-        queue.control().resources.queues[queue.index].is_signalled = true;
+        let contents = &mut queue.control().resources.queues[queue.index];
+        (contents.is_signalled, contents.signals) = (true, contents.signals + 1);
         Ok(())
     })
 }

@@ -2,9 +2,9 @@
 //! that of the one endpoint that it is bound to.
 
 use libc::iovec;
-use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, RemoteKey};
+use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, RemoteAccess, RemoteKey};
 
-use crate::domain::{Domain, Resources};
+use crate::domain::{Domain, Resources, State};
 use crate::endpoint::Endpoint;
 use crate::error::{Code, Result, given, only, require, status};
 use crate::object::Object;
@@ -28,8 +28,8 @@ pub const OPS: &fi_ops_mr = table!(fi_ops_mr {
     regattr: register_with
 });
 
-/// The key for an access of `FI_REMOTE_READ`, `FI_REMOTE_WRITE` or both. The initiator checks that
-/// the region allows it; the target checks the range.
+/// The key for an access of `FI_REMOTE_READ`, `FI_REMOTE_WRITE` or both. The target checks it too;
+/// here it can fail at once, and alone.
 pub fn remote_key(peer: Peer, key: u64, access: u64) -> memlane::Result<RemoteKey> {
     if key & restrictions(!access) != 0 {
         let text = "the remote key does not allow this kind of access; register its region with \
@@ -50,11 +50,15 @@ impl Endpoint {
         if let Some(handle) = self.handles[index] {
             return Ok(handle);
         }
+        let access = match region.access & (FI_REMOTE_READ | FI_REMOTE_WRITE) {
+            0 => RemoteAccess::None,
+            FI_REMOTE_READ => RemoteAccess::Read,
+            FI_REMOTE_WRITE => RemoteAccess::Write,
+            _ => RemoteAccess::ReadWrite,
+        };
+        let (address, length) = (region.address as *mut u8, region.length);
         // SAFETY: the application keeps the memory until it closes the region, which ends this.
-        let handle = unsafe {
-            self.worker
-                .register(region.address as *mut u8, region.length)
-        }?;
+        let handle = unsafe { self.worker.register_restricted(address, length, access) }?;
         Ok(*self.handles[index].insert(handle))
     }
 
@@ -233,16 +237,27 @@ extern "C" fn control(_: &Handle, command: i32) -> isize {
 }
 
 unsafe extern "C" fn close(region: *mut Handle) -> isize {
+    // The application may free the memory next, so this waits for what uses it.
+    let is_unused = |state: &mut State, index| {
+        let mut is_unused = true;
+        for (_, endpoint) in &mut state.endpoints {
+            let Endpoint {
+                worker,
+                handles,
+                deregistering,
+                ..
+            } = &mut **endpoint;
+            let handle = handles.get_mut(index).and_then(Option::take);
+            let request = handle.and_then(|handle| worker.deregister(handle).ok());
+            deregistering.extend(request.map(|request| (index, request)));
+            deregistering.retain(|&(_, request)| worker.test(request).is_none());
+            is_unused &= deregistering.iter().all(|&(region, _)| region != index);
+        }
+        is_unused
+    };
     // SAFETY: libfabric's contract.
     unsafe {
-        Object::close(region, |state, index| {
-            for (_, endpoint) in &mut state.endpoints {
-                if let Some(handle) = endpoint.handles.get_mut(index).and_then(Option::take) {
-                    // The application may free the memory next, so this waits for what uses it.
-                    let request = endpoint.worker.deregister(handle)?;
-                    endpoint.worker.wait(request)?;
-                }
-            }
+        Object::close_when(region, is_unused, |state, index| {
             state.resources.regions.remove(index);
             Ok(())
         })

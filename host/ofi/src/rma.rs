@@ -131,6 +131,7 @@ impl Endpoint {
         );
         self.follow_part(resources, (index, 0), Ok(request));
         self.writes.unconfirmed.entry(peer).or_default().push(index);
+        self.limit_injections(resources, flags);
         Ok(())
     }
 

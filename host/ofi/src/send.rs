@@ -1,6 +1,6 @@
 //! Sending messages, with and without tags.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::iovec;
 use memlane::{Buffer, Endpoint as Peer, SendOptions};
@@ -10,10 +10,10 @@ use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint, transfers};
 use crate::error::{Result, given, only, require};
 use crate::info::{INJECT_SIZE, TX_FLAGS};
-use crate::operation::{Operation, Parts};
+use crate::operation::{Operation, Parts, Then};
 use crate::sys::*;
 
-/// An injection that cannot leave at once waits if it is the first, or one in this many.
+/// An injection that cannot leave at once waits if it is the first to its peer, or one in this many.
 const INJECTIONS_PER_WAIT: usize = 1024;
 /// It waits for as long as some injection leaves this often.
 const PATIENCE: Duration = Duration::from_millis(5);
@@ -135,22 +135,42 @@ impl Endpoint {
             left: 1,
             bytes,
             is_injected: true,
+            then: Then::Leave(peer),
             ..Parts::default()
         };
+        let ahead = self.injected_to.entry(peer).or_default();
+        let is_due = ahead.is_multiple_of(INJECTIONS_PER_WAIT);
+        *ahead += 1;
         let index = self.begin(message.operation(flags), parts);
         self.follow_part(resources, (index, 0), Ok(request));
         // The application may make no other call for long, or may be outrunning its peer, so this
         // waits. But the peer may want a later message first, so not for ever: `-FI_EAGAIN` would
         // leave MPICH in `MPI_Isend`.
-        let mut must_wait = self.injected % INJECTIONS_PER_WAIT == 1 && flags & FI_COMPLETION == 0;
-        while must_wait {
-            let before = self.injected;
-            self.worker
-                .wait_until(Some(PATIENCE), |worker| !worker.is_pending(request));
-            self.progress(resources);
-            must_wait = self.worker.is_pending(request) && self.injected < before;
+        if is_due && flags & FI_COMPLETION == 0 {
+            self.hold_back(resources, |endpoint| endpoint.worker.is_pending(request));
         }
         Ok(())
+    }
+
+    /// Makes progress while `must_wait` holds and injected transfers keep leaving.
+    fn hold_back(&mut self, resources: &mut Resources, must_wait: impl Fn(&Self) -> bool) {
+        let (mut fewest, mut since) = (self.injected, Instant::now());
+        while must_wait(self) && since.elapsed() < PATIENCE {
+            if self.progress(resources) == 0 {
+                self.worker.wait_for_activity(Some(PATIENCE));
+                self.progress(resources);
+            }
+            if self.injected < fewest {
+                (fewest, since) = (self.injected, Instant::now());
+            }
+        }
+    }
+
+    /// Keeps injected writes and atomics from piling up while the application reads no completions.
+    pub fn limit_injections(&mut self, resources: &mut Resources, flags: u64) {
+        if flags & FI_INJECT != 0 && self.injected.is_multiple_of(INJECTIONS_PER_WAIT) {
+            self.hold_back(resources, |endpoint| endpoint.injected > 0);
+        }
     }
 
     /// The data and the flags of a call that takes flags.

@@ -56,7 +56,7 @@ pub use group::{
 pub use memlane_plugin_api::manifest::Linked;
 pub use memory::allocation::Allocation;
 pub use memory::buffer::Buffer;
-pub use memory::regions::MemoryHandle;
+pub use memory::regions::{MemoryHandle, RemoteAccess};
 pub use protocol::{
     Atomic, AtomicOp, Completion, Endpoint, EndpointEvent, Filter, Message, RemoteKey, Request,
 };

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <rdma/fi_collective.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 
 #include "fabric.h"
@@ -113,6 +114,25 @@ static void *signal_later(void *queue) {
     usleep(20000);
     OK(fi_cq_signal((struct fid_cq *)queue));
     return NULL;
+}
+
+static atomic_int waiters;
+
+static void *wait_for_signal(void *queue) {
+    waiters++;
+    EQUAL(fi_cq_sread(queue, &(struct fi_cq_tagged_entry){0}, 1, NULL, -1), -FI_EAGAIN);
+    return NULL;
+}
+
+CASE(control_a_signal_ends_every_wait) {
+    pthread_t threads[2];
+    open_pair((options_t){.threading = FI_THREAD_SAFE});
+    for (int i = 0; i < 2; i++) OK(pthread_create(&threads[i], NULL, wait_for_signal, a.cq));
+    while (waiters < 2) usleep(1000);
+    /* Nothing shows that a thread has begun to wait. */
+    sleep(1);
+    OK(fi_cq_signal(a.cq));
+    for (int i = 0; i < 2; i++) OK(pthread_join(threads[i], NULL));
 }
 
 CASE(control_waits_end) {

@@ -40,6 +40,18 @@ CASE(devices_work_unannounced_in_every_kind_of_call) {
     OK(fi_close(&region->fid));
 }
 
+CASE(loads_of_device_memory) {
+    uint64_t old;
+    open_device(0);
+    open_pair((options_t){0});
+    char *target = device_pattern(8, 1);
+    struct fid_mr *region = announce(&b, target, 8);
+    OK(fi_fetch_atomic(a.ep, NULL, 1, NULL, &old, NULL, B, (uintptr_t)target, fi_mr_key(region), FI_UINT64, FI_ATOMIC_READ, NULL));
+    success(&a, 0);
+    CHECK(has_pattern((char *)&old, 8, 1));
+    OK(fi_close(&region->fid));
+}
+
 static void repeat(bool with_descriptors) {
     open_device(0);
     open_pair((options_t){0});

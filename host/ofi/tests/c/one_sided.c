@@ -71,6 +71,23 @@ CASE(one_sided_access_beyond_a_key_fails_and_changes_nothing) {
     OK(fi_close(&readable->fid) || fi_close(&local->fid));
 }
 
+CASE(one_sided_memory_that_cannot_be_written_is_only_read) {
+    static const uint64_t constant = 7;
+    uint64_t value = 1;
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&b, (void *)&constant, 8, FI_REMOTE_READ);
+    OK(fi_fetch_atomic(a.ep, NULL, 1, NULL, &value, NULL, B, AT(&constant), fi_mr_key(region), FI_UINT64, FI_ATOMIC_READ, NULL));
+    success(&a, 0);
+    EQUAL(value, 7);
+    /* A damaged key, which has lost the bit that lets the initiator refuse. */
+    uint64_t key = fi_mr_key(region) & ~(1ull << 30);
+    OK(fi_write(a.ep, &value, 8, NULL, B, AT(&constant), key, NULL));
+    failure(&a, 0, FI_EACCES);
+    OK(fi_atomic(a.ep, &value, 1, NULL, B, AT(&constant), key, FI_UINT64, FI_SUM, NULL));
+    failure(&a, 0, FI_EACCES);
+    OK(fi_close(&region->fid));
+}
+
 #define APPLIED(op, x, y) \
     (op == FI_MIN ? (y < x ? y : x) : op == FI_MAX ? (y > x ? y : x) : op == FI_SUM ? x + y : op == FI_LOR ? x || y : op == FI_LAND ? x && y \
      : op == FI_BOR ? x | y : op == FI_BAND ? x & y : op == FI_LXOR ? !x != !y : op == FI_BXOR ? x ^ y : op == FI_ATOMIC_READ ? x : y)

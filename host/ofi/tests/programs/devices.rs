@@ -46,6 +46,25 @@ fn a_descriptor_saves_the_pointer_query() {
 }
 
 #[test]
+#[ignore = "rig: libfabric1"]
+fn an_atomic_read_writes_nothing_back_to_the_device() {
+    let reports = Reports::default();
+    let environment = Emulator::cuda().reports(&reports).environment();
+    succeed(
+        selected(cases_on_libfabric_1(), 120)
+            .arg("loads")
+            .envs(environment),
+    )
+    .assert_each(1, "one_sided.atomic.messages", 1);
+    let written: u64 = reports
+        .read()
+        .values()
+        .map(|report| report.host_to_device_bytes)
+        .sum();
+    assert_eq!(written, 8, "only the first value");
+}
+
+#[test]
 #[ignore = "rig: openmpi"]
 fn open_mpi_moves_device_buffers_by_ipc_whether_or_not_it_knows_them() {
     const LARGE: u64 = (6 << 20) + 1;

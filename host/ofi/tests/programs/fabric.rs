@@ -6,11 +6,18 @@ use std::sync::OnceLock;
 
 use crate::job::{SOURCES, STRICT, rig, run, scratch, selected, succeed};
 
-const EVERY_LANE: [&str; 4] = ["control", "messages", "one_sided", "peers"];
+const EVERY_LANE: [&str; 5] = ["control", "closing", "messages", "one_sided", "peers"];
 
 fn build(name: &str, headers: &str, library: &str) -> PathBuf {
     let (program, folder) = (scratch(name), rig(library).join("lib"));
-    let files = ["fabric", "control", "messages", "one_sided", "devices"];
+    let files = [
+        "fabric",
+        "control",
+        "closing",
+        "messages",
+        "one_sided",
+        "devices",
+    ];
     succeed(
         Command::new("cc")
             .args(STRICT)

@@ -6,7 +6,7 @@
 use super::worker::Worker;
 use crate::Result;
 use crate::memory::buffer::Buffer;
-use crate::memory::regions::MemoryHandle;
+use crate::memory::regions::{MemoryHandle, RemoteAccess};
 use crate::protocol::{Atomic, Endpoint, RemoteKey, Request};
 
 /// The atomic that tells a peer that a put has landed.
@@ -30,6 +30,24 @@ impl Worker {
     pub unsafe fn register(&mut self, address: *mut u8, length: usize) -> Result<MemoryHandle> {
         // SAFETY: the caller's promise.
         unsafe { self.0.engine.register_memory(address as u64, length) }
+    }
+
+    /// Registers memory that peers may use only as `access` says, through [`RemoteKey::from_handle`];
+    /// it has no packed key. Only buffers that name the handle count as its users, so no other holds
+    /// up its deregistration.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register), but it need be writable only if something writes to it.
+    pub unsafe fn register_restricted(
+        &mut self,
+        address: *mut u8,
+        length: usize,
+        access: RemoteAccess,
+    ) -> Result<MemoryHandle> {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { self.register(address, length) }?;
+        self.0.engine.regions.restrict(handle.0, access);
+        Ok(handle)
     }
 
     /// Allocates registered memory, and returns its handle and its first byte. Peers on this node
@@ -60,6 +78,11 @@ impl Worker {
 
     /// The handle's remote key, in the form in which to hand it to peers.
     pub fn pack_key(&mut self, handle: MemoryHandle) -> Result<Vec<u8>> {
+        if self.0.engine.regions.open(handle.0)?.access.is_some() {
+            return Err(crate::Error::invalid(
+                "a restricted handle has no packed key, since a NIC would not keep to its access",
+            ));
+        }
         self.0.engine.pack_key(handle)
     }
 

@@ -90,12 +90,28 @@ pub enum Applier {
     Nic(usize),
 }
 
+/// What peers may do to a memory handle. An atomic counts as a write, unless it is an `Or` with zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RemoteAccess {
+    /// Nothing.
+    None,
+    /// Gets.
+    Read,
+    /// Puts.
+    Write,
+    /// Both.
+    ReadWrite,
+}
+
 pub struct Region {
     pub base: u64,
     pub length: usize,
     pub device: Option<Arc<Resident>>,
     pub backing: Backing,
     pub applier: Applier,
+    /// Set if it is restricted.
+    pub access: Option<RemoteAccess>,
     /// By lane. `None` where the lane refused.
     pub registrations: Vec<(usize, Option<Registration>)>,
     /// The operations that touch it now.
@@ -153,12 +169,20 @@ impl Regions {
             device,
             backing,
             applier: Applier::Undecided,
+            access: None,
             registrations: Vec::new(),
             users: 0,
             closing: None,
         });
         self.by_base.insert((base, id.data().as_ffi()), id);
         id
+    }
+
+    /// From now on, only its handle finds the region, and peers may do no more than `access`.
+    pub fn restrict(&mut self, id: RegionId, access: RemoteAccess) {
+        let region = &mut self.table[id];
+        region.access = Some(access);
+        self.by_base.remove(&(region.base, id.data().as_ffi()));
     }
 
     /// Starts a deregistration: from now on, nothing finds the region.
@@ -205,16 +229,35 @@ impl Regions {
     }
 
     /// The part of a region that a peer asks to put or get.
-    pub fn slice(&self, id: u64, address: u64, length: u64) -> Result<Buffer> {
-        self.part(id, address, length, false)
+    pub fn slice(&self, id: u64, address: u64, length: u64, writes: bool) -> Result<Buffer> {
+        self.part(id, address, length, writes, false)
     }
 
     /// The same for a put, a get or an `atomic`.
-    pub fn part(&self, id: u64, address: u64, length: u64, atomic: bool) -> Result<Buffer> {
+    pub fn part(
+        &self,
+        id: u64,
+        address: u64,
+        length: u64,
+        writes: bool,
+        atomic: bool,
+    ) -> Result<Buffer> {
         let found =
             MemoryHandle::from_raw(id).and_then(|handle| Some((handle, self.open(handle.0).ok()?)));
         let (handle, region) = found.ok_or_else(stale_key)?;
         region.check(address, length)?;
+        let needed = if writes {
+            RemoteAccess::Write
+        } else {
+            RemoteAccess::Read
+        };
+        if region
+            .access
+            .is_some_and(|access| access != needed && access != RemoteAccess::ReadWrite)
+        {
+            let message = "the memory is not registered for this kind of access";
+            return Err(Error::new(ErrorKind::Access, message));
+        }
         if matches!(region.backing, Backing::Nic) && !atomic {
             let message =
                 "this put or get does not go through the NIC that holds the memory; use atomics";

@@ -86,6 +86,12 @@ impl Atomic {
     }
 }
 
+/// Whether it only reads, and so may be applied to memory that cannot be written.
+#[inline(always)]
+pub(super) fn is_load(frame: &AtomicFrame) -> bool {
+    Code(frame.op) == Code::OR && frame.operand == 0
+}
+
 /// Returns the old value.
 ///
 /// # Safety
@@ -102,6 +108,7 @@ pub(super) unsafe fn apply_atomic(address: *mut u8, frame: &AtomicFrame) -> u64 
             match Code(frame.op) {
                 Code::ADD => integer.fetch_add(operand, SeqCst),
                 Code::AND => integer.fetch_and(operand, SeqCst),
+                _ if is_load(frame) => integer.load(SeqCst),
                 Code::OR => integer.fetch_or(operand, SeqCst),
                 Code::XOR => integer.fetch_xor(operand, SeqCst),
                 Code::SWAP => integer.swap(operand, SeqCst),

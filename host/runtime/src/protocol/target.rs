@@ -3,7 +3,7 @@
 
 use memlane_plugin_api::AtomicOp;
 
-use super::atomic::apply_atomic;
+use super::atomic::{apply_atomic, is_load};
 use super::delivery::Purpose;
 use super::engine::{Engine, Waiter};
 use super::peer::{PeerId, violation};
@@ -54,7 +54,7 @@ impl Engine {
         );
         if frame.kind == BodyKind::Eager && frame.envelope.ticket.is_none() {
             let length = frame.body.len();
-            let buffer = self.regions.slice(region, address, length as u64);
+            let buffer = self.regions.slice(region, address, length as u64, true);
             if buffer
                 .as_ref()
                 .map_or(true, |buffer| fits_plainly(frame, buffer))
@@ -70,7 +70,10 @@ impl Engine {
             }
         }
         let arrival = self.keep(peer, frame)?;
-        let (buffer, error) = match self.regions.slice(region, address, arrival.length as u64) {
+        let (buffer, error) = match self
+            .regions
+            .slice(region, address, arrival.length as u64, true)
+        {
             Ok(buffer) => (buffer, None),
             Err(error) => (nowhere(), Some(error)),
         };
@@ -92,7 +95,7 @@ impl Engine {
             return Ok(());
         }
         let envelope = Envelope::new(Class::Reply, request);
-        let (buffer, error) = match self.regions.slice(region, address, length) {
+        let (buffer, error) = match self.regions.slice(region, address, length, false) {
             Ok(buffer) => (buffer, None),
             Err(error) => (nowhere(), Some(error)),
         };
@@ -126,10 +129,13 @@ impl Engine {
             return Ok(());
         }
         target.applying += 1;
-        match self
-            .regions
-            .part(frame.region, frame.address, frame.width() as u64, true)
-        {
+        match self.regions.part(
+            frame.region,
+            frame.address,
+            frame.width() as u64,
+            !is_load(&frame),
+            true,
+        ) {
             Ok(_)
                 if MemoryHandle::from_raw(frame.region)
                     .is_some_and(|handle| self.relay_atomic(peer, frame, handle.0)) => {}
@@ -179,10 +185,15 @@ impl Engine {
             let copy = match (&atomic.staged, atomic.buffer.device()) {
                 _ if result.is_err() || atomic.old.is_some() => None,
                 (Some(staged), _) => {
+                    let integer = staged.address as *mut u8;
                     // SAFETY: a staging buffer is aligned host memory, and holds the integer now.
-                    atomic.old =
-                        Some(unsafe { apply_atomic(staged.address as *mut u8, &atomic.frame) });
-                    Some((Flow::FromHost, staged.address))
+                    let is_changed = unsafe {
+                        let before = std::slice::from_raw_parts(integer, width).to_vec();
+                        atomic.old = Some(apply_atomic(integer, &atomic.frame));
+                        before != std::slice::from_raw_parts(integer, width)
+                    };
+                    // Copying the same value back could undo a kernel's store.
+                    is_changed.then_some((Flow::FromHost, staged.address))
                 }
                 (None, device) => {
                     result = device

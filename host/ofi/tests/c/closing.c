@@ -1,0 +1,55 @@
+/* Closing objects that are in use, and injections that nothing else drives. */
+#include "fabric.h"
+
+#define AT(pointer) ((uint64_t)(uintptr_t)(pointer))
+
+CASE(closing_a_region_ignores_a_send_that_does_not_name_it) {
+    size_t length = 1 << 20;
+    char *bytes = pattern(length, 1), *room = malloc(length);
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&a, bytes, length, FI_REMOTE_READ);
+    OK(fi_tsend(a.ep, bytes, length, NULL, B, 0, NULL) || fi_close(&region->fid));
+    OK(fi_trecv(b.ep, room, length, NULL, A, 0, 0, NULL));
+    success(&b, 0), success(&a, 0);
+    CHECK(has_pattern(room, length, 1));
+    free(bytes), free(room);
+}
+
+CASE(closing_an_endpoint_fails_a_send_that_it_never_matched) {
+    open_pair((options_t){0});
+    OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){.addr = B}, FI_MATCH_COMPLETE));
+    expect_nothing(&b);
+    close_side(&b);
+    failure(&a, 0, FI_ECONNRESET);
+}
+
+/* A second endpoint of A's domain. */
+static struct fid_ep *sibling(void) {
+    struct fid_ep *ep;
+    OK(fi_endpoint(a.domain, a.info, &ep, NULL) || fi_ep_bind(ep, &a.av->fid, 0));
+    OK(fi_ep_bind(ep, &a.cq->fid, FI_SEND | FI_RECV) || fi_enable(ep));
+    return ep;
+}
+
+CASE(closing_an_endpoint_delivers_its_injections_to_a_sibling) {
+    uint64_t target[2] = {0, 1}, five = 5;
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&a, target, sizeof target, FI_REMOTE_WRITE);
+    struct fid_ep *ep = sibling();
+    OK(fi_inject_write(ep, &five, 8, A, AT(target), fi_mr_key(region)));
+    OK(fi_inject_atomic(ep, &five, 1, A, AT(target + 1), fi_mr_key(region), FI_UINT64, FI_MAX));
+    OK(fi_close(&ep->fid));
+    CHECK(target[0] == 5 && target[1] == 5);
+    OK(fi_close(&region->fid));
+}
+
+/* A rank is its own target, so only the injecting calls can have applied anything. */
+CASE(closing_is_not_needed_for_injected_atomics_to_drain) {
+    uint64_t target = 0, one = 1;
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&a, &target, 8, FI_REMOTE_WRITE);
+    for (int i = 0; i < 5000; i++) OK(fi_inject_atomic(a.ep, &one, 1, A, AT(&target), fi_mr_key(region), FI_UINT64, FI_SUM));
+    CHECK(target > 3000);
+    while (target < 5000) progress();
+    OK(fi_close(&region->fid));
+}
