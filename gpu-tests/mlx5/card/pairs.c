@@ -165,6 +165,8 @@ int modify_pair(struct pair *pair, const struct ibv_qp_attr *given, int mask) {
     RULE(mask == (needed | IBV_QP_STATE), "the step to state %d takes the attributes %#x, not %#x",
          to, needed | IBV_QP_STATE, mask);
 
+    if (pair->transport == INITIATOR && to == IBV_QPS_RTS && given->max_rd_atomic > MAX_READS / 4)
+        return EINVAL;
     struct ibv_qp_attr *kept = &pair->attributes;
 #define TAKE(bit, field, valid)                                                                    \
     if (mask & (bit)) {                                                                            \

@@ -89,7 +89,20 @@ static bool listens(struct pair *pair, const struct packet *packet) {
     return !refused || packet->opens;
 }
 
+static uint32_t silenced;
+
+EXPORT void mlx5_model_silence(bool silent) {
+    LOCKED;
+    struct pair *pair;
+    LIST_FOREACH(pair, &pairs, link)
+        if (pair->transport == TARGET)
+            break;
+    silenced = silent ? pair->number : 0;
+}
+
 static enum verdict judge(struct packet *packet, struct packet *answer) {
+    if (packet->target == silenced)
+        return ASKED;
     struct pair *pair = find_pair(packet->target);
     if (!listens(pair, packet))
         return NO_ANSWER;
@@ -106,7 +119,10 @@ static enum verdict judge(struct packet *packet, struct packet *answer) {
         *(refusal(pair, 0) ?: pair->refused) = packet->source;
     } else if (verdict > DONE) {
         fail_pair(pair, IBV_WC_WR_FLUSH_ERR);
-        raise_event(&pair->ibv, verdict == INVALID ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR);
+        /* The library knows nothing of a pair that a firmware command has made. */
+        if (!pair->receives->tags)
+            raise_event(&pair->ibv,
+                        verdict == INVALID ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR);
     }
     return verdict;
 }

@@ -9,6 +9,7 @@ enum {
     CONSUMED_AND_FILLED = 10, CONSUMED_AND_FILLED_BY_HEADERS, ABANDONED,
 };
 enum { FIRST_PACKET = 1 << 29, LAST_PACKET = 1 << 30, MAX_RENDEZVOUS = 64, FEWEST_POSTED = 33 };
+static const uint32_t FILLER = 1u << 31;
 
 struct entry {
     TAILQ_ENTRY(entry) link;
@@ -151,6 +152,15 @@ static enum verdict consume(struct pair *pair, struct packet *packet) {
 /* Puts the message's next packet into a stride. */
 static enum verdict scatter(struct pair *pair, struct packet *packet, bool tagged) {
     struct tags *tags = pair->receives->tags;
+    uint32_t left = tags->strides - tags->stride;
+    /* A message that would not fit in the rest of an entry starts the next. */
+    if (tags->segments && tags->stride && !packet->offset && packet->length > left * tags->stride_size) {
+        complete(pair->received, (struct completion){
+            .kind = MLX5_CQE_RESP_SEND, .event = 0x7f, .pair = pair->number, .index = tags->index,
+            .length = FILLER | left << 16});
+        tags->segments = NULL;
+        count("fillers", 1);
+    }
     if (!tags->segments) {
         RULE(pair->receives->taken || be32toh(*pair->receives->record) >= FEWEST_POSTED
                  || tags->taken,

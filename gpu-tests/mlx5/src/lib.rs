@@ -145,7 +145,8 @@ impl Drop for Card {
 }
 
 /// One of the model's counts for this process: its live `contexts`, `queue pairs` and `regions`, or
-/// its `library requests`, `direct requests`, `on-card atomics`, `matches` and `card rendezvous`.
+/// its `library requests`, `direct requests`, `on-card atomics`, `matches`, `fillers`
+/// and `card rendezvous`.
 pub fn count(name: &str) -> i64 {
     let name = CString::new(name).expect("a name");
     // SAFETY: the library is the model, which has this function and is never unloaded.
@@ -154,6 +155,17 @@ pub fn count(name: &str) -> i64 {
         let count =
             library.get::<unsafe extern "C" fn(*const c_char) -> c_long>(b"mlx5_model_count");
         count.expect("the model")(name.as_ptr())
+    }
+}
+
+/// Has this process's newest dynamically connected target leave all requests waiting, or no longer.
+pub fn silence(silent: bool) {
+    // SAFETY: as in `count`.
+    unsafe {
+        let library = libloading::Library::new("libibverbs.so.1").expect("the model");
+        library
+            .get::<unsafe extern "C" fn(bool)>(b"mlx5_model_silence")
+            .expect("the model")(silent);
     }
 }
 

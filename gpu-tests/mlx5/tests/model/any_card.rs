@@ -33,7 +33,7 @@ pub fn node(features: &str, settings: &[(&str, &str)]) -> Node {
 }
 
 /// Sends as soon as the connection takes it.
-fn send(from: &mut Node, to: &mut Node, connection: Connection, bytes: &[u8]) {
+pub fn send(from: &mut Node, to: &mut Node, connection: Connection, bytes: &[u8]) {
     until(|| match from.send(connection, bytes, 0) {
         Status::BUSY => from.progress() + to.progress() < 0,
         status => status.0 >= 0 || panic!("{}", from.error()),
@@ -282,6 +282,7 @@ fn ports_with_any_two_sets_of_features_understand_each_other() {
             assert_eq!(get(a, out, &mut target, &sent[13], &key), Status::OK);
             assert!(target == sent[13]);
         }
+        assert!(modelled("fillers").is_none_or(|fillers| fillers > 0));
     });
 }
 

@@ -1,6 +1,6 @@
 //! The verbs plugin's ConnectX paths, through its C table, and the model's own strictness.
 //!
-//! With `TEST_MLX5_PORT` set to a real card's port, all but those of `strictness` run on that.
+//! With `TEST_MLX5_PORT` set to a real card's port, `any_card` and `rendezvous` run on that.
 
 // Every unsafe block in here is a call of the table with the arguments that it asks for.
 #![allow(clippy::undocumented_unsafe_blocks)]
@@ -9,6 +9,7 @@ mod any_card;
 #[path = "../../../../plugins/tcp/tests/table/harness.rs"]
 #[allow(dead_code, reason = "some of it serves only other plugins")]
 mod harness;
+mod initiators;
 mod rendezvous;
 mod strictness;
 

@@ -95,8 +95,9 @@ pub struct Dynamic {
     attributes: ibv_qp_attr,
     /// The slots of the links that wait. One that has ended since is passed over.
     pub queue: VecDeque<usize>,
-    /// Those whose keepalives are due. They join the queue a few at a time, so as not to fill it.
+    /// Those whose keepalives wait, and those whose keepalives are under way.
     pub keepalives: VecDeque<usize>,
+    pub probing: Vec<usize>,
     /// For each slot its door, and room for what it reads from its peer's.
     doors: Buffers,
 }
@@ -107,7 +108,7 @@ impl Dynamic {
         device: &Arc<Device>,
         (completions, receives): (&Arc<Completions>, &Arc<SharedQueue>),
         registers: &mut Registers,
-        attributes: ibv_qp_attr,
+        mut attributes: ibv_qp_attr,
         (count, key): (usize, u64),
     ) -> Result<Self> {
         let mut target = QueuePair::dynamic(completions, Some((receives, key)), ibv_qp_cap::ZERO)?;
@@ -133,7 +134,7 @@ impl Dynamic {
             // SAFETY: the pair is new, and is kept beside its ring.
             let ring =
                 unsafe { SendRing::new(pair.expose()?, pair.number, INITIATOR_BLOCKS, registers) }?;
-            start(&pair, &attributes)?;
+            start(&pair, &mut attributes)?;
             Ok(Initiator {
                 ring,
                 pair,
@@ -148,6 +149,7 @@ impl Dynamic {
             attributes,
             queue: VecDeque::new(),
             keepalives: VecDeque::new(),
+            probing: Vec::new(),
             doors: Buffers::readable(device, 16, DOORS_AT_ONCE)?,
         })
     }
@@ -185,6 +187,14 @@ impl Dynamic {
     pub fn peer_door(&self, slot: usize) -> u64 {
         // SAFETY: the word is aligned, and the card writes all of it at once.
         u64::from_le(unsafe { (self.landing(slot).addr as *const u64).read_volatile() })
+    }
+
+    /// How many keepalives can start. Those to dead peers hold their initiators until the time-out,
+    /// so they get half of them at most.
+    pub fn keepalives_due(&self) -> usize {
+        let most = (self.initiators.len() / 2).max(1);
+        most.saturating_sub(self.probing.len())
+            .min(self.keepalives.len())
     }
 
     /// Whether the link may post now. If not, it waits its turn.
@@ -232,15 +242,21 @@ impl Dynamic {
             .iter_mut()
             .filter(|initiator| initiator.usage == Use::Recovering)
         {
-            start(&initiator.pair, &self.attributes)?;
+            start(&initiator.pair, &mut self.attributes)?;
             initiator.usage = Use::Free;
         }
         Ok(())
     }
 }
 
-fn start(initiator: &QueuePair, attributes: &ibv_qp_attr) -> Result<()> {
+fn start(initiator: &QueuePair, attributes: &mut ibv_qp_attr) -> Result<()> {
     initiator.modify(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT, attributes)?;
     initiator.modify(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU, attributes)?;
-    initiator.modify(IBV_QPS_RTS, crate::wire::SENDING, attributes)
+    loop {
+        match initiator.modify(IBV_QPS_RTS, crate::wire::SENDING, attributes) {
+            // An initiator has a limit of reads of its own, which older libraries do not tell.
+            Err(_) if attributes.max_rd_atomic > 1 => attributes.max_rd_atomic /= 2,
+            result => return result,
+        }
+    }
 }

@@ -22,6 +22,8 @@ const STRIDES: usize = 8;
 /// The card wants more than 32 entries posted.
 const FEWEST_ENTRIES: usize = 64;
 const MAX_TAGS: usize = 1024;
+/// In a completion's length, which is otherwise at most 2^30.
+pub const FILLER: u32 = 1 << 31;
 /// The strides that the host may hold. Spare ones take their places.
 pub const MAX_HELD: usize = 64;
 pub const MAX_RENDEZVOUS: usize = 128;
@@ -83,6 +85,8 @@ pub struct Tags {
     strides: Box<[u32]>,
     /// How many of each entry's strides the card still has.
     left: Box<[u8]>,
+    /// The entries that an error has named, and that have not come back since.
+    doubtful: Vec<u16>,
     spare: Vec<u32>,
     held: Vec<u32>,
     /// Our pending rendezvous by their numbers, each with its link's slot.
@@ -148,6 +152,7 @@ impl Tags {
             left: vec![0; shape.entries].into(),
             spare: (count as u32..(count + MAX_HELD) as u32).collect(),
             held: Vec::with_capacity(MAX_HELD),
+            doubtful: Vec::new(),
             rendezvous: BTreeMap::new(),
             last_rendezvous: 0,
             counters: TagCounters::EMPTY,
@@ -184,7 +189,6 @@ impl Tags {
     /// The packet of a completion that has used a stride, which must go to `recycle`. A filler,
     /// with which the card gives up the rest of an entry, has none.
     pub fn packet(&mut self, cqe: &Cqe) -> Result<Option<Packet>> {
-        const FILLER: u32 = 1 << 31;
         const LAST: u32 = 1 << 30;
         let (entry, stride) = (
             cqe.index(),
@@ -212,9 +216,29 @@ impl Tags {
         }))
     }
 
+    /// An error does not say whether it used a stride, and to post an entry early would corrupt a
+    /// message. So its entry may stay unposted, and this fails before the queue starves of that.
+    pub fn note_error(&mut self, entry: u16) -> Result<()> {
+        if self
+            .left
+            .get(usize::from(entry))
+            .is_some_and(|&left| left > 0)
+            && !self.doubtful.contains(&entry)
+        {
+            self.doubtful.push(entry);
+        }
+        if self.doubtful.len() > self.left.len() / 2 {
+            let cause =
+                "half of the tag-matching queue is lost to broken messages; turn `tags` off";
+            return Err(Error::new(Status::DEVICE, cause));
+        }
+        Ok(())
+    }
+
     fn use_strides(&mut self, entry: u16, count: u8) {
         self.left[usize::from(entry)] -= count;
         if self.left[usize::from(entry)] == 0 {
+            self.doubtful.retain(|&other| other != entry);
             self.ring.recycle(entry);
             self.refill();
         }

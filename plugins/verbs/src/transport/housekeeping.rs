@@ -55,6 +55,7 @@ impl VerbsTransport {
         let when = Instant::now() + SETTLING;
         link.state = State::Ending(when, error);
         self.close_door(slot, true);
+        self.spare_initiator(slot);
         self.check_by(when);
         true
     }
@@ -328,7 +329,10 @@ impl VerbsTransport {
                 .take_events()
                 .and_then(|()| self.poll_into(None::<&mut Events<'_>>))
             {
-                Ok(0) => std::thread::sleep(Duration::from_micros(200)),
+                Ok(0) => {
+                    self.reclaim_initiators();
+                    std::thread::sleep(Duration::from_micros(200));
+                }
                 Ok(_) => {}
                 Err(_) => return,
             }

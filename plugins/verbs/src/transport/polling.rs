@@ -168,6 +168,9 @@ impl VerbsTransport {
         immediate: Option<u32>,
         mut events: Option<&mut impl Report>,
     ) {
+        if bytes.len() > super::MAX_MESSAGE {
+            return self.not_a_message(slot, &ibv_wc::ZERO);
+        }
         self.greet(slot, events.as_deref_mut());
         if !bytes.is_empty() {
             if let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) {
@@ -343,6 +346,10 @@ impl VerbsTransport {
             IBV_WC_WR_FLUSH_ERR => "the NIC stopped the connection".into(),
             status => format!("{} (vendor code {:#x})", self.device.status_text(status), completion.vendor_err),
         };
-        self.fail(slot, Error::new(Status::PEER_FAILED, cause));
+        let error = Error::new(Status::PEER_FAILED, cause);
+        if completion.status == IBV_WC_RETRY_EXC_ERR {
+            self.fail_siblings(slot, &error);
+        }
+        self.fail(slot, error);
     }
 }

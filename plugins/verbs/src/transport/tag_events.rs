@@ -13,7 +13,7 @@ use crate::memory::Key;
 use crate::mlx5::completion_ring::Cqe;
 use crate::mlx5::tag_header::{EAGER, REQUEST, RendezvousHeader, TagHeader};
 use crate::mlx5::tag_list::Stage;
-use crate::mlx5::tags::{Partial, event};
+use crate::mlx5::tags::{FILLER, Partial, event};
 use crate::report::Report;
 use crate::sys::mlx5::*;
 use crate::wire::Wire;
@@ -45,9 +45,12 @@ impl VerbsTransport {
             cqe.kind(),
             MLX5_CQE_RESP_SEND | MLX5_CQE_RESP_SEND_IMM | MLX5_CQE_NO_PACKET
         ) {
-            // It does not say whether it used a stride. One too few merely keeps an entry unposted.
             slot.inspect(|&slot| self.not_a_message(slot, &cqe.completion()));
-            return Ok(());
+            return tags(&mut self.card)?.note_error(cqe.index());
+        }
+        // A filler's event may mean nothing.
+        if cqe.kind() != MLX5_CQE_NO_PACKET && cqe.length() & FILLER != 0 {
+            return tags(&mut self.card)?.packet(cqe).map(drop);
         }
         match cqe.fields.app_op {
             event::UNEXPECTED | event::UNTAGGED => self.take_packet(slot, cqe, events),

@@ -65,9 +65,21 @@ impl VerbsTransport {
                 }
             }
         }
-        let room = dynamic.initiators.len().saturating_sub(dynamic.queue.len());
-        let due = room.max((passed > 0).into()).min(dynamic.keepalives.len());
+        dynamic.probing.retain(|&slot| {
+            self.links.get(slot).is_some_and(|link| {
+                // An idle link's keepalive may be the notice that returns its credits.
+                let is_keepalive = |work: &Work| {
+                    matches!(
+                        (work, link.busy),
+                        (Work::Knock(None), _) | (Work::Nothing, false)
+                    )
+                };
+                link.owes_keepalive && link.is_sending() || link.work.iter().any(is_keepalive)
+            })
+        });
+        let due = dynamic.keepalives_due();
         for slot in dynamic.keepalives.drain(..due) {
+            dynamic.probing.push(slot);
             if let Some(link) = self.links.get_mut(slot).filter(|link| link.owes_keepalive)
                 && !std::mem::replace(&mut link.listed, true)
             {
@@ -75,6 +87,51 @@ impl VerbsTransport {
             }
         }
         passed + due as u32
+    }
+
+    /// An ending link that has nothing unfinished need not stop its initiator, and gives it back.
+    pub(super) fn spare_initiator(&mut self, slot: usize) {
+        let link = &mut self.links[slot];
+        if let (Wire::Dynamic(route), Some(dynamic)) = (&mut link.wire, dynamic(&mut self.card))
+            && let Some(held) = route
+                .initiator
+                .take_if(|_| link.work.is_empty() && link.culprit.is_none())
+        {
+            dynamic.initiators[held].usage = Use::Free;
+        }
+    }
+
+    /// While the transport closes, no link is buried, so this revives the initiators of those that
+    /// fail. Call it when the completion queue is empty.
+    pub(super) fn reclaim_initiators(&mut self) {
+        let Some(dynamic) = dynamic(&mut self.card) else {
+            return;
+        };
+        // If this fails, the device is lost.
+        let _ = dynamic.recover();
+        for index in 0..dynamic.initiators.len() {
+            if let Use::Held { slot, .. } = dynamic.initiators[index].usage
+                && self.links[slot].ending().is_some()
+                && let Wire::Dynamic(route) = &mut self.links[slot].wire
+            {
+                route.initiator = None;
+                dynamic.take_back(index);
+            }
+        }
+    }
+
+    /// A target that gives no answer would hold an initiator again for each other link to it.
+    pub(super) fn fail_siblings(&mut self, slot: usize, error: &Error) {
+        let tag = self.links[slot].peer_tag;
+        if matches!(self.links[slot].wire, Wire::Dynamic(_)) {
+            for other in self.slots() {
+                if self.links[other].peer_tag == tag
+                    && matches!(self.links[other].wire, Wire::Dynamic(_))
+                {
+                    self.fail(other, error.clone());
+                }
+            }
+        }
     }
 
     /// Has a link that shares the initiators send a keepalive in its turn. False for any other.
@@ -92,17 +149,19 @@ impl VerbsTransport {
     /// Whether a link waits while an initiator does nothing, which only progress ends.
     pub(super) fn has_idle_initiator(&mut self) -> bool {
         dynamic(&mut self.card).is_some_and(|dynamic| {
-            (!dynamic.queue.is_empty() || !dynamic.keepalives.is_empty())
-                && dynamic
-                    .initiators
-                    .iter()
-                    .any(|initiator| match initiator.usage {
-                        Use::Held { slot, .. } => {
-                            self.links[slot].work.is_empty() && self.links[slot].ending().is_none()
-                        }
-                        Use::Free => true,
-                        Use::Recovering => false,
-                    })
+            dynamic.keepalives_due() > 0
+                || !dynamic.queue.is_empty()
+                    && dynamic
+                        .initiators
+                        .iter()
+                        .any(|initiator| match initiator.usage {
+                            Use::Held { slot, .. } => {
+                                self.links[slot].work.is_empty()
+                                    && self.links[slot].ending().is_none()
+                            }
+                            Use::Free => true,
+                            Use::Recovering => false,
+                        })
         })
     }
 
