@@ -6,9 +6,7 @@ use std::time::Duration;
 use slotmap::Key;
 
 use super::engine::{Engine, Notice, Task};
-use super::peer::{
-    Endpoint, EndpointEvent, Health, LinkId, Outgoing, Peer, PeerId, closed_endpoint,
-};
+use super::peer::{Endpoint, EndpointEvent, Health, LinkId, Peer, PeerId, closed_endpoint};
 use super::requests::{Request, State};
 use crate::log::log;
 use crate::{Error, ErrorKind, Result};
@@ -155,16 +153,11 @@ impl Engine {
         {
             self.transports[link.path.lane].disconnect(link.connection);
         }
-        let ordered = std::mem::take(&mut peer.outbox)
+        peer.outbox = Default::default();
+        let unsent = [&mut peer.control, &mut peer.ordered]
             .into_iter()
-            .filter_map(|item| match item {
-                Outgoing::Control(_, waiter) => Some(waiter),
-                Outgoing::Message(_) => None,
-            });
-        let unsent = std::mem::take(&mut peer.control)
-            .into_iter()
-            .map(|(_, waiter)| waiter)
-            .chain(ordered);
+            .flat_map(std::mem::take)
+            .map(|(_, waiter)| waiter);
         self.tasks
             .extend(unsent.map(|waiter| Task::Ended(waiter, Err(cause.clone()))));
         peer.stalled.clear();

@@ -13,7 +13,7 @@ use super::atomic::{Atomic, apply_atomic};
 use super::delivery::Purpose;
 use super::engine::{Engine, Waiter};
 use super::keys::RemoteKey;
-use super::peer::{Endpoint, Outgoing, PeerId, violation};
+use super::peer::{Endpoint, PeerId, violation};
 use super::requests::{Completion, Request, RequestId, State};
 use crate::memory::buffer::{Buffer, copy_bytes};
 use crate::route::Path;
@@ -300,10 +300,7 @@ impl Engine {
                 }
                 if std::mem::take(&mut initiator.unconfirmed) {
                     (initiator.outstanding, initiator.is_flushing) = (1, true);
-                    return self.queue_in_order(
-                        id,
-                        Outgoing::Control(Box::new(Control::Flush), Waiter::Nobody),
-                    );
+                    return self.queue_control_in_order(id, Control::Flush, Waiter::Nobody);
                 }
                 fence(Ordering::SeqCst);
             }
@@ -379,7 +376,7 @@ impl Engine {
                     buffer: Some(buffer),
                 };
                 self.peers[id].initiator.outstanding += 1;
-                self.queue_in_order(id, Outgoing::Control(Box::new(get), Waiter::Nobody));
+                self.queue_control_in_order(id, get, Waiter::Nobody);
             }
             (Operation::Atomic { mut frame, fetch }, Some(request)) => {
                 if let Some(rail) = self.atomic_rail(key) {
@@ -400,10 +397,7 @@ impl Engine {
                     peer.operations += 1;
                     Waiter::Request(id, request)
                 };
-                self.queue_in_order(
-                    id,
-                    Outgoing::Control(Box::new(Control::Atomic(frame)), waiter),
-                );
+                self.queue_control_in_order(id, Control::Atomic(frame), waiter);
             }
             (_, None) => unreachable!("only a signalled put has no request"),
         }

@@ -9,9 +9,9 @@
 //! |---|---|
 //! | `engine` | The state, and the loop that drives it |
 //! | `peer`, `connect`, `closing` | Peers, their connections, and how they end |
-//! | `outbox`, `send`, `serve` | What goes out: frames in order, messages, pulled ranges |
+//! | `outbox`, `send`, `offers`, `serve` | What goes out: frames in order, messages, their offers, pulled ranges |
 //! | `direct` | The short cut for small host messages |
-//! | `inbound`, `receive` | What comes in, and its matching |
+//! | `inbound`, `arrival`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
 //! | `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
 //! | `offload` | Mirroring receives into a card that matches tags, and sending to such a card |
@@ -33,6 +33,7 @@ mod initiator;
 mod keys;
 mod leases;
 mod nic_atomics;
+mod offers;
 mod offload;
 mod outbox;
 mod parts;

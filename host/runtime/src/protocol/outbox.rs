@@ -1,6 +1,7 @@
 //! Getting a peer's frames onto its lane: hellos, then control frames, then the outbox in order,
 //! then pulled data. What the lane has no room for waits for the next progress.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use memlane_plugin_api::abi::{MIN_MESSAGE, SEND_DEFERRABLE};
@@ -8,7 +9,7 @@ use memlane_plugin_api::{Outcome, Token};
 use slotmap::Key;
 
 use super::engine::{Engine, Task, Waiter};
-use super::peer::{LinkId, Outgoing, PeerId};
+use super::peer::{LinkId, Outgoing, Peer, PeerId};
 use crate::Result;
 use crate::wire::control::Control;
 use crate::wire::frame::{CONTROL_PREFIX, encode, hello_prefix};
@@ -54,6 +55,11 @@ impl Engine {
         self.wake_peer(id);
     }
 
+    pub(super) fn queue_control_in_order(&mut self, id: PeerId, control: Control, waiter: Waiter) {
+        self.peers[id].ordered.push_back((control, waiter));
+        self.queue_in_order(id, Outgoing::Control);
+    }
+
     /// Returns how many frames went out.
     pub(super) fn flush_peer(&mut self, id: PeerId) -> usize {
         let Some(peer) = self.peers.get_mut(id) else {
@@ -78,8 +84,9 @@ impl Engine {
                 self.peers[id].link
             };
             if let Some(link) = link.filter(|&link| self.links[link].hello.is_empty()) {
-                let _ = drain(self, &|engine| engine.push_control(id, link))
-                    && drain(self, &|engine| engine.push_outbox(id, link))
+                let _ = drain(self, &|engine| {
+                    engine.push_control(id, link, |peer| &mut peer.control)
+                }) && drain(self, &|engine| engine.push_outbox(id, link))
                     && drain(self, &|engine| engine.push_data(id, link));
                 let peer = &mut self.peers[id];
                 if peer.outbox.is_empty() && peer.closing.is_none() && !self.links[link].broken {
@@ -129,15 +136,21 @@ impl Engine {
         turn
     }
 
-    fn push_control(&mut self, id: PeerId, link: LinkId) -> Turn {
-        let Some((control, waiter)) = self.peers[id].control.front() else {
+    /// Sends the first frame of one of the peer's two queues of them.
+    fn push_control(
+        &mut self,
+        id: PeerId,
+        link: LinkId,
+        queue: fn(&mut Peer) -> &mut VecDeque<(Control, Waiter)>,
+    ) -> Turn {
+        let Some((control, waiter)) = queue(&mut self.peers[id]).front() else {
             return Turn::Idle;
         };
         let waiter = *waiter;
         encode(control, &mut self.scratch);
         let turn = self.transmit_control(link, waiter);
         if turn == Turn::Sent {
-            self.peers[id].control.pop_front();
+            queue(&mut self.peers[id]).pop_front();
         }
         turn
     }
@@ -146,10 +159,7 @@ impl Engine {
         let turn = match self.peers[id].outbox.front() {
             None => Turn::Idle,
             Some(&Outgoing::Message(send)) => self.push_message(send, link),
-            Some(&Outgoing::Control(ref control, waiter)) => {
-                encode(control, &mut self.scratch);
-                self.transmit_control(link, waiter)
-            }
+            Some(Outgoing::Control) => self.push_control(id, link, |peer| &mut peer.ordered),
         };
         if turn == Turn::Sent {
             self.peers[id].outbox.pop_front();

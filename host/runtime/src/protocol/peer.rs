@@ -60,7 +60,8 @@ pub enum Health {
 /// What must keep its place among the envelopes.
 pub enum Outgoing {
     Message(SendId),
-    Control(Box<Control>, Waiter),
+    /// The next of the peer's `ordered` frames.
+    Control,
 }
 
 pub struct Peer {
@@ -95,6 +96,8 @@ pub struct Peer {
     pub crossings: Vec<Path>,
 
     pub outbox: VecDeque<Outgoing>,
+    /// The control frames in the outbox. They lie apart so that its entries stay small.
+    pub ordered: VecDeque<(Control, Waiter)>,
     /// Frames that overtake the outbox, so that they never wait for a stream or a copy.
     pub control: VecDeque<(Control, Waiter)>,
     pub serves: VecDeque<Serve>,
@@ -134,6 +137,7 @@ impl Peer {
             rails: Vec::new(),
             crossings: Vec::new(),
             outbox: VecDeque::new(),
+            ordered: VecDeque::new(),
             control: VecDeque::new(),
             serves: VecDeque::new(),
             chunks: VecDeque::new(),

@@ -117,7 +117,7 @@ fn growing_involves_only_neighbours() {
 }
 
 #[test]
-fn a_round_on_one_node_allocates_nothing_and_uses_no_protocol() {
+fn a_round_allocates_nothing_and_on_one_node_uses_no_protocol() {
     isolated(|_| {
         for layout in [Layout::OneNode, Layout::Apart] {
             threads(2, |rank, meeting| {
@@ -145,8 +145,7 @@ fn a_round_on_one_node_allocates_nothing_and_uses_no_protocol() {
                 let mut moved = group.counters();
                 moved.retain(|name, count| before.get(name) != Some(count));
                 meeting.barrier.wait();
-                // The worker queues each of the two signals in a box.
-                assert!(allocations <= if layout.maps(rank) { 0 } else { 2 * 200 });
+                assert_eq!(allocations, 0);
                 if layout == Layout::OneNode {
                     let names = ["lane.shm.bytes", "received.halo_mapped.bytes"];
                     assert_eq!(Vec::from_iter(moved.keys()), names);
