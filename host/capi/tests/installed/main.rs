@@ -1,6 +1,7 @@
 //! The C API as its users get it: from an installed tree.
 
 mod halo;
+mod staging;
 mod tree;
 
 use std::collections::BTreeSet;

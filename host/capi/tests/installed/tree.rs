@@ -7,26 +7,7 @@ use std::{env, fs};
 
 /// It is staged with `DESTDIR`, so it does not lie at its prefix, and every test shows that the
 /// tree can be moved.
-pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
-    let staging = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed");
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args([
-        "xtask",
-        "install",
-        "--profile",
-        "dev",
-        "--prefix",
-        "/opt/memlane",
-    ]);
-    // Build scripts watch some of what Cargo tells a test about its package.
-    for (name, _) in env::vars()
-        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
-    stdout(cargo.env("DESTDIR", &staging).current_dir(source("")));
-    staging.join("opt/memlane")
-});
+pub static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| crate::staging::install(stdout));
 
 /// A path in the repository.
 pub fn source(path: &str) -> PathBuf {

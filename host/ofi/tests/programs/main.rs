@@ -6,3 +6,5 @@ mod fabric;
 mod job;
 mod mpi;
 mod mpi4py;
+#[path = "../../../capi/tests/installed/staging.rs"]
+mod staging;

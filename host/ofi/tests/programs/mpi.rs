@@ -1,8 +1,6 @@
 //! MPI jobs: many ranks, each lane, a death, and an installed tree.
 
 use std::env;
-use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use crate::job::{Mpi, Outcome, provider_folder, rig, run, selected, succeed, unselected};
 
@@ -158,32 +156,10 @@ fn netpipe_finds_every_byte_intact_over_verbs() {
     );
 }
 
-/// The tree that the tests of the C library install too.
-fn install() -> PathBuf {
-    let staging = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed");
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args([
-        "xtask",
-        "install",
-        "--profile",
-        "dev",
-        "--prefix",
-        "/opt/memlane",
-    ]);
-    // Build scripts watch some of what Cargo tells a test about its package.
-    let is_cargos =
-        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    for (name, _) in env::vars().filter(|(name, _)| is_cargos(name)) {
-        cargo.env_remove(name);
-    }
-    succeed(cargo.env("DESTDIR", &staging).env_remove("OUT_DIR"));
-    staging.join("opt/memlane")
-}
-
 #[test]
 #[ignore = "rig: openmpi, mpich"]
 fn memlane_env_selects_an_installed_provider_which_finds_its_plugins() {
-    let prefix = install();
+    let prefix = crate::staging::install(succeed);
     let linked = provider_folder("linked", &prefix.join("lib/libfabric/libmemlane-fi.so"));
     for (mpi, name, elsewhere) in [
         (Mpi::Open, "openmpi", None),
