@@ -35,7 +35,7 @@ extern "C" {
 /**
  * Grows when a table or struct does. Older and newer minor versions load.
  */
-#define MEMLANE_PLUGIN_ABI_MINOR 1
+#define MEMLANE_PLUGIN_ABI_MINOR 0
 
 /**
  * Copier flag: copies may have more than one row.
@@ -401,6 +401,10 @@ typedef struct memlane_plugin_transport_info_t {
    * What the user should know about this device, such as why a faster method is off.
    */
   memlane_plugin_name_t note;
+  /**
+   * The device's model, such as `MT4123`. May be empty. An emulator's starts with `Emulated`.
+   */
+  memlane_plugin_name_t model;
 } memlane_plugin_transport_info_t;
 
 /**
@@ -493,8 +497,8 @@ typedef struct memlane_plugin_tag_message_t {
 
 /**
  * The callbacks of `progress`. They run only inside it, one at a time, and the host makes no
- * call on the transport from inside one. The first four are never null. The others came with ABI
- * 1.1, and are set by every host that uses the tag-offload table.
+ * call on the transport from inside one. The first four are never null. The others are set by
+ * every host that uses the tag-offload table.
  */
 typedef struct memlane_plugin_event_table_t {
   /**
@@ -866,7 +870,7 @@ typedef struct memlane_plugin_transport_table_t {
    * Allocates zeroed memory on the device, where its atomics are quickest, and registers it for
    * every kind of access; `deregister_memory` frees it. The CPU may touch it only with aligned
    * loads and stores of 4 or 8 bytes. `UNSUPPORTED` with the reason if this device has none, and
-   * `LIMIT` if it is full. It came with ABI 1.1.
+   * `LIMIT` if it is full.
    */
   memlane_plugin_status_t (*allocate_memory)(void *transport,
       uint64_t length,
@@ -1631,7 +1635,7 @@ typedef struct memlane_plugin_table_t {
    */
   const memlane_plugin_sharing_table_t *sharing;
   /**
-   * Matches tags in the devices of `transport`. Since ABI 1.1.
+   * Matches tags in the devices of `transport`.
    */
   const memlane_plugin_tag_offload_table_t *tag_offload;
 } memlane_plugin_table_t;
@@ -1665,7 +1669,7 @@ typedef const memlane_plugin_table_t *(*memlane_plugin_entry_t)(void);
   MEMLANE_PLUGIN_LINKAGE_ __attribute__((visibility("default"))) \
   const memlane_plugin_table_t *memlane_plugin_##name(void); \
   const memlane_plugin_table_t *memlane_plugin_##name(void) { return &(table); } \
-  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.1\n" \
+  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.0\n" \
                           "entry=memlane_plugin_" #name "\n" lines)
 
 #endif

@@ -3,9 +3,13 @@
 //! [`abi`] holds the tables as C sees them, with the contract of every call. A plugin written in
 //! Rust implements [`Plugin`] and any of [`Transport`], [`TagOffload`], [`Memory`], [`Copier`] and
 //! [`Sharing`], then names them in [`export_plugin!`], which builds the tables and the manifest note.
+//!
+//! Later releases add fields to the structs that start with `size`, so end each literal of one with
+//! `..Default::default()`.
 
 pub mod abi;
 mod error;
+#[cfg(feature = "unstable")]
 pub mod gpu;
 #[cfg(feature = "layout")]
 #[doc(hidden)]
@@ -24,7 +28,8 @@ pub use abi::{
 pub use error::{Error, Result};
 pub use sdk::copier::{Copier, CopyQueue};
 pub use sdk::host::{Counter, Host};
-pub use sdk::memory::{Memory, MemoryOffers};
+pub use sdk::memory::Memory;
+pub use sdk::offers::MemoryOffers;
 pub use sdk::plugin::{Facts, Plugin};
 pub use sdk::sharing::{Export, Sharing};
 pub use sdk::tags::{

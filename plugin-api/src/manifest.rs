@@ -19,11 +19,12 @@
 //! A plugin that names libraries or devices is skipped when none of them is present.
 //!
 //! Setting types are `bool`, `integer`, `size`, `duration`, `text`, `list` and
-//! `choice:A|B|C`. The setting `ring_size` of the plugin `shm` is `MEMLANE_SHM_RING_SIZE` in the
-//! environment and `shm.ring_size` elsewhere. Settings are declared here, not in a table, so that
+//! `choice:A|B|C`. The setting `port_range` of the plugin `tcp` is `MEMLANE_TCP_PORT_RANGE` in the
+//! environment and `tcp.port_range` elsewhere. Settings are declared here, not in a table, so that
 //! one settings file is valid on nodes that skip the plugin.
 
 /// With the plugin's name after it, the optional symbol that gives the layout of its ABI types.
+#[doc(hidden)]
 pub const LAYOUT_SYMBOL_PREFIX: &str = "memlane_layout_0_11_";
 /// The section that holds the note.
 pub const NOTE_SECTION: &str = ".note.memlane";
@@ -33,6 +34,7 @@ pub const NOTE_OWNER: &str = "Memlane";
 pub const NOTE_TYPE: u32 = 1;
 
 /// An ELF note with `N` bytes of description.
+#[doc(hidden)]
 #[repr(C)]
 pub struct Note<const N: usize> {
     owner_size: u32,
@@ -43,6 +45,7 @@ pub struct Note<const N: usize> {
 }
 
 /// The size of the description that holds `text`, with at least one NUL after it.
+#[doc(hidden)]
 pub const fn padded_length(text: &str) -> usize {
     (text.len() + 1).next_multiple_of(4)
 }

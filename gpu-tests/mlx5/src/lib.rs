@@ -50,6 +50,7 @@ impl Card {
         ] {
             for (file, text) in [
                 ("node_type", "1: CA"),
+                ("hca_type", "Emulated ConnectX"),
                 ("ports/1/state", "4: ACTIVE"),
                 ("ports/1/link_layer", layer),
                 ("ports/1/rate", "200 Gb/sec (4X HDR)"),

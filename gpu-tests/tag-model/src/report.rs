@@ -101,17 +101,9 @@ impl Card {
                     true => self.counters.expected_rendezvous += 1,
                     false => self.counters.expected_eager += 1,
                 }
-                self.end(
-                    serial,
-                    Ok(TagReceived {
-                        cookie,
-                        tag,
-                        immediate,
-                        length,
-                        rendezvous,
-                    }),
-                    events,
-                );
+                let mut received = TagReceived::new(cookie, tag, length);
+                (received.immediate, received.rendezvous) = (immediate, rendezvous);
+                self.end(serial, Ok(received), events);
             }
             Event::Removed(_) if self.has("silent_cancel") => {}
             Event::Removed(serial) => self.end(serial, Err(&cancelled()), events),
@@ -136,14 +128,8 @@ impl Card {
                 };
                 let mut note = if first { 0 } else { self.links[&keeper].note };
                 self.lend(bytes, |data, loan| {
-                    let fragment = TagFragment {
-                        cookie,
-                        tag,
-                        immediate,
-                        first,
-                        more,
-                        data,
-                    };
+                    let mut fragment = TagFragment::new(cookie, tag, data);
+                    (fragment.immediate, fragment.first, fragment.more) = (immediate, first, more);
                     events.tag_eager(&fragment, &mut note, loan)
                 });
                 self.links.get_mut(&keeper).expect("it was found").note = note;
@@ -162,24 +148,12 @@ impl Card {
                 let key = remote
                     .map_or(0, |remote| remote.key + u64::from(self.has("wrong_key")))
                     .to_ne_bytes();
-                let remote = remote.map(
-                    |Remote {
-                         address, length, ..
-                     }| TagRemote {
-                        address,
-                        length,
-                        key: &key,
-                    },
-                );
+                let remote =
+                    remote.map(|remote| TagRemote::new(remote.address, remote.length, &key));
                 let mut tell = |receive, header: &[u8], loan| {
                     events.tag_rendezvous(
                         receive,
-                        &TagRendezvous {
-                            cookie,
-                            tag,
-                            header,
-                            remote,
-                        },
+                        &TagRendezvous::new(cookie, tag, header, remote),
                         loan,
                     )
                 };

@@ -94,6 +94,7 @@ impl Transport for Card {
         TransportInfo {
             flags: TRANSPORT_REGISTER_LOCAL,
             lane: Name::new("tagmodel"),
+            model: Name::new("Emulated tag-matching card"),
             latency_ns: 1000,
             overhead_ns: 100,
             bandwidth: 1_000_000_000,

@@ -1,4 +1,4 @@
-//! The tag-offload table is a compatible addition: each side works when the other has ABI 1.0.
+//! Each side works when the other's tables are shorter, as those of an older release would be.
 
 // Every unsafe block in here makes a call as the ABI documents it.
 #![allow(clippy::undocumented_unsafe_blocks)]
@@ -25,7 +25,7 @@ fn load(change: impl FnOnce(&mut PluginTable)) -> Result<Tables, String> {
 }
 
 #[test]
-fn a_plugin_of_abi_1_0_has_no_such_table() {
+fn a_table_that_ends_before_tag_offload_loads_without_it() {
     assert!(load(|_| {}).unwrap().tag_offload.is_some());
     let old = load(|table| table.size = offset_of!(PluginTable, tag_offload) as u64).unwrap();
     assert!(old.transport.is_some() && old.tag_offload.is_none());

@@ -84,6 +84,12 @@
 // Allocation flag: use `device` instead of the calling thread's current device.
 #define MEMLANE_ALLOC_ON_DEVICE UINT64_C(0x1)
 
+// Access flag: peers may get.
+#define MEMLANE_ACCESS_READ UINT64_C(0x1)
+
+// Access flag: peers may put, and use atomics.
+#define MEMLANE_ACCESS_WRITE UINT64_C(0x2)
+
 // Atomic: wrapping addition.
 #define MEMLANE_ATOMIC_ADD 0
 
@@ -401,6 +407,8 @@ typedef struct memlane_lane_info_t {
   const char *name;
   // Empty unless the lane has several.
   const char *device;
+  // The device's model. May be empty.
+  const char *model;
   // What to know about it. May be empty.
   const char *note;
   // The estimated one-way time of a small message.
@@ -767,6 +775,9 @@ memlane_status_t memlane_active_hold(memlane_worker_t *worker, memlane_message_t
 // Allocates registered memory. Peers on this node map host memory, so that their puts, gets and
 // atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 // it is host memory.
+//
+// The kind "nic" is a little zeroed memory on a network card, as a target for atomics. It is no
+// buffer for other calls, and the CPU may only load and store aligned words of it.
 memlane_status_t memlane_mem_alloc(memlane_worker_t *worker,
                                    size_t length,
                                    const memlane_alloc_params_t *params,
@@ -779,6 +790,15 @@ memlane_status_t memlane_mem_register(memlane_worker_t *worker,
                                       void *address,
                                       size_t length,
                                       memlane_mem_t *mem);
+
+// Registers memory that peers may use only as the MEMLANE_ACCESS_* flags say, through
+// memlane_key_from_mem(); it has no packed key. It need be writable only if something writes to
+// it. Only operations that name the handle in their options hold up its release.
+memlane_status_t memlane_mem_register_restricted(memlane_worker_t *worker,
+                                                 void *address,
+                                                 size_t length,
+                                                 uint64_t flags,
+                                                 memlane_mem_t *mem);
 
 // Ends a memory handle, and frees its memory if memlane_mem_alloc() made it. Later accesses
 // fail. The request completes when no peer can touch the memory any more.

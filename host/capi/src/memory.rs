@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use memlane::{Error, ErrorKind, MemoryHandle, RemoteKey, Result};
+use memlane::{Error, ErrorKind, MemoryHandle, RemoteAccess, RemoteKey, Result};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use crate::argument::{Growable, Output, array, growable, input, known_flags, required, text};
@@ -20,6 +20,11 @@ pub type memlane_key_t = u64;
 
 /// Allocation flag: use `device` instead of the calling thread's current device.
 pub const MEMLANE_ALLOC_ON_DEVICE: u64 = 1;
+
+/// Access flag: peers may get.
+pub const MEMLANE_ACCESS_READ: u64 = 1;
+/// Access flag: peers may put, and use atomics.
+pub const MEMLANE_ACCESS_WRITE: u64 = 2;
 
 /// For memlane_mem_alloc() and memlane_allocation_create().
 #[repr(C)]
@@ -88,6 +93,9 @@ pub fn key_of(keys: &SlotMap<DefaultKey, RemoteKey>, key: memlane_key_t) -> Resu
 /// Allocates registered memory. Peers on this node map host memory, so that their puts, gets and
 /// atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 /// it is host memory.
+///
+/// The kind "nic" is a little zeroed memory on a network card, as a target for atomics. It is no
+/// buffer for other calls, and the CPU may only load and store aligned words of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_mem_alloc(
     worker: *mut memlane_worker_t,
@@ -119,6 +127,38 @@ pub unsafe extern "C" fn memlane_mem_register(
         let mem = required(mem, "mem")?;
         // SAFETY: the caller keeps the memory valid, as the header asks.
         *mem = unsafe { access(worker)?.worker().register(address.cast(), length) }?.to_raw();
+        Ok(())
+    })
+}
+
+/// Registers memory that peers may use only as the MEMLANE_ACCESS_* flags say, through
+/// memlane_key_from_mem(); it has no packed key. It need be writable only if something writes to
+/// it. Only operations that name the handle in their options hold up its release.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn memlane_mem_register_restricted(
+    worker: *mut memlane_worker_t,
+    address: *mut c_void,
+    length: usize,
+    flags: u64,
+    mem: Option<&mut memlane_mem_t>,
+) -> memlane_status_t {
+    guard(|| {
+        let mem = required(mem, "mem")?;
+        known_flags(flags, MEMLANE_ACCESS_READ | MEMLANE_ACCESS_WRITE)?;
+        let allowed = match flags {
+            0 => RemoteAccess::None,
+            MEMLANE_ACCESS_READ => RemoteAccess::Read,
+            MEMLANE_ACCESS_WRITE => RemoteAccess::Write,
+            _ => RemoteAccess::ReadWrite,
+        };
+        let mut access = access(worker)?;
+        // SAFETY: the caller keeps the memory valid, as the header asks.
+        let handle = unsafe {
+            access
+                .worker()
+                .register_restricted(address.cast(), length, allowed)
+        };
+        *mem = handle?.to_raw();
         Ok(())
     })
 }

@@ -206,7 +206,7 @@ pub extern "C" fn memlane_flush(
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
     start(worker, request, |access| {
-        access.worker().flush(endpoint_of(endpoint)?)
+        access.worker().post_flush(endpoint_of(endpoint)?)
     })
 }
 

@@ -69,6 +69,8 @@ pub struct memlane_lane_info_t {
     pub name: *const c_char,
     /// Empty unless the lane has several.
     pub device: *const c_char,
+    /// The device's model. May be empty.
+    pub model: *const c_char,
     /// What to know about it. May be empty.
     pub note: *const c_char,
     /// The estimated one-way time of a small message.
@@ -146,7 +148,7 @@ pub unsafe extern "C" fn memlane_context_plugins(
                 name: strings.add(&plugin.name),
                 path: (plugin.path.as_ref())
                     .map_or(ptr::null(), |path| strings.add(path.as_os_str().as_bytes())),
-                state: strings.add(plugin.state.as_str()),
+                state: strings.add(plugin.state.name()),
                 reason: strings.add(&plugin.reason),
                 version: strings.add(&plugin.version),
                 lanes: strings.add(plugin.lanes.join(",")),
@@ -308,9 +310,10 @@ pub unsafe extern "C" fn memlane_worker_lanes(
             memlane_lane_info_t {
                 name: strings.add(lane.name),
                 device: strings.add(lane.device),
+                model: strings.add(lane.model),
                 note: strings.add(lane.note),
                 latency_ns: lane.latency.as_nanos() as u64,
-                bytes_per_s: lane.bandwidth,
+                bytes_per_s: lane.bytes_per_s,
                 ..Growable::EMPTY
             }
         })

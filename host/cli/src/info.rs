@@ -69,7 +69,7 @@ impl Facts<'_> {
             json!({
                 "name": plugin.name,
                 "path": plugin.path.as_ref().map(|path| path.to_string_lossy()),
-                "state": plugin.state.as_str(),
+                "state": plugin.state.name(),
                 "reason": plugin.reason,
                 "version": plugin.version,
                 "lanes": plugin.lanes,
@@ -80,8 +80,9 @@ impl Facts<'_> {
             json!({
                 "name": lane.name,
                 "device": lane.device,
+                "model": lane.model,
                 "latency_us": lane.latency.as_nanos() as f64 / 1e3,
-                "bytes_per_s": lane.bandwidth,
+                "bytes_per_s": lane.bytes_per_s,
                 "note": lane.note,
             })
         });
@@ -133,7 +134,7 @@ impl Facts<'_> {
         if let Some(worker) = self.worker {
             let rows = worker.lanes().into_iter().map(|lane| {
                 let latency = format!("{:?}", lane.latency);
-                let bandwidth = format!("{:.1} GB/s", lane.bandwidth as f64 / 1e9);
+                let bandwidth = format!("{:.1} GB/s", lane.bytes_per_s as f64 / 1e9);
                 [
                     lane.name,
                     lane.device,

@@ -111,7 +111,7 @@ impl Args {
         // and to the worth of sparing it a rendezvous.
         if name != "shm" {
             costs.latency = costs.latency.max(lane.latency);
-            costs.bandwidth = costs.bandwidth.min(lane.bandwidth);
+            costs.bandwidth = costs.bandwidth.min(lane.bytes_per_s);
             costs.eager_limit = eager_limit.max(longest_eager(name, "auto")?);
         }
         Ok(costs)
@@ -177,7 +177,7 @@ pub fn run(args: Args) -> Result<()> {
         !rows.is_empty(),
         "no lane reaches another process; see `memlane doctor`"
     );
-    let machine = quoted(&memlane::machine());
+    let machine = quoted(&memlane::machine_kind());
     let file = format!(
         "{FIRST_LINE}\nformat = 1\ntuned_machine = {machine}\ntuned_lanes = [\n{entries}]\n"
     );

@@ -241,7 +241,7 @@ unsafe extern "C" fn close(handle: *mut Handle) -> isize {
                 let text = format!(
                     "an endpoint closes with {left} injected transfers that no peer has taken in {LINGER:?}"
                 );
-                Error::new(ErrorKind::TimedOut, text).warn();
+                Error::new(ErrorKind::TimedOut, text).log_warning();
             }
             Ok(())
         })

@@ -34,7 +34,7 @@ impl From<Error> for Code {
         static LAST: Mutex<Option<Error>> = Mutex::new(None);
         let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
         if last.as_ref().map(Error::message) != Some(error.message()) {
-            last.insert(error).warn();
+            last.insert(error).log_warning();
         }
         Self(code)
     }

@@ -145,7 +145,7 @@ impl Endpoint {
             };
             let (index, flush) = (
                 self.begin(Operation::new(0, 0), parts),
-                self.worker.flush(peer),
+                self.worker.post_flush(peer),
             );
             self.follow_part(resources, (index, 0), flush);
         }

@@ -73,7 +73,7 @@ impl Error {
 
     /// Logs it as a warning, for a layer whose own interface has no room for the words.
     #[cold]
-    pub fn warn(&self) {
+    pub fn log_warning(&self) {
         crate::log::log!(WARN, "{self}");
     }
 

@@ -11,6 +11,8 @@
 //! | `start_*` | Owned by the worker until [`Worker::finish`] | [`Worker::start_send`] |
 //! | `post_*`, unsafe | Any pointer, of any kind and shape | [`Worker::post_send`] |
 //!
+//! A call that returns a [`Request`] has only started its work: [`Worker::wait`] ends it.
+//!
 //! ```
 //! use memlane::{Context, Filter};
 //!
@@ -44,7 +46,7 @@ mod thread;
 mod wire;
 
 pub use api::{
-    ActiveMessage, Context, Device, LaneInfo, Listener, MemoryInfo, OwnedBuffer, SendOptions,
+    ActiveMessage, Context, DeviceInfo, LaneInfo, Listener, MemoryInfo, OwnedBuffer, SendOptions,
     SharedWorker, Signal, Transfer, Waker, Worker, WorkerGuard,
 };
 pub use config::{Config, SettingInfo, SettingSource};
@@ -60,5 +62,5 @@ pub use memory::regions::{MemoryHandle, RemoteAccess};
 pub use protocol::{
     Atomic, AtomicOp, Completion, Endpoint, EndpointEvent, Filter, Message, RemoteKey, Request,
 };
-pub use route::{Protocol, Route, RouteReport, machine};
+pub use route::{Protocol, Route, RouteReport, machine_kind};
 pub use wire::address::Address;

@@ -74,7 +74,7 @@ pub struct PluginTable {
     pub copier: *const CopierTable,
     /// Maps allocations in other processes.
     pub sharing: *const SharingTable,
-    /// Matches tags in the devices of `transport`. Since ABI 1.1.
+    /// Matches tags in the devices of `transport`.
     pub tag_offload: *const TagOffloadTable,
 }
 

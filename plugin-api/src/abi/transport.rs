@@ -129,6 +129,8 @@ pub struct TransportInfo {
     pub atomics64: u32,
     /// What the user should know about this device, such as why a faster method is off.
     pub note: Name,
+    /// The device's model, such as `MT4123`. May be empty. An emulator's starts with `Emulated`.
+    pub model: Name,
 }
 
 /// A put or a get.
@@ -182,8 +184,8 @@ pub struct AtomicParams {
 }
 
 /// The callbacks of `progress`. They run only inside it, one at a time, and the host makes no
-/// call on the transport from inside one. The first four are never null. The others came with ABI
-/// 1.1, and are set by every host that uses the tag-offload table.
+/// call on the transport from inside one. The first four are never null. The others are set by
+/// every host that uses the tag-offload table.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi), sabi(kind(Prefix)))]
@@ -404,7 +406,7 @@ pub struct TransportTable {
     /// Allocates zeroed memory on the device, where its atomics are quickest, and registers it for
     /// every kind of access; `deregister_memory` frees it. The CPU may touch it only with aligned
     /// loads and stores of 4 or 8 bytes. `UNSUPPORTED` with the reason if this device has none, and
-    /// `LIMIT` if it is full. It came with ABI 1.1.
+    /// `LIMIT` if it is full.
     pub allocate_memory: Option<
         unsafe extern "C" fn(
             transport: *mut c_void,

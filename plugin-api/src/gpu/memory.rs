@@ -32,7 +32,12 @@ thread_local! {
 // SAFETY: every answer is the driver's, which vouches for it. The unsafe calls pass on the promises
 // of this trait's callers, inside the context that they name.
 unsafe impl<D: Driver> Memory for Gpu<D> {
-    const OFFERS: MemoryOffers = MemoryOffers::all();
+    const OFFERS: MemoryOffers = MemoryOffers::ALLOCATE
+        .union(MemoryOffers::PIN)
+        .union(MemoryOffers::CONTEXT)
+        .union(MemoryOffers::MARK)
+        .union(MemoryOffers::DMA)
+        .union(MemoryOffers::STREAM);
 
     // The CPU can touch managed memory, but would drag its pages off the device.
     const KINDS: &'static [(&'static str, u64)] = &[

@@ -7,26 +7,7 @@ use std::os::fd::{IntoRawFd, OwnedFd};
 use super::guard::{found, guard, input};
 use super::plugin::{Instance, offered};
 use crate::abi::*;
-use crate::{Error, Plugin, Result};
-
-bitflags::bitflags! {
-    /// The optional methods that a [`Memory`] implements.
-    #[derive(Clone, Copy, Debug)]
-    pub struct MemoryOffers: u32 {
-        /// `device`, `allocate` and `free`.
-        const ALLOCATE = 1;
-        /// `pin` and `unpin`.
-        const PIN = 2;
-        /// `enter` and `leave`.
-        const CONTEXT = 4;
-        /// `mark`, `poll_mark` and `release_mark`.
-        const MARK = 8;
-        /// `prepare_dma` and `flush_dma`.
-        const DMA = 16;
-        /// `stream_copy`, `stream_write` and `stream_wait`.
-        const STREAM = 32;
-    }
-}
+use crate::{Error, MemoryOffers, Plugin, Result};
 
 /// Knows one vendor's kinds of memory.
 ///

@@ -6,6 +6,7 @@ mod export;
 mod guard;
 pub mod host;
 pub mod memory;
+pub mod offers;
 pub mod plugin;
 pub mod sharing;
 pub mod tag_shims;

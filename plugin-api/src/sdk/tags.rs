@@ -91,6 +91,7 @@ impl Loan {
 
 /// The message that filled a posted receive.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TagReceived {
     /// The connection that it came on.
     pub cookie: Cookie,
@@ -104,8 +105,22 @@ pub struct TagReceived {
     pub rendezvous: bool,
 }
 
+impl TagReceived {
+    /// An eager message without immediate data.
+    pub const fn new(cookie: Cookie, tag: u64, length: usize) -> Self {
+        Self {
+            cookie,
+            tag,
+            immediate: None,
+            length,
+            rendezvous: false,
+        }
+    }
+}
+
 /// An unexpected eager message, or a fragment of one.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TagFragment<'a> {
     /// The connection that it came on.
     pub cookie: Cookie,
@@ -121,8 +136,23 @@ pub struct TagFragment<'a> {
     pub data: &'a [u8],
 }
 
+impl<'a> TagFragment<'a> {
+    /// A whole message without immediate data.
+    pub const fn new(cookie: Cookie, tag: u64, data: &'a [u8]) -> Self {
+        Self {
+            cookie,
+            tag,
+            immediate: None,
+            first: true,
+            more: false,
+            data,
+        }
+    }
+}
+
 /// Where the payload of a `send_rendezvous` lies.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TagRemote<'a> {
     /// Its address in the peer's process.
     pub address: u64,
@@ -132,8 +162,20 @@ pub struct TagRemote<'a> {
     pub key: &'a [u8],
 }
 
+impl<'a> TagRemote<'a> {
+    /// `length` bytes at `address`, under `key`.
+    pub const fn new(address: u64, length: u64, key: &'a [u8]) -> Self {
+        Self {
+            address,
+            length,
+            key,
+        }
+    }
+}
+
 /// A rendezvous that is left to the host.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct TagRendezvous<'a> {
     /// The connection that it came on.
     pub cookie: Cookie,
@@ -143,6 +185,23 @@ pub struct TagRendezvous<'a> {
     pub header: &'a [u8],
     /// `None` if it came from `send_request`.
     pub remote: Option<TagRemote<'a>>,
+}
+
+impl<'a> TagRendezvous<'a> {
+    /// One that came from `send_rendezvous` if it has `remote`, and else from `send_request`.
+    pub const fn new(
+        cookie: Cookie,
+        tag: u64,
+        header: &'a [u8],
+        remote: Option<TagRemote<'a>>,
+    ) -> Self {
+        Self {
+            cookie,
+            tag,
+            header,
+            remote,
+        }
+    }
 }
 
 fn flag(flag: u64, is_set: bool) -> u64 {

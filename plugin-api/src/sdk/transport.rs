@@ -8,6 +8,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::host::c_text;
+pub use super::offers::TransportOffers;
 pub use super::transport_shims::table;
 #[cfg(doc)]
 use crate::abi::TransportTable;
@@ -36,25 +37,6 @@ impl From<Outcome> for Status {
             Outcome::Pending => Status::PENDING,
             Outcome::Busy => Status::BUSY,
         }
-    }
-}
-
-bitflags::bitflags! {
-    /// The optional methods that a [`Transport`] implements.
-    #[derive(Clone, Copy, Debug)]
-    pub struct TransportOffers: u32 {
-        /// `reserve` and `commit`.
-        const RESERVE = 1;
-        /// `wakeup_fd` and `arm`.
-        const WAKEUP = 2;
-        /// `register`, `deregister` and `get`.
-        const GET = 4;
-        /// `register`, `deregister` and `put`.
-        const PUT = 8;
-        /// `register`, `deregister` and `atomic`.
-        const ATOMIC = 16;
-        /// `allocate`, besides `ATOMIC`.
-        const ALLOCATE = 32;
     }
 }
 

@@ -27,6 +27,7 @@ pub struct Gid {
 pub struct Port {
     pub device: String,
     pub number: u8,
+    pub model: String,
     pub active: bool,
     pub ethernet: bool,
     pub gigabits: f64,
@@ -176,6 +177,7 @@ pub fn scan(class: &Path, subnets: &[(Ipv6Addr, u32)]) -> Vec<Port> {
             ports.push(Port {
                 device: device.file_name().to_string_lossy().into(),
                 number,
+                model: text(&device.path().join("hca_type")),
                 active: read("state").ends_with(" ACTIVE"),
                 ethernet,
                 gigabits: read("rate")

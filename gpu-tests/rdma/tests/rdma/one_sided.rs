@@ -50,7 +50,7 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
             .unwrap();
         a.detach(put).and(a.detach(add)).unwrap();
     }
-    let flush = a.flush(pair.to_b).unwrap();
+    let flush = a.post_flush(pair.to_b).unwrap();
     alone(a, flush).unwrap();
     assert!(target[..400] == bytes && unsafe { (&raw const word).read_volatile() } == 409);
 }

@@ -146,7 +146,7 @@ fn a_low_memlock_limit_degrades_to_copying_or_is_named() {
         let (bytes, mut target) = (pattern(2, 4 * LARGE), vec![0; 4 * LARGE]);
         let key = pair.expose(target.as_mut_ptr(), target.len());
         let put = unsafe { pair.a.post_put(&key, key.address(), host(&bytes)) }.unwrap();
-        let flush = pair.a.flush(pair.to_b).unwrap();
+        let flush = pair.a.post_flush(pair.to_b).unwrap();
         pair.wait(put).and(pair.wait(flush)).unwrap();
         assert!(target == bytes);
     });

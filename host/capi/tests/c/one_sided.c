@@ -97,7 +97,35 @@ static void copies(size_t length, memlane_key_t flag_key, uint64_t flag_address,
     discard(local);
 }
 
+static void restricted(uint64_t access) {
+    uint64_t word = 10 + rank, address = (uintptr_t)&word, got = 0;
+    memlane_mem_t mem, theirs;
+    memlane_key_t key;
+    memlane_request_t request;
+    size_t length;
+    FAILS(memlane_mem_register_restricted(worker, &word, 8, 4, &mem), UNSUPPORTED, "flag");
+    OK(memlane_mem_register_restricted(worker, &word, 8, access, &mem));
+    FAILS(memlane_key_pack(worker, mem, NULL, &length), INVALID_ARGUMENT, "restricted");
+    swap(&mem, &theirs, sizeof mem);
+    swap(&address, &address, sizeof address);
+    OK(memlane_key_from_mem(worker, peer, theirs, &key));
+    const bool reads = access & MEMLANE_ACCESS_READ, writes = access & MEMLANE_ACCESS_WRITE;
+
+    OK(memlane_get(worker, key, address, &got, 8, NULL, &request));
+    CHECK(memlane_request_wait(worker, request, PATIENCE, NULL) == (reads ? MEMLANE_OK : MEMLANE_ERROR_ACCESS));
+    CHECK(got == (reads ? 10u + !rank : 0));
+    barrier();
+    got = 7;
+    OK(memlane_put(worker, key, address, &got, 8, NULL, &request));
+    finish(request);
+    CHECK(memlane_flush_all(worker) == (writes ? MEMLANE_OK : MEMLANE_ERROR_ACCESS));
+    release(mem, key);
+    CHECK(word == (writes ? 7 : 10u + rank));
+}
+
 void test_one_sided(void) {
+    for (uint64_t access = 0; access <= (MEMLANE_ACCESS_READ | MEMLANE_ACCESS_WRITE); access++) restricted(access);
+
     void *words;
     memlane_mem_t mem;
     memlane_key_info_t remote;

@@ -93,8 +93,7 @@ impl Round<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let flush = self.worker.flush(self.peer)?;
-        Ok(self.worker.wait(flush).map(drop)?)
+        Ok(self.worker.flush(self.peer)?)
     }
 
     #[inline(never)]

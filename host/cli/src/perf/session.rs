@@ -19,6 +19,9 @@ use super::round::Round;
 const MAX_ITERATIONS: u64 = 1_000_000;
 const MAX_WARM_UP: u64 = 10_000;
 
+/// How the model of an emulator's device starts.
+const EMULATED: &str = "Emulated";
+
 /// How long to run each plan.
 #[derive(Clone, Copy)]
 pub struct Length {
@@ -113,6 +116,7 @@ impl<'a> Session<'a> {
                 .flat_map(|route| route.lanes)
                 .collect();
         }
+        measurement.emulated |= self.any_is_emulated(&measurement.lanes);
         stage.keys = None;
         self.control.send(&Line::Release)?;
         let Line::Release = self.control.receive(self.worker)? else {
@@ -246,7 +250,17 @@ impl<'a> Session<'a> {
         let devices = self.worker.context().devices(&memory.kind)?;
         Ok(devices
             .iter()
-            .any(|device| device.name.starts_with("Emulated")))
+            .any(|device| device.name.starts_with(EMULATED)))
+    }
+
+    /// Takes lanes as counters name them: `LANE` or `LANE/DEVICE`.
+    fn any_is_emulated(&self, used: &[String]) -> bool {
+        let mut lanes = self.worker.lanes();
+        lanes.retain(|lane| lane.model.starts_with(EMULATED));
+        used.iter().any(|label| {
+            let (name, device) = label.split_once('/').unwrap_or((label, ""));
+            (lanes.iter()).any(|lane| lane.name == name && lane.device == device)
+        })
     }
 
     fn free(&mut self, stage: Stage) -> Result<()> {

@@ -3,7 +3,7 @@
 use memlane_mlx5_model::{Card, INFINIBAND, ROCE};
 
 use crate::check::{check, passes};
-use crate::site::{Site, succeed};
+use crate::site::{Site, json, succeed};
 
 const TRANSPORT: &[&str] = &[
     "transport/messages",
@@ -39,6 +39,20 @@ fn conforms(card: Card, port: &str, features: &str, cases: &[&str]) {
         check.env("MEMLANE_VERBS_MLX5", features),
         &[TRANSPORT, cases].concat(),
     );
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn figures_are_marked_as_emulated_if_the_model_carried_them() {
+    let (site, card) = (Site::new(&["verbs", "shm"]), Card::new());
+    for (lanes, emulated) in [("verbs", true), ("verbs,shm", false)] {
+        let mut perf = site.memlane("perf --pair -s 8 -n 10 --json");
+        perf.envs(card.environment())
+            .env("MEMLANE_TRANSPORTS", lanes)
+            .env("MEMLANE_NET_DEVICES", INFINIBAND);
+        let row = json(&succeed(&mut perf));
+        assert_eq!(row["emulated"], emulated, "{row}");
+    }
 }
 
 #[test]

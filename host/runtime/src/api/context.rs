@@ -42,7 +42,7 @@ pub struct MemoryInfo {
 /// A device that has memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Device {
+pub struct DeviceInfo {
     /// Its number in [`Context::allocate`].
     pub index: u32,
     /// The model.
@@ -123,7 +123,7 @@ impl Context {
     }
 
     /// The devices on which `kind` can be allocated. This starts their driver.
-    pub fn devices(&self, kind: &str) -> Result<Vec<Device>> {
+    pub fn devices(&self, kind: &str) -> Result<Vec<DeviceInfo>> {
         let plugin = self
             .0
             .devices
@@ -131,7 +131,7 @@ impl Context {
             .iter()
             .find(|plugin| plugin.kinds.iter().any(|known| known.name.as_str() == kind));
         let devices = plugin.map_or(Ok(Vec::new()), |plugin| plugin.devices())?;
-        let describe = |(index, device): (u32, memlane_plugin_api::DeviceInfo)| Device {
+        let describe = |(index, device): (u32, memlane_plugin_api::DeviceInfo)| DeviceInfo {
             index,
             name: device.name.as_str().into(),
             uuid: device.uuid,

@@ -14,7 +14,7 @@ mod tagged;
 mod worker;
 
 pub use active::ActiveMessage;
-pub use context::{Context, Device, MemoryInfo};
+pub use context::{Context, DeviceInfo, MemoryInfo};
 pub use listener::Listener;
 pub use one_sided::Signal;
 pub use owned::{OwnedBuffer, Transfer};

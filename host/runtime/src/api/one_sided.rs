@@ -209,8 +209,14 @@ impl Worker {
     /// Completes when all earlier puts, gets and atomics on this peer have taken effect. It fails
     /// if a put or atomic since the last flush did.
     #[inline]
-    pub fn flush(&mut self, endpoint: Endpoint) -> Result<Request> {
+    pub fn post_flush(&mut self, endpoint: Endpoint) -> Result<Request> {
         self.0.engine.barrier(endpoint, true)
+    }
+
+    /// The same, and waits for it.
+    pub fn flush(&mut self, endpoint: Endpoint) -> Result<()> {
+        let request = self.post_flush(endpoint)?;
+        self.wait(request).map(drop)
     }
 
     /// Flushes every endpoint, waits for all of them, and returns the first failure.
@@ -220,7 +226,7 @@ impl Worker {
             .engine
             .unflushed_endpoints()
             .into_iter()
-            .map(|endpoint| self.flush(endpoint))
+            .map(|endpoint| self.post_flush(endpoint))
             .collect();
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         let results: Vec<_> = flushes

@@ -67,10 +67,12 @@ pub struct LaneInfo {
     pub name: String,
     /// The device, if the lane has several.
     pub device: String,
+    /// The device's model. May be empty.
+    pub model: String,
     /// The estimated one-way time of a small message.
     pub latency: Duration,
-    /// The estimated bytes per second of a large one.
-    pub bandwidth: u64,
+    /// The estimated speed of a large one.
+    pub bytes_per_s: u64,
     /// What to know about it, such as why a faster method is off. May be empty.
     pub note: String,
 }
@@ -169,8 +171,9 @@ impl Worker {
         let describe = |info: &memlane_plugin_api::TransportInfo| LaneInfo {
             name: info.lane.as_str().into(),
             device: info.device.as_str().into(),
+            model: info.model.as_str().into(),
             latency: Duration::from_nanos(info.latency_ns),
-            bandwidth: info.transfer_bandwidth,
+            bytes_per_s: info.transfer_bandwidth,
             note: info.note.as_str().into(),
         };
         self.0.engine.lanes().map(describe).collect()

@@ -19,7 +19,7 @@ pub enum PluginState {
 
 impl PluginState {
     /// `loaded`, `skipped` or `rejected`.
-    pub fn as_str(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
             Self::Loaded => "loaded",
             Self::Skipped => "skipped",
@@ -30,7 +30,7 @@ impl PluginState {
 
 impl fmt::Display for PluginState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.as_str())
+        formatter.pad(self.name())
     }
 }
 

@@ -202,13 +202,10 @@ impl<E: Events> Sink<'_, E> {
                     return events.tag_completed(receive, Err(error(status, cause)));
                 }
                 let message = TagMessage::read_known(message);
-                let received = TagReceived {
-                    cookie: message.cookie,
-                    tag: message.tag,
-                    immediate: immediate(&message),
-                    length: message.length as usize,
-                    rendezvous: message.flags & TAG_RENDEZVOUS != 0,
-                };
+                let mut received =
+                    TagReceived::new(message.cookie, message.tag, message.length as usize);
+                received.immediate = immediate(&message);
+                received.rendezvous = message.flags & TAG_RENDEZVOUS != 0;
                 events.tag_completed(receive, Ok(received));
             })
         }
@@ -222,14 +219,11 @@ impl<E: Events> Sink<'_, E> {
         // SAFETY: the plugin passes the context back, and lends the message and its bytes.
         unsafe {
             let message = TagMessage::read_known(message);
-            let fragment = TagFragment {
-                cookie: message.cookie,
-                tag: message.tag,
-                immediate: immediate(&message),
-                first: message.flags & TAG_FIRST != 0,
-                more: message.flags & TAG_MORE != 0,
-                data: bytes(message.data, message.length),
-            };
+            let data = bytes(message.data, message.length);
+            let mut fragment = TagFragment::new(message.cookie, message.tag, data);
+            fragment.immediate = immediate(&message);
+            fragment.first = message.flags & TAG_FIRST != 0;
+            fragment.more = message.flags & TAG_MORE != 0;
             Self::run(context, |events| events.tag_eager(&fragment));
         }
         0
@@ -246,17 +240,9 @@ impl<E: Events> Sink<'_, E> {
             // Both may lie in the buffer of `receive`, which the event writes to.
             let header = SmallVec::<[u8; 128]>::from_slice(bytes(message.data, message.length));
             let key = SmallVec::<[u8; MAX_KEY]>::from_slice(bytes(message.key, message.key_length));
-            let remote = TagRemote {
-                address: message.remote,
-                length: message.remote_length,
-                key: &key,
-            };
-            let rendezvous = TagRendezvous {
-                cookie: message.cookie,
-                tag: message.tag,
-                header: &header,
-                remote: (message.flags & TAG_RENDEZVOUS != 0).then_some(remote),
-            };
+            let remote = (message.flags & TAG_RENDEZVOUS != 0)
+                .then(|| TagRemote::new(message.remote, message.remote_length, &key));
+            let rendezvous = TagRendezvous::new(message.cookie, message.tag, &header, remote);
             Self::run(context, |events| {
                 events.tag_rendezvous(receive, &rendezvous)
             });

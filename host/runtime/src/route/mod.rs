@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 pub use self::place::{Distance, Place};
 pub use self::report::{Protocol, Route, RouteReport, report};
-pub use self::tuning::{Tuning, machine};
+pub use self::tuning::{Tuning, machine_kind};
 use crate::plugin::transport::Transport;
 use crate::wire::address::Contents;
 use crate::wire::frame::MAX_PREFIX;

@@ -25,7 +25,7 @@ pub struct Tuning(Vec<(String, [Option<u64>; KEYS.len()])>);
 
 /// The kind of machine that this is: its CPU's model, and how many CPUs it has. The setting
 /// `tuned_machine` is compared with it.
-pub fn machine() -> String {
+pub fn machine_kind() -> String {
     let mut start = Vec::new();
     // The kernel makes up the text as it is read, which for every CPU would take milliseconds.
     let _ = File::open("/proc/cpuinfo").and_then(|file| file.take(512).read_to_end(&mut start));
@@ -47,12 +47,12 @@ impl Tuning {
         let tuning =
             Self::parse(settings.text(SETTING)).map_err(|why| settings.refuse(SETTING, &why))?;
         let there = settings.text("tuned_machine");
-        if there.is_empty() || there == machine() {
+        if there.is_empty() || there == machine_kind() {
             return Ok(tuning);
         }
         static WARNING: Once = Once::new();
         WARNING.call_once(|| {
-            log!(WARN, "the tuning is ignored: it was measured on {there:?}, and this is {:?}; run `memlane tune` here", machine());
+            log!(WARN, "the tuning is ignored: it was measured on {there:?}, and this is {:?}; run `memlane tune` here", machine_kind());
         });
         Ok(Self::default())
     }

@@ -91,6 +91,7 @@ impl Transport for VerbsTransport {
             flags: TRANSPORT_ONE_SIDED | TRANSPORT_REGISTER_LOCAL | TRANSPORT_DEVICE_MEMORY,
             lane: Name::new("verbs"),
             device: Name::new(&self.port.name()),
+            model: Name::new(&self.port.model),
             pci_address: Name::new(&self.port.pci_address),
             latency_ns: if self.port.ethernet { 1600 } else { 1000 },
             overhead_ns: 100,

@@ -190,16 +190,9 @@ impl VerbsTransport {
             return Ok(());
         }
         let immediate = header.immediate(cqe.immediate().filter(|_| !rendezvous));
-        events.tag_completed(
-            receive,
-            Ok(TagReceived {
-                cookie,
-                tag: header.tag.get(),
-                immediate,
-                length,
-                rendezvous,
-            }),
-        );
+        let mut received = TagReceived::new(cookie, header.tag.get(), length);
+        (received.immediate, received.rendezvous) = (immediate, rendezvous);
+        events.tag_completed(receive, Ok(received));
         let counters = &mut tags(&mut self.card)?.counters;
         counters.expected_rendezvous += u64::from(rendezvous);
         counters.expected_eager += u64::from(!rendezvous);
@@ -216,12 +209,7 @@ impl VerbsTransport {
         loan: Loan,
         events: &mut impl Report,
     ) -> Option<bool> {
-        let mut rendezvous = TagRendezvous {
-            cookie,
-            tag: header.tag.get(),
-            header: body,
-            remote: None,
-        };
+        let mut rendezvous = TagRendezvous::new(cookie, header.tag.get(), body, None);
         let key;
         if header.opcode == IBV_TMH_RNDV {
             let (source, rest) = RendezvousHeader::read_from_prefix(body).ok()?;
@@ -232,14 +220,8 @@ impl VerbsTransport {
                 address,
                 length,
             );
-            (rendezvous.header, rendezvous.remote) = (
-                rest,
-                Some(TagRemote {
-                    address,
-                    length,
-                    key: key.as_bytes(),
-                }),
-            );
+            rendezvous.header = rest;
+            rendezvous.remote = Some(TagRemote::new(address, length, key.as_bytes()));
         }
         Some(events.tag_rendezvous(receive, &rendezvous, loan))
     }
@@ -326,15 +308,9 @@ impl VerbsTransport {
                 return Some(false);
             };
             tags(&mut self.card).ok()?.counters.unexpected_eager += u64::from(first);
-            let immediate = header.immediate(piece.immediate);
-            let fragment = TagFragment {
-                cookie,
-                tag: header.tag.get(),
-                immediate,
-                first,
-                more: !piece.last,
-                data: piece.bytes,
-            };
+            let mut fragment = TagFragment::new(cookie, header.tag.get(), piece.bytes);
+            fragment.immediate = header.immediate(piece.immediate);
+            (fragment.first, fragment.more) = (first, !piece.last);
             return Some(events.tag_eager(&fragment, note, piece.loan));
         }
         if first && piece.last {

@@ -99,7 +99,7 @@ impl Halo {
         if let (Some(device), None) = (&wiring.device, self.plan.device) {
             // Later buffers go on the same device, whichever is current then.
             let devices = self.plan.team.hub.context.devices(&self.plan.kind);
-            let is_it = |known: &crate::Device| known.uuid == device.resident.region.device;
+            let is_it = |known: &crate::DeviceInfo| known.uuid == device.resident.region.device;
             let found = devices.into_iter().flatten().find(is_it);
             self.plan.device = found.map(|device| device.index);
         }

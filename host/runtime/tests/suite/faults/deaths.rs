@@ -131,7 +131,7 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
                 unsafe { rank.post_get(&key, start, block.part(MEDIUM, MEDIUM).buffer()) }.unwrap(),
                 rank.post_fetch_atomic(&key, start, Atomic::u64(AtomicOp::Add, 1))
                     .unwrap(),
-                rank.flush(victim).unwrap(),
+                rank.post_flush(victim).unwrap(),
             ]);
         }
         State::MidMessage => {
@@ -189,7 +189,7 @@ fn kill_one(rank: &mut Rank, state: State, death: Death, room: Block) -> Option<
     let held_up = counting::time_without_a_core() - held_up;
     let took = killed.elapsed().saturating_sub(held_up);
 
-    assert!(rank.send(victim, 0, b"").is_err() && rank.flush(victim).is_err());
+    assert!(rank.send(victim, 0, b"").is_err() && rank.post_flush(victim).is_err());
     if has_spoken {
         let arrived = rank.receiving(from(1), 100);
         rank.receives(arrived, 1, 100);

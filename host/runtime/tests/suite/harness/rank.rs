@@ -414,7 +414,7 @@ impl Rank {
     }
 
     pub fn flushed(&mut self, peer: Endpoint) -> memlane::Result<Completion> {
-        let request = self.flush(peer)?;
+        let request = self.post_flush(peer)?;
         self.result(request)
     }
 }

@@ -117,7 +117,7 @@ fn bad_buffers_and_handles_are_errors(rank: &mut Rank, peer: Endpoint) {
         InvalidArgument,
     );
     fails(rank.probe(Filter::ANY.source(nobody)), InvalidArgument);
-    fails(rank.flush(nobody), InvalidArgument);
+    fails(rank.post_flush(nobody), InvalidArgument);
     fails(rank.force_close(nobody), InvalidArgument);
     fails(rank.wait(nothing), InvalidArgument);
     fails(rank.cancel(nothing), InvalidArgument);

@@ -166,7 +166,7 @@ fn a_forced_close_cancels_everything_and_frees_the_buffers(rank: &mut Rank, peer
         unsafe { rank.post_get(&key, start, into.buffer()) }.unwrap(),
         rank.post_fetch_atomic(&key, start, Atomic::u64(AtomicOp::Add, 0))
             .unwrap(),
-        rank.flush(peer).unwrap(),
+        rank.post_flush(peer).unwrap(),
         unsafe { rank.post_put(&key, start, from.buffer()) }.unwrap(),
     ]);
     let closing = rank.force_close(peer).unwrap();

@@ -223,7 +223,7 @@ impl Scenario {
 
     pub fn flush(&mut self, node: usize, endpoint: Endpoint) {
         let of = self.unflushed.remove(&(node, endpoint)).unwrap_or_default();
-        let request = self.workers[node].flush(endpoint);
+        let request = self.workers[node].post_flush(endpoint);
         self.record(
             node,
             Some(endpoint),

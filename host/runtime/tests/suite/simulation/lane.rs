@@ -104,7 +104,10 @@ impl Rail {
 
 impl Transport for Rail {
     type Plugin = Simulated;
-    const OFFERS: TransportOffers = TransportOffers::all().difference(TransportOffers::WAKEUP);
+    const OFFERS: TransportOffers = TransportOffers::RESERVE
+        .union(TransportOffers::GET)
+        .union(TransportOffers::PUT)
+        .union(TransportOffers::ATOMIC);
 
     fn open(_plugin: &Arc<Simulated>, index: u32) -> Result<Option<Self>> {
         NETWORK.with_borrow_mut(|network| {
