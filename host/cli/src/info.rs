@@ -6,7 +6,7 @@ use anyhow::Result;
 use memlane::{Context, PluginState, RouteReport, SettingInfo, Worker};
 use serde_json::{Value, json};
 
-use crate::text::{printable, size, table};
+use crate::text::{self, printable, size, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
     };
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{:#}", facts.to_json())?;
+        writeln!(out, "{}", text::json(&format!("{:#}", facts.to_json())))?;
     } else {
         facts.write(&mut out)?;
     }

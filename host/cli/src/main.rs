@@ -59,7 +59,7 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
+    run(text::parse_arguments()).unwrap_or_else(|error| {
         // The reader of the output has seen enough, as `head` does.
         let kind = error.downcast_ref().map(io::Error::kind);
         if kind == Some(io::ErrorKind::BrokenPipe) {

@@ -1,18 +1,31 @@
 //! Output for people. Text from a peer, a plugin or a path never controls the terminal.
 
+use std::env;
 use std::io::{self, Write};
 
-/// `text` on one line, with its control characters spelled out.
-pub fn printable(text: &str) -> String {
-    let mut line = String::new();
-    for character in text.chars() {
-        if character.is_control() {
-            line.extend(character.escape_default());
+use memlane_plugin_api::loader::is_unprintable;
+pub use memlane_plugin_api::loader::printable;
+
+/// JSON allows most control characters raw in its strings. This escapes them too.
+pub fn json(encoded: &str) -> String {
+    let mut text = String::new();
+    for character in encoded.chars() {
+        if character != '\n' && is_unprintable(character) {
+            text += &format!("\\u{:04x}", u32::from(character));
         } else {
-            line.push(character);
+            text.push(character);
         }
     }
-    line
+    text
+}
+
+/// Like `Parser::parse`, whose complaints would repeat a file's name as it is.
+pub fn parse_arguments<T: clap::Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        let tame = env::args_os().map(|word| printable(&word.to_string_lossy()));
+        let again = T::try_parse_from(tame).err();
+        again.unwrap_or(error).exit()
+    })
 }
 
 /// A size in the largest unit that holds it exactly.
@@ -41,14 +54,4 @@ pub fn table<const N: usize>(
         writeln!(out, "{}", line.trim_end())?;
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_spelled_out() {
-        assert_eq!(printable("é\x1b[2J\n"), "é\\u{1b}[2J\\n");
-    }
 }

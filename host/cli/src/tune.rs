@@ -124,8 +124,10 @@ pub fn run(args: Args) -> Result<()> {
     let old = fs::read(&args.output).unwrap_or_default();
     let starts = [FIRST_LINE, "format = ", "tuned_", "    \"", "]"];
     let is_ours = |text: &str| {
-        text.lines()
-            .all(|line| line.is_empty() || starts.iter().any(|start| line.starts_with(start)))
+        let mut lines = text.trim_start_matches('\u{feff}').lines();
+        lines.all(|line| {
+            line.trim().is_empty() || starts.iter().any(|start| line.starts_with(start))
+        })
     };
     ensure!(
         str::from_utf8(&old).is_ok_and(is_ours),

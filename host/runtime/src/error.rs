@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use memlane_plugin_api::Status;
+use memlane_plugin_api::loader::printable;
 
 use crate::Completion;
 
@@ -52,7 +53,7 @@ impl Error {
     /// An error whose message names the cause, then the remedy if there is one.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into(), None)))
+        Self(Arc::new((kind, printable(&message.into()), None)))
     }
 
     /// What went wrong, coarsely.
@@ -60,7 +61,7 @@ impl Error {
         self.0.0
     }
 
-    /// The cause in words.
+    /// The cause in words: one line, in which control characters are spelled out.
     pub fn message(&self) -> &str {
         &self.0.1
     }

@@ -8,6 +8,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use memlane_plugin_api::LogLevel;
+use memlane_plugin_api::loader::printable;
 
 /// The values of the `log` setting; each is at the index of its level.
 const NAMES: [&str; 6] = ["off", "error", "warn", "info", "debug", "trace"];
@@ -49,15 +50,8 @@ fn line(level: LogLevel, message: fmt::Arguments<'_>) -> String {
     let mut text = String::new();
     let _ = text.write_fmt(message);
     let level = NAMES[level.0.clamp(1, 5) as usize];
-    let mut line = format!("memlane[{}] {level}: ", std::process::id());
-    for character in text.chars() {
-        if character.is_control() {
-            line.extend(character.escape_default());
-        } else {
-            line.push(character);
-        }
-    }
-    line + "\n"
+    let (process, text) = (std::process::id(), printable(&text));
+    format!("memlane[{process}] {level}: {text}\n")
 }
 
 /// A C application would die if the reader of its standard error had gone.

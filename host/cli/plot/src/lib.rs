@@ -34,8 +34,9 @@ pub fn svg(title: &str, latency: &[Series], bandwidth: &[Series]) -> Result<Stri
     {
         let picture = SVGBackend::with_string(&mut text, (1000, 420)).into_drawing_area();
         picture.fill(&WHITE)?;
-        let title: String = title.chars().filter(|c| !c.is_control()).collect();
-        let (left, right) = picture.titled(&title, (FONT, 19))?.split_horizontally(500);
+        let (left, right) = picture
+            .titled(&legible(title), (FONT, 19))?
+            .split_horizontally(500);
         chart(
             &left,
             "Time, µs (less is better)",
@@ -51,6 +52,14 @@ pub fn svg(title: &str, latency: &[Series], bandwidth: &[Series]) -> Result<Stri
         picture.present()?;
     }
     Ok(text)
+}
+
+/// `plotters` escapes markup, but not the characters that XML has no place for.
+fn legible(text: &str) -> String {
+    text.replace(
+        |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'),
+        "",
+    )
 }
 
 fn chart(
@@ -104,7 +113,7 @@ fn chart(
         };
         chart
             .draw_series(line)?
-            .label(&series.name)
+            .label(legible(&series.name))
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2)));
     }
     chart
@@ -157,10 +166,10 @@ mod tests {
     #[test]
     fn names_stay_text() {
         let lines = [Series {
-            name: "<script>".into(),
+            name: "<scr\0ipt\u{ffff}>\n".into(),
             points: vec![(0, 1e-7), (8, 1e-7), (1 << 20, 1e-4)],
         }];
-        let text = svg("a & b\x1b", &lines, &lines).unwrap();
+        let text = svg("a & b\x1b\u{fffe}", &lines, &lines).unwrap();
         assert!(
             text.contains("&lt;script&gt;")
                 && text.contains("a &amp; b\n")

@@ -11,7 +11,7 @@ use anyhow::Result;
 use memlane::{Context, ErrorKind};
 use serde::Serialize;
 
-use crate::text::printable;
+use crate::text::{json, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -118,7 +118,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ),
     }
     if args.json {
-        writeln!(stdout(), "{}", serde_json::to_string(&findings)?)?;
+        writeln!(stdout(), "{}", json(&serde_json::to_string(&findings)?))?;
     } else {
         findings.print()?;
     }

@@ -196,7 +196,7 @@ fn lead(control: &mut Control, worker: &mut Worker, plans: Vec<Plan>, args: &Arg
         let heading = Measurement::heading(&plan);
         let measurement = session.measure(plan, length)?;
         let line = match index {
-            _ if args.json => serde_json::to_string(&measurement)?,
+            _ if args.json => crate::text::json(&serde_json::to_string(&measurement)?),
             0 => format!("{heading}\n{}", measurement.row()),
             _ => measurement.row(),
         };

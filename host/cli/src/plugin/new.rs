@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Write, stdout};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use memlane_plugin_api::loader::{Manifest, SOURCE_FOLDER};
@@ -53,8 +53,11 @@ pub fn run(Args { name, lang }: Args) -> Result<()> {
         }
         Language::C => {
             let include = sdk("include", "include", "memlane_plugin.h")?;
+            // Make reads it, and then a shell, between double quotes.
             let include = include
-                .to_string_lossy()
+                .replace('\\', "\\\\")
+                .replace('"', "\\\"")
+                .replace('`', "\\`")
                 .replace('$', "\\$$")
                 .replace('#', "\\#");
             let makefile =
@@ -84,7 +87,7 @@ pub fn run(Args { name, lang }: Args) -> Result<()> {
 
 /// The folder that holds `file`: in this command's installed tree, or else in the source that the
 /// command was built from, as after `cargo install`.
-fn sdk(installed: &str, in_source: &str, file: &str) -> Result<PathBuf> {
+fn sdk(installed: &str, in_source: &str, file: &str) -> Result<String> {
     let command = std::env::current_exe()?;
     let installed = command
         .ancestors()
@@ -96,8 +99,12 @@ fn sdk(installed: &str, in_source: &str, file: &str) -> Result<PathBuf> {
         installed.join(file).display()
     );
     let folders = [installed, Path::new(SOURCE_FOLDER).join(in_source)];
-    folders
-        .into_iter()
-        .find(|folder| folder.join(file).is_file())
-        .context(missing)
+    let folder = (folders.iter().find(|folder| folder.join(file).is_file())).context(missing)?;
+    let text = folder
+        .to_str()
+        .filter(|text| !text.contains(char::is_control));
+    text.map(String::from).with_context(|| {
+        let folder = folder.display();
+        format!("{folder} is not plain UTF-8 text, so a build file cannot name it; move the installation")
+    })
 }

@@ -7,3 +7,4 @@ mod loading;
 mod sdk;
 mod site;
 mod tag_offload;
+mod text;

@@ -113,10 +113,19 @@ fn module_from_maps() -> Option<PathBuf> {
         let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
         let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
         let path = &line[line.iter().position(|&byte| byte == b'/')?..];
-        range
-            .contains(&here)
-            .then(|| OsStr::from_bytes(path).into())
+        range.contains(&here).then(|| with_newlines(path))
     })
+}
+
+/// The kernel writes a newline as `\012`, and a backslash as it is.
+fn with_newlines(listed: &[u8]) -> PathBuf {
+    let mut path = listed.to_vec();
+    while !Path::new(OsStr::from_bytes(&path)).exists()
+        && let Some(at) = memchr::memmem::find(&path, br"\012")
+    {
+        path.splice(at..at + 4, *b"\n");
+    }
+    OsStr::from_bytes(&path).into()
 }
 
 fn module_from_loader() -> Option<PathBuf> {

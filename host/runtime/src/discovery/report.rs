@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use memlane_plugin_api::loader::printable;
+
 use super::find::{Candidate, Origin};
 
 /// What became of a plugin.
@@ -74,15 +76,15 @@ impl PluginReport {
 
 impl fmt::Display for PluginReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the plugin {}", self.name)?;
+        let mut line = format!("the plugin {}", self.name);
         if let Some(path) = &self.path {
-            write!(formatter, " ({})", path.display())?;
+            line += &format!(" ({})", path.display());
         }
-        write!(formatter, " is {}", self.state)?;
+        line += &format!(" is {}", self.state);
         if !self.reason.is_empty() {
-            write!(formatter, ": {}", self.reason)?;
+            line += &format!(": {}", self.reason);
         }
-        Ok(())
+        formatter.write_str(&printable(&line))
     }
 }
 

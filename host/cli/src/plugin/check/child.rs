@@ -1,6 +1,7 @@
 //! One process of one case. It prints a single [`Answer`], and no other output gets in its way.
 
 use std::ffi::CString;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
@@ -26,8 +27,9 @@ static OUTPUT: OnceLock<File> = OnceLock::new();
 /// What a child is to do.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Order {
-    pub file: PathBuf,
-    pub memory_plugins: Vec<PathBuf>,
+    /// Unlike a `PathBuf`, these need not be UTF-8 to be written as JSON.
+    pub file: OsString,
+    pub memory_plugins: Vec<OsString>,
     pub settings: Vec<(String, String)>,
     pub patience: Duration,
     pub case: String,
@@ -111,12 +113,12 @@ fn obey(order: Order, partner: Partner) -> Checked<Answer> {
     let pair = |(name, value)| (name, CString::new(value).unwrap_or_default());
     let settings = order.settings.into_iter().map(pair).collect();
     let Some(case) = cases::all().find(|case| case.name == order.case) else {
-        layout::compare(&order.file).map_err(broken)?;
-        return survey(Loaded::open(&order.file, &settings)?).map(Answer::Surveyed);
+        layout::compare(order.file.as_ref()).map_err(broken)?;
+        return survey(Loaded::open(order.file.as_ref(), &settings)?).map(Answer::Surveyed);
     };
     let stage = Stage {
-        plugin: Loaded::open(&order.file, &settings)?,
-        memory_plugins: order.memory_plugins,
+        plugin: Loaded::open(order.file.as_ref(), &settings)?,
+        memory_plugins: order.memory_plugins.iter().map(PathBuf::from).collect(),
         device: order.device,
         first: order.first,
         partner,

@@ -12,6 +12,7 @@ mod report;
 mod runner;
 mod tag_events;
 
+use std::os::fd::AsRawFd;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
@@ -66,13 +67,14 @@ pub fn run(args: Args) -> Result<bool> {
     }
     report.add("plugin/manifest", "", rule, Answer::Passed)?;
 
+    let memory_plugins = match args.memory {
+        Some(memory) => vec![path::absolute(memory)?],
+        None => memory_plugins_beside(&file),
+    };
     let order = Order {
         settings: settings(&file)?,
-        memory_plugins: match args.memory {
-            Some(memory) => vec![path::absolute(memory)?],
-            None => memory_plugins_beside(&file),
-        },
-        file,
+        memory_plugins: memory_plugins.into_iter().map(Into::into).collect(),
+        file: file.into(),
         patience: Duration::from_secs(args.timeout),
         case: SURVEY.into(),
         device: 0,
@@ -135,9 +137,13 @@ fn memory_plugins_beside(file: &Path) -> Vec<PathBuf> {
 /// The normalised settings that an application would give the plugin. No plugin is loaded for it.
 fn settings(file: &Path) -> Result<Vec<(String, String)>> {
     let mut config = memlane::Config::new();
-    let folder = file.parent().unwrap_or(file).to_string_lossy();
+    // The setting cannot hold a folder whose name has a colon, or is not UTF-8.
+    let folder = std::fs::File::open(file.parent().unwrap_or(file))?;
     config
-        .set("plugin_path", &folder)
+        .set(
+            "plugin_path",
+            &format!("/proc/self/fd/{}", folder.as_raw_fd()),
+        )
         .set("plugins", "^all")
         .set("transports", "all");
     let settings = memlane::Context::with_config(&config)?.settings();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::child::Answer;
-use crate::text::printable;
+use crate::text::{json, printable};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -110,7 +110,7 @@ impl Report {
             ..
         } = self;
         if self.json {
-            writeln!(stdout(), "{}", serde_json::to_string(&self)?)?;
+            writeln!(stdout(), "{}", json(&serde_json::to_string(&self)?))?;
         } else if self.cases.len() == 2 && skipped == 1 {
             writeln!(
                 stdout(),
