@@ -1,5 +1,7 @@
 //! Parses the text of a [manifest](crate::manifest). Whatever it accepts is safe to use as a name.
 
+use std::collections::BTreeSet;
+
 use super::Declaration;
 use crate::abi::{ABI_MAJOR, ABI_MINOR};
 
@@ -58,6 +60,10 @@ impl Manifest {
             .chain([&manifest.name]);
         for name in names {
             Self::check_name(name).map_err(|why| format!("in its manifest, {why}"))?;
+        }
+        let mut names = BTreeSet::new();
+        if let Some(twice) = (manifest.settings.iter()).find(|one| !names.insert(&one.name)) {
+            return Err(format!("its manifest declares `{}` twice", twice.name));
         }
         Ok(manifest)
     }

@@ -75,10 +75,7 @@ impl SettingType {
         let lower = text.to_ascii_lowercase();
         let (value, expected) = match self {
             Self::Bool => (flag(&lower).map(|on| on.to_string()), "true or false"),
-            Self::Integer => (
-                lower.parse::<i64>().ok().map(|number| number.to_string()),
-                "a whole number",
-            ),
+            Self::Integer => (integer(&lower), "a whole number, without separators"),
             Self::SizeOrAuto if lower == "auto" => return Ok(lower),
             Self::Size => (scaled(&lower, size_unit), "a size such as 512 or 64KiB"),
             Self::SizeOrAuto => (scaled(&lower, size_unit), "a size such as 64KiB, or auto"),
@@ -121,6 +118,14 @@ fn flag(text: &str) -> Option<bool> {
     }
 }
 
+fn integer(text: &str) -> Option<String> {
+    let number = match text.strip_prefix("0x") {
+        Some(digits) => i64::from_str_radix(digits, 16).ok().filter(|&n| n >= 0),
+        None => text.parse().ok(),
+    };
+    number.map(|number| number.to_string())
+}
+
 /// Every unit is binary, as in UCX: `64KB` is 65536.
 fn size_unit(unit: &str) -> Option<u64> {
     let power = match unit {
@@ -153,7 +158,12 @@ fn scaled(text: &str, unit: fn(&str) -> Option<u64>) -> Option<String> {
     let number = &text[..text.len() - suffix.len()];
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let unit = unit(suffix.trim_start())?;
+    // There is no part of a byte, and `1.024` may well have been meant as 1024.
+    if unit == 1 && !matches!(fraction, "" | "0") {
+        return None;
+    }
     let divisor = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
-    let value = digits.checked_mul(unit(suffix.trim_start())?.into())? / divisor;
+    let value = digits.checked_mul(unit.into())? / divisor;
     u64::try_from(value).ok().map(|value| value.to_string())
 }

@@ -41,6 +41,7 @@ bool holds(block_t block, size_t offset, size_t length, size_t seed);
 void discard(block_t block);
 
 void test_arguments(void);
+void test_limits(void);
 void test_reports(void);
 void test_tagged(void);
 void test_active(void);

@@ -9,6 +9,8 @@ use super::*;
 fn routing(file: &Path) -> (f64, u64, String) {
     let output = memlane("info --json --routes")
         .env("MEMLANE_CONFIG", file)
+        // On busy cores, what was measured could make another lane look quicker.
+        .env("MEMLANE_TRANSPORTS", "shm")
         .output()
         .unwrap();
     let info: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -64,6 +66,9 @@ fn a_file_of_format_1_is_read_whole() {
     let lanes = "\"tcp latency=9us\",\n\"shm latency=250ns bandwidth=1000 eager_limit=1KiB\",";
     fs::write(&file, format!("format = 1\ntuned_lanes = [\n{lanes}\n]\n")).unwrap();
     assert_eq!(routing(file.path()), (0.25, 1024, String::new()));
+    fs::write(&file, "tuned_lanes = 'shn latency=1s, shm latency=250ns'").unwrap();
+    let (latency, _, warnings) = routing(file.path());
+    assert!(latency == 0.25 && warnings.contains("did you mean `shm`?"));
 }
 
 #[test]

@@ -73,7 +73,7 @@ impl Context {
         let stats = settings.flag("stats").then(|| Stats::new(counters));
         Ok(Self(Arc::new(Shared {
             allocator: Allocator::new(&devices),
-            tuning: Tuning::new(settings)?,
+            tuning: Tuning::new(settings),
             devices,
             loopback,
             discovery,

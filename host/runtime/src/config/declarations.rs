@@ -20,6 +20,9 @@ pub(super) const RUNTIME: &[&str] = &[
      is ignored with a warning.",
     "unexpected_limit size 1MiB The unreceived payload that is held for each peer before it \
      sends only envelopes.",
+    "endpoint_limit integer 1048576 The most endpoints that one worker may have.",
+    "request_limit integer 16777216 The most requests that one worker may have, pending or with a \
+     result that has not been taken.",
     "tag_offload bool false Let a network card match tags, where both sides have one that can.",
     "tag_offload_min_size size|auto auto The shortest receive that such a card is given. With \
      `auto`, those that it can fill without a copy.",

@@ -1,13 +1,17 @@
 //! Settings: declared once, taken from the API, the environment and a file in that order, and
 //! checked before any plugin runs.
 
+mod costs;
 mod declarations;
+mod file;
 #[cfg(all(test, feature = "default"))]
 mod page;
 mod selection;
 mod settings;
 mod sources;
 mod spelling;
+#[cfg(all(test, feature = "default"))]
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +19,7 @@ use std::fmt;
 
 use memlane_plugin_api::manifest::Linked;
 
+pub(crate) use costs::Costs;
 pub(crate) use selection::Selection;
 pub use settings::SettingInfo;
 pub(crate) use settings::Settings;
@@ -36,7 +41,7 @@ impl Config {
     }
 
     /// Sets a value under the name that it has in the settings file, such as `transports` or
-    /// `shm.ring_size`. Both are checked when a context is created.
+    /// `tcp.linger`. Both are checked when a context is created.
     pub fn set(&mut self, name: &str, value: &str) -> &mut Self {
         self.values.push((name.into(), value.into()));
         self

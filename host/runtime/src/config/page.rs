@@ -64,7 +64,7 @@ fn the_sample_on_the_settings_page_is_valid() {
         .unwrap()
         .strip_prefix("toml")
         .unwrap();
-    for (name, _) in super::sources::parse(sample).unwrap() {
+    for (name, _) in super::file::parse(sample).unwrap() {
         assert!(tables().contains(&format!("| `{name}`<br>")), "{name}");
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use memlane_plugin_api::loader::{Declaration, Manifest, SettingType};
 
 use super::declarations::RUNTIME;
-use super::sources::{FILE_VARIABLE, variable};
-use super::{Selection, SettingSource, Sources, suggestion};
+use super::sources::{FILE_VARIABLE, PREFIX, variable};
+use super::{Costs, Selection, SettingSource, Sources, suggestion};
 use crate::log::log;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SettingInfo {
-    /// Its name in the settings file and the API, such as `shm.ring_size`.
+    /// Its name in the settings file and the API, such as `tcp.linger`.
     pub name: String,
     /// Its environment variable.
     pub variable: String,
@@ -38,6 +38,7 @@ pub struct SettingInfo {
 pub(crate) struct Settings {
     entries: Vec<Entry>,
     transports: Selection,
+    costs: Vec<Costs>,
 }
 
 struct Entry {
@@ -55,6 +56,7 @@ impl Settings {
         let mut this = Self {
             entries: entries.collect::<Result<_>>()?,
             transports: Selection::default(),
+            costs: Vec::new(),
         };
         // The runtime's integers are all counts.
         let mut integers = this
@@ -73,6 +75,14 @@ impl Settings {
             entry.normal = CString::default();
             entry.info.value.clear();
         }
+        for name in ["plugin_path", "trial_cache"] {
+            let mut folders = this.text(name).split(':');
+            if folders.any(|folder| folder.trim_start().starts_with('~')) {
+                return Err(this.refuse(name, "only a shell expands `~`; write the whole path"));
+            }
+        }
+        let costs = Costs::parse_all(this.text("tuned_lanes"));
+        this.costs = costs.map_err(|why| this.refuse("tuned_lanes", &why))?;
         this.transports = this.selection("transports");
         Ok(this)
     }
@@ -100,7 +110,7 @@ impl Settings {
         Ok(())
     }
 
-    pub(super) fn unknown_names(&self, sources: &Sources) -> Result<Vec<String>> {
+    pub(crate) fn unknown_names(&self, sources: &Sources) -> Result<Vec<String>> {
         let infos = || self.entries.iter().map(|entry| &entry.info);
         let mut warnings = Vec::new();
         for given in &sources.0 {
@@ -108,7 +118,9 @@ impl Settings {
                 continue;
             }
             let key = &given.key;
-            let hint = suggestion(key, infos().map(|info| &info.name));
+            let names = infos().map(|info| &info.name);
+            let hint = suggestion(key.strip_prefix(PREFIX).unwrap_or(key), names);
+            let bare = key.split_once('.').map(|(_, bare)| bare);
             warnings.push(match &given.source {
                 SettingSource::Environment => {
                     let variables = infos().map(|info| info.variable.as_str());
@@ -116,6 +128,10 @@ impl Settings {
                     format!("{key} is not a setting, and is ignored{hint}")
                 }
                 SettingSource::Api => return Err(bad(format!("{key:?} is not a setting{hint}"))),
+                // In TOML, a line at the end of a file belongs to the last table.
+                file if bare.is_some_and(|bare| self.find(bare).is_some()) => format!(
+                    "{key:?} in {file} is not a setting, and is ignored; move it above the first [table]"
+                ),
                 file => format!("{key:?} in {file} is not a setting, and is ignored{hint}"),
             });
         }
@@ -162,6 +178,11 @@ impl Settings {
 
     pub(crate) fn selection(&self, name: &str) -> Selection {
         Selection::parse(self.text(name))
+    }
+
+    /// What `tuned_lanes` says.
+    pub(crate) fn costs(&self) -> &[Costs] {
+        &self.costs
     }
 
     /// What `HostTable::setting` returns.

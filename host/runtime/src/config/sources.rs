@@ -1,21 +1,15 @@
 //! Gathers what the API, the environment and the settings file say, without judging it.
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::{env, fmt};
 
-use toml::de::{DeTable, DeValue};
-
-use super::Config;
+use super::{Config, file};
 use crate::{Error, ErrorKind, Result};
 
-const PREFIX: &str = "MEMLANE_";
+pub(super) const PREFIX: &str = "MEMLANE_";
 pub(super) const FILE_VARIABLE: &str = "MEMLANE_CONFIG";
-/// The key in a settings file that gives its format, and the format that this release reads.
-const FORMAT: (&str, &str) = ("format", "1");
-const MAX_FILE: u64 = 1 << 20;
 
 /// Where a setting's value comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,7 +69,7 @@ impl Sources {
         Self::with_environment(config, env::vars_os().filter(|_| trusted))
     }
 
-    pub(super) fn with_environment(
+    pub(crate) fn with_environment(
         config: &Config,
         environment: impl Iterator<Item = (OsString, OsString)>,
     ) -> Result<Self> {
@@ -85,15 +79,18 @@ impl Sources {
             source: SettingSource::Api,
         });
         let mut given: Vec<_> = api.collect();
-        let mut file = None;
+        let mut path = None;
         for (key, value) in environment {
             let key = key.to_string_lossy();
             // `export NAME=` is how scripts unset a variable.
-            if !key.starts_with(PREFIX) || value.as_encoded_bytes().trim_ascii().is_empty() {
+            if !key.starts_with(PREFIX) || value.as_bytes().trim_ascii().is_empty() {
                 continue;
             }
             if key == FILE_VARIABLE {
-                file = Some(PathBuf::from(value));
+                // A script with CRLF line ends leaves a CR after each value.
+                path = Some(PathBuf::from(OsStr::from_bytes(
+                    value.as_bytes().trim_ascii(),
+                )));
             } else {
                 let source = SettingSource::Environment;
                 given.push(Given {
@@ -103,8 +100,8 @@ impl Sources {
                 });
             }
         }
-        if let Some(path) = file {
-            let pairs = read(&path).and_then(|text| parse(&text)).map_err(|why| {
+        if let Some(path) = path {
+            let pairs = file::read(&path).map_err(|why| {
                 let message = format!("cannot use {FILE_VARIABLE}={}: {why}", path.display());
                 Error::new(ErrorKind::BadSetting, message)
             })?;
@@ -116,70 +113,4 @@ impl Sources {
         }
         Ok(Self(given))
     }
-}
-
-type Parsed<T> = std::result::Result<T, String>;
-
-fn read(path: &Path) -> Parsed<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_FILE {
-        return Err("a settings file may have at most 1 MiB".into());
-    }
-    String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8".into())
-}
-
-/// The names and values in a settings file.
-pub(super) fn parse(text: &str) -> Parsed<Vec<(String, String)>> {
-    let text = text.trim_start_matches('\u{feff}');
-    let table = DeTable::parse(text).map_err(|error| {
-        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
-        let line = 1 + before.filter(|&byte| byte == b'\n').count();
-        format!("line {line}: {}", error.message())
-    })?;
-    let mut pairs = Vec::new();
-    flatten("", table.get_ref(), &mut pairs)?;
-    let (key, known) = FORMAT;
-    if let Some((_, format)) = pairs.iter().find(|pair| pair.0 == key && pair.1 != known) {
-        return Err(format!(
-            "it has {key} {format:?}, and this Memlane reads {key} {known}"
-        ));
-    }
-    pairs.retain(|pair| pair.0 != key);
-    Ok(pairs)
-}
-
-fn flatten(prefix: &str, table: &DeTable<'_>, pairs: &mut Vec<(String, String)>) -> Parsed<()> {
-    for (key, value) in table {
-        let name = format!("{prefix}{}", key.get_ref());
-        let value = match value.get_ref() {
-            DeValue::Table(table) => {
-                flatten(&format!("{name}."), table, pairs)?;
-                continue;
-            }
-            DeValue::Array(items) => (items.iter().map(|item| scalar(item.get_ref())))
-                .collect::<Option<Vec<_>>>()
-                .map(|items| items.join(",")),
-            value => scalar(value),
-        };
-        let value = value.ok_or_else(|| {
-            format!("{name:?} must be text, a number, true, false or a list of them")
-        })?;
-        pairs.push((name, value));
-    }
-    Ok(())
-}
-
-fn scalar(value: &DeValue<'_>) -> Option<String> {
-    Some(match value {
-        DeValue::String(text) => text.to_string(),
-        DeValue::Integer(n) => i128::from_str_radix(n.as_str(), n.radix())
-            .ok()?
-            .to_string(),
-        DeValue::Float(number) => number.as_str().into(),
-        DeValue::Boolean(flag) => flag.to_string(),
-        _ => return None,
-    })
 }

@@ -139,6 +139,16 @@ fn bad_values_are_refused_by_name() {
         ("MEMLANE_STAGING_SIZE", "-1", "a size"),
         ("MEMLANE_STAGING_SIZE", "1.2.3k", "a size"),
         ("MEMLANE_STAGING_SIZE", "16777216T", "a size"),
+        ("MEMLANE_STAGING_SIZE", "65.536", "a size"),
+        ("MEMLANE_STAGING_SIZE", "1,5G", "a size"),
+        ("MEMLANE_REQUEST_LIMIT", "1,000", "without separators"),
+        ("MEMLANE_PLUGIN_PATH", "/opt:~/plugins", "whole path"),
+        ("MEMLANE_TUNED_LANES", "shm", "LANE KEY=VALUE"),
+        (
+            "MEMLANE_TUNED_LANES",
+            "shm latency=1us tcp latency=2us",
+            "1us tcp",
+        ),
         ("MEMLANE_PEER_TIMEOUT", "30", "its unit"),
         ("MEMLANE_STATS", "maybe", "true or false"),
         ("MEMLANE_LOG", "warning", "did you mean `warn`?"),
@@ -165,6 +175,9 @@ fn unknown_names_get_the_nearest_valid_one() {
     assert!(warnings[0].ends_with("did you mean `MEMLANE_TRANSPORTS`?"));
     let (_, warnings) = with_file(b"demo.ringsize = 1").unwrap();
     assert!(warnings[0].ends_with("did you mean `demo.ring_size`?"));
+    let (_, warnings) = with_file(b"MEMLANE_LOG = 'info'\n[demo]\nstats = true").unwrap();
+    assert!(warnings[0].ends_with("did you mean `log`?"));
+    assert!(warnings[1].ends_with("move it above the first [table]"));
     let message = refusal(resolve(Config::new().set("stast", "1"), &[]));
     assert!(message.ends_with("did you mean `stats`?"));
 }
@@ -182,10 +195,38 @@ fn a_bom_crlf_and_blank_lines_change_nothing() {
 }
 
 #[test]
+fn a_script_with_crlf_line_ends_still_names_the_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "stats = true").unwrap();
+    assert!(with("MEMLANE_CONFIG", &format!("{}\r", file.path().display())).flag("stats"));
+}
+
+#[test]
+fn costs_may_be_spaced_like_other_values() {
+    let costs = |text| with("MEMLANE_TUNED_LANES", text).costs().to_vec();
+    let clean = costs("shm latency=2000ns eager_limit=8192,tcp/lo bandwidth=1024");
+    assert_eq!(
+        (clean[0].eager_limit, clean[1].bandwidth),
+        (Some(8192), Some(1024))
+    );
+    let untidy = " SHM  Latency = 2 us\teager_limit=8\u{a0}KiB ,, tcp/lo bandwidth= 1k,";
+    assert_eq!(costs(untidy), clean);
+}
+
+#[test]
 fn bad_files_are_refused_with_the_cause() {
     for (text, expected) in [
         (&b"stats = true\nlog = = 3\n"[..], "line 2"),
         (b"format = 2\n", "reads format 1"),
+        (b"a = 1979-05-27\nFormat = 2\n", "reads format 1"),
+        (b"log = 'info'\nLOG = 'off'\n", "twice"),
+        (b"\npeer_timeout = 10s\n", r#"line 2, "peer_timeout = 10s""#),
+        (b"export MEMLANE_LOG=info\n", r#"name = "value""#),
+        ("log\u{a0}= 'info'".as_bytes(), r"log\u{a0}="),
+        ("log = “info”".as_bytes(), "straight quotes"),
+        (b"stats = true\rlog = 'info'\r", "LF or CRLF"),
+        (b"stats = true\n# caf\xe9\n", "line 2 is not UTF-8"),
+        (b"l\0o\0g\0", "save the file as UTF-8"),
         (b"\xff\xfel\0o\0g\0", "UTF-8"),
         (b"log = 1979-05-27\n", "must be text"),
         (b"plugin_path = \"a\\u0000\"\n", "NUL"),
@@ -194,6 +235,7 @@ fn bad_files_are_refused_with_the_cause() {
         let message = refusal(with_file(text));
         assert!(message.contains(expected), "{message}");
     }
+    with_file(&vec![b'\n'; 1 << 20]).unwrap();
     let deep = format!("{}a = 1", "a.".repeat(100_000));
     assert!(with_file(deep.as_bytes()).is_err());
     let message = refusal(resolve(
@@ -219,8 +261,8 @@ proptest! {
 
     #[test]
     fn a_syntax_error_points_into_the_file(text in "[a-c\\[\\]=.'\",0-9{}\r\né ]{0,40}") {
-        if let Some(rest) = sources::parse(&text).err().as_deref().and_then(|e| e.strip_prefix("line ")) {
-            let line: usize = rest.split(':').next().unwrap().parse().unwrap();
+        if let Some(rest) = file::parse(&text).err().as_deref().and_then(|e| e.strip_prefix("line ")) {
+            let line: usize = rest.split(',').next().unwrap().parse().unwrap();
             prop_assert!(line <= text.split('\n').count());
         }
     }

@@ -43,6 +43,17 @@ pub(super) fn check_names(settings: &Settings, candidates: &[Candidate]) -> Resu
             .map(String::as_str),
     );
     known.push("self");
+    // A stored tuning must still open when one of its plugins has gone.
+    for costs in settings.costs() {
+        let lane = costs.lane.split('/').next().unwrap_or_default();
+        if !known.contains(&lane) {
+            let hint = suggestion(lane, &known);
+            log!(
+                WARN,
+                "the tuning of {lane:?} is ignored: no lane has that name{hint}"
+            );
+        }
+    }
     check("transports", "lane or plugin", &known)
 }
 

@@ -332,7 +332,7 @@ impl Run<'_> {
 
 #[cold]
 fn too_long() -> Error {
-    Error::invalid("the buffer is longer than the address space")
+    Error::invalid("the buffer is longer than the address space, which has at most 2^63 - 1 bytes")
 }
 
 /// Refuses null and wrapping ranges, unless they are empty.

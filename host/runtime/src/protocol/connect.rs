@@ -31,7 +31,7 @@ impl Engine {
         if paths.reachable.is_empty() {
             return Err(self.unreachable(address, &paths));
         }
-        let id = self.add_peer(address.clone(), self.next_epoch(address));
+        let id = self.add_peer(address.clone(), self.next_epoch(address))?;
         self.peers[id].paths = Some(paths);
         Ok(Endpoint(id))
     }
@@ -43,7 +43,8 @@ impl Engine {
             .unwrap_or(0)
     }
 
-    fn add_peer(&mut self, address: Address, epoch: u32) -> PeerId {
+    fn add_peer(&mut self, address: Address, epoch: u32) -> Result<PeerId> {
+        self.check_endpoint_limit()?;
         let (worker, same_node) = (
             address.contents().worker,
             address.contents().node == self.address.contents().node,
@@ -51,7 +52,7 @@ impl Engine {
         let id = self.peers.insert(Peer::new(address, epoch, same_node));
         self.by_worker.insert(worker, id);
         self.epochs.remove(&worker);
-        id
+        Ok(id)
     }
 
     fn unreachable(&self, address: &Address, paths: &Paths) -> Error {
@@ -263,7 +264,7 @@ impl Engine {
         {
             return Err(violation("a hello for another worker or lane"));
         }
-        let peer = self.greeted_peer(address, &hello).ok_or_else(|| {
+        let peer = self.greeted_peer(address, &hello)?.ok_or_else(|| {
             Error::new(
                 ErrorKind::Cancelled,
                 "it belongs to an endpoint that has ended",
@@ -279,28 +280,29 @@ impl Engine {
     }
 
     /// The peer that a hello belongs to, unless it is left over from an endpoint that has ended.
-    fn greeted_peer(&mut self, address: Address, hello: &Hello) -> Option<PeerId> {
+    fn greeted_peer(&mut self, address: Address, hello: &Hello) -> Result<Option<PeerId>> {
         let next_epoch = self.next_epoch(&address);
         match self
             .by_worker
             .get(&address.contents().worker)
             .map(|&id| (id, &mut self.peers[id]))
         {
-            Some((_, peer)) if peer.address.as_bytes() != address.as_bytes() => return None,
+            Some((_, peer)) if peer.address.as_bytes() != address.as_bytes() => return Ok(None),
             Some((id, peer))
                 if hello.epoch == peer.epoch || hello.epoch > peer.epoch && !peer.was_linked =>
             {
                 peer.epoch = hello.epoch;
-                return (!matches!(peer.health, Health::Failed(_))).then_some(id);
+                return Ok((!matches!(peer.health, Health::Failed(_))).then_some(id));
             }
-            Some((_, peer)) if hello.epoch < peer.epoch => return None,
-            None if hello.epoch < next_epoch => return None,
+            Some((_, peer)) if hello.epoch < peer.epoch => return Ok(None),
+            None if hello.epoch < next_epoch => return Ok(None),
             _ => {}
         }
-        let id = self.add_peer(address, hello.epoch);
+        let id = (self.add_peer(address, hello.epoch))
+            .inspect_err(|error| log!(WARN, "a peer is turned away: {error}"))?;
         self.notices
             .push_back(Notice::Endpoint(EndpointEvent::Connected(Endpoint(id))));
-        Some(id)
+        Ok(Some(id))
     }
 
     /// Why the endpoint cannot be used, if it cannot.

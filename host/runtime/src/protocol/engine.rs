@@ -12,6 +12,7 @@ use slotmap::SlotMap;
 use super::arrival::{Arrival, Spares};
 use super::delivery::{Delivery, DeliveryId};
 use super::leases::{DeviceKeys, OwnKeys};
+use super::limits::Limits;
 use super::nic_atomics::{NicAtomicId, NicAtomics};
 use super::offload::Offload;
 use super::parts::{Part, PartId};
@@ -88,13 +89,6 @@ pub enum Notice {
     Endpoint(EndpointEvent),
 }
 
-pub struct Limits {
-    pub window: u64,
-    pub eager: Option<u64>,
-    pub staging: usize,
-    pub strict: bool,
-}
-
 /// Fields drop in order: lanes and copies stop before any memory that they use is freed.
 pub struct Engine {
     /// Empty while they are being polled, so that a callback cannot call one.
@@ -162,12 +156,7 @@ impl Engine {
         tuning: &Tuning,
     ) -> Result<Self> {
         let settings = &devices.settings;
-        let limits = Limits {
-            window: settings.size("unexpected_limit").min(1 << 40),
-            eager: settings.optional_size("eager_limit"),
-            staging: settings.size("staging_size").clamp(4 << 10, 1 << 30) as usize,
-            strict: settings.flag("strict_routes"),
-        };
+        let limits = Limits::new(settings);
         let (mut transports, mut lanes, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         for (mut transport, info) in opened.into_iter().take(Self::MAX_LANES) {
             entries.push(Entry {
@@ -191,7 +180,7 @@ impl Engine {
                 node,
                 window: limits.window,
                 entries,
-            }),
+            })?,
             limits,
             peers: SlotMap::with_key(),
             links: SlotMap::with_key(),

@@ -185,6 +185,8 @@ impl Engine {
             ));
         }
         self.watch(key.endpoint)?;
+        // A refusal must come before the put has started.
+        self.check_request_limit()?;
         let id = key.endpoint.0;
         let is_plain = self.is_unfenced(key)? && buffer.is_plain();
         // Stores are in order, and so are two frames that the target applies as they arrive.
@@ -239,6 +241,9 @@ impl Engine {
     ) -> Result<Request> {
         self.watch(key.endpoint)?;
         self.endpoint_status(key.endpoint)?;
+        if !matches!(&operation, Operation::Atomic { frame, .. } if frame.signal) {
+            self.check_request_limit()?;
+        }
         let request = self.requests.start(State::Running);
         self.peers[key.endpoint.0]
             .initiator

@@ -32,6 +32,7 @@ mod inbound;
 mod initiator;
 mod keys;
 mod leases;
+mod limits;
 mod nic_atomics;
 mod offers;
 mod offload;

@@ -189,6 +189,7 @@ impl Engine {
     /// # Safety
     /// The buffer stays valid, and is not otherwise used, until the request completes.
     pub unsafe fn receive(&mut self, filter: &Filter, buffer: Buffer) -> Result<Request> {
+        self.check_request_limit()?;
         if let Some(source) = filter.source {
             self.watch(source)?;
         }

@@ -206,6 +206,7 @@ impl Engine {
         self.watch(to)?;
         self.look_for_credit(to.0, header.len() + buffer.length);
         self.endpoint_status(to)?;
+        self.check_request_limit()?;
         let request = self.requests.start(State::Running);
         // SAFETY: the caller's promise.
         unsafe { self.queue_send(to.0, envelope, header, buffer, Some(request)) };

@@ -39,23 +39,39 @@ impl Address {
     /// No address is longer than this.
     pub const MAX_LENGTH: usize = 65536;
 
-    pub(crate) fn new(contents: Contents) -> Self {
+    pub(crate) fn new(contents: Contents) -> Result<Self> {
         let bytes = sealed::seal(MAGIC, &contents);
-        Self(Arc::new((contents, bytes)))
+        Self::check_length(
+            bytes.len(),
+            "leave lanes or devices out with MEMLANE_TRANSPORTS or MEMLANE_NET_DEVICES",
+        )?;
+        Ok(Self(Arc::new((contents, bytes))))
     }
 
     /// Checks and parses what [`as_bytes`](Self::as_bytes) gave. Padding after it is ignored.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (contents, length) = sealed::open::<Contents>(MAGIC, "address", bytes)?;
+        let length = sealed::length(MAGIC, "address", bytes)?;
+        Self::check_length(length, "no worker made it")?;
+        let (contents, _) = sealed::open::<Contents>(MAGIC, "address", bytes)?;
         let too_small =
             |entry: &Entry| (entry.max_message as usize) < memlane_plugin_api::abi::MIN_MESSAGE;
-        if length > Self::MAX_LENGTH || contents.entries.iter().any(too_small) {
+        if contents.entries.iter().any(too_small) {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
                 "the address is corrupt: a size in it is out of range",
             ));
         }
         Ok(Self(Arc::new((contents, bytes[..length].to_vec()))))
+    }
+
+    fn check_length(length: usize, advice: &str) -> Result<()> {
+        let limit = Self::MAX_LENGTH;
+        if length <= limit {
+            return Ok(());
+        }
+        let message =
+            format!("the address has {length} bytes, and at most {limit} are allowed; {advice}");
+        Err(Error::new(ErrorKind::Limit, message))
     }
 
     /// The form in which to hand it to a peer.

@@ -23,9 +23,13 @@ pub fn seal(magic: &[u8; 4], value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// The value, and the length of its blob without padding. `what` names it in errors.
-pub fn open<T: DeserializeOwned>(magic: &[u8; 4], what: &str, bytes: &[u8]) -> Result<(T, usize)> {
-    let refuse = |why: String| Error::new(ErrorKind::InvalidArgument, format!("the {what} {why}"));
+fn refusal(what: &str, why: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("the {what} {why}"))
+}
+
+/// The length of the blob without padding, from its head alone. `what` names it in errors.
+pub fn length(magic: &[u8; 4], what: &str, bytes: &[u8]) -> Result<usize> {
+    let refuse = |why| refusal(what, why);
     let have = bytes.len();
     let Some(&[m0, m1, m2, m3, version, l0, l1, l2, l3]) = bytes.first_chunk::<HEAD>() else {
         return Err(refuse(format!("is truncated: it has only {have} bytes")));
@@ -38,13 +42,20 @@ pub fn open<T: DeserializeOwned>(magic: &[u8; 4], what: &str, bytes: &[u8]) -> R
             "has wire version {version}, and this library has {VERSION}; run the same release on both sides"
         )));
     }
-    let end = HEAD + u32::from_le_bytes([l0, l1, l2, l3]) as usize;
-    let Some(checksum) = bytes.get(end..end + 4) else {
+    let length = HEAD + u32::from_le_bytes([l0, l1, l2, l3]) as usize + 4;
+    if have < length {
         return Err(refuse(format!(
-            "is truncated: it has {have} of {} bytes",
-            end + 4
+            "is truncated: it has {have} of {length} bytes"
         )));
-    };
+    }
+    Ok(length)
+}
+
+/// The value, and the [`length`] of its blob.
+pub fn open<T: DeserializeOwned>(magic: &[u8; 4], what: &str, bytes: &[u8]) -> Result<(T, usize)> {
+    let refuse = |why| refusal(what, why);
+    let end = length(magic, what, bytes)? - 4;
+    let checksum = &bytes[end..end + 4];
     if checksum != crc32fast::hash(&bytes[..end]).to_le_bytes() {
         return Err(refuse("is corrupt: its checksum is wrong".into()));
     }

@@ -7,10 +7,14 @@ use super::frame::*;
 use super::key::{Offer, PackedKey, RailKey, Share};
 
 fn address() -> Address {
+    with_part(40).unwrap()
+}
+
+fn with_part(length: usize) -> crate::Result<Address> {
     let entries = vec![Entry {
         lane: "shm".into(),
         max_message: 4096,
-        address: vec![7; 40],
+        address: vec![7; length],
     }];
     Address::new(Contents {
         worker: [1; 16],
@@ -65,6 +69,16 @@ fn a_newer_address_is_refused_with_both_versions() {
             .message()
             .contains("wire version 9, and this library has 1")
     );
+}
+
+#[test]
+fn a_worker_makes_no_address_that_its_peers_would_refuse() {
+    let most = 20_000 + Address::MAX_LENGTH - with_part(20_000).unwrap().as_bytes().len();
+    let longest = with_part(most).unwrap();
+    assert_eq!(longest.as_bytes().len(), Address::MAX_LENGTH);
+    Address::from_bytes(longest.as_bytes()).unwrap();
+    let error = with_part(most + 1).unwrap_err();
+    assert!(error.message().contains("at most 65536"), "{error}");
 }
 
 #[test]

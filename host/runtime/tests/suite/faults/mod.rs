@@ -1,5 +1,6 @@
 //! Situations that have broken the users of other transport libraries.
 
+mod bounds;
 mod containers;
 mod deaths;
 mod limits;

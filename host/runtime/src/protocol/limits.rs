@@ -1,0 +1,57 @@
+//! What the settings allow one worker, and the refusals past that. `docs/limits.md` lists them.
+
+use super::engine::Engine;
+use crate::config::Settings;
+use crate::{Error, ErrorKind, Result};
+
+/// The tables number their entries in 32 bits, and closing an endpoint must always find room.
+const MOST_ENTRIES: i64 = 1 << 31;
+
+pub struct Limits {
+    pub window: u64,
+    pub eager: Option<u64>,
+    pub staging: usize,
+    pub strict: bool,
+    endpoints: usize,
+    requests: usize,
+}
+
+impl Limits {
+    pub fn new(settings: &Settings) -> Self {
+        let count = |name| settings.integer(name).min(MOST_ENTRIES) as usize;
+        Self {
+            window: settings.size("unexpected_limit").min(1 << 40),
+            eager: settings.optional_size("eager_limit"),
+            staging: settings.size("staging_size").clamp(4 << 10, 1 << 30) as usize,
+            strict: settings.flag("strict_routes"),
+            endpoints: count("endpoint_limit"),
+            requests: count("request_limit"),
+        }
+    }
+}
+
+impl Engine {
+    /// Before a send, receive, put, get or atomic that has to wait.
+    #[inline(always)]
+    pub(super) fn check_request_limit(&self) -> Result<()> {
+        if self.requests.slots.len() < self.limits.requests {
+            return Ok(());
+        }
+        Err(self.refusal("request", "take the results of some"))
+    }
+
+    pub(super) fn check_endpoint_limit(&self) -> Result<()> {
+        if self.peers.len() < self.limits.endpoints {
+            return Ok(());
+        }
+        Err(self.refusal("endpoint", "close some"))
+    }
+
+    #[cold]
+    fn refusal(&self, what: &str, remedy: &str) -> Error {
+        let limit = self.devices.settings.describe(&format!("{what}_limit"));
+        let message =
+            format!("this worker has as many {what}s as {limit} allows; {remedy}, or raise that");
+        Error::new(ErrorKind::Limit, message)
+    }
+}
