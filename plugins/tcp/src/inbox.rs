@@ -122,7 +122,7 @@ impl Inbox {
     }
 
     #[inline]
-    fn consume(&mut self, mut bytes: &[u8], sink: &mut Sink<'_, '_>) -> Result<()> {
+    pub fn consume(&mut self, mut bytes: &[u8], sink: &mut Sink<'_, '_>) -> Result<()> {
         while !bytes.is_empty() {
             let used = if self.data_left > 0 {
                 let count = bytes.len().min(self.data_left);

@@ -1,0 +1,113 @@
+//! The three records that open a TCP connection, and the stream of frames that follows them.
+
+use memlane_plugin_api::{Cookie, Events, Token};
+use siphasher::sip128::SipHasher24;
+
+use crate::address::Identity;
+use crate::events::record;
+use crate::frame::{Get, Kind, header};
+use crate::guarded::Guarded;
+use crate::handshake::{ANSWER, HELLO, Nonce, Secret, Verdict};
+use crate::inbox::{Inbox, Sink};
+use crate::input::Input;
+use crate::outbox::Outbox;
+
+const SECRET: Secret = Secret([7; 16]);
+const OURS: Nonce = [1; 16];
+/// The lengths of the gets that wait for the stream's answers.
+const GETS: [usize; 3] = [5, 300, 1];
+
+/// See [`parsers`](super).
+pub fn run(bytes: &[u8]) -> bool {
+    let mut input = Input(bytes);
+    match input.byte() % 6 {
+        0 => hello(input.0),
+        1 => answer(input.0),
+        2 => finish(input.0),
+        3 => {
+            let hash = SipHasher24::new_with_key(&SECRET.0);
+            let proof = hash.hash(&[b"finish", &OURS[..], input.0].concat());
+            finish(&[input.0, &proof.as_bytes()].concat())
+        }
+        _ => stream(input.0),
+    }
+}
+
+/// See [`parsers`](super).
+pub fn seeds() -> Vec<Vec<u8>> {
+    let finish = SECRET.finish(&OURS, &Identity::default());
+    let frame = |kind, body: &[u8]| [&header(kind, body.len())[..], body].concat();
+    let stream = [
+        vec![3],
+        frame(Kind::Message, b"hello"),
+        frame(Kind::Data, b"12345"),
+        frame(Kind::Get, &[1; Get::LENGTH]),
+        frame(Kind::Data, &[9; 100]),
+        frame(Kind::Refusal, b""),
+    ];
+    let seeds: [(u8, &[u8]); 7] = [
+        (0, &SECRET.hello(&[2; 16])),
+        (1, &SECRET.answer(&OURS, &[2; 16])),
+        (1, &Verdict::TryAgain.refusal()),
+        (1, &Verdict::OutOfDescriptors.refusal()),
+        (2, &finish),
+        (3, &finish[..Identity::LENGTH]),
+        (4, &stream.concat()),
+    ];
+    (seeds.map(|(parser, bytes)| [&[parser], bytes].concat())).into()
+}
+
+// Each record is believed only if it is what a holder of the secret would have sent.
+
+fn hello(bytes: &[u8]) -> bool {
+    let nonce = SECRET.check_hello(bytes);
+    (nonce.map(|nonce| assert_eq!(SECRET.hello(&nonce), bytes[..HELLO]))).is_some()
+}
+
+fn answer(bytes: &[u8]) -> bool {
+    let answer = SECRET.check_answer(&OURS, bytes);
+    if let Some((Verdict::Welcome, nonce)) = answer {
+        assert_eq!(SECRET.answer(&OURS, &nonce), bytes[..ANSWER]);
+    }
+    answer.is_some()
+}
+
+fn finish(bytes: &[u8]) -> bool {
+    let identity = SECRET.check_finish(&OURS, bytes);
+    if let Some(identity) = identity.filter(|_| bytes.len() == crate::handshake::FINISH) {
+        assert_eq!(SECRET.finish(&OURS, &identity), bytes);
+    }
+    identity.is_some()
+}
+
+/// Where the kernel happens to cut the stream must change nothing.
+fn stream(bytes: &[u8]) -> bool {
+    let in_pieces = record(consume, bytes);
+    let at_once = [&[0], bytes.get(1..).unwrap_or_default()].concat();
+    assert_eq!(in_pieces, record(consume, &at_once));
+    in_pieces.0
+}
+
+/// The first byte is the length of the pieces, or zero for one piece.
+fn consume(bytes: &[u8], events: &mut Events<'_>) -> bool {
+    let mut input = Input(bytes);
+    let size = match input.byte() {
+        0 => usize::MAX,
+        size => size.into(),
+    };
+    let (mut inbox, mut buffers) = (Inbox::default(), GETS.map(Guarded::new));
+    for ((token, buffer), length) in (1..).zip(&mut buffers).zip(GETS) {
+        // SAFETY: nothing is consumed after the buffers are gone.
+        unsafe { inbox.expect(buffer.start(), length, Token(token)) };
+    }
+    let mut sink = Sink {
+        cookie: Cookie(0),
+        events,
+        outbox: &mut Outbox::default(),
+    };
+    let is_valid = (input.0.chunks(size)).all(|piece| inbox.consume(piece, &mut sink).is_ok());
+    for buffer in &buffers {
+        sink.events.message(Cookie(0), buffer.bytes());
+    }
+    is_valid
+}
