@@ -64,6 +64,8 @@ static uint64_t solve_with_mpi(int steps) {
         launch_finish(received);
     }
     stream_synchronize();
+    free_device(send);
+    free_device(received);
 
     uint64_t sum = checksum(&grid);
     MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_UINT64_T, MPI_SUM, cube);

@@ -50,6 +50,11 @@ void *allocate_device(size_t bytes) {
     return memory;
 }
 
+void free_device(void *memory) {
+    if (library) CALL(is_hip ? "hipFree" : "cuMemFree_v2", (void *), memory);
+    else free(memory);
+}
+
 void *allocate_pinned(size_t bytes) {
     void *memory = library ? NULL : malloc(bytes);
     if (library) CALL(is_hip ? "hipHostMalloc" : "cuMemHostAlloc", (void **, size_t, unsigned), &memory, bytes, 0);

@@ -11,6 +11,7 @@ extern void *stream;
 /* `memory` is "host", "cuda" or "rocm". Ranks on a node take the devices in turn. */
 void stream_open(const char *memory, int local_rank);
 void *allocate_device(size_t bytes);
+void free_device(void *memory);
 void *allocate_pinned(size_t bytes);
 
 /* Runs `kernel` in the stream's order. It runs on the CPU, where a real solver has a GPU kernel. */

@@ -2,18 +2,18 @@
 //! a tree that can be moved. No plugin is linked into anything here.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{self, Path, PathBuf};
-use std::{env, process};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 use xshell::cmd;
 
+use crate::tree::Tree;
 use crate::workspace;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-const MAJOR: &str = env!("CARGO_PKG_VERSION_MAJOR");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const MAJOR: &str = env!("CARGO_PKG_VERSION_MAJOR");
 /// What Rust's standard library needs, besides the compiler's own libraries.
 const SYSTEM_LIBRARIES: &str = "-lutil -lrt -lpthread -lm -ldl";
 
@@ -44,14 +44,20 @@ pub fn locally(profile: &str) -> Result<PathBuf> {
     Ok(prefix)
 }
 
-pub fn install(prefix: &Path, profile: &str) -> Result<()> {
-    let (root, plugins) = (workspace::root(), plugins()?);
+/// Cargo's arguments for the packages of the tree, with their features.
+pub fn selection() -> Result<Vec<String>> {
     let packages = ["cli", "capi", "ofi"]
+        .map(String::from)
         .into_iter()
-        .chain(plugins.iter().map(String::as_str));
-    let packages: Vec<_> = packages
-        .map(|name| format!("--package=memlane-{name}"))
-        .collect();
+        .chain(plugins()?);
+    let features = ["--no-default-features", "--features=memlane-cli/layout"].map(String::from);
+    Ok((packages.map(|name| format!("--package=memlane-{name}")))
+        .chain(features)
+        .collect())
+}
+
+pub fn install(prefix: &Path, profile: &str) -> Result<()> {
+    let (root, selection) = (workspace::root(), selection()?);
     // Tests run the files in `target/debug`, which have other features and must stay as they are.
     let (target, folder) = match profile {
         "dev" => (workspace::target_dir()?.join("unlinked"), "debug"),
@@ -60,7 +66,7 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     let sh = workspace::shell()?;
     cmd!(
         sh,
-        "cargo build --profile {profile} --target-dir {target} --no-default-features --features memlane-cli/layout {packages...}"
+        "cargo build --locked --profile {profile} --target-dir {target} {selection...}"
     )
     .quiet()
     .run()?;
@@ -68,12 +74,13 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
 
     let tree = Tree(prefix);
     tree.copy(&built.join("memlane"), "bin/memlane")?;
+    manual(&tree, &built.join("memlane"))?;
     c_library(&tree, &built)?;
     tree.copy(
         &built.join("libmemlane_fi.so"),
         "lib/libfabric/libmemlane-fi.so",
     )?;
-    for name in plugins {
+    for name in plugins()? {
         let file = format!("libmemlane_{name}.so");
         tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))?;
     }
@@ -98,6 +105,24 @@ fn plugins() -> Result<Vec<String>> {
     }
     names.sort();
     Ok(names)
+}
+
+/// The manual pages and the completion scripts, which the command generates.
+fn manual(tree: &Tree, memlane: &Path) -> Result<()> {
+    let sh = workspace::shell()?;
+    let scratch = sh.create_temp_dir()?;
+    let pages = scratch.path();
+    cmd!(sh, "{memlane} manual {pages}").quiet().run()?;
+    tree.copy(pages, "share/man/man1")?;
+    for (shell, file) in [
+        ("bash", "share/bash-completion/completions/memlane"),
+        ("fish", "share/fish/vendor_completions.d/memlane.fish"),
+        ("zsh", "share/zsh/site-functions/_memlane"),
+    ] {
+        let script = cmd!(sh, "{memlane} completions {shell}").output()?.stdout;
+        tree.write(file, &script, 0o644)?;
+    }
+    Ok(())
 }
 
 /// `memlane.h`, both libraries, and the files by which build systems find them.
@@ -140,6 +165,7 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     tree.copy(&source.join("include"), "include")?;
     for (folder, name) in [
         ("pkgconfig", "memlane.pc"),
+        ("pkgconfig", "memlane-static.pc"),
         ("cmake/Memlane", "MemlaneConfig.cmake"),
         ("cmake/Memlane", "MemlaneConfigVersion.cmake"),
     ] {
@@ -177,55 +203,4 @@ fn rust_sdk(tree: &Tree) -> Result<()> {
         tree.copy(&source.join(part), &format!("{FOLDER}/{part}"))?;
     }
     Ok(())
-}
-
-/// Files go in whole and by renaming, so that running programs keep the old ones. Their modes do
-/// not depend on the umask, since the runtime rejects plugins that others can write.
-struct Tree<'a>(&'a Path);
-
-impl Tree<'_> {
-    fn copy(&self, from: &Path, to: &str) -> Result<()> {
-        let unreadable = || format!("cannot read {}", from.display());
-        let metadata = fs::metadata(from).with_context(unreadable)?;
-        if metadata.is_dir() {
-            for entry in fs::read_dir(from)? {
-                let entry = entry?;
-                self.copy(
-                    &entry.path(),
-                    &format!("{to}/{}", entry.file_name().display()),
-                )?;
-            }
-            return Ok(());
-        }
-        let mode = if metadata.permissions().mode() & 0o100 != 0 {
-            0o755
-        } else {
-            0o644
-        };
-        self.write(to, &fs::read(from).with_context(unreadable)?, mode)
-    }
-
-    fn write(&self, to: &str, bytes: &[u8], mode: u32) -> Result<()> {
-        // An unchanged plugin keeps the verdict of its trial load.
-        if fs::read(self.0.join(to)).is_ok_and(|old| old == bytes) {
-            return Ok(());
-        }
-        self.replace(to, |new| {
-            fs::write(new, bytes)?;
-            fs::set_permissions(new, Permissions::from_mode(mode))
-        })
-    }
-
-    fn replace(&self, to: &str, make: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
-        let path = self.0.join(to);
-        let new = path.with_file_name(format!(".memlane-{}", process::id()));
-        let folder = path.parent().unwrap_or(self.0);
-        (fs::DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(folder))
-        .and_then(|()| make(&new))
-        .and_then(|()| fs::rename(&new, &path))
-        .with_context(|| format!("cannot write {}", path.display()))
-    }
 }

@@ -1,5 +1,7 @@
 # find_package(Memlane) gives Memlane::memlane, Memlane::memlane_static and Memlane_PLUGIN_DIR.
-get_filename_component(_memlane_prefix "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
+# CMake may have come here through a link, such as /lib for /usr/lib.
+get_filename_component(_memlane_prefix "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
+get_filename_component(_memlane_prefix "${_memlane_prefix}/../../.." ABSOLUTE)
 set(Memlane_PLUGIN_DIR "${_memlane_prefix}/lib/memlane")
 
 if(NOT TARGET Memlane::memlane)

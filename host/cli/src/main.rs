@@ -3,6 +3,7 @@
 mod doctor;
 mod env;
 mod info;
+mod manual;
 mod pair;
 mod perf;
 mod plugin;
@@ -14,9 +15,13 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Inspect and measure Memlane, a GPU-aware transport runtime.
+///
+/// Settings come from MEMLANE_* variables, and from the TOML file that MEMLANE_CONFIG names;
+/// `memlane info --config` lists them. The exit code is 0 for success, 1 for a failure, and 2 for
+/// bad arguments or settings.
 #[derive(Parser)]
 #[command(name = "memlane", version)]
 enum Command {
@@ -33,6 +38,10 @@ enum Command {
     /// Write and check plugins.
     #[command(subcommand)]
     Plugin(plugin::Command),
+    /// Print a shell's completion script for this command.
+    Completions(manual::CompletionsArgs),
+    /// Write this command's manual pages into a folder.
+    Manual(manual::PagesArgs),
 }
 
 /// A mistake in the arguments that their parser cannot see.
@@ -55,6 +64,12 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Env(args) => env::run(args).map(|()| ExitCode::SUCCESS),
         Command::Tune(args) => tune::run(args).map(|()| ExitCode::SUCCESS),
         Command::Plugin(command) => plugin::run(command),
+        Command::Completions(args) => {
+            manual::print_completions(args, Command::command()).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Manual(args) => {
+            manual::write_pages(args, Command::command()).map(|()| ExitCode::SUCCESS)
+        }
     }
 }
 

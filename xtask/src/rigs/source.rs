@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use xshell::{Cmd, Shell, cmd};
 
 type Names = &'static [&'static str];
@@ -38,6 +38,8 @@ pub enum Source {
     Link(&'static str, &'static str),
     /// Another source, applied to a subfolder.
     Within(&'static str, &'static Source),
+    /// The first of these series that can be applied.
+    FirstOf(&'static [&'static [Source]]),
     /// The RDMA guest's boot files, with this first process, from what is unpacked already.
     GuestImage(&'static str),
 }
@@ -60,7 +62,8 @@ impl Source {
                 dependencies,
             } => debian(&sh, folder, suite, packages, dependencies),
             Self::KernelHeaders(suite, part) => kernel_headers(&sh, folder, suite, part),
- Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
+            Self::FirstOf(choices) => first_of(choices, folder, cache),
+            Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
             Self::Within(name, source) => source.apply(&folder.join(name), cache),
             Self::GuestImage(init) => crate::rdma_vm::image::assemble(&sh, folder, init),
             Self::Root => {
@@ -70,6 +73,20 @@ impl Source {
             Self::Link(name, target) => Ok(symlink(target, folder.join(name))?),
         }
     }
+}
+
+fn first_of(choices: &[&[Source]], folder: &Path, cache: &Path) -> Result<()> {
+    let mut errors = Vec::new();
+    for series in choices {
+        match series
+            .iter()
+            .try_for_each(|source| source.apply(folder, cache))
+        {
+            Ok(()) => return Ok(()),
+            Err(error) => errors.push(format!("{error:#}")),
+        }
+    }
+    bail!(errors.join("\nand then: "))
 }
 
 /// Runs a command and returns its output, which is shown only if it fails.

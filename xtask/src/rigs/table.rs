@@ -117,13 +117,23 @@ pub const RIGS: &[Rig] = &[
         about: "HIP 6 and HSA: headers and real libraries",
         sources: &[
             Conda(&["hip-runtime-amd=6.3"]),
-            // conda-forge has no HIP headers. Naming the library fails once these are not version 6.
-            Debian {
-                suite: "sid",
-                packages: &["libamdhip64-dev", "libamdhip64-6"],
-                dependencies: false,
-            },
-            Link("include/hip", "../usr/include/hip"),
+            // conda-forge has no HIP headers, and no stable Debian has those of version 6. Should
+            // the next one move on, the copy in this release of Triton stays as it is.
+            Source::FirstOf(&[
+                &[
+                    // Naming the library fails once the headers are of another version.
+                    Debian {
+                        suite: "forky",
+                        packages: &["libamdhip64-dev", "libamdhip64-6"],
+                        dependencies: false,
+                    },
+                    Link("include/hip", "../usr/include/hip"),
+                ],
+                &[
+                    Within("wheel", &Wheels(&["triton==3.3.1"])),
+                    Link("include/hip", "../wheel/triton/backends/amd/include/hip"),
+                ],
+            ]),
         ],
         provides: HIP6_FILES,
     },
@@ -218,6 +228,46 @@ pub const RIGS: &[Rig] = &[
         about: "CMake",
         sources: &[Conda(&["cmake"])],
         provides: &["bin/cmake"],
+    },
+    Rig {
+        name: "git",
+        about: "git",
+        sources: &[Tool("git", &["git"])],
+        provides: &["bin/git"],
+    },
+    Rig {
+        name: "dpkg",
+        about: "dpkg and apt-get",
+        sources: &[Tool("dpkg", &["dpkg"]), Tool("apt", &["apt-get"])],
+        provides: &["bin/dpkg"],
+    },
+    Rig {
+        name: "groff",
+        about: "groff, which formats manual pages",
+        sources: &[Tool("groff-base", &["groff"])],
+        provides: &["bin/groff"],
+    },
+    Rig {
+        name: "shells",
+        about: "fish and zsh",
+        sources: &[Tool("fish", &["fish"]), Tool("zsh", &["zsh"])],
+        provides: &["bin/fish", "bin/zsh"],
+    },
+    Rig {
+        name: "oldest-rust",
+        about: "the oldest Rust that builds Memlane, with the standard library for AArch64",
+        sources: &[CondaAlone(&[
+            concat!("rust=", env!("CARGO_PKG_RUST_VERSION")),
+            concat!(
+                "rust-std-x86_64-unknown-linux-gnu=",
+                env!("CARGO_PKG_RUST_VERSION")
+            ),
+            concat!(
+                "rust-std-aarch64-unknown-linux-gnu=",
+                env!("CARGO_PKG_RUST_VERSION")
+            ),
+        ])],
+        provides: &["bin/cargo", "lib/rustlib/aarch64-unknown-linux-gnu"],
     },
     Rig {
         name: "python-linters",

@@ -1,17 +1,19 @@
 //! `cargo xtask test`: every lint and test, in timed stages. A failed stage does not hide the later
 //! ones, and nothing is left out silently.
 
+mod stages;
 mod suite;
 
 use std::env;
+use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::{rigs, workspace};
-use suite::Suite;
+use stages::Stages;
+use suite::{Group, Suite};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +27,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let sh = &workspace::shell()?;
     let everything = args.package.is_empty() && args.filter.is_none();
-    let mut stages = Stages::default();
+    let mut stages = Stages::new();
     // Downloads overlap with the compilers.
     let downloads = everything.then(|| thread::spawn(rigs::set_up_ahead));
 
@@ -38,20 +40,38 @@ pub fn run(args: Args) -> Result<()> {
         stages.run("check", || Ok(cmd!(sh, "cargo check --workspace").run()?));
         stages.run("python", || lint_python(sh));
     }
-    if let Some(mut suite) = stages.run("build", || Suite::build(sh, &args.package, args.filter)) {
+    let mut suite = stages.run("build", || Suite::build(sh, &args.package, args.filter));
+    if let Some(suite) = &mut suite {
         stages.run("rigs", || {
             _ = downloads.map(JoinHandle::join);
             suite.set_up_rigs()
         });
-        stages.run("tests", || suite.run());
-        stages.run("rdma guest", || suite.run_in_guest());
-        stages.run("skips", || suite.report_skips(in_ci()));
+        stages.run("tests", || suite.run(Group::Alone));
     }
     if everything {
         stages.run("doc tests", || {
             Ok(cmd!(sh, "cargo test --workspace --doc --no-fail-fast").run()?)
         });
-        stages.run("loom", || loom(sh));
+    }
+    // The guest runs one test at a time, which often leaves a core idle.
+    stages.overlap(
+        |stages| {
+            if let Some(suite) = &suite {
+                stages.run("rdma guest", || suite.run_in_guest());
+            }
+        },
+        |stages| {
+            if everything {
+                stages.run("aarch64", check_aarch64);
+                stages.run("loom", || loom(&workspace::shell()?));
+            }
+            if let Some(suite) = &suite {
+                stages.run("xtask tests", || suite.run(Group::Builds));
+            }
+        },
+    );
+    if let Some(suite) = &suite {
+        stages.run("skips", || suite.report_skips(in_ci()));
     }
     stages.report()
 }
@@ -60,18 +80,44 @@ fn in_ci() -> bool {
     env::var("CI").is_ok_and(|value| value == "true" || value == "1")
 }
 
+/// A stage's rig. Outside CI, a stage whose rig cannot be had is skipped.
+fn rig_for(stage: &str, name: &str) -> Result<Option<PathBuf>> {
+    match rigs::set_up(name) {
+        Err(error) if !in_ci() => {
+            eprintln!("skipped {stage}: {error:#}");
+            Ok(None)
+        }
+        folder => folder.map(Some),
+    }
+}
+
+/// One check for two promises: the other architecture, and the oldest Rust.
+fn check_aarch64() -> Result<()> {
+    let Some(rust) = rig_for("the check for AArch64", "oldest-rust")? else {
+        return Ok(());
+    };
+    let (sh, target) = (
+        workspace::shell()?,
+        workspace::target_dir()?.join("aarch64"),
+    );
+    let check = cmd!(
+        sh,
+        "{rust}/bin/cargo check --quiet --locked --workspace --target aarch64-unknown-linux-gnu --target-dir {target}"
+    );
+    Ok(check
+        .env("RUSTC", rust.join("bin/rustc"))
+        .env("RUSTFLAGS", "--deny warnings")
+        .run()?)
+}
+
 fn lint_python(sh: &Shell) -> Result<()> {
     let files = cmd!(sh, "find . -name target -prune -o -name '*.py' -print").read()?;
     let files: &Vec<_> = &files.lines().collect();
     if files.is_empty() {
         return Ok(());
     }
-    let linters = match rigs::set_up("python-linters") {
-        Err(error) if !in_ci() => {
-            eprintln!("skipped ruff and mypy: {error:#}");
-            return Ok(());
-        }
-        linters => linters?,
+    let Some(linters) = rig_for("ruff and mypy", "python-linters")? else {
+        return Ok(());
     };
     cmd!(sh, "{linters}/bin/ruff check --no-cache {files...}").run()?;
     let cache = workspace::target_dir()?.join("mypy");
@@ -107,35 +153,4 @@ fn loom(sh: &Shell) -> Result<()> {
         );
     }
     Ok(())
-}
-
-#[derive(Default)]
-struct Stages(Vec<(&'static str, Duration, Option<anyhow::Error>)>);
-
-impl Stages {
-    fn run<T>(&mut self, name: &'static str, stage: impl FnOnce() -> Result<T>) -> Option<T> {
-        eprintln!("\n== {name}");
-        let start = Instant::now();
-        let (value, error) = match stage() {
-            Ok(value) => (Some(value), None),
-            Err(error) => (None, Some(error)),
-        };
-        self.0.push((name, start.elapsed(), error));
-        value
-    }
-
-    fn report(self) -> Result<()> {
-        eprintln!();
-        for (name, time, error) in &self.0 {
-            let outcome = error
-                .as_ref()
-                .map_or("ok".into(), |error| format!("FAILED: {error:#}"));
-            eprintln!("{name:10} {:7.1} s  {outcome}", time.as_secs_f64());
-        }
-        let total: Duration = self.0.iter().map(|stage| stage.1).sum();
-        eprintln!("{:10} {:7.1} s", "total", total.as_secs_f64());
-        let failed = self.0.iter().filter(|stage| stage.2.is_some()).count();
-        ensure!(failed == 0, "{failed} of {} stages failed", self.0.len());
-        Ok(())
-    }
 }

@@ -17,7 +17,16 @@ use crate::rdma_vm::{self, quote};
 use crate::rigs;
 
 /// Seconds after which a test program counts as hung.
-const TIME_LIMIT: &str = "900";
+const TIME_LIMIT: u32 = 900;
+
+/// The programs that run on the host, by what may run beside them.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Group {
+    /// Some of their tests judge time, so they have the machine to themselves.
+    Alone,
+    /// The tests of `cargo xtask` itself, which mostly compile, and judge no time.
+    Builds,
+}
 
 pub struct Suite {
     programs: Vec<Program>,
@@ -122,16 +131,18 @@ impl Suite {
             }
         }
         if !script.is_empty() {
-            let status =
-                rdma_vm::run_script(&format!("{script}exit $failed"), TIME_LIMIT.parse()?)?;
+            let status = rdma_vm::run_script(&format!("{script}exit $failed"), TIME_LIMIT)?;
             ensure!(status == 0, "a test failed in the guest");
         }
         Ok(())
     }
 
-    pub fn run(&self) -> Result<()> {
+    pub fn run(&self, group: Group) -> Result<()> {
+        let mut programs = Vec::from_iter(self.programs.iter().filter(|one| one.group() == group));
+        // The benchmark's test spins in several processes, so it comes when the guest has ended.
+        programs.sort_by_key(|program| program.label == "xtask/tests/commands.rs");
         let mut failed = Vec::new();
-        for program in &self.programs {
+        for program in programs {
             let runnable = self.runnable(program, false);
             // Apart, because Memlane warns of a rig's variable as of any that is not a setting.
             let (plain, rigged): (Vec<_>, _) = runnable.partition(|test| test.rigs.is_empty());
@@ -151,8 +162,20 @@ impl Suite {
             .filter_map(|name| Some((rigs::variable(name), self.rigs[name].as_ref().ok()?)));
         eprintln!("-- {}", program.label);
         let start = Instant::now();
+        // One that runs behind the guest may have to wait for that.
+        let limit = TIME_LIMIT
+            * if program.group() == Group::Builds {
+                2
+            } else {
+                1
+            };
         let status = Command::new("timeout")
-            .args(["--foreground", "--verbose", "--kill-after=10", TIME_LIMIT])
+            .args([
+                "--foreground",
+                "--verbose",
+                "--kill-after=10",
+                &limit.to_string(),
+            ])
             .arg(&program.executable)
             .args(["--include-ignored", "--exact"])
             .args(tests.iter().map(|test| &test.name))
@@ -189,6 +212,13 @@ impl Suite {
 }
 
 impl Program {
+    fn group(&self) -> Group {
+        match self.label.starts_with("xtask/tests/") {
+            true => Group::Builds,
+            false => Group::Alone,
+        }
+    }
+
     fn new(sh: &Shell, artifact: &Value, filter: Option<&str>) -> Result<Self> {
         let path = |value: &Value| {
             value
@@ -272,12 +302,12 @@ mod tests {
             }],
             rigs: [("ucx".into(), Err(anyhow::anyhow!("no network")))].into(),
         };
-        assert!(suite.run().is_ok());
+        assert!(suite.run(Group::Alone).is_ok());
         assert!(suite.report_skips(false).is_ok());
         assert!(suite.report_skips(true).is_err());
 
         suite.rigs.insert("ucx".into(), Ok("/".into()));
-        assert!(suite.run().is_err());
+        assert!(suite.run(Group::Alone).is_err());
         assert!(suite.report_skips(true).is_ok());
     }
 }

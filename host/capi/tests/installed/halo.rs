@@ -30,7 +30,7 @@ const ON_LOOPBACK: [(&str, &str); 11] = [
     ("UCX_NET_DEVICES", "lo"),
 ];
 
-fn build(compiler: &str, name: &str, arguments: &[PathBuf], libraries: &[String]) -> PathBuf {
+pub fn build(compiler: &str, name: &str, arguments: &[PathBuf], libraries: &[String]) -> PathBuf {
     let output = Path::new(SCRATCH).join(name);
     let mut cc = Command::new(mpi(compiler));
     cc.envs(ON_LOOPBACK).args(pkg_config("--cflags"));
@@ -41,9 +41,17 @@ fn build(compiler: &str, name: &str, arguments: &[PathBuf], libraries: &[String]
 }
 
 fn mpirun(ranks: usize, program: &Path) -> Command {
+    mpirun_with(ranks, &[], program)
+}
+
+/// Each rank runs `wrapper`, and that the program.
+pub fn mpirun_with(ranks: usize, wrapper: &[PathBuf], program: &Path) -> Command {
     let mut command = run(&mpi("mpirun"));
     command.envs(ON_LOOPBACK);
-    command.args(["-np", &ranks.to_string()]).arg(program);
+    command
+        .args(["-np", &ranks.to_string()])
+        .args(wrapper)
+        .arg(program);
     command
 }
 

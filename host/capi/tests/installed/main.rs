@@ -1,18 +1,18 @@
 //! The C API as its users get it: from an installed tree.
 
 mod halo;
+mod memory_errors;
 mod staging;
 mod tree;
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
 use memlane_emulator::Emulator;
-use tree::{PREFIX, c_files, compile, pkg_config, run, shared_library, source, stdout};
+use tree::{PREFIX, c_files, compile, run, shared_library, stdout};
 
 const SUITE: &str = "host/capi/tests/c";
 static WITH_GCC: LazyLock<PathBuf> =
@@ -84,54 +84,5 @@ fn the_installed_command_loads_its_plugins_from_files() {
     assert!(
         info.contains("lib/memlane/libmemlane_shm.so") && !info.contains("linked in"),
         "{info}"
-    );
-}
-
-fn greets(shared: &Path, statically_linked: &Path) {
-    let mut server = run(shared).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(server.stdout.take().unwrap())
-        .lines()
-        .map(Result::unwrap);
-    let first = lines.next().unwrap();
-    let mut client = run(statically_linked);
-    client.env(
-        "MEMLANE_PLUGIN_PATH",
-        &pkg_config("--variable=plugindir")[0],
-    );
-    stdout(client.args(first.rsplit(' ').next()));
-    assert_eq!(lines.next().unwrap(), "Hello from C");
-    assert!(server.wait().unwrap().success());
-}
-
-#[test]
-fn the_example_builds_with_pkg_config_shared_and_static() {
-    let (files, flags) = (c_files("examples/c"), pkg_config("--static --libs"));
-    let archive = Vec::from_iter(
-        flags
-            .iter()
-            .map(|flag| flag.replace("-lmemlane", "-l:libmemlane.a")),
-    );
-    greets(
-        &compile("cc", "hello", &files, &shared_library()),
-        &compile("cc", "hello-static", &files, &archive),
-    );
-}
-
-#[test]
-#[ignore = "rig: cmake"]
-fn the_example_builds_with_cmake_shared_and_static() {
-    let cmake = Path::new(&env::var_os("TEST_RIG_CMAKE").unwrap()).join("bin/cmake");
-    let build = tempfile::tempdir().unwrap();
-    let mut configure = Command::new(&cmake);
-    configure
-        .arg("-S")
-        .arg(source("examples/c"))
-        .arg("-B")
-        .arg(build.path());
-    stdout(configure.env("CMAKE_PREFIX_PATH", &*PREFIX));
-    stdout(Command::new(&cmake).arg("--build").arg(build.path()));
-    greets(
-        &build.path().join("hello"),
-        &build.path().join("hello_static"),
     );
 }

@@ -1,0 +1,3 @@
+repo:
+  namespace: memlane
+  api: v2.0
