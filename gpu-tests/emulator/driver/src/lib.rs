@@ -18,3 +18,4 @@ mod ledger;
 mod model;
 mod nvml;
 mod settings;
+mod twins;

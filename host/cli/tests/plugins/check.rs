@@ -4,9 +4,8 @@ use std::fs;
 use std::process::Command;
 
 use memlane_emulator::Emulator;
-use serde_json::Value;
 
-use crate::site::{Site, json, succeed, text};
+use crate::site::{Site, json, source, succeed, text};
 
 pub fn check(site: &Site, name: &str) -> Command {
     let mut command = site.memlane("plugin check --json --timeout 60");
@@ -99,35 +98,61 @@ fn the_faulty_plugin_passes_without_a_fault() {
     );
 }
 
-/// Each fault must fail its case, with these words in the rule or the detail.
-fn caught(seconds: u32, faults: &[(&str, &str, &str)]) {
-    let site = faulty_site();
+/// Each of the plugin's faults must fail its case, with these words in the rule or the detail.
+/// A check waits for as many seconds as `patience` gives for the words.
+pub fn catches(
+    site: &Site,
+    plugin: &str,
+    prefix: &str,
+    patience: impl Fn(&str) -> u32,
+    faults: &[(&str, &str, &str)],
+) {
     std::thread::scope(|scope| {
         for &(fault, case, words) in faults {
+            let (case, seconds) = (format!("{prefix}{case}"), patience(words));
             let mut command = site.memlane(&format!(
                 "plugin check --json --timeout {seconds} --case {case}"
             ));
             command
-                .arg(site.plugin("faulty"))
-                .env("MEMLANE_FAULTY_FAULT", fault);
+                .arg(site.plugin(plugin))
+                .env(format!("MEMLANE_{}_FAULT", plugin.to_uppercase()), fault);
             scope.spawn(move || {
                 let output = command.output().unwrap();
                 let report = json(&output);
-                let row = report["cases"]
-                    .as_array()
-                    .unwrap()
-                    .last()
-                    .unwrap_or(&Value::Null);
-                let named = row["case"] == case
-                    && row["outcome"] == "failed"
-                    && row.to_string().contains(words);
+                let is_named = report["cases"].as_array().unwrap().iter().any(|row| {
+                    row["case"] == case
+                        && row["outcome"] == "failed"
+                        && row.to_string().contains(words)
+                });
                 assert!(
-                    named && output.status.code() == Some(1),
+                    is_named && output.status.code() == Some(1),
                     "{fault}: {report:#}"
                 );
             });
         }
     });
+}
+
+fn caught(seconds: u32, faults: &[(&str, &str, &str)]) {
+    catches(&faulty_site(), "faulty", "", |_| seconds, faults);
+}
+
+#[test]
+fn a_failure_is_printed_as_the_manual_shows() {
+    let site = faulty_site();
+    let mut command = site.memlane("plugin check --timeout 60 --case transport/messages");
+    command
+        .arg(site.plugin("faulty"))
+        .env("MEMLANE_FAULTY_FAULT", "reorder");
+    let printed = text(&command.output().unwrap());
+    let manual = fs::read_to_string(source("docs/plugins.md")).unwrap();
+    let sample = manual.split("```").find_map(|part| {
+        part.strip_prefix(
+            "text
+",
+        )
+    });
+    assert!(printed.contains(sample.unwrap()), "{printed}");
 }
 
 #[test]

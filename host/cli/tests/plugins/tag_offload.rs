@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::check::check;
+use crate::check::{catches, check};
 use crate::site::{Site, json, succeed};
 
 const PREFIX: &str = "transport/tag_offload_";
@@ -134,28 +134,8 @@ fn the_model_passes_every_case_and_each_has_a_fault_that_fails_it() {
 #[test]
 fn every_fault_of_the_model_is_caught() {
     let site = Site::new(&["tagmodel"]);
-    std::thread::scope(|scope| {
-        for &(fault, case, words) in FAULTS {
-            let seconds = if words.contains("in vain") { 4 } else { 60 };
-            let mut command = site.memlane(&format!(
-                "plugin check --json --timeout {seconds} --case {PREFIX}{case}"
-            ));
-            command
-                .arg(site.plugin("tagmodel"))
-                .env("MEMLANE_TAGMODEL_FAULT", fault);
-            scope.spawn(move || {
-                let output = command.output().unwrap();
-                let report = json(&output);
-                let is_named = tag_cases(&report).any(|(name, row)| {
-                    name == case && row["outcome"] == "failed" && row.to_string().contains(words)
-                });
-                assert!(
-                    is_named && output.status.code() == Some(1),
-                    "{fault}: {report:#}"
-                );
-            });
-        }
-    });
+    let patience = |words: &str| if words.contains("in vain") { 4 } else { 60 };
+    catches(&site, "tagmodel", PREFIX, patience, FAULTS);
 }
 
 #[test]

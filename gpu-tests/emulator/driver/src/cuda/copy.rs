@@ -1,4 +1,4 @@
-//! CUDA's copies and fills.
+//! CUDA's copies and fills, where they have no twin.
 
 use super::enter_started as enter;
 use crate::boundary::In;
@@ -70,48 +70,6 @@ export!(
         gpu.copy(Any.at(to), Any.at(from), size, 1, Some(stream))
     }
 
-    fn cuMemcpyHtoD_v2(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Device.at(to), Host.at(from), size, 1, None)
-    }
-
-    fn cuMemcpyHtoDAsync_v2(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Device.at(to), Host.at(from), size, 1, Some(stream))
-    }
-
-    fn cuMemcpyDtoH_v2(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Host.at(to), Device.at(from), size, 1, None)
-    }
-
-    fn cuMemcpyDtoHAsync_v2(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Host.at(to), Device.at(from), size, 1, Some(stream))
-    }
-
-    fn cuMemcpyDtoD_v2(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Device.at(to), Device.at(from), size, 1, None)
-    }
-
-    fn cuMemcpyDtoDAsync_v2(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Device.at(to), Device.at(from), size, 1, Some(stream))
-    }
-
     fn cuMemcpyPeer(
         gpu: &mut Gpu,
         to: usize,
@@ -155,20 +113,6 @@ export!(
         gpu: &mut Gpu,
         to: usize,
         value: u8,
-        count: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.fill(to, &value.to_ne_bytes(), count, Some(stream))
-    }
-
-    fn cuMemsetD32_v2(gpu: &mut Gpu, to: usize, value: u32, count: usize) -> Result {
-        gpu.fill(to, &value.to_ne_bytes(), count, None)
-    }
-
-    fn cuMemsetD32Async(
-        gpu: &mut Gpu,
-        to: usize,
-        value: u32,
         count: usize,
         stream: Handle,
     ) -> Result {

@@ -19,7 +19,7 @@ use crate::model::Gpu;
 const VERSION: i32 = 13000;
 
 /// Runs a function that needs `cuInit` to have been called.
-fn enter_started(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
+pub fn enter_started(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
     enter(name, |gpu| gpu.started().and_then(|()| body(gpu)))
 }
 

@@ -1,4 +1,4 @@
-//! HIP's copies and fills.
+//! HIP's copies and fills, where they have no twin.
 
 use super::enter;
 use crate::error::{Error, Result};
@@ -33,48 +33,6 @@ export!(
     ) -> Result {
         let (target, source) = claims(kind)?;
         gpu.copy(target.at(to), source.at(from), size, 1, Some(stream))
-    }
-
-    fn hipMemcpyHtoD(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Device.at(to), Host.at(from), size, 1, None)
-    }
-
-    fn hipMemcpyHtoDAsync(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Device.at(to), Host.at(from), size, 1, Some(stream))
-    }
-
-    fn hipMemcpyDtoH(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Host.at(to), Device.at(from), size, 1, None)
-    }
-
-    fn hipMemcpyDtoHAsync(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Host.at(to), Device.at(from), size, 1, Some(stream))
-    }
-
-    fn hipMemcpyDtoD(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
-        gpu.copy(Device.at(to), Device.at(from), size, 1, None)
-    }
-
-    fn hipMemcpyDtoDAsync(
-        gpu: &mut Gpu,
-        to: usize,
-        from: usize,
-        size: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.copy(Device.at(to), Device.at(from), size, 1, Some(stream))
     }
 
     fn hipMemcpyPeer(
@@ -147,19 +105,5 @@ export!(
 
     fn hipMemsetAsync(gpu: &mut Gpu, to: usize, value: i32, size: usize, stream: Handle) -> Result {
         gpu.fill(to, &[value as u8], size, Some(stream))
-    }
-
-    fn hipMemsetD32(gpu: &mut Gpu, to: usize, value: u32, count: usize) -> Result {
-        gpu.fill(to, &value.to_ne_bytes(), count, None)
-    }
-
-    fn hipMemsetD32Async(
-        gpu: &mut Gpu,
-        to: usize,
-        value: u32,
-        count: usize,
-        stream: Handle,
-    ) -> Result {
-        gpu.fill(to, &value.to_ne_bytes(), count, Some(stream))
     }
 );

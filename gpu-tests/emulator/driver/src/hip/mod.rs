@@ -23,7 +23,7 @@ fn version() -> u32 {
     rocm_version().expect("the library's constructor has run")
 }
 
-fn enter(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
+pub fn enter(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
     let code = ledger::code(ledger::call(name, |gpu| {
         if name != "hipRuntimeGetVersion" {
             gpu.start().map_err(|error| match (error, version()) {
