@@ -150,6 +150,14 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_SHARED_COPY 8
 
 /**
+ * Transport flag: `put` travels like a message. Its bytes are in place before any later message of
+ * the connection is delivered. It ends as a send does, once it is sure to arrive and its buffer is
+ * free. The target drops what the key does not cover, or no longer covers, and tells nobody. This
+ * excludes `TRANSPORT_ONE_SIDED` and `TRANSPORT_REGISTER_LOCAL`.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_STREAMED_PUT 16
+
+/**
  * Send flag: the message may wait for the next `progress`, to share its cost with others.
  */
 #define MEMLANE_PLUGIN_SEND_DEFERRABLE 1
@@ -855,7 +863,7 @@ typedef struct memlane_plugin_transport_table_t {
       const memlane_plugin_transfer_params_t *params);
   /**
    * Writes the peer's registered memory: `OK`, `PENDING` or `BUSY`. It completes when the
-   * bytes are there.
+   * bytes are there, unless the device has `TRANSPORT_STREAMED_PUT`.
    */
   memlane_plugin_status_t (*put)(void *transport,
       memlane_plugin_connection_t connection,

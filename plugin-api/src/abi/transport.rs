@@ -64,6 +64,11 @@ pub const TRANSPORT_DEVICE_MEMORY: u64 = 4;
 /// Transport flag: both sides work on a get between two allocations of this lane's Sharing table,
 /// so that a long one beats a copy from a mapping.
 pub const TRANSPORT_SHARED_COPY: u64 = 8;
+/// Transport flag: `put` travels like a message. Its bytes are in place before any later message of
+/// the connection is delivered. It ends as a send does, once it is sure to arrive and its buffer is
+/// free. The target drops what the key does not cover, or no longer covers, and tells nobody. This
+/// excludes `TRANSPORT_ONE_SIDED` and `TRANSPORT_REGISTER_LOCAL`.
+pub const TRANSPORT_STREAMED_PUT: u64 = 16;
 
 /// Send flag: the message may wait for the next `progress`, to share its cost with others.
 pub const SEND_DEFERRABLE: u32 = 1;
@@ -387,7 +392,7 @@ pub struct TransportTable {
         ) -> Status,
     >,
     /// Writes the peer's registered memory: `OK`, `PENDING` or `BUSY`. It completes when the
-    /// bytes are there.
+    /// bytes are there, unless the device has `TRANSPORT_STREAMED_PUT`.
     pub put: Option<
         unsafe extern "C" fn(
             transport: *mut c_void,

@@ -1,5 +1,6 @@
 //! The frames of an open connection: a 32-bit header with the kind and the body's length, then the
-//! body. Gets are answered in the order asked, so answers need no names.
+//! body. Gets are answered in the order asked, so answers need no names. A put's bytes follow its
+//! frame, and get no answer.
 
 use crate::address::take;
 use crate::regions::Key;
@@ -19,6 +20,8 @@ pub enum Kind {
     Data,
     /// Ends the oldest get with an error.
     Refusal,
+    /// The bytes of its span come next.
+    Put,
 }
 
 #[inline]
@@ -33,23 +36,24 @@ pub fn parse(header: [u8; HEADER]) -> Option<(Kind, usize)> {
     let length = header as usize & 0xff_ffff;
     let kind = match (header >> 24, length) {
         (1, 1..=MAX_MESSAGE) => Kind::Message,
-        (2, Get::LENGTH) => Kind::Get,
+        (2, Span::LENGTH) => Kind::Get,
         (3, 1..=MAX_DATA) => Kind::Data,
         (4, 0) => Kind::Refusal,
+        (5, Span::LENGTH) => Kind::Put,
         _ => return None,
     };
     Some((kind, length))
 }
 
-/// A request to read registered memory.
+/// The registered memory that a get reads or a put writes.
 #[derive(Clone, Copy)]
-pub struct Get {
+pub struct Span {
     pub key: Key,
     pub address: u64,
     pub length: u64,
 }
 
-impl Get {
+impl Span {
     pub const LENGTH: usize = 32;
 
     pub fn encode(&self) -> [[u8; 8]; 4] {
@@ -58,7 +62,7 @@ impl Get {
 
     pub fn decode(mut body: &[u8]) -> Option<Self> {
         let mut next = || take(&mut body).map(u64::from_le_bytes);
-        let get = Self {
+        let span = Self {
             key: Key {
                 slot: next()?,
                 serial: next()?,
@@ -66,6 +70,11 @@ impl Get {
             address: next()?,
             length: next()?,
         };
-        (get.length > 0).then_some(get)
+        (span.length > 0).then_some(span)
+    }
+
+    /// Drops `count` of its bytes from the front. A peer may have named addresses that wrap.
+    pub fn advance(&mut self, count: u64) {
+        (self.address, self.length) = (self.address.wrapping_add(count), self.length - count);
     }
 }

@@ -1,17 +1,20 @@
 //! Turns the bytes of a socket into events. Reads go to a buffer that all connections share; a
-//! connection keeps only an unfinished frame. The answer to a get goes straight to its destination.
+//! connection keeps only an unfinished frame. A put, and the answer to a get, go straight to their
+//! destinations.
 
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
 use std::slice;
 
+use memlane_plugin_api::abi::ACCESS_REMOTE_WRITE;
 use memlane_plugin_api::{Cookie, Error, Events, Result, Status, Token};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
-use crate::frame::{self, Get, HEADER, Kind};
+use crate::frame::{self, HEADER, Kind, Span};
 use crate::outbox::Outbox;
+use crate::regions::Regions;
 
 /// The size of the shared buffer.
 pub const SCRATCH: usize = 128 << 10;
@@ -24,6 +27,21 @@ struct Destination {
     token: Token,
 }
 
+/// What is still to come of a put.
+struct Landing {
+    span: Span,
+    is_refused: bool,
+}
+
+impl Landing {
+    /// Where the next bytes go, unless they are to be dropped. It is checked anew for each read,
+    /// since a registration can end at any time.
+    fn room(&mut self, regions: &Regions) -> Option<*mut u8> {
+        self.is_refused |= !regions.allow(&self.span, ACCESS_REMOTE_WRITE);
+        (!self.is_refused).then_some(self.span.address as *mut u8)
+    }
+}
+
 #[derive(Default)]
 pub struct Inbox {
     /// The start of a frame other than data.
@@ -31,6 +49,7 @@ pub struct Inbox {
     /// What the current data frame still lacks. Never more than the oldest get does.
     data_left: usize,
     gets: VecDeque<Destination>,
+    put: Option<Landing>,
 }
 
 /// Where frames go.
@@ -38,6 +57,7 @@ pub struct Sink<'a, 'b> {
     pub cookie: Cookie,
     pub events: &'a mut Events<'b>,
     pub outbox: &'a mut Outbox,
+    pub regions: &'a Regions,
 }
 
 fn violation() -> Error {
@@ -76,15 +96,22 @@ impl Inbox {
         scratch: &mut [u8],
         sink: &mut Sink<'_, '_>,
     ) -> Result<bool> {
-        let result = match self.gets.front() {
-            Some(get) if self.data_left > 0 => {
-                // SAFETY: `expect` was promised this range, and only the kernel looks at it.
-                let direct =
-                    unsafe { slice::from_raw_parts_mut(get.address as *mut u8, self.data_left) };
+        let destination = match (&mut self.put, self.gets.front()) {
+            (Some(put), _) => (put.room(sink.regions)).map(|room| (room, put.span.length as usize)),
+            (None, Some(get)) if self.data_left > 0 => {
+                Some((get.address as *mut u8, self.data_left))
+            }
+            _ => None,
+        };
+        let result = match (destination, self.gets.front()) {
+            (Some((address, length)), _) => {
+                // SAFETY: the range is registered for writing, or `expect` was promised it. Only the
+                // kernel looks at it.
+                let direct = unsafe { slice::from_raw_parts_mut(address, length) };
                 let pieces = &mut [direct, &mut scratch[..LOOKAHEAD]].map(IoSliceMut::new);
                 rustix::io::readv(socket, pieces)
             }
-            oldest => {
+            (None, oldest) => {
                 let large = self.partial.len() < HEADER
                     && oldest.is_some_and(|get| get.remaining > SCRATCH / 4);
                 let room = if large { LOOKAHEAD } else { SCRATCH };
@@ -102,7 +129,7 @@ impl Inbox {
             }
             Ok(count) => count,
         };
-        let direct = count.min(self.data_left);
+        let direct = destination.map_or(0, |(_, length)| count.min(length));
         if direct > 0 {
             self.arrived(direct, sink.events);
         }
@@ -111,6 +138,11 @@ impl Inbox {
     }
 
     fn arrived(&mut self, count: usize, events: &mut Events<'_>) {
+        if let Some(put) = &mut self.put {
+            put.span.advance(count as u64);
+            self.put.take_if(|put| put.span.length == 0);
+            return;
+        }
         self.data_left -= count;
         let get = &mut self.gets[0];
         get.address += count;
@@ -128,6 +160,14 @@ impl Inbox {
                 let count = bytes.len().min(self.data_left);
                 // SAFETY: `expect` was promised this range, and `data_left` lies within it.
                 unsafe { (self.gets[0].address as *mut u8).copy_from(bytes.as_ptr(), count) };
+                self.arrived(count, sink.events);
+                count
+            } else if let Some(put) = &mut self.put {
+                let count = bytes.len().min(put.span.length as usize);
+                if let Some(room) = put.room(sink.regions) {
+                    // SAFETY: the span is registered for writing, and `count` lies within it.
+                    unsafe { room.copy_from(bytes.as_ptr(), count) };
+                }
                 self.arrived(count, sink.events);
                 count
             } else if self.partial.is_empty() {
@@ -170,11 +210,17 @@ impl Inbox {
         let (&header, body) = frame.split_first_chunk().ok_or_else(violation)?;
         match frame::parse(header).ok_or_else(violation)? {
             (Kind::Message, _) => sink.events.message(sink.cookie, body),
-            (Kind::Get, _) if Get::decode(body).is_some_and(|get| sink.outbox.ask(get)) => {}
+            (Kind::Get, _) if Span::decode(body).is_some_and(|get| sink.outbox.ask(get)) => {}
             (Kind::Data, length)
                 if self.gets.front().is_some_and(|get| length <= get.remaining) =>
             {
                 self.data_left = length;
+            }
+            (Kind::Put, _) => {
+                self.put = Some(Landing {
+                    span: Span::decode(body).ok_or_else(violation)?,
+                    is_refused: false,
+                });
             }
             (Kind::Refusal, _) => {
                 let get = self.gets.pop_front().ok_or_else(violation)?;

@@ -65,7 +65,7 @@ impl Link {
     pub fn receive(&mut self, shared: &mut Shared, events: &mut Events<'_>) -> Result<bool> {
         match &mut self.state {
             State::Open(stream) => {
-                let any = stream.read(self.cookie, &mut shared.scratch, events)?;
+                let any = stream.read(self.cookie, &mut shared.scratch, &shared.regions, events)?;
                 if any && self.mourning.is_some() {
                     self.mourning = Some(Instant::now() + LAST_WORDS);
                 }
@@ -141,7 +141,7 @@ impl Link {
     pub fn disconnect(&mut self, linger: Duration, poller: &Poller) {
         match std::mem::replace(&mut self.state, State::Closed) {
             State::Open(mut stream) => {
-                stream.outbox.stop_answering();
+                stream.outbox.stop_borrowing();
                 stream.watch(self.slot, true, poller);
                 self.state = State::Closing(stream, Instant::now() + linger);
             }

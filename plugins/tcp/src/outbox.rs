@@ -1,5 +1,5 @@
-//! What waits to be written: a bounded buffer of frames, with at most one part of a get's answer
-//! spliced in straight from registered memory.
+//! What waits to be written: a bounded buffer of frames, with at most one put and one part of a
+//! get's answer spliced in straight from the application's memory.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -7,12 +7,13 @@ use std::os::fd::OwnedFd;
 use std::slice;
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, Events, Outcome, Token};
+use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
+use memlane_plugin_api::{Error, Events, Outcome, Status, Token};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 use smallvec::SmallVec;
 
-use crate::frame::{self, Get, Kind, MAX_DATA, MAX_GETS};
+use crate::frame::{self, Kind, MAX_DATA, MAX_GETS, Span};
 use crate::regions::Regions;
 
 /// Sends are refused while this much is buffered.
@@ -34,8 +35,11 @@ pub struct Outbox {
     written: u64,
     /// Where each pending send ends.
     tokens: VecDeque<(u64, Token)>,
-    splice: Option<Splice>,
-    asked: VecDeque<Get>,
+    /// In the order of their positions.
+    splices: VecDeque<Splice>,
+    /// The put whose end has not been reported.
+    put: Option<(Token, Put)>,
+    asked: VecDeque<Span>,
     /// The round of progress and the time of the last send that was written at once.
     last_write: Option<(u64, Instant)>,
     /// The kernel took less than it was offered.
@@ -44,6 +48,14 @@ pub struct Outbox {
     pub broken: Option<Errno>,
     /// System calls since this was last taken.
     pub writes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Put {
+    Writing,
+    Written,
+    /// The connection is closing, so the rest leaves from a copy if the peer takes it in time.
+    Cut,
 }
 
 struct Splice {
@@ -55,15 +67,26 @@ struct Splice {
 
 enum Source {
     Registration(u64),
-    /// The registration ended, so the rest was copied.
+    Put,
+    /// The registration or the put ended, so the rest was copied.
     Copy(#[expect(dead_code, reason = "`address` points into it")] Vec<u8>),
 }
 
 impl Splice {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the range lies in the copy or in a registration, which `Outbox::release` swaps
-        // for a copy before it ends.
+        // SAFETY: the range lies in the copy, or else in a registration or a put's buffer, which
+        // `keep` swaps for a copy if it ends first.
         unsafe { slice::from_raw_parts(self.address as *const u8, self.length) }
+    }
+
+    fn keep(&mut self) {
+        let copy = self.bytes().to_vec();
+        self.address = copy.as_ptr() as u64;
+        self.source = Source::Copy(copy);
+    }
+
+    fn is_put(&self) -> bool {
+        matches!(self.source, Source::Put)
     }
 }
 
@@ -75,13 +98,14 @@ impl Outbox {
 
     #[inline]
     pub fn has_output(&self) -> bool {
-        self.buffered() > 0 || self.splice.is_some() || !self.asked.is_empty()
+        self.buffered() > 0 || !self.splices.is_empty() || !self.asked.is_empty()
     }
 
     /// Whether `flush` or `complete` would do something.
     #[inline]
     pub fn has_work(&self) -> bool {
         (self.has_output() && !self.blocked && self.broken.is_none())
+            || self.put.is_some_and(|(_, put)| put != Put::Writing)
             || self
                 .tokens
                 .front()
@@ -102,7 +126,7 @@ impl Outbox {
         if self.buffered() >= LIMIT {
             return Outcome::Busy;
         }
-        let idle = self.buffered() == 0 && self.splice.is_none();
+        let idle = self.buffered() == 0 && self.splices.is_empty();
         let wait = self.blocked
             || burst.is_some_and(|round| {
                 let follows =
@@ -140,6 +164,38 @@ impl Outbox {
         Outcome::Pending
     }
 
+    /// Writes a put's frame, and then its bytes straight from `source`.
+    ///
+    /// # Safety
+    /// `source` holds the span's bytes until the put ends.
+    pub unsafe fn put(
+        &mut self,
+        socket: &OwnedFd,
+        span: Span,
+        source: u64,
+        token: Token,
+    ) -> Outcome {
+        if self.buffered() >= LIMIT || self.put.is_some() {
+            return Outcome::Busy;
+        }
+        self.buffer.extend(frame::header(Kind::Put, Span::LENGTH));
+        self.buffer.extend_from_slice(span.encode().as_flattened());
+        self.splices.push_back(Splice {
+            position: self.written + self.buffered() as u64,
+            address: source,
+            length: span.length as usize,
+            source: Source::Put,
+        });
+        self.put = Some((token, Put::Writing));
+        if !self.blocked {
+            self.write(socket);
+        }
+        match self.put.take_if(|(_, put)| *put == Put::Written) {
+            Some(_) => Outcome::Done,
+            None => Outcome::Pending,
+        }
+    }
+
     /// One system call; returns the bytes that it took.
     #[inline]
     fn transmit(&mut self, socket: &OwnedFd, pieces: &[IoSlice<'_>]) -> usize {
@@ -166,16 +222,22 @@ impl Outbox {
     fn write(&mut self, socket: &OwnedFd) {
         let buffer = std::mem::take(&mut self.buffer);
         let waiting = &buffer[self.head..];
-        let count = match self.splice.take() {
+        let count = match self.splices.pop_front() {
             None => self.transmit(socket, &[IoSlice::new(waiting)]),
             Some(mut splice) => {
-                let (before, after) = waiting.split_at((splice.position - self.written) as usize);
+                let offset = |splice: &Splice| (splice.position - self.written) as usize;
+                let end = self.splices.front().map_or(waiting.len(), offset);
+                let (before, after) = waiting[..end].split_at(offset(&splice));
                 let count =
                     self.transmit(socket, &[before, splice.bytes(), after].map(IoSlice::new));
                 let spliced = count.saturating_sub(before.len()).min(splice.length);
                 splice.address += spliced as u64;
                 splice.length -= spliced;
-                self.splice = (splice.length > 0).then_some(splice);
+                if splice.length > 0 {
+                    self.splices.push_front(splice);
+                } else if splice.is_put() {
+                    self.put = self.put.map(|(token, _)| (token, Put::Written));
+                }
                 count - spliced
             }
         };
@@ -189,7 +251,7 @@ impl Outbox {
     }
 
     /// Queues the peer's get. False if it has more outstanding than the protocol allows.
-    pub fn ask(&mut self, get: Get) -> bool {
+    pub fn ask(&mut self, get: Span) -> bool {
         self.asked.push_back(get);
         self.asked.len() <= MAX_GETS
     }
@@ -197,11 +259,11 @@ impl Outbox {
     /// Turns gets into frames. Each part is checked when its turn comes, since a registration can
     /// end at any time.
     fn answer(&mut self, regions: &Regions) {
-        while self.splice.is_none() && self.buffered() < BATCH {
+        while self.splices.iter().all(Splice::is_put) && self.buffered() < BATCH {
             let Some(get) = self.asked.pop_front() else {
                 return;
             };
-            if !regions.allow(&get) {
+            if !regions.allow(&get, ACCESS_REMOTE_READ) {
                 self.buffer.extend(frame::header(Kind::Refusal, 0));
                 continue;
             }
@@ -217,11 +279,11 @@ impl Outbox {
             if splice.length <= COPY_LIMIT {
                 self.buffer.extend_from_slice(splice.bytes());
             } else {
-                self.splice = Some(splice);
+                self.splices.push_back(splice);
             }
             if length < get.length {
                 let (address, length) = (get.address + length, get.length - length);
-                self.asked.push_front(Get {
+                self.asked.push_front(Span {
                     address,
                     length,
                     ..get
@@ -244,31 +306,36 @@ impl Outbox {
 
     /// The registration that is being written from.
     pub fn borrowed(&self) -> Option<u64> {
-        match self.splice.as_ref()?.source {
+        self.splices.iter().find_map(|splice| match splice.source {
             Source::Registration(slot) => Some(slot),
-            Source::Copy(_) => None,
-        }
+            Source::Put | Source::Copy(_) => None,
+        })
     }
 
     /// Stops reading registered memory, by copying the rest of the part that has begun.
     pub fn release(&mut self) {
-        if let Some(splice) = &mut self.splice {
-            let copy = splice.bytes().to_vec();
-            splice.address = copy.as_ptr() as u64;
-            splice.source = Source::Copy(copy);
-        }
+        let answers = self.splices.iter_mut().filter(|splice| !splice.is_put());
+        answers.for_each(Splice::keep);
     }
 
-    /// Leaves the peer's gets unanswered.
-    pub fn stop_answering(&mut self) {
-        self.release();
+    /// Stops reading any memory but its own, and leaves the peer's gets unanswered.
+    pub fn stop_borrowing(&mut self) {
+        self.splices.iter_mut().for_each(Splice::keep);
         self.asked.clear();
+        if let Some((_, put @ Put::Writing)) = &mut self.put {
+            *put = Put::Cut;
+        }
     }
 
     /// Reports the sends that the kernel now has.
     #[inline]
     pub fn complete(&mut self, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
+        if self.put.is_some_and(|(_, put)| put != Put::Writing) {
+            let cut = || Error::new(Status::CANCELLED, "this side closed the connection");
+            self.end_put(cut, events);
+            count += 1;
+        }
         while let Some(&(end, token)) = self.tokens.front()
             && end <= self.written
         {
@@ -279,8 +346,20 @@ impl Outbox {
         count
     }
 
+    /// `cause` is for a put that was not all written.
+    fn end_put(&mut self, cause: impl FnOnce() -> Error, events: &mut Events<'_>) {
+        if let Some((token, put)) = self.put.take().filter(|(token, _)| *token != Token::NONE) {
+            match put {
+                Put::Written => events.completed(token, Ok(0)),
+                _ => events.completed(token, Err(&cause())),
+            }
+        }
+    }
+
     pub fn fail(&mut self, error: &Error, events: &mut Events<'_>) {
         self.complete(events);
+        self.splices.clear();
+        self.end_put(|| error.clone(), events);
         for (_, token) in self.tokens.drain(..) {
             events.completed(token, Err(error));
         }

@@ -1,11 +1,11 @@
-//! The memory that peers may read. Registering costs no system call, and a key is never valid twice.
+//! The memory that peers may read or write. Registering costs no system call, and a key is never
+//! valid twice.
 
-use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
 use memlane_plugin_api::{Error, Region, Registration, Result, Status};
 use slab::Slab;
 
 use crate::address::{VERSION, take};
-use crate::frame::Get;
+use crate::frame::Span;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Key {
@@ -31,8 +31,8 @@ impl Key {
 struct Entry {
     serial: u64,
     base: u64,
-    /// Zero if peers may not read.
-    readable: u64,
+    length: u64,
+    access: u32,
 }
 
 pub struct Regions {
@@ -50,17 +50,14 @@ impl Regions {
     }
 
     /// # Safety
-    /// The region stays readable until it is removed.
+    /// The region stays valid for `access` until it is removed.
     pub unsafe fn insert(&mut self, region: &Region, access: u32) -> Registration {
         self.serial = self.serial.wrapping_add(1);
         let slot = self.entries.insert(Entry {
             serial: self.serial,
             base: region.base,
-            readable: if access & ACCESS_REMOTE_READ != 0 {
-                region.length
-            } else {
-                0
-            },
+            length: region.length,
+            access,
         }) as u64;
         let mut key = [VERSION; 17];
         key[1..9].copy_from_slice(&slot.to_le_bytes());
@@ -72,14 +69,16 @@ impl Regions {
         self.entries.try_remove(slot as usize);
     }
 
-    /// Whether the whole range is registered and readable.
-    pub fn allow(&self, get: &Get) -> bool {
+    /// Whether the whole span is registered for `access`, which is one `ACCESS_*` flag.
+    pub fn allow(&self, span: &Span, access: u32) -> bool {
         self.entries
-            .get(get.key.slot as usize)
+            .get(span.key.slot as usize)
             .is_some_and(|entry| {
-                let end =
-                    (get.address.checked_sub(entry.base)).and_then(|at| at.checked_add(get.length));
-                entry.serial == get.key.serial && end.is_some_and(|end| end <= entry.readable)
+                let end = (span.address.checked_sub(entry.base))
+                    .and_then(|at| at.checked_add(span.length));
+                entry.serial == span.key.serial
+                    && entry.access & access != 0
+                    && end.is_some_and(|end| end <= entry.length)
             })
     }
 }

@@ -11,6 +11,7 @@ use crate::fork::Socket;
 use crate::inbox::{self, Inbox, Sink};
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Source};
+use crate::regions::Regions;
 use crate::socket::{self, Silence};
 
 pub struct Stream {
@@ -85,12 +86,14 @@ impl Stream {
         &mut self,
         cookie: Cookie,
         scratch: &mut [u8],
+        regions: &Regions,
         events: &mut Events<'_>,
     ) -> Result<bool> {
         let sink = &mut Sink {
             cookie,
             events,
             outbox: &mut self.outbox,
+            regions,
         };
         let any = self.inbox.read(&self.socket, scratch, sink)?;
         match self.outbox.broken {

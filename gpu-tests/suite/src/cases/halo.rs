@@ -14,6 +14,7 @@ cases! {
     halo_rounds_that_block_deliver_by_every_route: 2,
     halo_rounds_on_streams_deliver_by_every_route: 2,
     halo_rounds_on_streams_never_block_the_host: 2,
+    halo_rounds_over_tcp_have_no_rendezvous_or_pointer_query: 2,
     halo_streams_meet_neighbours_that_block_or_use_host_memory: 2,
     halo_streams_are_released_when_a_neighbour_dies: 2,
     halo_streams_are_released_when_the_plan_is_destroyed: 2,
@@ -237,6 +238,46 @@ fn halo_rounds_on_streams_never_block_the_host(rank: &mut Rank) {
             rank.hear();
         }
         solver.verify(way);
+        rank.swap(&[]);
+    }
+}
+
+/// The memory plugin is loaded for host plans too, so a buffer without a handle would be asked about.
+fn halo_rounds_over_tcp_have_no_rendezvous_or_pointer_query(rank: &mut Rank) {
+    const ROUNDS: u64 = 4;
+    let (control, gpu, device) = (emulator(), rank.gpu(), rank.vendor.name());
+    let segments = [3, 40_000].map(|count| HaloSegment::new(1 - rank.index, count));
+    for (kind, on_streams) in [("host", false), (device, false), (device, true)] {
+        let mut group = join(rank, Way::Tcp, on_streams);
+        let options = HaloOptions::new().memory(kind, None);
+        let mut halo = group.halo(&segments, &segments, &options).unwrap();
+        let mut rounds = || {
+            for _ in 0..ROUNDS {
+                halo.send_buffer(8).unwrap();
+                // SAFETY: the stream lives as long as the process.
+                unsafe {
+                    halo.start_on(8, gpu.stream as _).unwrap();
+                    halo.wait_on(gpu.stream as _).unwrap();
+                }
+            }
+            halo.synchronize().unwrap();
+            (group.counters(), control.report())
+        };
+        let ((counted, called), (counters, report)) = (rounds(), rounds());
+        let added = |name: &str| counters[name] - counted[name];
+        assert_eq!(added("sent.push_direct.bytes"), ROUNDS * 40_000 * 8);
+        let mut names = counters.keys().filter(|name| name.contains("rendezvous"));
+        assert_eq!(names.find(|name| added(name) > 0), None);
+        let slow = ["ointer", "AddressRange", "lloc", "Register"];
+        let mut calls = report
+            .calls
+            .iter()
+            .filter(|(name, _)| slow.iter().any(|part| name.contains(part)));
+        assert_eq!(
+            calls.find(|&(name, &count)| count > called.calls(name)),
+            None,
+            "{kind}"
+        );
         rank.swap(&[]);
     }
 }

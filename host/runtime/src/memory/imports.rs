@@ -5,13 +5,12 @@
 //! allocation at the same addresses. Host allocations say themselves when they are freed.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use memlane_plugin_api::Region;
 
-use super::regions::live_word;
+use super::mappable::{Seat, is_open};
 use super::resident::{ContextKey, Resident};
 use crate::config::Settings;
 use crate::log::log;
@@ -26,6 +25,8 @@ struct Entry {
     end: u64,
     /// One for each context that needed it. `None` where the import failed.
     mappings: Vec<(Option<ContextKey>, Option<Arc<Import>>)>,
+    /// In the roster of a host allocation, while a remote key has it.
+    seat: Weak<Seat>,
     /// What counts against the budget: nothing for host memory.
     bytes: u64,
     /// Its place in the order of use.
@@ -106,6 +107,7 @@ impl Imports {
                     identity: share.identity,
                     end,
                     mappings: Vec::new(),
+                    seat: Weak::new(),
                     bytes,
                     turn: 0,
                     idle_since: None,
@@ -148,6 +150,15 @@ impl Imports {
             self.remove(key);
         }
         import
+    }
+
+    /// This worker's seat at a host allocation that `get` has just returned for `share`.
+    pub fn seat(&mut self, peer: u64, share: &Share, import: &Arc<Import>) -> Option<Arc<Seat>> {
+        let entry = self.entries.get_mut(&(peer, share.base))?;
+        let known = entry.seat.upgrade().filter(|seat| seat.is_in(import));
+        let seat = known.or_else(|| Seat::take(import).map(Arc::new))?;
+        entry.seat = Arc::downgrade(&seat);
+        Some(seat)
     }
 
     fn make_room(&mut self, bytes: u128) {
@@ -195,10 +206,7 @@ impl Imports {
                 .iter()
                 .filter_map(|(_, import)| import.as_ref())
                 .find(|import| import.plugin.is_for_host());
-            host.map_or(young, |import| {
-                // SAFETY: the import keeps the mapping alive during the load.
-                unsafe { live_word(&import.region) }.load(Ordering::Relaxed) != 0
-            })
+            host.map_or(young, |import| is_open(import))
         });
     }
 

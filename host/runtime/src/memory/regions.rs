@@ -4,18 +4,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use memlane_plugin_api::Region as Range;
 use slotmap::{Key, SlotMap};
 
 use super::allocation::Allocation;
 use super::buffer::{Buffer, Detail, Hint, Shape, check_range};
 use super::copies::no_lane;
 use super::devices::Devices;
-use super::pages::whole_pages;
+use super::mappable::Mappable;
 use super::resident::Resident;
-use crate::plugin::sharing::{Export, SharedAllocation, SharingPlugin};
 use crate::plugin::transport::Registration;
 use crate::{Error, ErrorKind, Request, Result};
 
@@ -26,47 +23,6 @@ slotmap::new_key_type! {
 crate::handle::handle! {
     /// Memory that is registered with one worker, and that holders of its remote key may access.
     MemoryHandle(RegionId)
-}
-
-/// Host memory that peers on the node map. Its last word, on a page that the application is not
-/// given, is non-zero until it is deregistered; a peer checks that before each access.
-pub struct Mappable {
-    pub export: Export,
-    pub allocation: SharedAllocation,
-}
-
-impl Mappable {
-    pub fn new(plugin: &Arc<SharingPlugin>, length: usize) -> Result<Self> {
-        let allocation =
-            plugin.allocate((whole_pages(length)? + rustix::param::page_size()) as u64)?;
-        let mappable = Self {
-            export: plugin.export(&allocation.region)?,
-            allocation,
-        };
-        mappable.set_live(true);
-        Ok(mappable)
-    }
-
-    pub fn set_live(&self, live: bool) {
-        // SAFETY: the allocation is mapped while this lives.
-        unsafe { live_word(&self.allocation.region) }.store(live.into(), Ordering::SeqCst);
-    }
-}
-
-impl Drop for Mappable {
-    fn drop(&mut self) {
-        self.set_live(false);
-    }
-}
-
-/// The last word of a [`Mappable`], here or in an importer.
-///
-/// # Safety
-/// `mapping` is whole pages of host memory that stay mapped during `'a`.
-#[inline(always)]
-pub unsafe fn live_word<'a>(mapping: &Range) -> &'a AtomicU64 {
-    // SAFETY: the caller's promise; the word is aligned, and only used atomically.
-    unsafe { AtomicU64::from_ptr((mapping.base + mapping.length - 8) as *mut u64) }
 }
 
 /// Who owns a region's memory.
@@ -141,6 +97,8 @@ impl Region {
 pub struct Regions {
     pub table: SlotMap<RegionId, Region>,
     by_base: BTreeMap<(u64, u64), RegionId>,
+    /// Regions that are being deregistered while a peer is at their mapping. Each counts as a user.
+    pub visited: Vec<RegionId>,
     /// Whether any memory plugin is loaded.
     detects: bool,
     devices: Arc<Devices>,
@@ -151,6 +109,7 @@ impl Regions {
         Self {
             table: SlotMap::with_key(),
             by_base: BTreeMap::new(),
+            visited: Vec::new(),
             detects: !devices.memories.is_empty(),
             devices: devices.clone(),
         }
@@ -190,9 +149,19 @@ impl Regions {
         let region = &mut self.table[id];
         region.closing = Some(request);
         self.by_base.remove(&(region.base, id.data().as_ffi()));
-        if let Backing::Mappable(mappable) = &region.backing {
-            mappable.set_live(false);
+        if matches!(&region.backing, Backing::Mappable(mappable) if !mappable.close()) {
+            region.users += 1;
+            self.visited.push(id);
         }
+    }
+
+    /// Takes out of `visited` the regions whose peers have let go or died.
+    pub fn take_vacated(&mut self) -> Vec<RegionId> {
+        let is_visited = |backing: &Backing| matches!(backing, Backing::Mappable(mappable) if !mappable.is_vacant());
+        let vacated = self
+            .visited
+            .extract_if(.., |id| !is_visited(&self.table[*id].backing));
+        vacated.collect()
     }
 
     #[inline]

@@ -170,7 +170,7 @@ impl Engine {
         self.fail_sends(id, &cause);
         self.fail_deliveries(id, &cause);
         let unanswered = self.fail_waiting_requests(id, &cause, true);
-        self.fail_one_sided(id, unanswered);
+        self.fail_one_sided(id, unanswered, &cause);
         self.imports.forget_peer(id.data().as_ffi());
         self.wake_peer(id);
     }

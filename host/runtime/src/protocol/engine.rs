@@ -11,6 +11,7 @@ use slotmap::SlotMap;
 
 use super::arrival::{Arrival, Spares};
 use super::delivery::{Delivery, DeliveryId};
+use super::initiator::PushId;
 use super::leases::{DeviceKeys, OwnKeys};
 use super::limits::Limits;
 use super::nic_atomics::{NicAtomicId, NicAtomics};
@@ -54,6 +55,7 @@ pub enum Waiter {
     Send(SendId),
     /// A send that the peer's card may read by itself.
     Rendezvous(SendId),
+    Push(PeerId, PushId),
     Chunk(ChunkId),
     Delivery(DeliveryId),
     /// The `Finish` frame of a delivery.
@@ -286,6 +288,7 @@ impl Engine {
     pub fn housekeeping(&mut self, now: Duration) -> usize {
         self.wants_housekeeping = false;
         let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
+        let count = count + self.release_vacated();
         self.age_rails(now);
         self.revive_rails(now);
         self.retry_nic_atomics();
@@ -377,6 +380,7 @@ impl Engine {
             }
             Waiter::Send(id) => self.send_hold_ended(id, result),
             Waiter::Rendezvous(id) => self.rendezvous_ended(id, result),
+            Waiter::Push(peer, id) => self.push_hold_ended(peer, id, result),
             Waiter::Chunk(id) => self.chunk_staged(id, result),
             Waiter::Delivery(id) => self.delivery_hold_ended(id, result),
             Waiter::Finish(id) => self.finish_sent(id, result),
@@ -405,6 +409,7 @@ impl Engine {
             Some(DEVICE_POLL)
         } else if !self.dying.is_empty()
             || self.nic_atomics.is_waiting()
+            || !self.regions.visited.is_empty()
             || self
                 .transports
                 .iter()

@@ -186,6 +186,12 @@ impl Engine {
                 length,
             } => self.get_asked(peer, request, region, address, length),
             Control::Atomic(atomic) => self.atomic_asked(peer, atomic),
+            Control::Pushed {
+                region,
+                address,
+                length,
+                signal,
+            } => self.push_ended(peer, (region, address, length), signal),
             Control::Fetched { request, result } => self.fetched(peer, request, result),
             Control::Flush => self.flush_asked(peer),
             Control::Offload(step) => self.offload_step(peer, step),

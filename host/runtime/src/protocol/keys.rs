@@ -1,22 +1,16 @@
-//! Memory handles, and the remote keys through which peers name them.
+//! The remote keys through which peers name a memory handle.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use slotmap::Key;
 
 use super::engine::Engine;
-use super::nic_atomics::NIC_KIND;
 use super::peer::Endpoint;
-use super::requests::{Request, State};
 use super::tally::Fallback;
-use crate::log::log;
-use crate::memory::allocation::{Allocator, HOST_KIND};
-use crate::memory::buffer::{Hint, check_range};
-use crate::memory::regions::{
-    Backing, Mappable, MemoryHandle, lies_in, live_word, outside, stale_key,
-};
+use crate::memory::mappable::{Seat, Visit};
+use crate::memory::regions::{Backing, MemoryHandle, lies_in, outside, stale_key};
 use crate::plugin::sharing::Import;
+use crate::route::Lane;
 use crate::wire::key::{Offer, PackedKey, RailKey};
 use crate::{Error, Result};
 
@@ -29,10 +23,17 @@ pub struct RemoteKey {
     length: u64,
     /// The peer's CPU applies puts as they arrive.
     pub(super) is_host: bool,
-    /// The memory itself, and what to add to the peer's addresses to get this side's.
-    mapping: Option<(Arc<Import>, u64)>,
+    pub(super) never_offers: bool,
+    /// The memory itself.
+    mapping: Option<Arc<Import>>,
+    /// What to add to the peer's addresses to get those of the mapping.
+    shift: u64,
+    /// Without one, operations do not use the mapping.
+    seat: Option<Arc<Seat>>,
     /// The keys of one-sided lanes.
     pub(super) rails: Option<Arc<[RailKey]>>,
+    /// The keys of lanes with a streamed put.
+    pub(super) streams: Option<Arc<[RailKey]>>,
     /// The peer's device that does all atomics, if its CPU does not.
     pub(super) atomic_entry: Option<u16>,
 }
@@ -48,8 +49,12 @@ impl RemoteKey {
             base: 0,
             length: u64::MAX,
             is_host: false,
+            never_offers: false,
             mapping: None,
+            shift: 0,
+            seat: None,
             rails: None,
+            streams: None,
             atomic_entry: None,
         }
     }
@@ -70,11 +75,12 @@ impl RemoteKey {
     }
 
     /// The memory's first byte in this process, if it is mapped here. It stays mapped while this
-    /// key lives.
+    /// key lives. A deregistration does not wait for accesses through the pointer; later ones reach
+    /// pages that the owner no longer has.
     pub fn local_pointer(&self) -> Option<*mut u8> {
         self.mapping
             .as_ref()
-            .map(|(_, shift)| self.base.wrapping_add(*shift) as *mut u8)
+            .map(|_| self.base.wrapping_add(self.shift) as *mut u8)
     }
 
     #[inline(always)]
@@ -87,18 +93,25 @@ impl RemoteKey {
         }
     }
 
-    /// Where a checked address lies in this process. A store that races the owner's
-    /// deregistration lands in memory that only peers still map.
+    /// Whether puts, gets and atomics are loads and stores.
     #[inline(always)]
-    pub(super) fn mapped(&self, address: u64) -> Option<Result<*mut u8>> {
-        let (import, shift) = self.mapping.as_ref()?;
-        // SAFETY: the import keeps the mapping alive during the load.
-        let is_live = unsafe { live_word(&import.region) }.load(Ordering::Relaxed) != 0;
-        Some(if is_live {
-            Ok(address.wrapping_add(*shift) as *mut u8)
-        } else {
-            Err(stale_key())
-        })
+    pub(super) fn is_mapped(&self) -> bool {
+        self.seat.is_some()
+    }
+
+    /// Where a checked address lies in this process. It may be touched while the visit lasts.
+    #[inline(always)]
+    pub(super) fn mapped(&self, address: u64) -> Option<Result<(*mut u8, Visit<'_>)>> {
+        let visit = self.seat.as_ref()?.visit().ok_or_else(stale_key);
+        Some(visit.map(|visit| (address.wrapping_add(self.shift) as *mut u8, visit)))
+    }
+
+    /// Has puts from host memory pushed, even on a lane that is quicker to fetch a long one.
+    pub(crate) fn without_offers(self) -> Self {
+        Self {
+            never_offers: true,
+            ..self
+        }
     }
 }
 
@@ -113,73 +126,6 @@ impl std::fmt::Debug for RemoteKey {
 }
 
 impl Engine {
-    /// # Safety
-    /// The memory stays valid until its deregistration completes.
-    pub unsafe fn register_memory(&mut self, address: u64, length: usize) -> Result<MemoryHandle> {
-        check_range(address, length)?;
-        let device = self.regions.device_of(Hint::None, address, length)?;
-        Ok(MemoryHandle(self.regions.insert(
-            address,
-            length,
-            device,
-            Backing::Application,
-        )))
-    }
-
-    /// Returns the handle and its first byte.
-    pub fn allocate_memory(
-        &mut self,
-        allocator: &Arc<Allocator>,
-        kind: &str,
-        device: Option<u32>,
-        length: usize,
-    ) -> Result<(MemoryHandle, u64)> {
-        if kind == NIC_KIND {
-            return self.allocate_on_nic(device, length);
-        }
-        let sharing = self
-            .devices
-            .sharings
-            .iter()
-            .find(|sharing| kind == HOST_KIND && sharing.is_for_host());
-        let mappable = sharing.and_then(|sharing| {
-            Mappable::new(sharing, length)
-                .inspect_err(|error| log!(INFO, "peers will not map this allocation: {error}"))
-                .ok()
-        });
-        let (base, resident, backing) = match mappable {
-            Some(mappable) => (
-                mappable.allocation.region.base,
-                None,
-                Backing::Mappable(Box::new(mappable)),
-            ),
-            None => {
-                let allocation = allocator.allocate(kind, device, length)?;
-                (
-                    allocation.as_ptr() as u64,
-                    allocation.device().cloned(),
-                    Backing::Allocated {
-                        _allocation: allocation,
-                    },
-                )
-            }
-        };
-        Ok((
-            MemoryHandle(self.regions.insert(base, length, resident, backing)),
-            base,
-        ))
-    }
-
-    pub fn deregister_memory(&mut self, handle: MemoryHandle) -> Result<Request> {
-        self.regions.open(handle.0)?;
-        let request = Request(self.requests.start(State::Running));
-        self.regions.close(handle.0, request);
-        self.regions.table[handle.0].users += 1;
-        self.release_region(Some(handle.0));
-        self.unmirror_region(handle.0);
-        Ok(request)
-    }
-
     pub fn pack_key(&mut self, handle: MemoryHandle) -> Result<Vec<u8>> {
         let region = self.regions.open(handle.0)?;
         let host = region.device.is_none() && !matches!(region.backing, Backing::Nic);
@@ -191,7 +137,7 @@ impl Engine {
         // A peer never maps device memory to write it, since nothing could take that back.
         offer.share = self.share(Some(handle.0), None);
         for lane in 0..self.lanes.len() {
-            if self.lanes[lane].is_one_sided() {
+            if self.lanes[lane].is_one_sided() || host && self.lanes[lane].streams_puts() {
                 offer
                     .keys
                     .extend(self.region_key(lane, handle.0).map(|registration| RailKey {
@@ -231,31 +177,48 @@ impl Engine {
         let share = offer.share.as_deref().filter(|share| {
             peer.same_node && lies_in(offer.address, offer.length, share.base, share.length)
         });
+        let entries = &peer.address.contents().entries;
+        let keys_for = |is_wanted: fn(&Lane) -> bool| {
+            let keys = offer.keys.iter().filter(|key| {
+                let mut lanes = self.lanes.iter().filter(|lane| is_wanted(lane));
+                let entry = entries.get(usize::from(key.entry));
+                entry.is_some_and(|entry| lanes.any(|lane| entry.lane == lane.name()))
+            });
+            Some(keys.cloned().collect::<Arc<[_]>>()).filter(|keys| !keys.is_empty())
+        };
+        let (rails, streams) = (keys_for(Lane::is_one_sided), keys_for(Lane::streams_puts));
+        let (mut shift, mut seat) = (0, None);
         let mapping = share.and_then(|share| {
             let sharing = self
                 .devices
                 .sharings
                 .iter()
                 .find(|sharing| sharing.is_for_host() && sharing.lane() == share.lane)?;
-            let import = self
-                .imports
-                .get(endpoint.0.data().as_ffi(), share, sharing, None);
-            if import.is_none() {
+            let owner = endpoint.0.data().as_ffi();
+            let import = self.imports.get(owner, share, sharing, None);
+            if let Some(import) = &import {
+                shift = import.region.base.wrapping_sub(share.base);
+                seat = self.imports.seat(owner, share, import);
+            }
+            if seat.is_none() {
                 self.tally.fall_back(Fallback::Import);
             }
             share.lane.clone_into(&mut self.tally.mapping_lane);
-            import.map(|import| (import.clone(), import.region.base.wrapping_sub(share.base)))
+            import
         });
         self.watch(endpoint)?;
-        let rails = (!offer.keys.is_empty()).then(|| offer.keys.into_vec().into());
         Ok(RemoteKey {
             endpoint,
             region,
             base: offer.address,
             length: offer.length,
             is_host: host,
+            never_offers: false,
             mapping,
+            shift,
+            seat,
             rails,
+            streams,
             atomic_entry,
         })
     }

@@ -193,9 +193,14 @@ impl Engine {
             && device.as_ref().is_none_or(|device| {
                 device.is_fixed() && self.lanes[lane].has(TRANSPORT_DEVICE_MEMORY)
             });
+        // An offer carries this key too, and its holder must not get round a restriction.
+        let access = match region.access {
+            Some(_) => ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
+            None => FULL_ACCESS,
+        };
         // SAFETY: a region's memory is valid until `release_region` has deregistered it.
         let registration = is_possible
-            .then(|| unsafe { self.register(lane, base, length, device.as_deref(), FULL_ACCESS) })
+            .then(|| unsafe { self.register(lane, base, length, device.as_deref(), access) })
             .flatten();
         self.regions.table[id]
             .registrations

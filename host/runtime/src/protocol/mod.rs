@@ -3,7 +3,7 @@
 //!
 //! Tagged messages, active messages, puts and the answers to gets are all *messages*: an envelope
 //! with either the payload (eager) or an offer (rendezvous). The receiver of an offer chooses how
-//! to fetch it, and ends it with `Finish`.
+//! to fetch it, and ends it with `Finish`. A put between host buffers needs no offer, and is pushed.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -13,7 +13,7 @@
 //! | `direct` | The short cut for small host messages |
 //! | `inbound`, `arrival`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
-//! | `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
+//! | `handles`, `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
 //! | `offload` | Mirroring receives into a card that matches tags, and sending to such a card |
 //! | `leases` | Memory that is registered with a lane |
 //!
@@ -28,6 +28,7 @@ mod connect;
 mod delivery;
 mod direct;
 mod engine;
+mod handles;
 mod inbound;
 mod initiator;
 mod keys;

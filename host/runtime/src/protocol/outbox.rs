@@ -159,6 +159,7 @@ impl Engine {
         let turn = match self.peers[id].outbox.front() {
             None => Turn::Idle,
             Some(&Outgoing::Message(send)) => self.push_message(send, link),
+            Some(&Outgoing::Push(push)) => self.push_put(id, push, link),
             Some(Outgoing::Control) => self.push_control(id, link, |peer| &mut peer.ordered),
         };
         if turn == Turn::Sent {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::delivery::DeliveryId;
 use super::engine::Waiter;
-use super::initiator::Initiator;
+use super::initiator::{Initiator, PushId};
 use super::offload::Terms;
 use super::rails::Connecting;
 use super::requests::RequestId;
@@ -60,6 +60,7 @@ pub enum Health {
 /// What must keep its place among the envelopes.
 pub enum Outgoing {
     Message(SendId),
+    Push(PushId),
     /// The next of the peer's `ordered` frames.
     Control,
 }

@@ -84,6 +84,8 @@ pub struct Tally {
     pub mapping_lane: String,
     /// Atomics that were sent to the peer's CPU.
     pub atomics: Traffic,
+    /// Puts that were pushed: as frames, and by a lane's streamed put.
+    pub pushed: [Traffic; 2],
     fallbacks: [Count; 5],
     counters: Arc<Counters>,
 }
@@ -116,6 +118,8 @@ impl Tally {
             mapped: Traffic::new(counters, "one_sided.mapped"),
             mapping_lane: String::new(),
             atomics: Traffic::new(counters, "one_sided.atomic"),
+            pushed: ["sent.push_frames", "sent.push_direct"]
+                .map(|name| Traffic::new(counters, name)),
             fallbacks: ["window", "export", "import", "register", "rail"]
                 .map(|why| Count::new(counters, &format!("fallback.{why}"))),
             counters: counters.clone(),
@@ -150,6 +154,7 @@ impl Tally {
             .sent
             .iter_mut()
             .chain(&mut self.received)
+            .chain(&mut self.pushed)
             .chain([&mut self.mapped, &mut self.atomics])
             .flat_map(|traffic| [&mut traffic.messages, &mut traffic.bytes]);
         let lanes = self

@@ -14,7 +14,7 @@ use crate::memory::copies::Flow;
 use crate::memory::regions::{MemoryHandle, RegionId};
 use crate::memory::staging::Staged;
 use crate::wire::control::{AtomicFrame, Control};
-use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
+use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame, PUSHED_CHANNEL};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -52,6 +52,9 @@ impl Engine {
                 .extra
                 .ok_or_else(|| violation("a put without an address"))?,
         );
+        if frame.envelope.channel == PUSHED_CHANNEL {
+            return self.pushed_frame_arrived(peer, region, address, frame);
+        }
         if frame.kind == BodyKind::Eager && frame.envelope.ticket.is_none() {
             let length = frame.body.len();
             let buffer = self.regions.slice(region, address, length as u64, true);
@@ -81,6 +84,44 @@ impl Engine {
         // SAFETY: the delivery acquires the region, which keeps its memory valid.
         unsafe { self.deliver(arrival, buffer, Purpose::Apply, error) };
         Ok(())
+    }
+
+    /// Runs in a callback.
+    fn pushed_frame_arrived(
+        &mut self,
+        peer: PeerId,
+        region: u64,
+        address: u64,
+        frame: &MessageFrame<'_>,
+    ) -> Result<()> {
+        let bytes = frame.body;
+        let buffer = self
+            .regions
+            .slice(region, address, bytes.len() as u64, true);
+        let is_on_device = buffer.as_ref().is_ok_and(|buffer| !buffer.is_plain());
+        if is_on_device || frame.kind != BodyKind::Eager || frame.envelope.ticket.is_some() {
+            return Err(violation("it pushed what has to be offered"));
+        }
+        match buffer {
+            // SAFETY: the range lies in a registered region of host memory.
+            Ok(_) => unsafe { copy_bytes(bytes.as_ptr(), address as *mut u8, bytes.len()) },
+            Err(error) => _ = self.peers[peer].target.failure.get_or_insert(error),
+        }
+        Ok(())
+    }
+
+    /// A lane drops a streamed put that it refuses, without a word. Its registration lasts as long
+    /// as the region, so if the region still admits the range, every byte has landed.
+    pub(super) fn push_ended(
+        &mut self,
+        peer: PeerId,
+        (region, address, length): (u64, u64, u64),
+        signal: Option<AtomicFrame>,
+    ) -> Result<()> {
+        if let Err(error) = self.regions.slice(region, address, length, true) {
+            self.peers[peer].target.failure.get_or_insert(error);
+        }
+        signal.map_or(Ok(()), |signal| self.atomic_asked(peer, signal))
     }
 
     pub(super) fn get_asked(

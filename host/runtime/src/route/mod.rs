@@ -6,7 +6,9 @@ mod report;
 mod tuning;
 
 use memlane_plugin_api::TransportInfo;
-use memlane_plugin_api::abi::{TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL};
+use memlane_plugin_api::abi::{
+    TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL, TRANSPORT_STREAMED_PUT,
+};
 use smallvec::SmallVec;
 
 pub use self::place::{Distance, Place};
@@ -67,6 +69,10 @@ impl Lane {
 
     pub fn is_one_sided(&self) -> bool {
         self.has(TRANSPORT_ONE_SIDED) && self.can_get && self.can_put
+    }
+
+    pub fn streams_puts(&self) -> bool {
+        self.has(TRANSPORT_STREAMED_PUT) && self.can_put
     }
 
     pub fn has_all_atomics(&self) -> bool {

@@ -46,6 +46,13 @@ pub enum Control {
     /// Carries the first failure of a put or atomic since the last flush.
     Flushed(Option<Fault>),
     Offload(OffloadStep),
+    /// Ends a pushed put, whose bytes all came before it.
+    Pushed {
+        region: u64,
+        address: u64,
+        length: u64,
+        signal: Option<AtomicFrame>,
+    },
 }
 
 /// How a sender comes to use its peer's tag-matching card.

@@ -22,6 +22,9 @@ pub const MAX_PREFIX: usize = 32;
 /// What a data frame holds before its bytes.
 pub const DATA_PREFIX: usize = 16;
 
+/// The channel of a put's frame that is copied into place on arrival, outside the window.
+pub const PUSHED_CHANNEL: u16 = 1;
+
 const EAGER: u8 = 1;
 const OFFER: u8 = 2;
 const LOST: u8 = 3;

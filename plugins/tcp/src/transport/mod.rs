@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memlane_plugin_api::abi::TRANSPORT_STREAMED_PUT;
 use memlane_plugin_api::{
     Connection, Cookie, Error, Events, Name, Outcome, Region, Registration, Result, Status, Token,
     Transfer, Transport, TransportInfo, TransportOffers,
@@ -18,12 +19,13 @@ use slab::Slab;
 use crate::address::{Address, Identity};
 use crate::dialer::Dialer;
 use crate::doorway::Doorway;
-use crate::frame::{self, Get, Kind, MAX_GETS, MAX_MESSAGE};
+use crate::frame::{self, Kind, MAX_GETS, MAX_MESSAGE, Span};
 use crate::handshake::{self, Secret};
 use crate::interfaces::{self, Interface};
 use crate::link::{LAST_WORDS, Link, Shared, State};
 use crate::poller::{Poller, Source};
 use crate::regions::{Key, Regions};
+use crate::stream::Stream;
 use crate::{Tcp, candidates, inbox};
 
 pub struct TcpTransport {
@@ -96,6 +98,25 @@ impl TcpTransport {
             let message = format!("a tcp message has 1 to {MAX_MESSAGE} bytes, not {length}");
             return Err(Error::new(Status::INVALID, message));
         }
+        let (header, burst) = (
+            frame::header(kind, length),
+            deferrable.then_some(self.round),
+        );
+        self.write(connection, |stream| {
+            if kind == Kind::Get && stream.inbox.gets() == MAX_GETS {
+                return Outcome::Busy;
+            }
+            (stream.outbox).send(&stream.socket, header, pieces, length, burst, token)
+        })
+    }
+
+    /// Runs `write` if the connection can take something now.
+    #[inline]
+    fn write(
+        &mut self,
+        connection: Connection,
+        write: impl FnOnce(&mut Stream) -> Outcome,
+    ) -> Result<Outcome> {
         let unknown = || Error::new(Status::INVALID, "there is no such tcp connection");
         let link = self
             .links
@@ -108,17 +129,10 @@ impl TcpTransport {
             State::Closing(..) | State::Closed => return Err(unknown()),
         };
         // A broken socket is left for `progress` to report, after what the peer had sent.
-        if stream.outbox.broken.is_some() || (kind == Kind::Get && stream.inbox.gets() == MAX_GETS)
-        {
+        if stream.outbox.broken.is_some() {
             return Ok(Outcome::Busy);
         }
-        let (header, burst) = (
-            frame::header(kind, length),
-            deferrable.then_some(self.round),
-        );
-        let outcome = stream
-            .outbox
-            .send(&stream.socket, header, pieces, length, burst, token);
+        let outcome = write(stream);
         if !link.listed && (outcome == Outcome::Pending || stream.has_work()) {
             link.listed = true;
             self.listed.push(link.slot);
@@ -130,7 +144,9 @@ impl TcpTransport {
 impl Transport for TcpTransport {
     type Plugin = Tcp;
 
-    const OFFERS: TransportOffers = TransportOffers::WAKEUP.union(TransportOffers::GET);
+    const OFFERS: TransportOffers = TransportOffers::WAKEUP
+        .union(TransportOffers::GET)
+        .union(TransportOffers::PUT);
 
     fn open(plugin: &Arc<Tcp>, index: u32) -> Result<Option<Self>> {
         if index > 0 {
@@ -177,6 +193,7 @@ impl Transport for TcpTransport {
         names.sort_unstable();
         names.dedup();
         TransportInfo {
+            flags: TRANSPORT_STREAMED_PUT,
             lane: Name::new("tcp"),
             device: Name::new(&names.join(",")),
             latency_ns: 8_000,
@@ -279,12 +296,7 @@ impl Transport for TcpTransport {
     }
 
     unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
-        let get = Get {
-            key: Key::decode(transfer.key)?,
-            address: transfer.remote,
-            length: transfer.length as u64,
-        };
-        let body = get.encode();
+        let body = span_of(transfer)?.encode();
         let pieces = [IoSlice::new(body.as_flattened())];
         if self.send_frame(connection, Kind::Get, &pieces, true, Token::NONE)? == Outcome::Busy {
             return Ok(Outcome::Busy);
@@ -299,6 +311,22 @@ impl Transport for TcpTransport {
         }
         Ok(Outcome::Pending)
     }
+
+    unsafe fn put(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
+        let (span, source) = (span_of(transfer)?, transfer.local as u64);
+        self.write(connection, |stream| {
+            // SAFETY: the caller keeps the buffer readable until the completion.
+            unsafe { (stream.outbox).put(&stream.socket, span, source, transfer.token) }
+        })
+    }
+}
+
+fn span_of(transfer: &Transfer<'_>) -> Result<Span> {
+    Ok(Span {
+        key: Key::decode(transfer.key)?,
+        address: transfer.remote,
+        length: transfer.length as u64,
+    })
 }
 
 impl Drop for TcpTransport {

@@ -1,8 +1,9 @@
-//! Messages and gets between two transports in one process.
+//! Messages, gets and puts between two transports in one process.
 
-use memlane_plugin_api::Status;
+use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, MAX_KEY, TransferParams};
+use memlane_plugin_api::{Connection, Region, Status, Token};
 
-use crate::harness::{Node, fill, join, pattern, run, until};
+use crate::harness::{Node, fill, join, pattern, run, table, until};
 
 #[test]
 fn messages_of_all_sizes_arrive_whole_and_in_order() {
@@ -124,6 +125,111 @@ fn a_get_outside_the_key_is_refused_and_the_connection_goes_on() {
         a.seen.completed.contains(&(2, Status::OK))
     });
     assert_eq!(target, source[100..200]);
+}
+
+/// Makes progress on both until `a` has taken the put and is done with `source`.
+fn put(
+    [a, b]: [&mut Node; 2],
+    connection: Connection,
+    source: &[u8],
+    remote: *const u8,
+    key: &[u8],
+) {
+    let params = TransferParams {
+        local: source.as_ptr().cast_mut(),
+        length: source.len() as u64,
+        remote: remote as u64,
+        key: key.as_ptr(),
+        key_length: key.len() as u64,
+        token: Token(9),
+        ..TransferParams::EMPTY
+    };
+    let status = unsafe { table().put.unwrap()(a.handle(), connection, &params) };
+    assert!(
+        status == Status::OK || status == Status::PENDING,
+        "{status:?}"
+    );
+    run(a, b, |a, _| {
+        status == Status::OK || a.seen.completed.contains(&(9, Status::OK))
+    });
+    a.seen.completed.retain(|&(token, _)| token != 9);
+}
+
+#[test]
+fn puts_land_before_later_messages_while_gets_are_answered() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, back) = join(&mut a, &mut b);
+    let source = pattern(3, 24 << 20);
+    let (mut target, mut fetched) = (vec![0; source.len()], vec![0; source.len()]);
+    let ((_, lent), (_, key)) = (a.register(&source), b.register(&target));
+    b.get(back, &mut fetched, source.as_ptr(), &lent, 1);
+    for (index, size) in [1, 4093, 70_000, 5 << 20, 3, 20 << 20]
+        .into_iter()
+        .enumerate()
+    {
+        let bytes = &source[index..][..size];
+        put(
+            [&mut a, &mut b],
+            connection,
+            bytes,
+            target.as_mut_ptr(),
+            &key,
+        );
+        assert!(a.send(connection, b"behind", 0).0 < 2);
+        run(&mut a, &mut b, |_, b| b.seen.messages.len() > index);
+        assert!(target.starts_with(bytes) && target[target.len() - 1] == 0);
+    }
+    run(&mut a, &mut b, |_, b| b.seen.completed == [(1, Status::OK)]);
+    assert!(fetched == source);
+}
+
+#[test]
+fn a_put_that_its_key_does_not_cover_is_dropped_whole_and_the_connection_goes_on() {
+    const SIZE: usize = 400_000;
+    let (mut a, mut b) = (Node::new(), Node::new());
+    let (connection, _) = join(&mut a, &mut b);
+    let (source, mut target) = (vec![1; SIZE], vec![0; 3 * SIZE]);
+    let (old, stale) = b.register(&target);
+    b.deregister(old);
+    let (_, key) = b.register(&target[SIZE..2 * SIZE]);
+    let region = Region::host(target.as_ptr() as u64, target.len() as u64);
+    let (mut bytes, mut length) = ([0; MAX_KEY], 0);
+    let register = table().register_memory.unwrap();
+    unsafe {
+        register(
+            b.handle(),
+            &region,
+            ACCESS_REMOTE_READ,
+            &mut 0,
+            bytes.as_mut_ptr(),
+            &mut length,
+        )
+    };
+    let (start, read_only) = (target.as_mut_ptr(), &bytes[..length].to_vec());
+    for (at, key) in [
+        (SIZE - 1, &key),
+        (SIZE + 1, &key),
+        (SIZE, &stale),
+        (SIZE, read_only),
+    ] {
+        put(
+            [&mut a, &mut b],
+            connection,
+            &source,
+            start.wrapping_add(at),
+            key,
+        );
+    }
+    put(
+        [&mut a, &mut b],
+        connection,
+        &source,
+        (usize::MAX - 8) as *const u8,
+        &key,
+    );
+    a.send(connection, b"behind", 0);
+    run(&mut a, &mut b, |_, b| b.seen.messages == [b"behind"]);
+    assert!(!target.contains(&1));
 }
 
 #[test]

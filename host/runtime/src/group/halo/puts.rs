@@ -97,7 +97,7 @@ impl Puts {
         let invitations = team.swap(step, agreements.iter().zip(&offsets).map(invite))?;
         let mut targets = Vec::new();
         for ((agreement, theirs), offsets) in agreements.into_iter().zip(invitations).zip(offsets) {
-            let data = open_key(&team.hub, agreement.rank, &theirs.key)?;
+            let data = open_key(&team.hub, agreement.rank, &theirs.key)?.without_offers();
             if theirs.half as u64 > data.length() / 2
                 || theirs.stamps_address > i64::MAX as u64
                 || !fit(&agreement.theirs.receives, capacity, theirs.half)

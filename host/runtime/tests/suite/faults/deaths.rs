@@ -282,7 +282,7 @@ fn a_stopped_peer_is_not_declared_dead(rank: &mut Rank, peer: Endpoint) {
     sends.into_iter().for_each(|send| _ = rank.succeeds(send));
 }
 
-/// Neither side waits for the other to let go, and neither faults.
+/// Stores through a key's own pointer are not waited for, and do not fault.
 fn mapped_memory_outlives_its_handle_and_its_owner(rank: &mut Rank, peer: Endpoint) {
     rank.pass(peer, 1, 8);
     if rank.index == 1 {

@@ -3,6 +3,7 @@
 mod bounds;
 mod containers;
 mod deaths;
+mod deregistration;
 mod limits;
 mod networks;
 mod process;

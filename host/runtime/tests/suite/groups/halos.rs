@@ -116,43 +116,98 @@ fn growing_involves_only_neighbours() {
     });
 }
 
+/// Each rank sends two segments, which between nodes are single frames, streamed, or many frames.
 #[test]
-fn a_round_allocates_nothing_and_on_one_node_uses_no_protocol() {
+fn a_round_has_no_allocation_matching_or_rendezvous() {
     isolated(|_| {
-        for layout in [Layout::OneNode, Layout::Apart] {
+        let cases = [
+            ("shm", 100),
+            ("tcp", 100),
+            ("tcp", 20_000),
+            ("tcp", 200_000),
+            ("minimal", 20_000),
+        ];
+        for (transports, count) in cases {
+            let repeats = if count > 100 { 20 } else { 200 };
             threads(2, |rank, meeting| {
                 // Without sleeping, there is nobody to wake.
-                let transports = if layout.maps(rank) { "shm" } else { "tcp" };
                 let mut config = cases::config();
                 config
                     .set("transports", transports)
                     .set("yield_time", "100s");
                 let mut group = meeting.join(&Context::with_config(&config).unwrap(), rank);
-                let mut halo = Part::in_ring(&group, 100).plan(&mut group, &HaloOptions::new());
-                let mut rounds = |group: &mut Group| {
+                let part = Part::in_ring(&group, count);
+                let mut halo = part.plan(&mut group, &HaloOptions::new());
+                let allocations = |step: &mut dyn FnMut()| {
                     let before = counting::allocations();
-                    for _ in 0..200 {
-                        halo.send_buffer(8).unwrap();
-                        halo.start(8).and_then(|()| halo.wait()).unwrap();
-                        group.allreduce(&mut [1.0], ReduceOp::Sum).unwrap();
-                    }
+                    (0..repeats).for_each(|_| step());
                     counting::allocations() - before
                 };
-                rounds(&mut group);
-                let before = group.counters();
                 // The worker's housekeeping may allocate once, at any time.
-                let allocations = rounds(&mut group).min(rounds(&mut group));
+                let fewest = |step: &mut dyn FnMut()| allocations(step).min(allocations(step));
+                let mut reduce = || group.allreduce(&mut [1.0], ReduceOp::Sum).unwrap();
+                allocations(&mut reduce);
+                assert_eq!(fewest(&mut reduce), 0);
+                let mut round = || {
+                    halo.send_buffer(8).unwrap();
+                    halo.start(8).and_then(|()| halo.wait()).unwrap();
+                };
+                allocations(&mut round);
+                let before = group.counters();
+                let allocations = fewest(&mut round);
                 let mut moved = group.counters();
                 moved.retain(|name, count| before.get(name) != Some(count));
+                part.round(&mut halo, 0, 8).unwrap();
                 meeting.barrier.wait();
-                assert_eq!(allocations, 0);
-                if layout == Layout::OneNode {
-                    let names = ["lane.shm.bytes", "received.halo_mapped.bytes"];
-                    assert_eq!(Vec::from_iter(moved.keys()), names);
-                    assert_eq!(moved[names[1]] - before[names[1]], 400 * 200 * 8);
+                assert_eq!(allocations, 0, "{count} items by {transports}");
+                let added = |name: &str| moved.get(name).map_or(0, |now| now - before[name]);
+                let bytes = (2 * repeats * 2 * count * 8) as u64;
+                let is_slow = |name: &String| {
+                    ["rendezvous", "unexpected", "fallback"]
+                        .iter()
+                        .any(|word| name.contains(word))
+                };
+                assert!(!moved.keys().any(is_slow), "{moved:?}");
+                assert!(count == 100 || added("sent.eager.messages") == 0);
+                match (transports, count) {
+                    ("shm", _) => {
+                        let names = ["lane.shm.bytes", "received.halo_mapped.bytes"];
+                        assert_eq!(Vec::from_iter(moved.keys()), names);
+                        assert_eq!(added(names[1]), bytes);
+                    }
+                    // A frame that the lane has no room for at once is counted as pushed.
+                    (_, 100) => assert_eq!(
+                        added("sent.eager.bytes") + added("sent.push_frames.bytes"),
+                        bytes
+                    ),
+                    ("tcp", _) => assert_eq!(added("sent.push_direct.bytes"), bytes),
+                    _ => assert_eq!(added("sent.push_frames.bytes"), bytes),
                 }
             });
         }
+    });
+}
+
+/// Rank 1 takes nothing until rank 2 has all of rank 0's round, and rank 0 lists rank 1 first.
+#[test]
+fn a_neighbour_that_is_late_does_not_hold_up_the_others() {
+    isolated(|_| {
+        let has_ended = Barrier::new(2);
+        ranks(3, Layout::Apart, |mut group| {
+            let part = Part::of(
+                group.rank(),
+                &[(0, 1, 2_000_000), (0, 2, 300_000), (0, 2, 300_000)],
+            );
+            let mut halo = part.plan(&mut group, &HaloOptions::new());
+            part.round(&mut halo, 0, 8).unwrap();
+            if part.rank == 1 {
+                has_ended.wait();
+            }
+            part.round(&mut halo, 1, 8).unwrap();
+            if part.rank == 2 {
+                has_ended.wait();
+            }
+        });
     });
 }
 

@@ -8,6 +8,8 @@ mod minimal;
 pub mod process;
 pub mod rank;
 pub mod seccomp;
+#[cfg(target_arch = "x86_64")]
+pub mod stepping;
 
 use std::fmt::Debug;
 

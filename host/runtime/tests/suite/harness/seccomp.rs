@@ -27,8 +27,16 @@ fn install(program: &mut [sock_filter], flags: libc::c_ulong) -> i32 {
 
 /// Refuses `process_vm_readv` and `process_vm_writev`, as container runtimes do.
 pub fn deny_single_copy() {
+    deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
+}
+
+pub fn deny_membarrier() {
+    deny(&[libc::SYS_membarrier]);
+}
+
+fn deny(calls: &[libc::c_long]) {
     let mut program = vec![instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    for call in [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev] {
+    for &call in calls {
         program.push(instruction(BPF_JMP | BPF_JEQ, call as u32, 1));
         program.push(instruction(
             BPF_RET,

@@ -8,8 +8,11 @@ mod costs;
 mod crowds;
 mod endpoints;
 mod flow;
+#[cfg(target_arch = "x86_64")]
+mod locks;
 mod methods;
 mod one_sided;
+mod pushes;
 mod shapes;
 mod tagged;
 mod threads;

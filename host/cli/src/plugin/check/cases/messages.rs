@@ -105,11 +105,18 @@ fn info(stage: &Stage) -> Checked {
     let registering = TRANSPORT_ONE_SIDED
         | TRANSPORT_REGISTER_LOCAL
         | TRANSPORT_DEVICE_MEMORY
-        | TRANSPORT_SHARED_COPY;
+        | TRANSPORT_SHARED_COPY
+        | TRANSPORT_STREAMED_PUT;
     let registers = table.register_memory.is_some();
     require!(
         info.flags & registering == 0 || registers,
         "its flags need `register_memory`, which it lacks"
+    );
+    require!(
+        info.flags & TRANSPORT_STREAMED_PUT == 0
+            || table.put.is_some()
+                && info.flags & (TRANSPORT_ONE_SIDED | TRANSPORT_REGISTER_LOCAL) == 0,
+        "a streamed put needs `put`, and is neither one-sided nor from registered memory"
     );
     let atomics = info.atomics32 | info.atomics64;
     require!(

@@ -32,7 +32,7 @@ pub const CASES: &[Case] = &[
     },
     Case {
         name: "transport/put",
-        rule: "`put` has written exactly its bytes when it completes, alone if it claims to be one-sided",
+        rule: "`put` has written exactly its bytes when it completes (alone if it claims to be one-sided), or before the next message if it claims to be streamed",
         paired: true,
         applies: can_put,
         run: |stage| transfers(stage, true),
@@ -137,6 +137,21 @@ fn serve(lane: &mut Lane<'_>) -> Checked {
     }
 }
 
+fn is_streamed(lane: &Lane<'_>) -> bool {
+    lane.info.flags & TRANSPORT_STREAMED_PUT != 0
+}
+
+/// Only a message behind it tells that a streamed put has arrived.
+fn follow_put(lane: &mut Lane<'_>) -> Checked {
+    let marker = [b"behind the put".to_vec()];
+    if lane.stage.first {
+        lane.send_all(0, &marker)?;
+        lane.flush()
+    } else {
+        lane.expect(0, &marker)
+    }
+}
+
 fn transfer(
     lane: &mut Lane<'_>,
     put: bool,
@@ -202,6 +217,10 @@ fn transfers(stage: &Stage, put: bool) -> Checked {
         if stage.first {
             let end = transfer(&mut lane, put, &window, &remote, (offset, length))?;
             worked(&lane, end)?;
+        }
+        if put && is_streamed(&lane) {
+            follow_put(&mut lane)?;
+        } else if stage.first {
             stage.partner.tell(&[])?;
         } else {
             serve(&mut lane)?;
@@ -226,12 +245,18 @@ fn stale_key(stage: &Stage) -> Checked {
     if stage.first {
         lane.hear()?;
         let (status, ..) = transfer(&mut lane, true, &window, &remote, (0, 64))?;
-        require!(status.0 < 0, "a put with a stale key succeeded");
+        if status.0 >= 0 {
+            require!(is_streamed(&lane), "a put with a stale key succeeded");
+            follow_put(&mut lane)?;
+        }
         window.deregister(&lane);
-        stage.partner.tell(&[])?;
+        stage.partner.tell(&[(status.0 >= 0).into()])?;
     } else {
         window.deregister(&lane);
-        lane.meet()?;
+        stage.partner.tell(&[])?;
+        if lane.hear()? == [1] {
+            follow_put(&mut lane)?;
+        }
         same_bytes(
             window.bytes(),
             &Window::initial(false),

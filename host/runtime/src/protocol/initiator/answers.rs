@@ -1,0 +1,81 @@
+//! The target's answers to gets, atomics and flushes. Each must name something that was asked of it.
+
+use slotmap::KeyData;
+
+use crate::memory::buffer::Buffer;
+use crate::protocol::delivery::Purpose;
+use crate::protocol::engine::Engine;
+use crate::protocol::peer::{PeerId, violation};
+use crate::protocol::requests::{Completion, RequestId, State};
+use crate::wire::control::Fault;
+use crate::wire::frame::{BodyKind, MessageFrame};
+use crate::{Error, Result};
+
+impl Engine {
+    /// The buffer of the get, or `None` for the atomic, that an answer from `peer` names.
+    fn answered(
+        &mut self,
+        peer: PeerId,
+        request: u64,
+        is_get: bool,
+    ) -> Result<(RequestId, Option<Buffer>)> {
+        let id = RequestId::from(KeyData::from_ffi(request));
+        if let Some(slot) = self.requests.slots.get_mut(id)
+            && let State::Asked {
+                peer: asked,
+                buffer,
+            } = &mut slot.state
+            && *asked == peer
+            && buffer.is_some() == is_get
+        {
+            let buffer = buffer.take();
+            slot.state = State::Running;
+            return Ok((id, buffer));
+        }
+        Err(violation("it answered what was not asked"))
+    }
+
+    /// Runs in a callback.
+    pub(in crate::protocol) fn reply_arrived(
+        &mut self,
+        peer: PeerId,
+        frame: &MessageFrame<'_>,
+    ) -> Result<()> {
+        let arrival = self.keep(peer, frame)?;
+        let (request, Some(buffer)) = self.answered(peer, frame.envelope.word, true)? else {
+            return Ok(());
+        };
+        let error = (frame.kind != BodyKind::Lost && arrival.length != buffer.length)
+            .then(|| violation("an answer of the wrong length"));
+        // SAFETY: a get's buffer is valid until its request completes.
+        unsafe { self.deliver(arrival, buffer, Purpose::Get(request), error) };
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn fetched(
+        &mut self,
+        peer: PeerId,
+        request: u64,
+        result: std::result::Result<u64, Fault>,
+    ) -> Result<()> {
+        let (request, _) = self.answered(peer, request, false)?;
+        self.requests.complete(
+            request,
+            result
+                .map(|value| Completion {
+                    value,
+                    ..Completion::default()
+                })
+                .map_err(Error::from),
+        );
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn flushed(&mut self, id: PeerId, fault: Option<Fault>) -> Result<()> {
+        if !std::mem::take(&mut self.peers[id].initiator.is_flushing) {
+            return Err(violation("it answered a flush that was not asked for"));
+        }
+        self.one_sided_ended(id, fault.map_or(Ok(()), |fault| Err(fault.into())));
+        Ok(())
+    }
+}
