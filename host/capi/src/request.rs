@@ -169,8 +169,11 @@ pub unsafe extern "C" fn memlane_request_wait(
     timeout_ns: i64,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
-    match status_only(worker, request, completion).filter(|_| timeout_ns < 0) {
-        Some((worker, request)) => guard(|| worker.wait(request).map(drop)),
+    let result =
+        status_only(worker, request, completion).and_then(|(worker, request)| worker.test(request));
+    match result {
+        Some(Ok(_)) => MEMLANE_OK,
+        Some(Err(error)) => guard(|| Err(error)),
         // SAFETY: the caller's promise.
         None => unsafe { wait_fully(worker, request, timeout_ns, completion) },
     }
@@ -179,12 +182,17 @@ pub unsafe extern "C" fn memlane_request_wait(
 /// # Safety
 /// The header's rules for structs.
 #[inline(never)]
-unsafe fn wait_fully(
+unsafe extern "C" fn wait_fully(
     worker: *mut memlane_worker_t,
     request: memlane_request_t,
     timeout_ns: i64,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
+    if let Some((worker, request)) =
+        status_only(worker, request, completion).filter(|_| timeout_ns < 0)
+    {
+        return guard(|| worker.wait(request).map(drop));
+    }
     guard_status(|| {
         // SAFETY: the caller's promise.
         let output = unsafe { Output::optional(completion, "completion") }?;

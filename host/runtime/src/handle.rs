@@ -19,8 +19,8 @@ macro_rules! handle {
             /// Undoes [`to_raw`](Self::to_raw). `None` for a number that no handle has.
             #[inline]
             pub fn from_raw(raw: u64) -> Option<Self> {
-                let key = slotmap::KeyData::from_ffi(raw);
-                (key.as_ffi() == raw).then(|| Self(key.into()))
+                // The upper half of a key is its version, which is odd.
+                (raw & 1 << 32 != 0).then(|| Self(slotmap::KeyData::from_ffi(raw).into()))
             }
         }
     };

@@ -4,7 +4,7 @@
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use crate::ring::{CELL, Cells, payload_offset};
+use crate::ring::{CELL, Cells, Record, payload_offset};
 use crate::segment::Shared;
 
 pub const VERSION: u64 = 1;
@@ -88,6 +88,16 @@ impl Channel {
     #[inline(always)]
     pub fn payload(&self, cell: usize, length: usize) -> *mut u8 {
         self.cell(cell).wrapping_add(payload_offset(length))
+    }
+
+    /// # Safety
+    /// The record is one that the consumer found, and has not published as consumed.
+    #[inline(always)]
+    pub unsafe fn bytes<'a>(&self, record: Record) -> &'a [u8] {
+        // SAFETY: such a record lies in the ring, and its producer leaves it alone.
+        unsafe {
+            std::slice::from_raw_parts(self.payload(record.cell, record.length), record.length)
+        }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Cookie, Error, Result, Status};
+use memlane_plugin_api::{Cookie, Error, Events, Result, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Shm;
@@ -13,7 +13,7 @@ use crate::bulk::get::Gets;
 use crate::bulk::serve::Serving;
 use crate::layout::{BELL_SHIFT, CLOSED, Channel, HELD, Hub, PARKED, Pair};
 use crate::parking::Parking;
-use crate::ring::{CELL, Consumer, HEADER, Producer};
+use crate::ring::{Consumer, Producer};
 use crate::segment::Segment;
 use crate::socket::{self, Address, Process, Received};
 
@@ -21,7 +21,7 @@ use crate::socket::{self, Address, Process, Received};
 pub const MESSAGE: u8 = 1;
 
 /// More records than this in a row make a burst.
-const BURST: u8 = 4;
+const BURST: u64 = 4;
 
 /// What is still to be done before the peer can see this side's ring.
 pub enum Greeting {
@@ -84,12 +84,12 @@ pub struct Link {
     /// The last sleep of the peer that this link ended.
     pub woken: u64,
     /// The records sent since one was last received.
-    pub burst: u8,
+    pub burst: u64,
     pub greeting: Option<Greeting>,
     pub socket: OwnedFd,
     pub process: Process,
-    /// When the peer was last seen to be there.
-    pub seen_at: Option<Instant>,
+    /// A moment after the peer was last seen to be there.
+    pub trusted_until: Option<Instant>,
     /// Known once the peer's greeting is read.
     pub peer_hub: Option<Segment<Hub>>,
     /// Why the link must fail at the next chance.
@@ -120,7 +120,7 @@ impl Link {
             greeting: Some(greeting),
             socket,
             process: Process::default(),
-            seen_at: None,
+            trusted_until: None,
             peer_hub,
             trouble: None,
             gets: Gets::new(single_copy, plugin.method),
@@ -159,41 +159,65 @@ impl Link {
         self.outgoing().attention.0.load(Relaxed) & CLOSED != 0
     }
 
-    /// Room for the payload of a record, unless the ring is full or nobody would read it.
+    /// Room for the payload of a record; null if the ring is full or nobody would read it. Its only
+    /// call comes last, so that it saves no registers.
     #[inline(always)]
-    pub fn reserve(&mut self, length: usize) -> Option<*mut u8> {
+    pub fn reserve(&mut self, length: usize) -> *mut u8 {
         let channel = self.channels.outgoing();
         if channel.attention.0.load(Relaxed) & (CLOSED | HELD) != 0 {
-            return None;
+            return std::ptr::null_mut();
         }
-        let cell = self.producer.reserve(channel, length);
-        if cell.is_none() {
+        match self.producer.reserve_at_once::<Channel>(length) {
+            Some(cell) => channel.payload(cell, length),
+            None => self.make_room(length),
+        }
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, length: usize) -> *mut u8 {
+        let channel = self.channels.outgoing();
+        let Some(cell) = self.producer.reserve(channel, length) else {
             self.waiting_at.get_or_insert(self.producer.consumed());
-        }
-        if length > CELL - HEADER && cell.is_some() {
-            self.producer.take_for(channel, length);
-        }
-        cell.map(|cell| channel.payload(cell, length))
+            return std::ptr::null_mut();
+        };
+        self.producer.take_for(channel, length);
+        channel.payload(cell, length)
     }
 
     #[inline(always)]
     pub fn commit(&mut self, kind: u8, length: usize) {
         let channel = self.channels.outgoing();
         self.producer.commit(channel, kind, length);
+        self.burst += 1;
         // No fence here: it would halve the message rate. See `parking` for what makes up for it.
         compiler_fence(SeqCst);
         if channel.attention.0.load(Relaxed) & PARKED != 0 {
             self.ring_bell();
+        } else if !self.producer.has_taken(length) {
+            self.take_lines(length);
         }
-        // The next record is likely to be like this one. In an exchange its first line is left alone,
-        // since the consumer is about to poll that.
-        self.burst = self.burst.saturating_add(1);
+    }
+
+    /// The next record is likely to be like the last. In an exchange its first line is left alone,
+    /// since the consumer is about to poll that.
+    #[inline(never)]
+    fn take_lines(&mut self, length: usize) {
+        let channel = self.channels.outgoing();
         if self.burst > BURST {
-            self.producer
-                .take_for_burst(self.channels.outgoing(), length);
-        } else if length > CELL - HEADER {
-            self.producer.take_for(self.channels.outgoing(), length);
+            self.producer.take_for_burst(channel, length);
+        } else {
+            self.producer.take_for(channel, length);
         }
+    }
+
+    /// Hands on up to `most` messages that follow one another in the ring, and returns how many.
+    #[inline(always)]
+    pub fn take_messages(&mut self, most: u32, events: &mut Events<'_>) -> u32 {
+        let (channel, cookie) = (self.channels.incoming(), self.cookie);
+        self.consumer.take_run(channel, MESSAGE, most, |record| {
+            // SAFETY: the record is not published as consumed before this returns.
+            events.message(cookie, unsafe { channel.bytes(record) })
+        })
     }
 
     /// Reads how far the peer has consumed.
@@ -243,12 +267,7 @@ impl Link {
         let mut read = || -> Result<bool> {
             match socket::receive(self.socket.as_fd())? {
                 Received::Nothing => return Ok(false),
-                Received::Closed => {
-                    return Err(Error::new(
-                        Status::PEER_FAILED,
-                        "it has disconnected or exited",
-                    ));
-                }
+                Received::Closed => return Err(peer_gone()),
                 Received::Greeting(_, fds) if self.peer_hub.is_none() && fds.len() == 1 => {
                     self.peer_hub = Some(Segment::open(fds[0].as_fd())?)
                 }
@@ -285,13 +304,12 @@ impl Link {
 
     /// The same, but without a system call if it was so a moment ago: too short a moment for the
     /// process id to come round again.
-    pub fn peer_was_just_there(&mut self) -> bool {
+    pub fn peer_was_just_there(&mut self, now: Instant) -> bool {
         const MOMENT: Duration = Duration::from_micros(250);
-        let now = Instant::now();
-        if self.seen_at.is_none_or(|seen| now - seen > MOMENT) {
-            self.seen_at = self.peer_is_there().then_some(now);
+        if self.trusted_until.is_none_or(|until| now > until) {
+            self.trusted_until = self.peer_is_there().then(|| now + MOMENT);
         }
-        self.seen_at.is_some()
+        self.trusted_until.is_some()
     }
 
     /// Tells the peer that nothing more will be read, and that what it read since is void.
@@ -302,6 +320,11 @@ impl Link {
         // half stays, so that the peer's end is still noticed.
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
     }
+}
+
+#[cold]
+pub fn peer_gone() -> Error {
+    Error::new(Status::PEER_FAILED, "it has disconnected or exited")
 }
 
 #[cold]

@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 use crate::Shm;
 use crate::bulk::Bulk;
 use crate::layout::{Channel, Hub};
-use crate::link::{Link, MESSAGE, Stage, violation};
+use crate::link::{Link, MESSAGE, Stage, peer_gone, violation};
 use crate::meeting::{Caller, LISTENER, TIMER};
 use crate::ring::Cells;
 use crate::segment::Segment;
@@ -61,28 +61,23 @@ impl ShmTransport {
         // next send.
         let batch = if link.burst == 1 { 1 } else { BATCH };
         while count < batch {
-            let record = match link.peek() {
-                Ok(Some(record)) => record,
-                Ok(None) => break,
-                Err(_) => return self.corrupted(index, violation("a record runs past the ring")),
-            };
-            // SAFETY: the record lies in the ring, and its producer leaves it alone until it is
-            // published as consumed.
-            let payload = unsafe {
-                std::slice::from_raw_parts(
-                    link.incoming().payload(record.cell, record.length),
-                    record.length,
-                )
-            };
-            count += 1;
-            if record.kind == MESSAGE {
-                events.message(link.cookie, payload);
-                link.consumer.advance(record);
-            } else {
-                if let Err(error) = self.bulk_record(index, record, payload, events) {
-                    return self.corrupted(index, error);
+            let taken = link.take_messages(batch - count, events);
+            count += taken;
+            if taken == 0 {
+                match link.peek() {
+                    Ok(Some(record)) if record.kind == MESSAGE => continue,
+                    Ok(Some(record)) => {
+                        count += 1;
+                        if let Err(error) = self.bulk_record(index, record, events) {
+                            return self.corrupted(index, error);
+                        }
+                        link = &mut self.links[index];
+                    }
+                    Ok(None) => break,
+                    Err(_) => {
+                        return self.corrupted(index, violation("a record runs past the ring"));
+                    }
                 }
-                link = &mut self.links[index];
             }
             if link.consumer.should_publish::<Channel>() {
                 link.publish();
@@ -233,14 +228,12 @@ impl Transport for ShmTransport {
         }
         let link = &mut self.links[connection.0 as usize];
         if link.stage != Stage::Open || link.peer_has_closed() {
-            return Err(Error::new(
-                Status::PEER_FAILED,
-                "it has disconnected or exited",
-            ));
+            return Err(peer_gone());
         }
-        let Some(mut room) = link.reserve(length) else {
+        let mut room = link.reserve(length);
+        if room.is_null() {
             return Ok(Outcome::Busy);
-        };
+        }
         for piece in pieces {
             // SAFETY: the pieces add up to the reserved length.
             unsafe {
@@ -258,9 +251,10 @@ impl Transport for ShmTransport {
             .links
             .get_mut(connection.0 as usize)
             .filter(|link| length <= Channel::MAX_PAYLOAD && link.stage == Stage::Open)?;
-        // SAFETY: the room lies in the ring, and the consumer ignores it until it is committed.
-        link.reserve(length)
-            .map(|room| unsafe { std::slice::from_raw_parts_mut(room, length) })
+        let room = std::ptr::slice_from_raw_parts_mut(link.reserve(length), length);
+        // SAFETY: room that is not null lies in the ring, and the consumer ignores it until it is
+        // committed.
+        unsafe { room.as_mut() }
     }
 
     #[inline(always)]

@@ -154,7 +154,7 @@ impl Round<'_> {
                 self.outgoing.fill(0, sent)?;
             }
             let request = messages.send(self.worker, self.outgoing.buffer(0))?;
-            sends.add(self.worker, request)?;
+            sends.add(request);
             if self.is_client {
                 self.receive_one::<VERIFY>(messages, expected)?;
             }
@@ -193,7 +193,7 @@ impl Round<'_> {
         for _ in self.numbers.clone() {
             window.make_room(worker)?;
             let request = messages.send(worker, self.outgoing.buffer(0))?;
-            window.add(worker, request)?;
+            window.add(request);
             clock.tick();
         }
         Ok(window.drain(worker)?)
@@ -205,7 +205,7 @@ impl Round<'_> {
         for _ in self.numbers.clone() {
             window.make_room(worker)?;
             if let Some(request) = messages.receive(worker, self.incoming.buffer(0))? {
-                window.add(worker, request)?;
+                window.add(request);
             }
             clock.tick();
         }

@@ -81,7 +81,7 @@ impl Round<'_> {
         for number in self.numbers.clone() {
             window.make_room(self.worker)?;
             let request = post(self, number)?;
-            window.add(self.worker, request)?;
+            window.add(request);
             clock.tick();
             // Stores into mapped memory go on succeeding after its owner has died.
             if number % 4096 == 4095 {
@@ -111,7 +111,7 @@ impl Round<'_> {
                 self.worker
                     .post_put(key, key.address(), self.outgoing.buffer(0))
             }?;
-            window.add(self.worker, put)?;
+            window.add(put);
             if self.is_client {
                 self.await_mark(mark)?;
             }
@@ -204,7 +204,7 @@ impl Round<'_> {
                         .post_put(key, address, self.outgoing.buffer(slot))
                 }
             }?;
-            window.add(self.worker, request)?;
+            window.add(request);
         }
         window.drain(self.worker)?;
         self.flush()

@@ -47,7 +47,8 @@ pub fn check(bytes: &[u8], number: u64) -> Result<()> {
 }
 
 enum Backing {
-    Malloc,
+    /// With what `malloc` returned.
+    Malloc(*mut u8),
     /// It goes with the handle.
     Worker,
     /// With room on the host for one message.
@@ -78,10 +79,14 @@ impl Payload {
             .max(1);
         let (address, backing, handle) = match (memory.kind.as_str(), buffers) {
             ("host", Buffers::Malloc) => {
+                // They start on a page, as `ucx_perftest`'s do: some CPUs copy a fifth slower between
+                // buffers that lie differently in their cache lines.
+                let page = rustix::param::page_size();
                 // SAFETY: any length may be asked for.
-                let address = unsafe { libc::malloc(length) }.cast::<u8>();
-                ensure!(!address.is_null(), "cannot allocate {length} bytes");
-                (address, Backing::Malloc, None)
+                let block = unsafe { libc::malloc(length.saturating_add(page)) }.cast::<u8>();
+                ensure!(!block.is_null(), "cannot allocate {length} bytes");
+                let address = block.map_addr(|address| address.next_multiple_of(page));
+                (address, Backing::Malloc(block), None)
             }
             ("host", Buffers::Memlane) => {
                 let (handle, address) = worker.allocate("host", None, length)?;
@@ -130,9 +135,9 @@ impl Payload {
             let request = worker.deregister(handle)?;
             worker.wait(request)?;
         }
-        if let Backing::Malloc = std::mem::ManuallyDrop::into_inner(self.backing) {
+        if let Backing::Malloc(block) = std::mem::ManuallyDrop::into_inner(self.backing) {
             // SAFETY: it came from `malloc`, and nothing uses it any more.
-            unsafe { libc::free(self.address.cast()) };
+            unsafe { libc::free(block.cast()) };
         }
         Ok(())
     }

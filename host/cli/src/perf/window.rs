@@ -1,47 +1,46 @@
 //! The operations in flight, oldest first. It never allocates once it is made.
 
-use std::collections::VecDeque;
-
 use memlane::{Request, Result, Worker};
 
 pub struct Window {
-    pending: VecDeque<Request>,
-    depth: usize,
+    /// A ring, in which a free place holds a request that is done.
+    requests: Box<[Request]>,
+    next: usize,
 }
 
 impl Window {
     pub fn new(depth: usize) -> Self {
         Self {
-            pending: VecDeque::with_capacity(depth),
-            depth,
+            requests: vec![Request::done(); depth].into(),
+            next: 0,
         }
     }
 
     /// Waits until one more operation may start.
     #[inline(always)]
     pub fn make_room(&mut self, worker: &mut Worker) -> Result<()> {
-        if self.pending.len() == self.depth
-            && let Some(oldest) = self.pending.pop_front()
-        {
+        let oldest = std::mem::replace(&mut self.requests[self.next], Request::done());
+        if !oldest.is_immediate() {
             worker.wait(oldest)?;
         }
         Ok(())
     }
 
+    /// There is room.
     #[inline(always)]
-    pub fn add(&mut self, worker: &mut Worker, request: Request) -> Result<()> {
-        if !request.is_immediate() {
-            match worker.test(request) {
-                Some(result) => _ = result?,
-                None => self.pending.push_back(request),
-            }
+    pub fn add(&mut self, request: Request) {
+        self.requests[self.next] = request;
+        self.next += 1;
+        if self.next == self.requests.len() {
+            self.next = 0;
         }
-        Ok(())
     }
 
     pub fn drain(&mut self, worker: &mut Worker) -> Result<()> {
-        self.pending
-            .drain(..)
-            .try_for_each(|request| worker.wait(request).map(drop))
+        for _ in 0..self.requests.len() {
+            self.make_room(worker)?;
+            self.add(Request::done());
+        }
+        Ok(())
     }
 }

@@ -137,14 +137,7 @@ impl Worker {
             let (engine, head) = (&mut self.0.engine, Head::new(Class::Active, id, false));
             if engine.regions.is_plain_host(&mut buffer)?
                 && header.is_empty()
-                && engine.send_small(
-                    to.to_raw(),
-                    head,
-                    0,
-                    buffer.address as *const u8,
-                    buffer.length,
-                    0,
-                )
+                && engine.send_small(to, head, 0, buffer.address as *const u8, buffer.length, 0)
             {
                 return Ok(Request::done());
             }

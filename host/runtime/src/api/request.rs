@@ -23,9 +23,6 @@ impl Worker {
     /// Makes progress until the request completes.
     #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Completion> {
-        if request.is_immediate() {
-            return Ok(Completion::default());
-        }
         self.wait_for(request, None)
     }
 
@@ -36,16 +33,24 @@ impl Worker {
 
     #[inline(always)]
     fn wait_for(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
-        if self.is_pending(request) {
-            self.wait_while_pending(request, timeout);
+        loop {
+            if let Some(done) = self.0.engine.requests.take_success(request) {
+                return Ok(done);
+            }
+            if request.is_immediate() {
+                return Ok(Completion::default());
+            }
+            self.wait_while_pending(request, timeout)?;
         }
-        self.test(request)
-            .unwrap_or_else(|| Err(timed_out(timeout)))
     }
 
+    /// Fails unless the request has then succeeded.
     #[inline(never)]
-    fn wait_while_pending(&mut self, request: Request, timeout: Option<Duration>) {
-        self.wait_until(timeout, |worker| !worker.is_pending(request));
+    fn wait_while_pending(&mut self, request: Request, timeout: Option<Duration>) -> Result<()> {
+        if !self.wait_until(timeout, |worker| !worker.is_pending(request)) {
+            return Err(timed_out(timeout));
+        }
+        self.0.engine.requests.check_success(request)
     }
 
     /// Hands the result to `callback`, during progress; also if the request has completed already.

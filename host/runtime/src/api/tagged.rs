@@ -2,7 +2,7 @@
 
 use super::worker::Worker;
 use crate::Result;
-use crate::matching::Pattern;
+
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Completion, Endpoint, Filter, Message, Request};
 use crate::wire::frame::{Class, Envelope, Head};
@@ -121,8 +121,7 @@ impl Worker {
             && !options.synchronous
             // SAFETY: the caller's promise, and it is host memory.
             && unsafe {
-                engine.send_small(
-                    to.to_raw(),
+                engine.send_small(to,
                     head,
                     tag,
                     buffer.address as *const u8,
@@ -168,23 +167,18 @@ impl Worker {
     /// The buffer stays valid, and nothing else uses it, until the request completes or the worker
     /// is dropped. Its hint and its stream, if it has them, are true.
     #[inline(always)]
-    pub unsafe fn post_receive(&mut self, filter: Filter, mut buffer: Buffer) -> Result<Request> {
-        let (engine, Pattern { label, mask }) = (&mut self.0.engine, filter.pattern());
+    pub unsafe fn post_receive(&mut self, filter: Filter, buffer: Buffer) -> Result<Request> {
+        let (engine, room) = (&mut self.0.engine, buffer.address as *const u8);
         // SAFETY: the caller's promise.
         unsafe {
-            if engine.regions.is_plain_host(&mut buffer)?
-                && let Some(request) = engine.receive_plainly(
-                    label.tag,
-                    mask,
-                    label.source,
-                    buffer.address as *const u8,
-                    buffer.length,
-                    label.channel,
-                )
+            if engine.regions.is_known_as_host(&buffer)
+                && let Some(request) = engine.receive_plainly(filter.pattern(), room, buffer.length)
             {
+                // It has no detail, and so needs no drop.
+                std::mem::forget(buffer);
                 return Ok(request);
             }
-            self.post_any_receive(filter, buffer.rebuilt())
+            self.post_any_receive(filter.rebuilt(), buffer.rebuilt())
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod list;
 mod posted;
+mod queue;
 #[cfg(test)]
 mod tests;
 mod unexpected;

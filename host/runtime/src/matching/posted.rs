@@ -4,17 +4,17 @@
 //! queue whose head is tried first. They move to the hash table when a message misses that head.
 //! Everything in the table is older than everything in the queue.
 
-use std::collections::VecDeque;
 use std::hash::BuildHasher;
 
 use super::list::{List, Node};
+use super::queue::Queue;
 use super::{Class, Label, Pattern};
 
 /// Empty classes are kept up to this many, so that a steady state does not allocate.
 const KEPT_CLASSES: usize = 8;
 
 /// What names a posted receive.
-pub trait Numbered: Copy {
+pub trait Numbered: Copy + Default {
     /// A small number that no other posted receive has.
     fn number(self) -> usize;
 }
@@ -29,7 +29,7 @@ struct Hashed<T> {
 }
 
 pub struct Posted<T> {
-    queue: VecDeque<(Pattern, T)>,
+    queue: Queue<(Pattern, T)>,
     /// By number.
     nodes: Vec<Node<Hashed<T>, 1>>,
     /// Each is in the order of posting. There is a power of two of them, and more than `hashed`.
@@ -41,10 +41,10 @@ pub struct Posted<T> {
     hasher: foldhash::fast::RandomState,
 }
 
-impl<T> Default for Posted<T> {
+impl<T: Numbered> Default for Posted<T> {
     fn default() -> Self {
         Self {
-            queue: VecDeque::new(),
+            queue: Queue::default(),
             nodes: Vec::new(),
             buckets: vec![List::EMPTY; 16],
             classes: Vec::new(),
@@ -58,12 +58,27 @@ impl<T> Default for Posted<T> {
 impl<T: Numbered> Posted<T> {
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, value: T) {
+        if !self.has_room() {
+            self.queue.grow();
+        }
+        self.insert_in_room(pattern, value);
+    }
+
+    /// Whether an insertion needs no allocation.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.queue.has_room()
+    }
+
+    /// `insert`, after `has_room` has said yes.
+    #[inline(always)]
+    pub fn insert_in_room(&mut self, pattern: Pattern, value: T) {
         self.queue.push_back((pattern, value));
     }
 
     /// The oldest receive of all, if `label` fits it and it was never hashed.
     #[inline(always)]
-    pub fn first_if_fits(&self, label: &Label) -> Option<T> {
+    pub fn first_if_fits(&mut self, label: &Label) -> Option<T> {
         let (pattern, value) = self.queue.front()?;
         (self.hashed == 0 && pattern.fits(label)).then_some(*value)
     }
@@ -71,7 +86,7 @@ impl<T: Numbered> Posted<T> {
     /// Removes what `first_if_fits` found.
     #[inline(always)]
     pub fn remove_first(&mut self) {
-        self.queue.pop_front();
+        self.queue.remove_front();
     }
 
     /// Removes the oldest receive that `label` fits.
@@ -94,9 +109,7 @@ impl<T: Numbered> Posted<T> {
             .is_some_and(|node| node.item.sequence != 0)
         {
             self.unhash(number);
-        } else if self.queue.back().is_some_and(|&(_, last)| is_it(last)) {
-            self.queue.pop_back();
-        } else {
+        } else if !self.queue.remove_back_if(|&(_, last)| is_it(last)) {
             self.take_queued(|_, other| is_it(other));
         }
     }

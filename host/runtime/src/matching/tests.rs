@@ -12,7 +12,7 @@ enum Step {
     Cancel(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Receive {
     id: usize,
     number: usize,

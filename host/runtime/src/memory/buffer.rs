@@ -373,7 +373,10 @@ pub unsafe fn copy_bytes(source: *const u8, target: *mut u8, length: usize) {
         match length {
             8..=16 => ends::<MaybeUninit<u64>>(source, target, length),
             17..=32 => ends::<MaybeUninit<u128>>(source, target, length),
+            33..=64 => ends::<[MaybeUninit<u128>; 2]>(source, target, length),
             4..=7 => ends::<MaybeUninit<u32>>(source, target, length),
+            2..=3 => ends::<MaybeUninit<u16>>(source, target, length),
+            1 => ends::<MaybeUninit<u8>>(source, target, length),
             0 => {}
             _ => std::ptr::copy(source, target, length),
         }

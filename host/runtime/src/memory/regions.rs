@@ -258,6 +258,14 @@ impl Regions {
         Ok(buffer.is_plain())
     }
 
+    /// Whether it is valid, contiguous host memory, as far as that is known without a call.
+    #[inline(always)]
+    pub fn is_known_as_host(&self, buffer: &Buffer) -> bool {
+        buffer.is_plain()
+            && (buffer.address.wrapping_sub(1) | buffer.length as u64) < isize::MAX as u64
+            && (buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects)
+    }
+
     /// Checks a buffer from the application and finds out where it lives.
     ///
     /// # Safety

@@ -23,6 +23,8 @@ const MAX_TRANSFER: u64 = 1 << 30;
 /// Takes the events of [`Transport::progress`].
 pub trait Events: TagEvents {
     fn accepted(&mut self, connection: Connection) -> Cookie;
+    /// Tried before `message`, which is left out if this returns true.
+    fn common_message(&mut self, cookie: Cookie, frame: &[u8]) -> bool;
     fn message(&mut self, cookie: Cookie, frame: &[u8]);
     fn completed(&mut self, token: Token, result: Result<u64>);
     fn failed(&mut self, cookie: Cookie, error: Error);
@@ -35,9 +37,18 @@ pub struct Registration {
     pub key: SmallVec<[u8; 16]>,
 }
 
+#[derive(Clone, Copy)]
+struct InPlace {
+    raw: *mut c_void,
+    reserve: unsafe extern "C" fn(*mut c_void, Connection, usize) -> *mut u8,
+    commit: unsafe extern "C" fn(*mut c_void, Connection, usize) -> Status,
+}
+
 pub struct Transport {
     /// Once it is closed, every call gives the cause.
     raw: Result<*mut c_void>,
+    /// `None` if the plugin lacks the calls, and once it is closed.
+    in_place: Option<InPlace>,
     table: TransportTable,
     pub(super) instance: Arc<Instance>,
     pub(super) tag_table: Option<Box<TagOffloadTable>>,
@@ -68,6 +79,11 @@ impl Transport {
             tag_table: (!tag_table.is_null())
                 .then(|| Box::new(unsafe { TagOffloadTable::read_known(tag_table) })),
             raw: Ok(raw),
+            in_place: (table.reserve.zip(table.commit)).map(|(reserve, commit)| InPlace {
+                raw,
+                reserve,
+                commit,
+            }),
             table,
             instance: instance.clone(),
         };
@@ -99,6 +115,10 @@ impl Transport {
         self.table.put.is_some() && self.table.register_memory.is_some()
     }
 
+    pub fn can_send_in_place(&self) -> bool {
+        self.in_place.is_some()
+    }
+
     /// Whether a sleeping worker can rely on `arm`.
     pub fn can_wake(&self) -> bool {
         self.table.arm.is_some()
@@ -111,7 +131,7 @@ impl Transport {
     /// Closes the device after it failed. Nothing touches the buffers of its operations any more.
     pub fn close(&mut self, cause: Error) {
         if let Ok(raw) = self.raw {
-            self.raw = Err(cause);
+            (self.raw, self.in_place) = (Err(cause), None);
             // SAFETY: the handle is open, and is forgotten above.
             unsafe { required(self.table.close)(raw) }
         }
@@ -202,20 +222,19 @@ impl Transport {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<Result<()>> {
-        let (reserve, commit, raw) = (
-            self.table.reserve?,
-            self.table.commit?,
-            *self.raw.as_ref().ok()?,
-        );
+        let calls = self.in_place.as_ref()?;
         // SAFETY: the handle is open. Room that is not null holds `length` bytes for this side
         // alone until `commit`, which is the next call.
         unsafe {
-            let room = reserve(raw, connection, length);
+            let room = (calls.reserve)(calls.raw, connection, length);
             if room.is_null() {
                 return None;
             }
             fill(std::slice::from_raw_parts_mut(room, length));
-            Some(self.instance.check(commit(raw, connection, length)))
+            Some(
+                self.instance
+                    .check((calls.commit)(calls.raw, connection, length)),
+            )
         }
     }
 
@@ -402,18 +421,35 @@ impl<E: Events> Sink<'_, E> {
         data: *const u8,
         length: usize,
     ) {
+        if length == 0 {
+            // SAFETY: the plugin passes the context back, and no byte is read.
+            return unsafe { Self::other_message(context, cookie, ptr::dangling(), 0) };
+        }
+        let mut is_taken = true;
         // SAFETY: the plugin passes the context back, and lends `length` bytes.
         unsafe {
+            let frame = std::slice::from_raw_parts(data, length);
             Self::run(context, |events| {
-                events.message(
-                    cookie,
-                    if length == 0 {
-                        &[]
-                    } else {
-                        std::slice::from_raw_parts(data, length)
-                    },
-                )
-            })
+                is_taken = events.common_message(cookie, frame)
+            });
+            if !is_taken {
+                Self::other_message(context, cookie, data, length);
+            }
+        }
+    }
+
+    /// Apart, and unable to unwind, so that `message` ends in a jump to it.
+    #[inline(never)]
+    unsafe extern "C" fn other_message(
+        context: *mut c_void,
+        cookie: Cookie,
+        data: *const u8,
+        length: usize,
+    ) {
+        // SAFETY: `message` passes the context on, and `length` bytes that are not at null.
+        unsafe {
+            let frame = std::slice::from_raw_parts(data, length);
+            Self::run(context, |events| events.message(cookie, frame))
         }
     }
 

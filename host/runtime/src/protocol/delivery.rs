@@ -494,6 +494,7 @@ impl Engine {
 
     /// Fails the deliveries that still need the peer. Those whose bytes are all here go on.
     pub(super) fn fail_deliveries(&mut self, peer: PeerId, cause: &Error) {
+        self.give_up_fetches(peer);
         for (id, delivery) in self
             .deliveries
             .iter_mut()

@@ -4,30 +4,34 @@
 //! back in wider loads than it was written in, and such a load waits for every earlier store,
 //! which includes the last message's cache miss in the peer's ring.
 
+use slotmap::{Key, KeyData};
+
 use super::engine::Engine;
-use super::peer::{Endpoint, charge};
-use super::requests::{Request, Slot, State};
-use crate::matching::{ANY_SOURCE, Label, Pattern};
+use super::inbound::completion;
+use super::peer::{Endpoint, LinkId, PeerId, charge};
+use super::receive::label;
+use super::requests::{Request, RequestId, State};
+use crate::matching::{ANY_SOURCE, Pattern};
 use crate::memory::buffer::{Buffer, copy_bytes};
 use crate::wire::control::Method;
-use crate::wire::frame::Head;
+use crate::wire::frame::{Class, Head, MessageFrame};
 
 impl Engine {
     /// Writes a message without a header into its lane. False if it needs the general path.
     ///
     /// # Safety
     /// The bytes are host memory that is valid during the call.
-    #[inline(never)]
+    #[inline(always)]
     pub unsafe fn send_small(
         &mut self,
-        to: u64,
+        to: Endpoint,
         head: Head,
         word: u64,
         source: *const u8,
         length: usize,
         extra: u64,
     ) -> bool {
-        let Some(peer) = Endpoint::from_raw(to).and_then(|to| self.peers.get_mut(to.0)) else {
+        let Some(peer) = self.peers.get_mut(to.0) else {
             return false;
         };
         if length >= peer.direct_end
@@ -51,89 +55,116 @@ impl Engine {
                 }
             },
         );
-        match (sent, peer.link) {
-            (Some(Ok(())), _) => {
+        match sent {
+            Some(Ok(())) => {
                 peer.credit -= charge(length);
                 self.tally.sent[Method::Eager as usize].add(length);
                 self.tally.lanes[lane].add(length);
                 return true;
             }
-            (Some(Err(error)), Some(link)) => self.call_failed(link, error),
-            _ => {}
+            Some(Err(error)) => self.send_in_place_failed(to.0, error),
+            None => {}
         }
         false
     }
 
-    /// Posts a receive into host memory. `None` if it needs the general path.
+    #[cold]
+    pub(super) fn send_in_place_failed(&mut self, peer: PeerId, error: crate::Error) {
+        if let Some(link) = self.peers[peer].link {
+            self.call_failed(link, error);
+        }
+    }
+
+    /// Posts a receive into host memory, and calls nothing. `None` if it needs the general path.
     ///
     /// # Safety
     /// The bytes stay valid, and are not otherwise used, until the request completes.
-    #[inline(never)]
+    #[inline(always)]
     pub unsafe fn receive_plainly(
         &mut self,
-        tag: u64,
-        mask: u64,
-        source: u64,
+        pattern: Pattern,
         room: *const u8,
         length: usize,
-        channel: u16,
     ) -> Option<Request> {
-        let peer = Endpoint::from_raw(source).map(|source| source.0);
-        let is_watched = |peer| {
-            self.peers.get(peer).is_some_and(|peer| {
-                peer.is_open() && peer.closing.is_none() && !peer.links.is_empty()
-            })
-        };
-        if self.offload.is_on || source != ANY_SOURCE && !peer.is_some_and(is_watched) {
+        if self.offload.is_on || !self.unexpected.is_empty() || !self.posted.has_room() {
             return None;
         }
-        if !self.unexpected.is_empty()
-            && let Some(request) = self.take_unexpected(tag, mask, source, room, length, channel)
-        {
-            return Some(request);
-        }
-        let request = self.requests.slots.insert_with_key(
+        let source = match pattern.label.source {
+            ANY_SOURCE => None,
+            raw => {
+                let id = PeerId::from(KeyData::from_ffi(raw));
+                // A peer that can be sent to is open, and watched.
+                self.peers.get(id).filter(|peer| peer.direct_end != 0)?;
+                Some(id)
+            }
+        };
+        let request = self.requests.slots.reuse(
             #[inline(always)]
-            |_| {
-                Slot::new(State::Posted {
-                    buffer: Buffer::new(room, length).in_host_memory(),
-                    source: peer,
-                })
+            || State::Posted {
+                buffer: Buffer::new(room, length).in_host_memory(),
+                source,
             },
-        );
-        self.posted.insert(
-            Pattern {
-                label: Label {
-                    tag,
-                    source,
-                    channel,
-                },
-                mask,
-            },
-            request,
-        );
+        )?;
+        self.posted.insert_in_room(pattern, request);
         Some(Request(request))
     }
 
+    /// Completes the receive that is first in line, if the frame is a small message that fits it.
+    /// Runs in a callback. Its only call comes last, so that it saves no registers.
+    #[inline(always)]
+    pub(super) fn small_arrived(&mut self, link_id: LinkId, bytes: &[u8]) -> Option<()> {
+        let link = self.links.get_mut(link_id)?;
+        let id = link.direct_from?;
+        let frame = MessageFrame::parse_small(bytes, Class::Tagged)?;
+        let request = self.posted.first_if_fits(&label(id, &frame))?;
+        let slot = self.requests.slots.get_mut(request)?;
+        let (source, length) = (frame.body.as_ptr(), frame.body.len());
+        let target = match &slot.state {
+            State::Posted { buffer, .. } if buffer.is_plain() && length <= buffer.length => {
+                buffer.address as *mut u8
+            }
+            _ => return None,
+        };
+        let done = State::Done(Ok(completion(id, &frame.envelope, length)));
+        // A plain buffer needs no drop.
+        std::mem::forget(std::mem::replace(&mut slot.state, done));
+        self.posted.remove_first();
+        self.tally.received[Method::Eager as usize].add(length);
+        link.owed += charge(length);
+        // SAFETY: a posted buffer is valid, and this one is host memory with enough room. Nobody
+        // can look at the request before the callback returns.
+        unsafe {
+            if slot.is_polled() && link.owed < self.limits.credit_step() {
+                copy_bytes(source, target, length);
+            } else {
+                self.copy_and_tell(source, target, length, request, link_id.data().as_ffi());
+            }
+        }
+        Some(())
+    }
+
+    /// The end of `small_arrived`, where the sender or the application is to be told something.
+    ///
+    /// # Safety
+    /// As for `copy_bytes`.
     #[inline(never)]
-    fn take_unexpected(
+    unsafe fn copy_and_tell(
         &mut self,
-        tag: u64,
-        mask: u64,
-        source: u64,
-        room: *const u8,
+        source: *const u8,
+        target: *mut u8,
         length: usize,
-        channel: u16,
-    ) -> Option<Request> {
-        let arrival = self.unexpected.take(&Pattern {
-            label: Label {
-                tag,
-                source,
-                channel,
-            },
-            mask,
-        })?;
-        // SAFETY: only `receive_plainly` calls this, with its caller's buffer.
-        Some(unsafe { self.receive_arrival(arrival, Buffer::new(room, length).in_host_memory()) })
+        request: RequestId,
+        link: u64,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { copy_bytes(source, target, length) };
+        if !self.requests.slots[request].is_polled() {
+            self.requests.hand_over_done(request);
+        }
+        let link = &mut self.links[KeyData::from_ffi(link).into()];
+        if let Some(peer) = link.peer.filter(|_| link.owed >= self.limits.credit_step()) {
+            self.peers[peer].owed += std::mem::take(&mut link.owed);
+            self.return_credit(peer);
+        }
     }
 }

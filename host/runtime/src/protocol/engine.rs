@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use memlane_plugin_api::TransportInfo;
+use memlane_plugin_api::abi::TRANSPORT_REGISTER_LOCAL;
 use slotmap::SlotMap;
 
 use super::arrival::{Arrival, Spares};
 use super::delivery::{Delivery, DeliveryId};
+use super::fetch::{Fetch, FetchId};
 use super::initiator::PushId;
 use super::leases::{DeviceKeys, OwnKeys};
 use super::limits::Limits;
@@ -60,6 +62,7 @@ pub enum Waiter {
     Delivery(DeliveryId),
     /// The `Finish` frame of a delivery.
     Finish(DeliveryId),
+    Fetch(FetchId),
     Part(PartId),
     /// The copy of a staged part into its buffer.
     Unstage(PartId),
@@ -71,6 +74,7 @@ pub enum Waiter {
 pub enum Task {
     Ended(Waiter, Result<()>),
     Deliver(DeliveryId),
+    Fetch(FetchId),
     Control(PeerId, Control),
     LinkFailed(LinkId, Error),
     LaneFailed(usize, Error),
@@ -119,6 +123,7 @@ pub struct Engine {
     pub(super) sends: SlotMap<SendId, Send>,
     pub(super) chunks: SlotMap<ChunkId, Chunk>,
     pub(super) deliveries: SlotMap<DeliveryId, Delivery>,
+    pub(super) fetches: SlotMap<FetchId, Fetch>,
     pub(super) parts: SlotMap<PartId, Part>,
     /// The lanes' pending operations, each with its lane.
     pub(super) tokens: SlotMap<TokenId, (usize, Waiter)>,
@@ -166,7 +171,9 @@ impl Engine {
                 max_message: info.max_message as u32,
                 address: transport.address()?,
             });
-            lanes.push(tuning.apply(Lane::new(info, transport.can_get(), transport.can_put())));
+            let mut lane = tuning.apply(Lane::new(info, transport.can_get(), transport.can_put()));
+            lane.is_direct = transport.can_send_in_place() && !lane.has(TRANSPORT_REGISTER_LOCAL);
+            lanes.push(lane);
             transports.push(transport);
         }
         Ok(Self {
@@ -197,6 +204,7 @@ impl Engine {
             sends: SlotMap::with_key(),
             chunks: SlotMap::with_key(),
             deliveries: SlotMap::with_key(),
+            fetches: SlotMap::with_key(),
             parts: SlotMap::with_key(),
             tokens: SlotMap::with_key(),
             device_atomics: VecDeque::new(),
@@ -237,7 +245,7 @@ impl Engine {
             ("held_messages", self.claimed.len()),
             ("memory_handles", self.regions.table.len()),
             ("sends", self.sends.len()),
-            ("deliveries", self.deliveries.len()),
+            ("deliveries", self.deliveries.len() + self.fetches.len()),
             ("parts", self.parts.len() + self.chunks.len()),
             ("lane_operations", self.tokens.len()),
             ("offloaded", self.offload.census()),
@@ -264,6 +272,19 @@ impl Engine {
         if !self.copies.is_idle() {
             self.copies.poll();
         }
+        let count = if self.gated.is_empty() {
+            0
+        } else {
+            self.poll_gated()
+        };
+        if !self.blocked.is_empty() {
+            self.unflushed.extend(self.blocked.drain(..));
+        }
+        count + self.run_tasks()
+    }
+
+    #[inline(never)]
+    fn poll_gated(&mut self) -> usize {
         let mut count = 0;
         for gated in std::mem::take(&mut self.gated) {
             let is_through = match gated {
@@ -280,8 +301,7 @@ impl Engine {
                 self.gated.push(gated)
             }
         }
-        self.unflushed.extend(self.blocked.drain(..));
-        count + self.run_tasks()
+        count
     }
 
     /// Also polls for connections and dead peers, and ages the caches.
@@ -354,6 +374,7 @@ impl Engine {
                 match task {
                     Task::Ended(waiter, result) => self.resume(waiter, result),
                     Task::Deliver(id) => self.advance_delivery(id),
+                    Task::Fetch(id) => self.start_fetch(id),
                     Task::Control(peer, control) => self.obey(peer, control),
                     Task::LinkFailed(link, error) => self.link_failed(link, error),
                     Task::LaneFailed(lane, error) => self.lane_failed(lane, error),
@@ -384,6 +405,7 @@ impl Engine {
             Waiter::Chunk(id) => self.chunk_staged(id, result),
             Waiter::Delivery(id) => self.delivery_hold_ended(id, result),
             Waiter::Finish(id) => self.finish_sent(id, result),
+            Waiter::Fetch(id) => self.fetch_ended(id, result),
             Waiter::Part(id) => self.part_arrived(id, result),
             Waiter::Unstage(id) => self.part_ended(id, result),
             Waiter::DeviceAtomic => self.device_atomic_stepped(result),

@@ -12,10 +12,8 @@ use crate::plugin::transport::Events;
 use crate::route::Path;
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame};
+use crate::wire::key::Offer;
 use crate::{Error, Result};
-
-/// Credit goes back once this share of the window is consumed.
-const CREDIT_SHARE: u64 = 4;
 
 #[inline(always)]
 pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
@@ -33,6 +31,18 @@ pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Co
     }
 }
 
+#[inline(never)]
+fn offered_length(frame: &MessageFrame<'_>) -> Result<usize> {
+    let plain = frame
+        .envelope
+        .ticket
+        .and_then(|_| Offer::decode_plain(frame.body));
+    let length = plain
+        .map(|offer| offer.length)
+        .or_else(|| Some(frame.offer()?.length));
+    Ok(length.ok_or_else(|| violation("a malformed offer"))? as usize)
+}
+
 impl Events for Engine {
     fn accepted(&mut self, connection: Connection) -> Cookie {
         let path = Path {
@@ -45,20 +55,22 @@ impl Events for Engine {
     }
 
     #[inline(always)]
+    fn common_message(&mut self, cookie: Cookie, bytes: &[u8]) -> bool {
+        self.small_arrived(KeyData::from_ffi(cookie.0).into(), bytes)
+            .is_some()
+    }
+
+    #[inline(always)]
     fn message(&mut self, cookie: Cookie, bytes: &[u8]) {
         let id = LinkId::from(KeyData::from_ffi(cookie.0));
-        let Some(link) = self.links.get_mut(id).filter(|link| !link.distrusted) else {
+        let Some(link) = self.links.get(id).filter(|link| !link.distrusted) else {
             return;
         };
-        if let Some(peer) = link.peer.filter(|_| link.is_direct)
-            && let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged)
-            && self.small_arrived(peer, &frame)
-        {
-            return;
-        }
-        if !self.small_active_arrived(id, bytes)
-            && let Err(error) = self.frame_arrived(id, bytes)
-        {
+        let result = match link.direct_from {
+            Some(peer) => self.direct_frame_arrived(id, peer, bytes),
+            None => self.frame_arrived(id, bytes),
+        };
+        if let Err(error) = result {
             self.distrust(id, error);
         }
     }
@@ -89,26 +101,23 @@ impl Engine {
         let link = &mut self.links[id];
         link.broken = true;
         link.heard |= link.peer.is_some() && link.envelopes;
-        link.distrusted = true;
+        (link.distrusted, link.direct_from) = (true, None);
         self.tasks.push_back(Task::LinkFailed(id, error));
     }
 
-    /// `keep` for the most common active message, built in its place in the queue.
-    #[inline(never)]
-    fn small_active_arrived(&mut self, id: LinkId, bytes: &[u8]) -> bool {
-        let link = &self.links[id];
-        let (Some(peer), Some(frame)) = (
-            link.peer.filter(|_| link.heard),
-            MessageFrame::parse_small(bytes, Class::Active),
-        ) else {
-            return false;
-        };
-        let Ok(length) = self.checked_length(peer, &frame) else {
-            return false;
-        };
-        let arrival = self.keep_checked(peer, &frame, length);
-        self.notices.push_back(Notice::Active(arrival));
-        true
+    /// `frame_arrived`, compiled apart for the two most common shapes of frame.
+    #[inline(always)]
+    fn direct_frame_arrived(&mut self, id: LinkId, peer: PeerId, bytes: &[u8]) -> Result<()> {
+        if let Some(frame) = MessageFrame::parse_small(bytes, Class::Active) {
+            let length = self.checked_length(peer, &frame)?;
+            let arrival = self.keep_checked(peer, &frame, length);
+            self.notices.push_back(Notice::Active(arrival));
+            Ok(())
+        } else if let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged) {
+            self.tagged_arrived(peer, &frame)
+        } else {
+            self.frame_arrived(id, bytes)
+        }
     }
 
     #[inline(never)]
@@ -118,8 +127,8 @@ impl Engine {
         let (Some(peer), Some(frame)) = (peer, MessageFrame::parse(bytes)) else {
             return self.other_frame_arrived(id, peer, bytes);
         };
-        if !link.is_direct {
-            (link.heard, link.is_direct) = (true, !self.offload.is_on);
+        if link.direct_from.is_none() {
+            (link.heard, link.direct_from) = (true, (!self.offload.is_on).then_some(peer));
             if self.offload.is_on && frame.envelope.class == Class::Tagged {
                 return self.passed_the_card(peer, &frame);
             }
@@ -212,10 +221,7 @@ impl Engine {
                 Err(violation("it sent more than its window allows"))
             }
             BodyKind::Eager => Ok(frame.body.len()),
-            BodyKind::Offer => Ok(frame
-                .offer()
-                .ok_or_else(|| violation("a malformed offer"))?
-                .length as usize),
+            BodyKind::Offer => offered_length(frame),
             BodyKind::Lost => Ok(0),
         }
     }
@@ -263,13 +269,13 @@ impl Engine {
             return;
         };
         (peer.owed, peer.held) = (peer.owed + charged, peer.held - held);
-        if peer.owed >= self.limits.window / CREDIT_SHARE {
+        if peer.owed >= self.limits.credit_step() {
             self.return_credit(id);
         }
     }
 
     #[cold]
-    fn return_credit(&mut self, id: PeerId) {
+    pub(super) fn return_credit(&mut self, id: PeerId) {
         let credit = std::mem::take(&mut self.peers[id].owed);
         self.queue_control(id, Control::Credit(credit), Waiter::Nobody);
     }

@@ -28,6 +28,12 @@ impl Limits {
             requests: count("request_limit"),
         }
     }
+
+    /// Credit goes back once this much of the window is consumed.
+    #[inline(always)]
+    pub fn credit_step(&self) -> u64 {
+        self.window / 4
+    }
 }
 
 impl Engine {

@@ -10,7 +10,8 @@
 //! | `engine` | The state, and the loop that drives it |
 //! | `peer`, `connect`, `closing` | Peers, their connections, and how they end |
 //! | `outbox`, `send`, `offers`, `serve` | What goes out: frames in order, messages, their offers, pulled ranges |
-//! | `direct` | The short cut for small host messages |
+//! | `requests`, `slots` | Requests, and their table |
+//! | `direct`, `fetch` | The short cuts for small host messages, and for long ones |
 //! | `inbound`, `arrival`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
 //! | `handles`, `keys`, `initiator`, `target`, `atomic`, `nic_atomics` | One-sided operations |
@@ -28,6 +29,7 @@ mod connect;
 mod delivery;
 mod direct;
 mod engine;
+mod fetch;
 mod handles;
 mod inbound;
 mod initiator;
@@ -45,6 +47,7 @@ mod receive;
 mod requests;
 mod send;
 mod serve;
+mod slots;
 mod tally;
 mod target;
 

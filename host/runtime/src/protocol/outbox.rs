@@ -94,6 +94,7 @@ impl Engine {
                 }
             }
             drain(self, &|engine| engine.retry_stalled(id));
+            drain(self, &|engine| engine.retry_fetch(id));
         }
         let peer = &mut self.peers[id];
         if blocked && !peer.listed {

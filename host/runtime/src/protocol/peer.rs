@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::delivery::DeliveryId;
 use super::engine::Waiter;
+use super::fetch::FetchId;
 use super::initiator::{Initiator, PushId};
 use super::offload::Terms;
 use super::rails::Connecting;
@@ -105,6 +106,8 @@ pub struct Peer {
     pub chunks: VecDeque<ChunkId>,
     /// Deliveries that wait for a lane or for their turn at staging.
     pub stalled: VecDeque<DeliveryId>,
+    /// Fetches that wait for the lane.
+    pub fetches: VecDeque<FetchId>,
     pub staged_parts: usize,
     /// It is in the list of peers to flush.
     pub listed: bool,
@@ -143,6 +146,7 @@ impl Peer {
             serves: VecDeque::new(),
             chunks: VecDeque::new(),
             stalled: VecDeque::new(),
+            fetches: VecDeque::new(),
             staged_parts: 0,
             listed: false,
             operations: 0,
@@ -183,8 +187,11 @@ pub struct Link {
     pub envelopes: bool,
     /// The peer sends its frames on this one.
     pub heard: bool,
-    /// Messages have come on it, and with tag offload off the next may take the short cut.
-    pub is_direct: bool,
+    /// Its peer, if messages have come on it and the next may take the short cut. With tag offload
+    /// none does.
+    pub direct_from: Option<PeerId>,
+    /// What those consumed of our window, and is not yet added to the peer's `owed`.
+    pub owed: u64,
     /// A call on it failed, and its failure is about to be handled.
     pub broken: bool,
     /// Something malformed came on it, so nothing more is read.
@@ -208,7 +215,8 @@ impl Link {
             connection,
             envelopes,
             heard: false,
-            is_direct: false,
+            direct_from: None,
+            owed: 0,
             broken: false,
             distrusted: false,
             hello,

@@ -71,6 +71,17 @@ impl Filter {
         Self { channel, ..self }
     }
 
+    /// The same filter, moved field by field, so that the original can stay in registers.
+    #[inline(always)]
+    pub(crate) fn rebuilt(self) -> Self {
+        Self {
+            tag: self.tag,
+            mask: self.mask,
+            source: self.source,
+            channel: self.channel,
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn pattern(&self) -> Pattern {
         let source = self.source.map_or(ANY_SOURCE, Endpoint::to_raw);
@@ -104,19 +115,6 @@ pub(super) fn fits_plainly(frame: &MessageFrame<'_>, buffer: &Buffer) -> bool {
 }
 
 impl Engine {
-    /// Completes the receive that is first in line, if the message fits it. Runs in a callback.
-    #[inline(always)]
-    pub(super) fn small_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> bool {
-        let Some(request) = self.posted.first_if_fits(&label(peer, frame)) else {
-            return false;
-        };
-        let is_taken = self.complete_plainly(request, peer, frame);
-        if is_taken {
-            self.posted.remove_first();
-        }
-        is_taken
-    }
-
     #[inline(always)]
     fn complete_plainly(
         &mut self,
@@ -149,6 +147,7 @@ impl Engine {
     }
 
     /// Runs in a callback.
+    #[inline(always)]
     pub(super) fn tagged_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
         // Checked first, so that one peer's bad frame cannot cost a receive from any source.
         let length = self.checked_length(peer, frame)?;
@@ -167,6 +166,20 @@ impl Engine {
         length: usize,
     ) {
         if request.is_some_and(|request| self.complete_plainly(request, peer, frame)) {
+            return;
+        }
+        self.keep_or_deliver(request, peer, frame, length);
+    }
+
+    #[inline(never)]
+    fn keep_or_deliver(
+        &mut self,
+        request: Option<RequestId>,
+        peer: PeerId,
+        frame: &MessageFrame<'_>,
+        length: usize,
+    ) {
+        if request.is_some_and(|request| self.fetch_into_posted(request, peer, frame)) {
             return;
         }
         let arrival = self.keep_checked(peer, frame, length);
@@ -188,6 +201,7 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer stays valid, and is not otherwise used, until the request completes.
+    #[inline(always)]
     pub unsafe fn receive(&mut self, filter: &Filter, buffer: Buffer) -> Result<Request> {
         self.check_request_limit()?;
         if let Some(source) = filter.source {
@@ -239,7 +253,13 @@ impl Engine {
         } else {
             let request = self.requests.start(State::Running);
             // SAFETY: the caller's promise.
-            unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
+            unsafe {
+                if self.fetch(request, arrival.peer, &frame, &buffer) {
+                    self.discard(arrival);
+                } else {
+                    self.deliver(arrival, buffer, Purpose::Receive(request), None);
+                }
+            }
             request
         };
         self.run_due_tasks();

@@ -2,17 +2,18 @@
 
 use std::collections::VecDeque;
 
-use slotmap::{Key, KeyData, SlotMap};
+use slotmap::{Key, KeyData};
 
 use super::peer::{Endpoint, PeerId};
 use super::send::SendId;
+use super::slots::Slots;
 use crate::matching::Numbered;
 use crate::memory::buffer::Buffer;
 use crate::{Error, Result};
 
 /// One word, unlike the usual key, so that a request is stored and loaded in one piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct RequestId(u64);
+pub struct RequestId(pub(super) u64);
 
 impl From<KeyData> for RequestId {
     #[inline(always)]
@@ -111,37 +112,17 @@ pub enum Notify {
     Callback(usize),
 }
 
-pub struct Slot {
-    pub state: State,
-    notify: Notify,
-}
-
 #[derive(Default)]
 pub struct Requests {
-    pub slots: SlotMap<RequestId, Slot>,
+    pub slots: Slots,
     pub queue: VecDeque<(u64, Result<Completion>)>,
     pub callbacks: VecDeque<(usize, Result<Completion>)>,
-}
-
-impl Slot {
-    #[inline(always)]
-    pub fn new(state: State) -> Self {
-        Self {
-            state,
-            notify: Notify::Poll,
-        }
-    }
-
-    #[inline(always)]
-    pub fn is_polled(&self) -> bool {
-        matches!(self.notify, Notify::Poll)
-    }
 }
 
 impl Requests {
     #[inline(always)]
     pub fn start(&mut self, state: State) -> RequestId {
-        self.slots.insert(Slot::new(state))
+        self.slots.insert(state)
     }
 
     pub fn complete(&mut self, id: RequestId, result: Result<Completion>) {
@@ -159,11 +140,15 @@ impl Requests {
     /// Frees a request that is done, and sends its result where it was promised.
     #[inline(never)]
     pub fn hand_over_done(&mut self, id: RequestId) {
-        if let Some(Slot {
-            state: State::Done(result),
-            notify,
-        }) = self.slots.remove(id)
-        {
+        let notify = self.slots[id].notify;
+        if let Notify::Queue(context) = notify {
+            // Field by field, and so without waiting for stores: see `direct`.
+            self.slots[id].notify = Notify::Poll;
+            if let Some(done) = self.take_success(Request(id)) {
+                return self.queue.push_back((context, Ok(done)));
+            }
+        }
+        if let Some(State::Done(result)) = self.slots.remove(id) {
             self.hand_over(notify, result);
         }
     }
@@ -195,35 +180,47 @@ impl Requests {
             .is_some_and(|slot| !matches!(slot.state, State::Done(_)))
     }
 
-    /// Takes the result and frees the request, unless it is pending.
+    /// Frees a request that has succeeded, and returns what it yields.
     #[inline(always)]
-    pub fn take(&mut self, request: Request) -> Option<Result<Completion>> {
-        if request.is_immediate() {
-            return Some(Ok(Completion::default()));
-        }
-        let result = match self.slots.get_mut(request.0).map(|slot| &mut slot.state) {
-            Some(State::Done(Ok(done))) => Ok(Completion {
+    pub fn take_success(&mut self, request: Request) -> Option<Completion> {
+        // A success needs no drop, and is not moved out: see `direct` for why.
+        self.slots.remove_if(request.0, |slot| match &slot.state {
+            State::Done(Ok(done)) => Some(Completion {
                 length: done.length,
                 tag: done.tag,
                 source: done.source,
                 immediate: done.immediate,
                 value: done.value,
             }),
-            Some(State::Done(Err(_))) | None => return Some(Err(self.take_error(request))),
-            Some(_) => return None,
-        };
-        // A success needs no drop, and is not moved out: see `direct` for why.
-        std::mem::forget(self.slots.remove(request.0));
-        Some(result)
+            _ => None,
+        })
+    }
+
+    /// Takes the result and frees the request, unless it is pending.
+    #[inline(always)]
+    pub fn take(&mut self, request: Request) -> Option<Result<Completion>> {
+        if let Some(done) = self.take_success(request) {
+            Some(Ok(done))
+        } else if request.is_immediate() {
+            Some(Ok(Completion::default()))
+        } else {
+            (!self.is_pending(request)).then(|| Err(self.take_error(request)))
+        }
+    }
+
+    /// Leaves a request that has succeeded as it is, and frees one that has failed.
+    #[inline(always)]
+    pub fn check_success(&mut self, request: Request) -> Result<()> {
+        match self.slots.get(request.0).map(|slot| &slot.state) {
+            Some(State::Done(Ok(_))) => Ok(()),
+            _ => Err(self.take_error(request)),
+        }
     }
 
     #[cold]
     fn take_error(&mut self, request: Request) -> Error {
         match self.slots.remove(request.0) {
-            Some(Slot {
-                state: State::Done(Err(error)),
-                ..
-            }) => error,
+            Some(State::Done(Err(error))) => error,
             _ => unknown_request(),
         }
     }
@@ -232,10 +229,7 @@ impl Requests {
     #[inline]
     pub fn redirect(&mut self, request: Request, notify: Notify) -> Result<()> {
         match self.slots.get_mut(request.0) {
-            Some(Slot {
-                state: State::Done(_),
-                ..
-            }) => {}
+            Some(slot) if matches!(slot.state, State::Done(_)) => {}
             Some(slot) if slot.notify == Notify::Poll => {
                 slot.notify = notify;
                 return Ok(());

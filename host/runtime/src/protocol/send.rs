@@ -59,6 +59,32 @@ pub struct Send {
     pub rendezvous: Option<(usize, Token)>,
 }
 
+impl Send {
+    #[inline(always)]
+    pub(super) fn new(
+        peer: PeerId,
+        envelope: Envelope,
+        buffer: Buffer,
+        request: Option<RequestId>,
+    ) -> Self {
+        Self {
+            peer,
+            envelope,
+            header: Box::default(),
+            buffer,
+            request,
+            phase: Phase::Queued,
+            holds: 0,
+            error: None,
+            region: None,
+            staged: None,
+            offer: Vec::new(),
+            leases: SmallVec::new(),
+            rendezvous: None,
+        }
+    }
+}
+
 impl Engine {
     /// Sends a located buffer.
     ///
@@ -73,6 +99,11 @@ impl Engine {
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
+            if header.is_empty()
+                && let Some(request) = self.offer_directly(to.0, envelope, &buffer)
+            {
+                return Ok(request);
+            }
             match self.send_directly(to.0, envelope, header, &buffer) {
                 Some(result) => result,
                 None => self.send_in_turn(to, *envelope, header, buffer),
@@ -240,23 +271,14 @@ impl Engine {
             .as_ref()
             .is_some_and(|detail| detail.mark.is_some());
         let id = self.sends.insert(Send {
-            peer,
-            envelope,
             header: header.into(),
             region: self.regions.acquire(&buffer),
-            buffer,
-            request,
             phase: if is_gated {
                 Phase::Gated
             } else {
                 Phase::Queued
             },
-            holds: 0,
-            error: None,
-            staged: None,
-            offer: Vec::new(),
-            leases: SmallVec::new(),
-            rendezvous: None,
+            ..Send::new(peer, envelope, buffer, request)
         });
         if let Some(request) = request {
             self.requests.slots[request].state = State::Sending(id);

@@ -31,6 +31,8 @@ pub struct Lane {
     pub info: TransportInfo,
     pub can_get: bool,
     pub can_put: bool,
+    /// Its frames can be written in place, and its gets reach any host memory.
+    pub is_direct: bool,
     pub place: Place,
     /// From the thread that made the worker.
     pub host_distance: Distance,
@@ -45,6 +47,7 @@ impl Lane {
             info,
             can_get,
             can_put,
+            is_direct: false,
             host_distance: place.distance(&Place::of_thread()),
             eager_limit: None,
             place,

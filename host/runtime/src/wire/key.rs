@@ -19,6 +19,34 @@ pub struct Offer {
     pub share: Option<Box<Share>>,
 }
 
+/// An offer with one key and no share, as it lies in its frame.
+#[derive(Clone, Copy)]
+pub struct PlainOffer<'a> {
+    pub address: u64,
+    pub length: u64,
+    pub entry: u8,
+    pub key: &'a [u8],
+}
+
+impl PlainOffer<'_> {
+    const FIXED: usize = 19;
+
+    #[inline(always)]
+    pub fn encoded_length(&self) -> usize {
+        Self::FIXED + self.key.len()
+    }
+
+    /// Fills `out` with what [`Offer::encode`] would.
+    #[inline(always)]
+    pub fn encode(&self, out: &mut [u8]) {
+        let (fixed, key) = out.split_at_mut(Self::FIXED);
+        fixed[..8].copy_from_slice(&self.address.to_le_bytes());
+        fixed[8..16].copy_from_slice(&self.length.to_le_bytes());
+        fixed[16..].copy_from_slice(&[1, self.entry, self.key.len() as u8]);
+        key.copy_from_slice(self.key);
+    }
+}
+
 /// The key of a registration on one device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RailKey {
@@ -105,6 +133,23 @@ impl Offer {
         }
         Some(offer)
     }
+
+    /// `None` unless it is well formed and plain.
+    #[inline(always)]
+    pub fn decode_plain(bytes: &[u8]) -> Option<PlainOffer<'_>> {
+        let (range, bytes) = bytes.split_first_chunk()?;
+        let (&[count, entry, key_length], key) = bytes.split_first_chunk()?;
+        let range = u128::from_le_bytes(*range);
+        let (address, length) = (range as u64, (range >> 64) as u64);
+        let is_valid = address.checked_add(length).is_some() && length <= isize::MAX as u64;
+        (is_valid && count == 1 && key.len() == key_length.into()).then_some(PlainOffer {
+            address,
+            length,
+            entry,
+            key,
+        })
+    }
+
     /// How many of the longest keys fit in `room` bytes, beside the longest share.
     pub fn keys_that_fit(room: usize) -> usize {
         use memlane_plugin_api::abi::{MAX_KEY, MAX_SHARING_HANDLE};

@@ -21,6 +21,13 @@ pub struct Claim<'a> {
     pub length: usize,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct Taken {
+    pub bytes: Range<usize>,
+    /// It left nothing. A getter that gives a piece back asks anew.
+    pub is_last: bool,
+}
+
 impl Claim<'_> {
     fn pack(&self, grains: Range<usize>) -> u64 {
         u64::from(self.serial) << (2 * BITS) | (grains.start as u64) << BITS | grains.end as u64
@@ -38,30 +45,47 @@ impl Claim<'_> {
         self.length.min(cut * GRAIN)..self.length
     }
 
+    /// Changes nothing, but fetches the line for writing. A load would cost a second miss later.
+    fn fetch(&self) -> u64 {
+        let (Ok(word) | Err(word)) = self.word.compare_exchange(0, 0, SeqCst, SeqCst);
+        word
+    }
+
+    /// The grains that `word` leaves of this get, unless there are none.
+    fn untaken(&self, word: u64) -> Option<Range<usize>> {
+        let grains = (word >> BITS & FIELD) as usize..(word & FIELD) as usize;
+        let is_open = word >> (2 * BITS) == u64::from(self.serial)
+            && !grains.is_empty()
+            && grains.end <= self.length.div_ceil(GRAIN);
+        is_open.then_some(grains)
+    }
+
+    pub fn has_untaken(&self) -> bool {
+        self.untaken(self.fetch()).is_some()
+    }
+
     /// Applies `cut` to the untaken grains; it returns those that are left and those taken.
-    fn take(
-        &self,
-        cut: impl Fn(Range<usize>) -> (Range<usize>, Range<usize>),
-    ) -> Option<Range<usize>> {
-        let mut taken = 0..0;
-        let update = self.word.fetch_update(SeqCst, SeqCst, |word| {
-            let grains = (word >> BITS & FIELD) as usize..(word & FIELD) as usize;
-            let is_open = word >> (2 * BITS) == u64::from(self.serial)
-                && !grains.is_empty()
-                && grains.end <= self.length.div_ceil(GRAIN);
-            is_open.then(|| {
-                let left;
-                (left, taken) = cut(grains);
-                self.pack(left)
-            })
-        });
-        update
-            .ok()
-            .map(|_| taken.start * GRAIN..self.length.min(taken.end * GRAIN))
+    fn take(&self, cut: impl Fn(Range<usize>) -> (Range<usize>, Range<usize>)) -> Option<Taken> {
+        let mut word = self.fetch();
+        loop {
+            let grains = self.untaken(word)?;
+            let (left, taken) = cut(grains);
+            let is_last = left.is_empty();
+            match self
+                .word
+                .compare_exchange(word, self.pack(left), SeqCst, SeqCst)
+            {
+                Ok(_) => {
+                    let bytes = taken.start * GRAIN..self.length.min(taken.end * GRAIN);
+                    return Some(Taken { bytes, is_last });
+                }
+                Err(changed) => word = changed,
+            }
+        }
     }
 
     /// The owner takes up to `bytes`, rounded up to grains.
-    pub fn take_front(&self, bytes: usize) -> Option<Range<usize>> {
+    pub fn take_front(&self, bytes: usize) -> Option<Taken> {
         self.take(|grains| {
             let cut = grains.start + bytes.div_ceil(GRAIN).min(grains.len());
             (cut..grains.end, grains.start..cut)
@@ -70,10 +94,11 @@ impl Claim<'_> {
 
     /// The getter takes up to `bytes`, rounded up to grains.
     pub fn take_back(&self, bytes: usize) -> Option<Range<usize>> {
-        self.take(|grains| {
+        let taken = self.take(|grains| {
             let cut = grains.end - bytes.div_ceil(GRAIN).min(grains.len());
             (grains.start..cut, cut..grains.end)
-        })
+        });
+        taken.map(|taken| taken.bytes)
     }
 
     /// The getter returns what it last took.
@@ -107,8 +132,9 @@ mod tests {
             let (mut front, mut back) = (0, length);
             while let Some(piece) = claim.take_back(length / 7 + 1) {
                 assert_eq!(std::mem::replace(&mut back, piece.start), piece.end);
-                if let Some(piece) = claim.take_front(length / 5 + 1) {
-                    assert_eq!(std::mem::replace(&mut front, piece.end), piece.start);
+                if let Some(Taken { bytes, is_last }) = claim.take_front(length / 5 + 1) {
+                    assert_eq!(std::mem::replace(&mut front, bytes.end), bytes.start);
+                    assert_eq!(is_last, front == back);
                 }
             }
             assert_eq!(front, back);

@@ -6,21 +6,24 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, Events, Outcome, Result, Status, Token, Transfer};
-use rustix::io::Errno;
+use memlane_plugin_api::{Error, Events, Outcome, Result, Token, Transfer};
+
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::claim::{Claim, MAX_LENGTH, SERIALS};
-use super::keys::{not_covered, peer_covers};
+use super::keys::not_covered;
 use super::method::{Chooser, Method, Traffic};
+use super::read::Source;
 use super::records::{ASK, Ask, INLINE, Job, Piece};
-use super::{Bulk, copy, cross};
+use super::{Bulk, copy};
 use crate::layout::{JOBS, SLOT_BYTES};
-use crate::link::{Link, Stage, violation};
+use crate::link::{Link, Stage, peer_gone, violation};
 use crate::sharing::{Allocations, Window};
 
 /// An owner that has sent nothing for this long is taken to be away.
 const PATIENCE: Duration = Duration::from_micros(8);
+/// Longer than the host takes between two gets that it has ready, and shorter than a round trip.
+const AT_ONCE: Duration = Duration::from_micros(1);
 /// The most that one kernel copy moves, so that the two sides finish close together.
 const LARGEST_PIECE: usize = 512 << 10;
 
@@ -34,6 +37,12 @@ pub fn split_piece(length: usize) -> usize {
     length.div_ceil(2).min(LARGEST_PIECE)
 }
 
+/// Whether each side of a split get keeps to its half, unless the owner is away. A buffer that is
+/// used again then finds each half in the right cache.
+fn is_halved(length: usize) -> bool {
+    length <= LARGEST_PIECE
+}
+
 struct Get {
     ask: Ask,
     local: usize,
@@ -44,23 +53,14 @@ struct Get {
     windows: Option<[Window; 2]>,
     /// The bytes that have not landed.
     missing: usize,
+
     /// Taken by this side when the get started, and not yet read.
-    taken: Range<usize>,
-    is_asked: bool,
+taken: Range<usize>,
+is_asked: bool,
     /// There may be pieces that this side can read.
     can_read: bool,
     started: Option<Instant>,
     error: Option<Error>,
-}
-
-impl Get {
-    /// Counts bytes that were copied once.
-    fn count(&self, bytes: u64, bulk: &mut Bulk) {
-        match self.windows {
-            Some(_) => bulk.mapped_bytes += bytes,
-            None => bulk.single_copy_bytes += bytes,
-        }
-    }
 }
 
 pub struct Gets {
@@ -68,7 +68,7 @@ pub struct Gets {
     /// A bit for each claim word in use.
     used: u32,
     serial: u32,
-    single_copy: bool,
+    pub(super) single_copy: bool,
     /// By `Traffic`.
     choosers: [Chooser; 2],
     /// Since when nothing has come from the owner.
@@ -95,6 +95,16 @@ impl Gets {
 
     pub fn is_empty(&self) -> bool {
         self.jobs.is_empty()
+    }
+
+    /// What a get added to the time in which the connection was busy. Gets that overlap, or follow
+    /// one another at once, are timed from one end to the next.
+    fn time_of(&mut self, started: Instant, ended: Instant) -> Duration {
+        let last = self.last_end.replace(ended);
+        ended
+            - last
+                .filter(|&last| last + AT_ONCE > started)
+                .unwrap_or(started)
     }
 
     /// Whether progress would do something even if nothing comes from the owner.
@@ -132,10 +142,7 @@ impl Link {
             return Err(not_covered());
         }
         if self.stage != Stage::Open {
-            return Err(Error::new(
-                Status::PEER_FAILED,
-                "it has disconnected or exited",
-            ));
+            return Err(peer_gone());
         }
         let gets = &mut self.gets;
         let index = gets.used.trailing_ones();
@@ -160,14 +167,36 @@ impl Link {
         else {
             return Ok(Outcome::Busy);
         };
+        let started = Instant::now();
+        let source = Source {
+            key,
+            address: transfer.remote,
+            length,
+        };
+        if method == Method::Read && length <= LARGEST_PIECE {
+            // SAFETY: the caller's promise.
+            let read = unsafe { self.read(source, None, transfer.local as usize, 0..length, bulk) };
+            if let Some(read) = read.transpose() {
+                let ended = read.as_ref().ok().copied();
+                let time = ended.map(|ended| self.gets.time_of(started, ended));
+                self.gets.choosers[traffic as usize].ended(length, time);
+                read?;
+                return if self.peer_has_closed() {
+                    Err(peer_gone())
+                } else {
+                    Ok(Outcome::Done)
+                };
+            }
+        }
+        let gets = &mut self.gets;
         (gets.used, gets.serial) = (gets.used | 1 << index, (gets.serial + 1) % SERIALS);
         if gets.jobs.is_empty() {
             gets.quiet_since = None;
         }
-        // Alone, this side starts first, and takes its piece before anything is shared.
+        // Alone, this side starts first. Otherwise it takes just its half, if that is one piece.
         let own = match method {
-            Method::Read => length.min(LARGEST_PIECE),
             Method::Split if gets.jobs.is_empty() => split_piece(length) + HEAD_START,
+            Method::Split if is_halved(length) => split_piece(length),
             _ => 0,
         };
         let destination = if method == Method::Split {
@@ -188,7 +217,6 @@ impl Link {
         };
         let taken = self.claim(&ask).open(own);
         let is_asked = method == Method::Read || self.ask(&ask, windows);
-        let started = Some(Instant::now());
         self.gets.jobs.push_back(Get {
             ask,
             local: transfer.local as usize,
@@ -197,13 +225,16 @@ impl Link {
             traffic,
             windows,
             missing: length,
-            taken,
-            is_asked,
+taken,
+is_asked,
             can_read,
-            started,
+            started: Some(started),
             error: None,
         });
-        Ok(Outcome::Pending)
+        if self.gets.jobs.len() == 1 {
+self.read_taken(bulk);
+}
+Ok(Outcome::Pending)
     }
 
     fn ask(&mut self, ask: &Ask, windows: Option<[Window; 2]>) -> bool {
@@ -277,7 +308,7 @@ impl Link {
 
     pub(super) fn piece_written(&mut self, piece: Piece, bulk: &mut Bulk) -> Result<()> {
         if let Some(get) = self.landing(&piece)? {
-            get.count(piece.length, bulk);
+            bulk.count_single_copy(piece.length, get.windows.is_some());
         }
         Ok(())
     }
@@ -319,11 +350,14 @@ impl Link {
         {
             self.free_slots(true);
         }
-        let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
+        if self.read_taken(bulk) {
+return 1;
+}
+let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
             return 0;
         };
         let Get { ask, method, .. } = self.gets.jobs[at];
-        let bytes = if method == Method::Split {
+        let bytes = if method == Method::Split && !is_halved(ask.length as usize) {
             split_piece(ask.length as usize)
         } else if method == Method::Read {
             LARGEST_PIECE
@@ -331,20 +365,32 @@ impl Link {
             if self.quiet_time() < PATIENCE {
                 return 0;
             }
-            LARGEST_PIECE / 4
+            if method == Method::Split {
+                LARGEST_PIECE
+            } else {
+                LARGEST_PIECE / 4
+            }
         };
-        let taken = std::mem::take(&mut self.gets.jobs[at].taken);
-        match Some(taken)
-            .filter(|taken| !taken.is_empty())
-            .or_else(|| self.claim(&ask).take_back(bytes))
-        {
+        match self.claim(&ask).take_back(bytes) {
             Some(range) => self.read_piece(at, range, bulk),
             None => self.gets.jobs[at].can_read = false,
         }
         1
     }
 
-    /// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
+    /// Reads the oldest piece that was taken at the start of its get, if there is one.
+fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
+let is_due = |get: &Get| get.can_read && !get.taken.is_empty();
+let Some(at) = self.gets.jobs.iter().position(is_due) else {
+return false;
+};
+let (ask, taken) = (self.gets.jobs[at].ask, std::mem::take(&mut self.gets.jobs[at].taken));
+self.read_piece(at, taken, bulk);
+self.gets.jobs[at].can_read &= self.claim(&ask).has_untaken();
+true
+}
+
+/// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
     fn leave_to_owner(&mut self, at: usize, range: Range<usize>) {
         self.claim(&self.gets.jobs[at].ask).give_back(range);
         let get = &mut self.gets.jobs[at];
@@ -359,53 +405,23 @@ impl Link {
             windows,
             ..
         } = self.gets.jobs[at];
-        let is_covered = |link: &mut Self| {
-            link.peer_hub()
-                .is_some_and(|hub| peer_covers(hub, ask.key, ask.address, ask.length))
-        };
-        if self.peer_hub().is_none() {
-            return self.leave_to_owner(at, range);
-        }
-        if !is_covered(self) || range.len() > missing {
+        if range.len() > missing {
             return self.fail_get(at, &not_covered());
         }
-        let (local, remote) = (local + range.start, ask.address + range.start as u64);
-        let view = windows.and_then(|[source, _]| bulk.views.find(&source, remote, range.len()));
-        if view.is_none() && (self.process.pid == 0 || !self.gets.single_copy) {
-            return self.leave_to_owner(at, range);
-        }
-        // SAFETY: the range lies in the get's buffer, which is valid until the completion, and
-        // in the view.
-        let read = unsafe {
-            match view {
-                Some(view) => {
-                    copy::copy(
-                        view as *const u8,
-                        local as *mut u8,
-                        range.len(),
-                        ask.length >= UNCACHED,
-                    );
-                    Ok(())
-                }
-                None => cross::copy(self.process.pid, false, local, remote, range.len()),
-            }
+        let source = Source {
+            key: ask.key,
+            address: ask.address,
+            length: ask.length as usize,
         };
-        match read {
-            _ if !self.peer_was_just_there() => self.fail_get(
-                at,
-                &Error::new(Status::PEER_FAILED, "it has disconnected or exited"),
-            ),
-            Ok(()) if !is_covered(self) => self.fail_get(at, &not_covered()),
-            Ok(()) => {
+        let window = windows.map(|[source, _]| source);
+        // SAFETY: the range lies in the get's buffer, which is valid until the completion.
+        match unsafe { self.read(source, window.as_ref(), local, range.clone(), bulk) } {
+            Ok(Some(_)) => {
                 let get = &mut self.gets.jobs[at];
-                get.missing -= range.len();
-                get.can_read = range.start > 0;
-                get.count(range.len() as u64, bulk);
+                (get.missing, get.can_read) = (missing - range.len(), range.start > 0);
             }
-            Err(error) => {
-                self.gets.single_copy &= error == Errno::FAULT;
-                self.leave_to_owner(at, range);
-            }
+            Ok(None) => self.leave_to_owner(at, range),
+            Err(error) => self.fail_get(at, &error),
         }
     }
 
@@ -429,20 +445,12 @@ impl Link {
                 break;
             };
             self.gets.used &= !(1 << get.ask.job.index);
-            let closed = || {
-                self.peer_has_closed()
-                    .then(|| Error::new(Status::PEER_FAILED, "it has disconnected or exited"))
-            };
+            let closed = || self.peer_has_closed().then(peer_gone);
             events.completed(
                 get.token,
                 get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
             );
-            // Gets that overlap are timed from one completion to the next.
-            let now = Instant::now();
-            let last = self.gets.last_end.replace(now);
-            let time = get
-                .started
-                .map(|started| now - last.map_or(started, |last| last.max(started)));
+            let time = (get.started).map(|started| self.gets.time_of(started, Instant::now()));
             if get.windows.is_none() {
                 self.gets.choosers[get.traffic as usize].ended(get.ask.length as usize, time);
             }

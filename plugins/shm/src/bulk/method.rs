@@ -42,7 +42,7 @@ const SAMPLE_BYTES: usize = 4 << 20;
 const SAMPLE_GETS: usize = 12;
 /// A method is tried again after this many samples of the best one, and more rarely the further
 /// it was behind, so that trials cost about one part in this many of the time.
-const RETRY: u64 = 64;
+const RETRY: u64 = 128;
 
 #[derive(Clone, Copy, Default)]
 struct Class {

@@ -15,6 +15,7 @@ pub mod cross;
 pub mod get;
 mod keys;
 pub mod method;
+mod read;
 mod records;
 pub mod serve;
 pub mod views;
@@ -53,6 +54,14 @@ impl Bulk {
         }
     }
 
+    fn count_single_copy(&mut self, bytes: u64, is_mapped: bool) {
+        if is_mapped {
+            self.mapped_bytes += bytes
+        } else {
+            self.single_copy_bytes += bytes
+        }
+    }
+
     pub fn publish_counts(&mut self, plugin: &Shm) {
         for (count, counter) in [
             (&mut self.mapped_bytes, &plugin.mapped_bytes),
@@ -81,7 +90,9 @@ impl ShmTransport {
         let outcome = unsafe {
             self.links[index].start_get(transfer, &self.plugin.allocations, &mut self.bulk)
         }?;
-        self.start_working(index);
+        if outcome != Outcome::Done {
+            self.start_working(index);
+        }
         Ok(outcome)
     }
 
@@ -91,10 +102,11 @@ impl ShmTransport {
         &mut self,
         index: usize,
         record: Record,
-        payload: &[u8],
         events: &mut Events<'_>,
     ) -> Result<()> {
         let link = &mut self.links[index];
+        // SAFETY: the record is consumed only after its last use.
+        let payload = unsafe { link.incoming().bytes(record) };
         match record.kind {
             ASK => {
                 let (ask, rest) = parse(payload)?;

@@ -61,9 +61,10 @@ impl Link {
         inline: &[u8],
     ) -> bool {
         let length = size_of::<T>() + inline.len();
-        let Some(room) = self.reserve(length) else {
+        let room = self.reserve(length);
+        if room.is_null() {
             return false;
-        };
+        }
         // SAFETY: the room holds both.
         unsafe {
             room.copy_from_nonoverlapping(record.as_bytes().as_ptr(), size_of::<T>());

@@ -3,11 +3,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::time::Instant;
 
 use memlane_plugin_api::Result;
 
-use super::claim::{Claim, GRAIN, MAX_LENGTH};
+use super::claim::{Claim, GRAIN, MAX_LENGTH, Taken};
 use super::get::{UNCACHED, split_piece};
 use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
 use super::{Bulk, copy, cross};
@@ -70,7 +71,9 @@ impl Serving {
 enum Step {
     Sent,
     /// A kernel copy, after which other links get their turn.
-    Written,
+    Written {
+        is_last: bool,
+    },
     JobEnded,
     Stuck,
 }
@@ -114,12 +117,12 @@ impl Link {
         self.serving.is_stuck = false;
         while let Some(mut serve) = self.serving.jobs.pop_front() {
             let step = self.step(&mut serve, hub, bulk);
-            if !matches!(step, Step::JobEnded) {
+            if !matches!(step, Step::JobEnded | Step::Written { is_last: true }) {
                 self.serving.jobs.push_front(serve);
             }
             match step {
                 Step::Sent => count += 1,
-                Step::Written => return count + 1,
+                Step::Written { .. } => return count + 1,
                 Step::JobEnded => {}
                 Step::Stuck => {
                     self.serving.is_stuck = true;
@@ -177,14 +180,14 @@ impl Link {
                 slots * CELL - HEADER,
             ),
         };
-        if self.reserve(room).is_none() {
+        if self.reserve(room).is_null() {
             return Step::Stuck;
         }
         if serve.taken.is_empty() {
             let Some(taken) = self.peer_claim(&ask).take_front(chunks * chunk) else {
                 return Step::JobEnded;
             };
-            serve.taken = taken;
+            serve.taken = taken.bytes;
         }
         let (offset, length) = (serve.taken.start, serve.taken.len().min(chunk));
         let (source, slot) = (
@@ -229,7 +232,7 @@ impl Link {
     /// does it. If that refuses, the piece stays taken and goes through the slots.
     fn write_piece(&mut self, serve: &mut Serve, view: Option<usize>) -> Step {
         let ask = serve.ask;
-        if self.reserve(size_of::<Piece>()).is_none() {
+        if self.reserve(size_of::<Piece>()).is_null() {
             return Step::Stuck;
         }
         // Pairs with the load in `peer_may_write`.
@@ -237,7 +240,7 @@ impl Link {
         let taken = self
             .peer_claim(&ask)
             .take_front(split_piece(ask.length as usize));
-        let is_written = taken.as_ref().is_some_and(|range| {
+        let is_written = taken.as_ref().is_some_and(|Taken { bytes: range, .. }| {
             let (local, remote) = (
                 ask.address as usize + range.start,
                 ask.destination.wrapping_add(range.start as u64),
@@ -256,15 +259,20 @@ impl Link {
                         true
                     }
                     None => {
-                        self.peer_was_just_there()
+                        self.peer_was_just_there(Instant::now())
                             && cross::copy(self.process.pid, true, local, remote, range.len())
                                 .is_ok()
                     }
                 }
             }
         });
-        self.outgoing().writing.0.store(0, SeqCst);
-        let Some(range) = taken else {
+        // Pairs with the same load: the copy precedes it.
+        self.outgoing().writing.0.store(0, Release);
+        let Some(Taken {
+            bytes: range,
+            is_last,
+        }) = taken
+        else {
             return Step::JobEnded;
         };
         if is_written {
@@ -283,6 +291,6 @@ impl Link {
             (serve.taken, self.serving.single_copy) = (range, false);
             return Step::Sent;
         }
-        Step::Written
+        Step::Written { is_last }
     }
 }

@@ -100,6 +100,21 @@ impl Producer {
             .clamp(self.consumed, self.position);
     }
 
+    /// `reserve`, where that needs nothing of the consumer, no padding and no lines to be taken.
+    #[inline(always)]
+    pub fn reserve_at_once<C: Cells>(&self, length: usize) -> Option<usize> {
+        let (cell, needed) = (self.position as usize % C::COUNT, cells_for(length));
+        let is_ready =
+            needed == 1 || cell + needed <= C::COUNT && self.position + needed as u64 <= self.taken;
+        (is_ready && self.has_room::<C>(needed)).then_some(cell)
+    }
+
+    /// Whether the lines of a record of `length` were taken.
+    #[inline(always)]
+    pub fn has_taken(&self, length: usize) -> bool {
+        self.position + cells_for(length) as u64 <= self.taken
+    }
+
     /// Makes room for a payload of at most `MAX_PAYLOAD` bytes, and returns its record's cell.
     #[inline(always)]
     pub fn reserve<C: Cells>(&mut self, cells: &C, length: usize) -> Option<usize> {
@@ -155,7 +170,7 @@ impl Producer {
     /// Takes lines for a burst of short records, many at a time.
     #[inline(always)]
     pub fn take_for_burst<C: Cells>(&mut self, cells: &C, length: usize) {
-        if self.position + cells_for(length) as u64 > self.taken {
+        if !self.has_taken(length) {
             self.take(
                 cells,
                 self.position,
@@ -245,6 +260,40 @@ impl Consumer {
             }
             self.advance(record);
         }
+    }
+
+    /// Hands on and consumes up to `most` records, for as long as they are of `kind` and there is
+    /// no need to publish. Returns how many.
+    #[inline(always)]
+    pub fn take_run<C: Cells>(
+        &mut self,
+        cells: &C,
+        kind: u8,
+        most: u32,
+        mut take: impl FnMut(Record),
+    ) -> u32 {
+        let (mut position, mut left) = (self.position, most);
+        let due = self.published + (C::COUNT / 8) as u64;
+        loop {
+            let cell = position as usize % C::COUNT;
+            // Pairs with the store in `Producer::commit`.
+            let word = cells.load(cell, Acquire);
+            let length = (word as u32 >> 8) as usize;
+            if (word >> 32) as u32 != position as u32
+                || word as u8 != kind
+                || cell + cells_for(length) > C::COUNT
+            {
+                break;
+            }
+            position += cells_for(length) as u64;
+            take(Record { kind, cell, length });
+            left -= 1;
+            if left == 0 || position >= due {
+                break;
+            }
+        }
+        self.position = position;
+        most - left
     }
 
     #[inline(always)]

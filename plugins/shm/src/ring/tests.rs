@@ -43,7 +43,8 @@ impl<const N: usize> Model<N> {
     }
 
     fn send(&self, producer: &mut Producer, serial: u64, length: usize) -> bool {
-        let Some(cell) = producer.reserve(self, length) else {
+        let at_once = producer.reserve_at_once::<Self>(length);
+        let Some(cell) = at_once.or_else(|| producer.reserve(self, length)) else {
             return false;
         };
         self.second[cell].store(serial, Relaxed);
@@ -64,12 +65,17 @@ impl<const N: usize> Model<N> {
     }
 
     fn receive(&self, consumer: &mut Consumer) -> Option<(u64, usize)> {
-        let received = consumer.peek(self).unwrap().map(|record| {
+        let read = |record: Record| {
             assert_eq!(record.kind, 1, "payload was taken for a header");
-            let serial = self.second[record.cell].load(Relaxed);
-            consumer.advance(record);
-            (serial, record.length)
-        });
+            (self.second[record.cell].load(Relaxed), record.length)
+        };
+        let mut received = None;
+        if consumer.take_run(self, 1, 1, |record| received = Some(read(record))) == 0 {
+            received = consumer.peek(self).unwrap().map(|record| {
+                consumer.advance(record);
+                read(record)
+            });
+        }
         if consumer.should_publish::<Self>() {
             consumer.publish(self);
         }
@@ -99,6 +105,7 @@ fn a_record_that_runs_past_the_ring_is_refused() {
     let ring = Model::<8>::new();
     ring.store(0, header(0, 1, 8 * CELL), Release);
     assert!(Consumer::default().peek(&ring).is_err());
+    assert_eq!(Consumer::default().take_run(&ring, 1, 1, drop), 0);
 }
 
 #[cfg(loom)]
