@@ -13,14 +13,22 @@ impl Guarded {
         self.0.as_mut_ptr().wrapping_add(MARGIN.len())
     }
 
+    /// Zeroes it, and returns its start.
+    pub fn clear(&mut self) -> *mut u8 {
+        let end = self.0.len() - MARGIN.len();
+        self.0[MARGIN.len()..end].fill(0);
+        self.start()
+    }
+
     pub fn bytes(&self) -> &[u8] {
+        let is_whole = self.0.starts_with(&MARGIN) && self.0.ends_with(&MARGIN);
+        assert!(is_whole, "something wrote beside a buffer");
         &self.0[MARGIN.len()..self.0.len() - MARGIN.len()]
     }
 }
 
 impl Drop for Guarded {
     fn drop(&mut self) {
-        let is_whole = self.0.starts_with(&MARGIN) && self.0.ends_with(&MARGIN);
-        assert!(is_whole, "something wrote beside a buffer");
+        self.bytes();
     }
 }

@@ -155,7 +155,7 @@ impl Side {
                     Some(&last) => worker.cancel(last).map(|_| Request::done()),
                     None => Ok(Request::done()),
                 },
-                _ => worker.flush(peer),
+                _ => worker.post_flush(peer),
             }
         };
         let request = self.check(request);

@@ -1,21 +1,34 @@
 //! The three records that open a TCP connection, and the stream of frames that follows them.
 
-use memlane_plugin_api::{Cookie, Events, Token};
+use std::cell::RefCell;
+
+use memlane_plugin_api::abi::ACCESS_REMOTE_WRITE;
+use memlane_plugin_api::{Cookie, Events, Region, Token};
 use siphasher::sip128::SipHasher24;
 
 use crate::address::Identity;
 use crate::events::record;
-use crate::frame::{Get, Kind, header};
+use crate::frame::{Kind, Span, header};
 use crate::guarded::Guarded;
 use crate::handshake::{ANSWER, HELLO, Nonce, Secret, Verdict};
 use crate::inbox::{Inbox, Sink};
 use crate::input::Input;
 use crate::outbox::Outbox;
+use crate::regions::{Key, Regions};
 
 const SECRET: Secret = Secret([7; 16]);
 const OURS: Nonce = [1; 16];
 /// The lengths of the gets that wait for the stream's answers.
 const GETS: [usize; 3] = [5, 300, 1];
+/// Stands in the stream for the address of the memory that puts may write, with a 16-bit offset
+/// before it.
+const BASE: [u8; 6] = *b"<base>";
+const WINDOW: usize = 200;
+
+thread_local! {
+    /// One for every run, since its address becomes part of the stream.
+    static TARGET: RefCell<Guarded> = RefCell::new(Guarded::new(WINDOW));
+}
 
 /// See [`parsers`](super).
 pub fn run(bytes: &[u8]) -> bool {
@@ -37,11 +50,18 @@ pub fn run(bytes: &[u8]) -> bool {
 pub fn seeds() -> Vec<Vec<u8>> {
     let finish = SECRET.finish(&OURS, &Identity::default());
     let frame = |kind, body: &[u8]| [&header(kind, body.len())[..], body].concat();
+    let put = Span {
+        key: Key { slot: 0, serial: 1 },
+        address: u64::from_le_bytes(*b"\xc0\0<base>"),
+        length: 8,
+    };
     let stream = [
         vec![3],
         frame(Kind::Message, b"hello"),
         frame(Kind::Data, b"12345"),
-        frame(Kind::Get, &[1; Get::LENGTH]),
+        frame(Kind::Get, &[1; Span::LENGTH]),
+        frame(Kind::Put, put.encode().as_flattened()),
+        b"its data".to_vec(),
         frame(Kind::Data, &[9; 100]),
         frame(Kind::Refusal, b""),
     ];
@@ -100,12 +120,25 @@ fn consume(bytes: &[u8], events: &mut Events<'_>) -> bool {
         // SAFETY: nothing is consumed after the buffers are gone.
         unsafe { inbox.expect(buffer.start(), length, Token(token)) };
     }
+    let (mut regions, mut stream) = (Regions::new(0), input.0.to_vec());
+    let base = TARGET.with_borrow_mut(Guarded::clear) as u64;
+    // SAFETY: the buffer lasts as long as the thread.
+    unsafe { regions.insert(&Region::host(base, WINDOW as u64), ACCESS_REMOTE_WRITE) };
+    for (at, word) in input.0.windows(8).enumerate() {
+        if word[2..] == BASE {
+            let offset = i16::from_le_bytes([word[0], word[1]]);
+            let address = base.wrapping_add_signed(offset.into());
+            stream[at..at + 8].copy_from_slice(&address.to_le_bytes());
+        }
+    }
     let mut sink = Sink {
         cookie: Cookie(0),
         events,
         outbox: &mut Outbox::default(),
+        regions: &regions,
     };
-    let is_valid = (input.0.chunks(size)).all(|piece| inbox.consume(piece, &mut sink).is_ok());
+    let is_valid = (stream.chunks(size)).all(|piece| inbox.consume(piece, &mut sink).is_ok());
+    TARGET.with_borrow(|target| sink.events.message(Cookie(0), target.bytes()));
     for buffer in &buffers {
         sink.events.message(Cookie(0), buffer.bytes());
     }

@@ -7,7 +7,7 @@ use memlane_plugin_api::Region;
 use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
 
 use super::{body, is_plain, resealed};
-use crate::frame::Get;
+use crate::frame::Span;
 use crate::input::{Input, piece};
 use crate::pair::Pair;
 use crate::regions::{Key, Regions};
@@ -72,6 +72,12 @@ fn packed(bytes: &[u8]) -> bool {
 }
 
 fn offer(bytes: &[u8]) -> bool {
+    if let Some(plain) = Offer::decode_plain(bytes) {
+        let whole = Offer::decode(bytes).expect("a plain offer is an offer");
+        let rail = (whole.keys[0].entry as u64, &whole.keys[0].key[..]);
+        assert_eq!((whole.address, whole.length), (plain.address, plain.length));
+        assert_eq!(rail, (plain.entry.into(), plain.key));
+    }
     Offer::decode(bytes).is_some_and(|offer| {
         assert!(offer.address.checked_add(offer.length).is_some());
         let [mut once, mut twice] = [Vec::new(), Vec::new()];
@@ -91,11 +97,14 @@ fn tcp(mut input: Input<'_>) -> bool {
     // SAFETY: nothing here reads a region.
     unsafe { regions.insert(&Region::host(4096, 4096), ACCESS_REMOTE_READ) };
     let is_inside = address >= 4096 && u128::from(address) + u128::from(length) <= 8192;
-    let is_allowed = regions.allow(&Get {
-        key,
-        address,
-        length,
-    });
+    let is_allowed = regions.allow(
+        &Span {
+            key,
+            address,
+            length,
+        },
+        ACCESS_REMOTE_READ,
+    );
     assert_eq!(is_allowed, is_inside && (key.slot, key.serial) == (0, 1));
     is_allowed
 }

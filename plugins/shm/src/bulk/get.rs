@@ -55,8 +55,8 @@ struct Get {
     missing: usize,
 
     /// Taken by this side when the get started, and not yet read.
-taken: Range<usize>,
-is_asked: bool,
+    taken: Range<usize>,
+    is_asked: bool,
     /// There may be pieces that this side can read.
     can_read: bool,
     started: Option<Instant>,
@@ -225,16 +225,16 @@ impl Link {
             traffic,
             windows,
             missing: length,
-taken,
-is_asked,
+            taken,
+            is_asked,
             can_read,
             started: Some(started),
             error: None,
         });
         if self.gets.jobs.len() == 1 {
-self.read_taken(bulk);
-}
-Ok(Outcome::Pending)
+            self.read_taken(bulk);
+        }
+        Ok(Outcome::Pending)
     }
 
     fn ask(&mut self, ask: &Ask, windows: Option<[Window; 2]>) -> bool {
@@ -351,9 +351,9 @@ Ok(Outcome::Pending)
             self.free_slots(true);
         }
         if self.read_taken(bulk) {
-return 1;
-}
-let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
+            return 1;
+        }
+        let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
             return 0;
         };
         let Get { ask, method, .. } = self.gets.jobs[at];
@@ -379,18 +379,21 @@ let Some(at) = self.gets.jobs.iter().position(|get| get.can_read) else {
     }
 
     /// Reads the oldest piece that was taken at the start of its get, if there is one.
-fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
-let is_due = |get: &Get| get.can_read && !get.taken.is_empty();
-let Some(at) = self.gets.jobs.iter().position(is_due) else {
-return false;
-};
-let (ask, taken) = (self.gets.jobs[at].ask, std::mem::take(&mut self.gets.jobs[at].taken));
-self.read_piece(at, taken, bulk);
-self.gets.jobs[at].can_read &= self.claim(&ask).has_untaken();
-true
-}
+    fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
+        let is_due = |get: &Get| get.can_read && !get.taken.is_empty();
+        let Some(at) = self.gets.jobs.iter().position(is_due) else {
+            return false;
+        };
+        let (ask, taken) = (
+            self.gets.jobs[at].ask,
+            std::mem::take(&mut self.gets.jobs[at].taken),
+        );
+        self.read_piece(at, taken, bulk);
+        self.gets.jobs[at].can_read &= self.claim(&ask).has_untaken();
+        true
+    }
 
-/// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
+    /// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
     fn leave_to_owner(&mut self, at: usize, range: Range<usize>) {
         self.claim(&self.gets.jobs[at].ask).give_back(range);
         let get = &mut self.gets.jobs[at];
