@@ -5,13 +5,13 @@ use std::ptr;
 
 use memlane::ActiveMessage;
 
+use crate::access::{Callback, access, memlane_worker_t};
 use crate::argument::{Growable, array, growable, required};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::options::{buffer_of, memlane_options_t};
 use crate::request::{memlane_request_t, start};
 use crate::status::{guard, invalid, memlane_status_t};
 use crate::tagged::memlane_message_t;
-use crate::worker::{Callback, access, memlane_worker_t};
 
 /// The longest header of an active message.
 pub const MEMLANE_ACTIVE_MAX_HEADER: usize = 1024;

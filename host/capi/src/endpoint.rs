@@ -4,11 +4,11 @@ use std::ffi::c_void;
 
 use memlane::{Address, Endpoint, EndpointEvent, Result};
 
+use crate::access::{Callback, access, memlane_worker_t};
 use crate::argument::{Growable, array, growable, known_flags, required};
 use crate::handle::numbered;
 use crate::request::{memlane_request_t, start};
 use crate::status::{MEMLANE_OK, guard, memlane_status_t, report};
-use crate::worker::{Callback, access, memlane_worker_t};
 
 /// A peer, as one worker sees it. Never zero.
 pub type memlane_endpoint_t = u64;

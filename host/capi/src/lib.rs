@@ -52,5 +52,6 @@ mod halo;
 
 mod report;
 
+mod access;
 mod argument;
 mod handle;

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use memlane::{Listener, Result};
 
+use crate::access::{access, memlane_worker_t};
 use crate::argument::{required, text, timeout};
 use crate::endpoint::memlane_endpoint_t;
 use crate::handle::numbered;
 use crate::status::{guard, memlane_status_t};
-use crate::worker::{access, memlane_worker_t};
 
 /// A TCP port on which a worker gives out its address. Never zero.
 pub type memlane_listener_t = u64;

@@ -6,12 +6,12 @@ use std::ptr;
 use memlane::{Error, ErrorKind, MemoryHandle, RemoteAccess, RemoteKey, Result};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
+use crate::access::{access, memlane_worker_t};
 use crate::argument::{Growable, Output, array, growable, input, known_flags, required, text};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::handle::{numbered, stale};
 use crate::request::{memlane_request_t, start};
 use crate::status::{guard, invalid, memlane_status_t};
-use crate::worker::{access, memlane_worker_t};
 
 /// A memory handle: memory that is registered with a worker. Never zero.
 pub type memlane_mem_t = u64;

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 
 use memlane::{Atomic, AtomicOp, Error, ErrorKind, Result, Signal};
 
+use crate::access::{access, memlane_worker_t};
 use crate::argument::{growable, input, null};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::memory::{key_of, memlane_key_t};
 use crate::options::{buffer_of, memlane_options_t};
 use crate::request::{memlane_request_t, start};
 use crate::status::{guard, memlane_status_t};
-use crate::worker::{access, memlane_worker_t};
 
 /// Atomic: wrapping addition.
 pub const MEMLANE_ATOMIC_ADD: u32 = 0;

@@ -8,11 +8,11 @@ use std::ptr;
 
 use memlane::Result;
 
+use crate::access::{access, memlane_worker_t};
 use crate::argument::{Growable, c_string, growable, required, text};
 use crate::context::{context_of, memlane_context_t};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::status::{guard, memlane_status_t};
-use crate::worker::{access, memlane_worker_t};
 
 /// A plugin that was found.
 #[repr(C)]

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 
 use memlane::{Completion, Endpoint, Error, ErrorKind, Request, Result, Worker};
 
+use crate::access::{Access, Callback, access, memlane_worker_t, unshared};
 use crate::argument::{Growable, Output, growable, required, timeout};
 use crate::endpoint::memlane_endpoint_t;
 use crate::handle::{self, numbered};
 use crate::status::{
     MEMLANE_EMPTY, MEMLANE_OK, MEMLANE_PENDING, guard, guard_status, memlane_status_t, report,
 };
-use crate::worker::{Access, Callback, access, memlane_worker_t, unshared};
 
 /// An operation whose result has not been taken yet. Never zero.
 pub type memlane_request_t = u64;

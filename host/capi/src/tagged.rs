@@ -5,6 +5,7 @@ use std::ptr;
 
 use memlane::{Buffer, Filter, Message, Result, SendOptions};
 
+use crate::access::{access, memlane_worker_t, unshared};
 use crate::argument::{Output, required};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::handle::numbered;
@@ -13,7 +14,6 @@ use crate::options::{
 };
 use crate::request::{memlane_completion_t, memlane_request_t, number_of, start};
 use crate::status::{MEMLANE_EMPTY, MEMLANE_OK, guard, guard_status, memlane_status_t};
-use crate::worker::{access, memlane_worker_t, unshared};
 
 /// A message that was claimed or held. It stays, and counts against its sender's window, until it
 /// is received or released. Never zero.
