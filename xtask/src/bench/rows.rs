@@ -288,6 +288,9 @@ fn transfers() -> Vec<Row> {
         perf(shm("tag_bw", 16 * MIB), 1.7).limit("private", 16 * MIB, 0.85),
         mapped(MIB),
         mapped(16 * MIB),
+        // The perf tools start their buffers on a page. These lie wherever `malloc` put them.
+        workload("malloc_lat_64k", Unit::Time, "ping-pong", 64 * KIB, None),
+        workload("malloc_bw_1m", Unit::Bandwidth(MIB), "stream", MIB, None),
         workload("touched_64k", Unit::Time, "touched", 64 * KIB, None).limit(
             "touched",
             64 * KIB,

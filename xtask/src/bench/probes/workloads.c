@@ -226,10 +226,11 @@ static double measure(const char *cpus, double seconds, const char *workload, lo
     if (!strcmp(workload, "memory")) return shared_bytes_after_all_to_all(number, cpus);
     if (strstr(workload, "-peer") || !strcmp(workload, "connect") || !strcmp(workload, "all-to-all")) return growth(workload, number, cpus);
     if (!strcmp(workload, "start-up")) return start_up(number, cpus);
-    if (!strcmp(workload, "stream") || !strcmp(workload, "touched")) {
+    if (!strcmp(workload, "stream") || !strcmp(workload, "touched") || !strcmp(workload, "ping-pong")) {
         size = number;
         start(2, cpus);
         reach(!rank);
+        if (!strcmp(workload, "ping-pong")) return timed(round_trips, meet_pair, seconds) / 2;
         return timed(strcmp(workload, "stream") ? touched : stream, meet_pair, seconds);
     }
     check(!strcmp(workload, "match-exact") || !strcmp(workload, "match-masked"), "reading the workload");
