@@ -86,7 +86,11 @@ impl Engine {
         room: *const u8,
         length: usize,
     ) -> Option<Request> {
-        if self.offload.is_on || !self.unexpected.is_empty() || !self.posted.has_room() {
+        if self.offload.is_on
+            || !self.unexpected.is_empty()
+            || !self.posted.has_room()
+            || self.is_at_request_limit()
+        {
             return None;
         }
         let source = match pattern.label.source {

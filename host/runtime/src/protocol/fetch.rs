@@ -19,7 +19,7 @@ use super::send::{Phase, Send};
 use super::tally::Fallback;
 use crate::Result;
 use crate::log::log;
-use crate::memory::buffer::Buffer;
+use crate::memory::buffer::{Buffer, Hint};
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, CONTROL_PREFIX, Envelope, MessageFrame};
 use crate::wire::key::{Offer, PlainOffer, RailKey};
@@ -58,6 +58,7 @@ impl Engine {
     #[inline(always)]
     fn is_ordinary(&self, buffer: &Buffer) -> bool {
         buffer.is_plain()
+            && !matches!(buffer.hint, Hint::Handle(_))
             && self
                 .regions
                 .holding(buffer.address, buffer.length)
@@ -76,14 +77,17 @@ impl Engine {
     ) -> Option<Request> {
         self.direct_rail(id)?;
         let (peer, address, length) = (&self.peers[id], buffer.address, buffer.length);
-        if length < peer.direct_end || peer.offload.outward.is_some() || !self.is_ordinary(buffer) {
+        if length < peer.direct_end
+            || peer.offload.outward.is_some()
+            || !self.is_ordinary(buffer)
+            || self.is_at_request_limit()
+        {
             return None;
         }
         let (lane, connection) = (peer.lane, peer.connection);
         let request = self.requests.slots.reuse(|| State::Running)?;
         // SAFETY: the lease is returned before the send ends.
-        let lease =
-            unsafe { self.lease(lane, address, length as u64, None, None, ACCESS_REMOTE_READ) };
+        let lease = unsafe { self.own_lease(lane, address, length as u64, ACCESS_REMOTE_READ) };
         let buffer = Buffer::new(address as *const u8, length).in_host_memory();
         let send = self
             .sends
@@ -135,7 +139,7 @@ impl Engine {
         frame: &MessageFrame<'_>,
     ) -> bool {
         let buffer = match &self.requests.slots[request].state {
-            State::Posted { buffer, .. } if buffer.is_plain() => {
+            State::Posted { buffer, .. } if self.is_ordinary(buffer) => {
                 Buffer::new(buffer.address as *const u8, buffer.length)
             }
             _ => return false,

@@ -138,6 +138,26 @@ impl Engine {
         })
     }
 
+    /// `lease` of ordinary host memory, for a short cut whose failure is no fallback yet.
+    ///
+    /// # Safety
+    /// As for `lease`.
+    pub(super) unsafe fn own_lease(
+        &mut self,
+        lane: usize,
+        address: u64,
+        length: u64,
+        access: u32,
+    ) -> Option<Lease> {
+        Some(Lease {
+            lane,
+            // SAFETY: the caller's promise.
+            registration: unsafe { self.register(lane, address, length, None, access) }?,
+            is_own: true,
+            _user: None,
+        })
+    }
+
     pub(super) fn end_lease(&mut self, lease: Lease) {
         if lease.is_own {
             self.transports[lease.lane].deregister(lease.registration);

@@ -29,18 +29,24 @@ impl Limits {
         }
     }
 
-    /// Credit goes back once this much of the window is consumed.
+    /// Credit goes back once a peer or its link has counted this much, so less than a quarter of
+    /// the window is ever withheld.
     #[inline(always)]
     pub fn credit_step(&self) -> u64 {
-        self.window / 4
+        self.window / 8
     }
 }
 
 impl Engine {
+    #[inline(always)]
+    pub(super) fn is_at_request_limit(&self) -> bool {
+        self.requests.slots.len() >= self.limits.requests
+    }
+
     /// Before a send, receive, put, get or atomic that has to wait.
     #[inline(always)]
     pub(super) fn check_request_limit(&self) -> Result<()> {
-        if self.requests.slots.len() < self.limits.requests {
+        if !self.is_at_request_limit() {
             return Ok(());
         }
         Err(self.refusal("request", "take the results of some"))

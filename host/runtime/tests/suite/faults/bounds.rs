@@ -46,7 +46,14 @@ fn requests_are_limited(rank: &mut Rank, peer: Endpoint) {
         requests.push(rank.sending_with(peer, tag, 8, synchronous));
         requests.push(rank.receiving(Filter::tag(100 + tag), 8).0);
     }
+    // This leaves a free place in the table.
+    let flush = rank.post_flush(peer).unwrap();
+    rank.succeeds(flush);
+    let long = rank.block(1 << 20);
     unsafe {
+        names(rank.post_receive(Filter::ANY, long.buffer()), Limit, LIMIT);
+        let send = rank.post_send(peer, 9, long.buffer(), SendOptions::new());
+        names(send, Limit, LIMIT);
         let send = rank.post_send(peer, 9, block.buffer(), synchronous);
         names(send, Limit, LIMIT);
         let strided = Buffer::strided(block.start, 1, 2, 4).unwrap();

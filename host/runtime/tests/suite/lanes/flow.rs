@@ -9,6 +9,7 @@ const SMALL_WINDOW: &[(&str, &str)] = &[("MEMLANE_UNEXPECTED_LIMIT", "16KiB")];
 on_every_lane! {
     past_the_window_senders_keep_their_payload: EVERY_MEMORY.with(SMALL_WINDOW),
     consumed_messages_open_the_window_again: HOST.with(SMALL_WINDOW),
+    expected_and_unexpected_messages_together_withhold_little_of_the_window: HOST.with(SMALL_WINDOW),
     more_large_sends_may_wait_than_a_lane_has_keys: HOST.with(&[("MEMLANE_EAGER_LIMIT", "8"), ("MEMLANE_YIELD_TIME", "0")]),
     everything_works_without_a_window: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "0")]),
 }
@@ -54,6 +55,31 @@ fn consumed_messages_open_the_window_again(rank: &mut Rank, peer: Endpoint) {
             }
         }
         rank.settle(peer);
+    }
+    assert_eq!(rank.counter("fallback.window"), 0);
+}
+
+fn expected_and_unexpected_messages_together_withhold_little_of_the_window(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    rank.settle(peer);
+    for _ in 0..8 {
+        for (count, is_expected) in [(3, true), (3, false), (10, false)] {
+            let mut posted = Vec::new();
+            if rank.index == 1 && is_expected {
+                posted.extend((0..count).map(|tag| rank.receiving(Filter::tag(tag), 1000).0));
+            }
+            rank.settle(peer);
+            if rank.index == 0 {
+                posted.extend((0..count).map(|tag| rank.sending(peer, tag, 1000)));
+            }
+            rank.settle(peer);
+            if rank.index == 1 && !is_expected {
+                (0..count).for_each(|tag| rank.pass(peer, tag, 1000));
+            }
+            posted.into_iter().for_each(|one| _ = rank.succeeds(one));
+        }
     }
     assert_eq!(rank.counter("fallback.window"), 0);
 }

@@ -1,6 +1,8 @@
 //! Handles, keys, puts, gets and atomics. Rank 1 owns the memory.
 
-use memlane::{Atomic, AtomicOp, Endpoint, ErrorKind, Filter, RemoteKey, SendOptions, Signal};
+use memlane::{
+    Atomic, AtomicOp, Endpoint, ErrorKind, Filter, RemoteAccess, RemoteKey, SendOptions, Signal,
+};
 
 use crate::harness::memory::BLANK;
 use crate::harness::*;
@@ -18,6 +20,7 @@ on_every_lane! {
 }
 
 between_processes! {
+    deregistration_waits_for_messages_that_name_a_restricted_handle: HOST,
     concurrent_additions_are_not_lost: EVERY_MEMORY,
 }
 
@@ -374,6 +377,35 @@ fn deregistration_waits_for_a_send_from_the_memory(rank: &mut Rank, peer: Endpoi
     rank.barrier();
     rank.succeeds(request);
     rank.test(send.unwrap()).unwrap().unwrap();
+}
+
+fn deregistration_waits_for_messages_that_name_a_restricted_handle(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    const SIZE: usize = 300_000;
+    let block = rank.block(SIZE);
+    let handle = unsafe { rank.register_restricted(block.start, SIZE, RemoteAccess::None) };
+    let (handle, buffer) = handle
+        .map(|handle| (handle, block.buffer().with_handle(handle)))
+        .unwrap();
+    rank.settle(peer);
+    let message = if rank.index == 0 {
+        block.write(0, &pattern(1, SIZE));
+        rank.barrier();
+        unsafe { rank.post_send(peer, 1, buffer, SendOptions::new()) }.unwrap()
+    } else {
+        let receive = unsafe { rank.post_receive(Filter::tag(1), buffer) }.unwrap();
+        rank.barrier();
+        receive
+    };
+    rank.pass(peer, 2, 8);
+    let deregistration = rank.deregister(handle).unwrap();
+    assert!(rank.is_pending(deregistration) || !rank.is_pending(message));
+    rank.quiet_barrier();
+    rank.succeeds(deregistration);
+    rank.test(message).unwrap().unwrap();
+    block.holds(&pattern(1, SIZE));
 }
 
 fn blocking_and_owned_forms_move_the_same_bytes(rank: &mut Rank, peer: Endpoint) {
