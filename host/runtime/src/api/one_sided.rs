@@ -73,7 +73,8 @@ impl Worker {
     /// Ends a handle, and frees its memory if [`allocate`](Self::allocate) made it. Later accesses
     /// fail. The request completes when no peer can touch the memory any more. It waits for a peer
     /// that has the memory mapped only while that peer is inside a put, get or atomic on it: until
-    /// that ends or the peer dies, even if the peer is stopped meanwhile.
+    /// that ends or the peer's process does, even if it is stopped or calls `exec` meanwhile. It does
+    /// not wait for a receive that has not matched: cancel those first.
     pub fn deregister(&mut self, handle: MemoryHandle) -> Result<Request> {
         self.0.engine.deregister_memory(handle)
     }

@@ -184,6 +184,15 @@ impl Buffer {
         self.detail.is_none()
     }
 
+    /// The region of the handle that it names.
+    #[inline(always)]
+    pub(crate) fn region(&self) -> Option<RegionId> {
+        match self.hint {
+            Hint::Handle(id) => Some(id),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_contiguous(&self) -> bool {
         self.detail
             .as_ref()

@@ -70,7 +70,9 @@ pub struct Region {
     pub access: Option<RemoteAccess>,
     /// By lane. `None` where the lane refused.
     pub registrations: Vec<(usize, Option<Registration>)>,
-    /// The operations that touch it now.
+    /// By lane, for streamed puts.
+    pub streams: Vec<(usize, Registration)>,
+    /// The operations that touch it now, or are queued to.
     pub users: usize,
     /// Its deregistration.
     pub closing: Option<Request>,
@@ -130,6 +132,7 @@ impl Regions {
             applier: Applier::Undecided,
             access: None,
             registrations: Vec::new(),
+            streams: Vec::new(),
             users: 0,
             closing: None,
         });
@@ -195,6 +198,16 @@ impl Regions {
         }?;
         self.table[id].users += 1;
         Some(id)
+    }
+
+    /// `acquire`, for an operation that has to wait. The buffer then names that region or none, and
+    /// so finds it even once its deregistration has started.
+    pub fn keep_for(&mut self, buffer: &mut Buffer) {
+        match self.acquire(buffer) {
+            Some(id) => buffer.hint = Hint::Handle(id),
+            None if buffer.region().is_some() => buffer.hint = Hint::None,
+            None => {}
+        }
     }
 
     /// The part of a region that a peer asks to put or get.

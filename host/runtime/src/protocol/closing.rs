@@ -188,6 +188,8 @@ impl Engine {
                 }
                 State::Asked { peer, ref buffer } if asked && peer == id => {
                     gets += usize::from(buffer.is_some());
+                    let region = buffer.as_ref().and_then(|buffer| buffer.region());
+                    self.tasks.extend(region.map(Task::Release));
                     failed.push(request);
                 }
                 _ => {}

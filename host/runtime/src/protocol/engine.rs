@@ -32,7 +32,7 @@ use crate::memory::bounce::Bounce;
 use crate::memory::copies::Copies;
 use crate::memory::devices::Devices;
 use crate::memory::imports::Imports;
-use crate::memory::regions::Regions;
+use crate::memory::regions::{RegionId, Regions};
 use crate::plugin::transport::Transport;
 use crate::route::{Lane, Tuning};
 use crate::wire::address::{Address, Contents, Entry, WorkerId};
@@ -76,6 +76,8 @@ pub enum Task {
     Deliver(DeliveryId),
     Fetch(FetchId),
     Control(PeerId, Control),
+    /// Ends one use of the region.
+    Release(RegionId),
     LinkFailed(LinkId, Error),
     LaneFailed(usize, Error),
     Offload,
@@ -376,6 +378,7 @@ impl Engine {
                     Task::Deliver(id) => self.advance_delivery(id),
                     Task::Fetch(id) => self.start_fetch(id),
                     Task::Control(peer, control) => self.obey(peer, control),
+                    Task::Release(region) => self.release_region(Some(region)),
                     Task::LinkFailed(link, error) => self.link_failed(link, error),
                     Task::LaneFailed(lane, error) => self.lane_failed(lane, error),
                     Task::Offload => self.tend_card(),

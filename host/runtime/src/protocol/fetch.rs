@@ -19,7 +19,7 @@ use super::send::{Phase, Send};
 use super::tally::Fallback;
 use crate::Result;
 use crate::log::log;
-use crate::memory::buffer::{Buffer, Hint};
+use crate::memory::buffer::Buffer;
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, CONTROL_PREFIX, Envelope, MessageFrame};
 use crate::wire::key::{Offer, PlainOffer, RailKey};
@@ -58,7 +58,7 @@ impl Engine {
     #[inline(always)]
     fn is_ordinary(&self, buffer: &Buffer) -> bool {
         buffer.is_plain()
-            && !matches!(buffer.hint, Hint::Handle(_))
+            && buffer.region().is_none()
             && self
                 .regions
                 .holding(buffer.address, buffer.length)

@@ -1,5 +1,5 @@
-//! Memory handles. A deregistration completes when nothing touches the memory any more: no operation
-//! of this worker, no lane, and no peer that has it mapped.
+//! Memory handles. A deregistration completes when nothing touches the memory any more: no send, put,
+//! get or matched receive of this worker, no lane, and no peer that has it mapped.
 
 use std::sync::Arc;
 
@@ -75,7 +75,11 @@ impl Engine {
         self.regions.open(handle.0)?;
         let request = Request(self.requests.start(State::Running));
         self.regions.close(handle.0, request);
-        self.regions.table[handle.0].users += 1;
+        let region = &mut self.regions.table[handle.0];
+        region.users += 1;
+        for (lane, registration) in std::mem::take(&mut region.streams) {
+            self.transports[lane].deregister(registration);
+        }
         self.release_region(Some(handle.0));
         self.unmirror_region(handle.0);
         Ok(request)

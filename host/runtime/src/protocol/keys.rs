@@ -137,14 +137,17 @@ impl Engine {
         // A peer never maps device memory to write it, since nothing could take that back.
         offer.share = self.share(Some(handle.0), None);
         for lane in 0..self.lanes.len() {
-            if self.lanes[lane].is_one_sided() || host && self.lanes[lane].streams_puts() {
-                offer
-                    .keys
-                    .extend(self.region_key(lane, handle.0).map(|registration| RailKey {
-                        entry: lane as u16,
-                        key: registration.key,
-                    }));
-            }
+            let registration = if self.lanes[lane].is_one_sided() {
+                self.region_key(lane, handle.0)
+            } else if host && self.lanes[lane].streams_puts() {
+                self.stream_key(lane, handle.0)
+            } else {
+                None
+            };
+            offer.keys.extend(registration.map(|registration| RailKey {
+                entry: lane as u16,
+                key: registration.key,
+            }));
         }
         Ok(PackedKey {
             worker: self.address.contents().worker,

@@ -4,6 +4,7 @@
 //! allocations under their identity. Other host memory has no identity, so it is registered for
 //! one operation, or copied if that is cheaper.
 
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -228,6 +229,20 @@ impl Engine {
         registration
     }
 
+    /// The registration through which a lane streams puts into a handle's host memory. It is apart
+    /// from `region_key`'s, since it ends as soon as the deregistration starts.
+    pub(super) fn stream_key(&mut self, lane: usize, id: RegionId) -> Option<Registration> {
+        let region = &self.regions.table[id];
+        if let Some((_, known)) = region.streams.iter().find(|(known, _)| *known == lane) {
+            return Some(known.clone());
+        }
+        let (base, length) = (region.base, NonZero::new(region.length as u64)?.get());
+        // SAFETY: a region's memory is valid until its deregistration, which ends this first.
+        let registration = unsafe { self.register(lane, base, length, None, ACCESS_REMOTE_WRITE) }?;
+        (self.regions.table[id].streams).push((lane, registration.clone()));
+        Some(registration)
+    }
+
     fn device_key(&mut self, lane: usize, device: &Arc<Resident>) -> &DeviceKey {
         let is_same = |key: &DeviceKey| key.lane == lane && Arc::ptr_eq(&key.resident, device);
         let key = match self.device_keys.0.iter().rposition(is_same) {
@@ -324,6 +339,11 @@ impl Engine {
             length,
             handle: export.handle.clone(),
         }))
+    }
+
+    /// `release_region`, for where a lane's callback may be running.
+    pub(super) fn release_region_later(&mut self, id: Option<RegionId>) {
+        self.tasks.extend(id.map(super::engine::Task::Release));
     }
 
     /// Ends one use of a region, and the region itself if it was waiting for that.

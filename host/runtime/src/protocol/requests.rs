@@ -89,7 +89,8 @@ pub enum State {
         buffer: Buffer,
         source: Option<PeerId>,
     },
-    /// A get, or without a buffer an atomic, that waits for its peer's answer.
+    /// A get, or without a buffer an atomic, that waits for its peer's answer. If the buffer names a
+    /// handle, it is a user of that region.
     Asked {
         peer: PeerId,
         buffer: Option<Buffer>,

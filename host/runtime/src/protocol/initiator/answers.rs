@@ -47,6 +47,7 @@ impl Engine {
         };
         let error = (frame.kind != BodyKind::Lost && arrival.length != buffer.length)
             .then(|| violation("an answer of the wrong length"));
+        self.release_region_later(buffer.region());
         // SAFETY: a get's buffer is valid until its request completes.
         unsafe { self.deliver(arrival, buffer, Purpose::Get(request), error) };
         Ok(())

@@ -48,7 +48,7 @@ impl Engine {
                     self.issue_put(way, key, address, buffer, Some(request));
                 }
             },
-            Operation::Get(buffer) => {
+            Operation::Get(mut buffer) => {
                 if let Some(result) = self.copy_on_mapping(key, address, &buffer, true) {
                     return self.requests.end(request, result);
                 }
@@ -63,6 +63,7 @@ impl Engine {
                     address,
                     length: buffer.length as u64,
                 };
+                self.regions.keep_for(&mut buffer);
                 self.requests.slots[request].state = State::Asked {
                     peer: id,
                     buffer: Some(buffer),

@@ -10,6 +10,7 @@ use super::Operation;
 use super::push::Push;
 use super::signals::{Carrier, Signal};
 use crate::memory::buffer::Buffer;
+use crate::memory::regions::RegionId;
 use crate::protocol::engine::{Engine, Waiter};
 use crate::protocol::keys::RemoteKey;
 use crate::protocol::peer::{Endpoint, Health, PeerId};
@@ -17,6 +18,7 @@ use crate::protocol::requests::{Request, RequestId, State};
 use crate::wire::control::Control;
 use crate::{Error, Result};
 
+/// If its buffer names a handle, it is a user of that region.
 pub(super) enum Queued {
     Operation {
         key: RemoteKey,
@@ -33,6 +35,23 @@ pub(super) enum Queued {
     },
     /// A fence, or with a request a flush.
     Barrier(Option<RequestId>),
+}
+
+impl Queued {
+    fn buffer(&mut self) -> Option<&mut Buffer> {
+        match self {
+            Self::Operation {
+                operation: Operation::Put(buffer) | Operation::Get(buffer),
+                ..
+            }
+            | Self::Signalled { buffer, .. } => Some(buffer),
+            _ => None,
+        }
+    }
+
+    fn region(&mut self) -> Option<RegionId> {
+        self.buffer()?.region()
+    }
 }
 
 #[derive(Default)]
@@ -75,8 +94,11 @@ impl Engine {
     ) -> Result<Request> {
         self.endpoint_status(endpoint)?;
         let request = self.requests.start(State::Running);
-        let queue = &mut self.peers[endpoint.0].initiator.queue;
-        queue.push_back(queued(request));
+        let mut queued = queued(request);
+        if let Some(buffer) = queued.buffer() {
+            self.regions.keep_for(buffer);
+        }
+        self.peers[endpoint.0].initiator.queue.push_back(queued);
         self.advance_one_sided(endpoint.0);
         self.run_tasks();
         Ok(Request(request))
@@ -126,7 +148,9 @@ impl Engine {
                 }
                 fence(Ordering::SeqCst);
             }
-            match initiator.queue.pop_front() {
+            let mut next = initiator.queue.pop_front();
+            let region = next.as_mut().and_then(Queued::region);
+            match next {
                 Some(Queued::Barrier(Some(request))) => self
                     .requests
                     .end(request, initiator.failure.take().map_or(Ok(()), Err)),
@@ -145,6 +169,7 @@ impl Engine {
                 }) => self.issue_signalled(&key, address, buffer, signal),
                 None => break,
             }
+            self.release_region_later(region);
         }
         if self.peers[id].closing.is_some() {
             self.wake_peer(id);
@@ -188,7 +213,9 @@ impl Engine {
         let (Health::Failed(cause), 0) = (&peer.health, peer.initiator.outstanding) else {
             return;
         };
-        for queued in peer.initiator.queue.drain(..) {
+        let cause = cause.clone();
+        for mut queued in std::mem::take(&mut peer.initiator.queue) {
+            self.release_region_later(queued.region());
             if let Queued::Operation { request, .. }
             | Queued::Signalled {
                 signal: Signal { request, .. },

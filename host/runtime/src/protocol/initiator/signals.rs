@@ -48,7 +48,7 @@ impl Engine {
         key: &RemoteKey,
         address: u64,
         buffer: Buffer,
-        signal: Signal,
+        mut signal: Signal,
     ) {
         let id = key.endpoint.0;
         if let Some(result) = self.copy_on_mapping(key, address, &buffer, false) {
@@ -72,6 +72,8 @@ impl Engine {
         }
         let carrier = self.issue_put(way, key, address, buffer, None);
         if way == Way::Rails || follows {
+            // Only a frame stays behind frames, also if the rail to the signal's NIC comes back.
+            signal.key.atomic_entry.take_if(|_| way != Way::Rails);
             return self.hold_signal(id, carrier, signal);
         }
         let Signal {

@@ -1,6 +1,8 @@
 //! Puts that go one way, on lanes that are not one-sided. Rank 1 owns the memory.
 
-use memlane::{Atomic, AtomicOp, Buffer, Endpoint, ErrorKind, RemoteKey, Request, Signal};
+use memlane::{
+    Atomic, AtomicOp, Buffer, Endpoint, ErrorKind, Filter, RemoteKey, Request, SendOptions, Signal,
+};
 
 use crate::harness::memory::BLANK;
 use crate::harness::*;
@@ -8,6 +10,8 @@ use crate::harness::*;
 on_lanes! { [tcp minimal]
     no_put_is_offered_whatever_its_size_and_shape: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "64KiB")]),
     a_put_that_loses_its_region_on_the_way_stops_and_gives_no_signal: HOST,
+    a_put_that_follows_the_start_of_a_deregistration_changes_nothing: HOST,
+    deregistration_waits_for_a_fenced_put_and_an_unanswered_get: HOST,
 }
 
 on_lanes! { [tcp]
@@ -127,6 +131,70 @@ fn a_put_that_loses_its_region_on_the_way_stops_and_gives_no_signal(
     fails(rank.flushed(peer), ErrorKind::Access);
     rank.flushed(peer).unwrap();
     rank.barrier();
+}
+
+fn a_put_that_follows_the_start_of_a_deregistration_changes_nothing(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    const SIZE: usize = 1 << 20;
+    if rank.index == 1 {
+        let (handle, block) = rank.expose(SIZE);
+        block.write(0, &pattern(1, SIZE));
+        let send = unsafe { rank.post_send(peer, 1, block.buffer(), SendOptions::new()) };
+        let deregistration = rank.deregister(handle).unwrap();
+        rank.barrier();
+        rank.succeeds(send.unwrap());
+        rank.succeeds(deregistration);
+        return block.holds(&pattern(1, SIZE));
+    }
+    let (key, other) = (rank.key(peer), rank.filled(2, SIZE));
+    rank.barrier();
+    let put = unsafe { rank.post_put(&key, key.address(), other.buffer()) };
+    _ = rank.result(put.unwrap());
+    fails(rank.flushed(peer), ErrorKind::Access);
+    let (receive, block) = rank.receiving(Filter::tag(1), SIZE);
+    rank.succeeds(receive);
+    block.holds(&pattern(1, SIZE));
+}
+
+fn deregistration_waits_for_a_fenced_put_and_an_unanswered_get(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    if rank.index == 1 {
+        let (_, block) = rank.expose(100);
+        for _ in 0..2 {
+            rank.quiet_barrier();
+            rank.quiet_barrier();
+            rank.barrier();
+        }
+        return block.holds(&pattern(1, 100));
+    }
+    let key = rank.key(peer);
+    for is_get in [false, true] {
+        let block = if is_get {
+            rank.block(100)
+        } else {
+            rank.filled(1, 100)
+        };
+        let handle = unsafe { rank.register(block.start, 100) }.unwrap();
+        rank.quiet_barrier();
+        let operation = if is_get {
+            unsafe { rank.post_get(&key, key.address(), block.buffer()) }
+        } else {
+            rank.put(&key, key.address(), &[0; 8]).unwrap();
+            rank.fence(peer).unwrap();
+            unsafe { rank.post_put(&key, key.address(), block.buffer()) }
+        };
+        let deregistration = rank.deregister(handle).unwrap();
+        rank.glance();
+        assert!(rank.is_pending(deregistration));
+        rank.quiet_barrier();
+        rank.succeeds(deregistration);
+        block.holds(&pattern(1, 100));
+        rank.succeeds(operation.unwrap());
+        rank.flushed(peer).unwrap();
+        rank.barrier();
+    }
 }
 
 fn a_forced_close_frees_the_buffer_and_gives_no_signal(rank: &mut Rank, peer: Endpoint) {
