@@ -97,3 +97,21 @@ fn the_header_matches_the_sources() {
         assert!(cc.status().unwrap().success(), "{cc:?}");
     }
 }
+
+/// Whatever orders memory is then compiled by us, and not by the caller's compiler.
+#[test]
+fn the_header_holds_no_code() {
+    let header = fs::read_to_string(HEADER).unwrap();
+    let (_, declarations) = header.split_once("*/").unwrap();
+    for line in declarations.lines() {
+        let code = line.split("//").next().unwrap().trim();
+        let mut words = code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let keywords = ["inline", "static", "volatile", "asm", "_Atomic"];
+        assert!(!words.any(|word| keywords.contains(&word)), "{line}");
+        assert!(!code.contains(") {"), "a function's body: {line}");
+        if let Some(definition) = code.strip_prefix("#define ") {
+            let name = definition.split(' ').next().unwrap();
+            assert!(!name.contains('('), "a macro with parameters: {line}");
+        }
+    }
+}

@@ -1,8 +1,9 @@
 //! The application's process stays its own: its driver, its contexts and its exit.
 
 use std::cell::RefCell;
+use std::fmt::Debug;
 use std::process::Command;
-use std::{fs, mem, thread};
+use std::{fs, mem, ptr, thread};
 
 use memlane::PluginState;
 use memlane_emulator::Control;
@@ -20,6 +21,9 @@ cases! {
     any_thread_can_call_and_keeps_its_context: 2,
     an_applications_own_context_is_used: 2,
     child_processes_do_not_disturb_traffic: 2,
+    device_traffic_touches_no_signal: 2,
+    device_traffic_leaves_no_descriptor_open_on_exec: 2,
+    device_traffic_raises_no_floating_point_trap: 2,
     exit_without_cleaning_up_is_silent: 2,
     cleaning_up_in_a_late_exit_handler_is_silent: 2,
     cleaning_up_after_the_driver_has_shut_down_is_silent: 2,
@@ -221,6 +225,73 @@ fn child_processes_do_not_disturb_traffic(rank: &mut Rank) {
         link.pass_whole(&memory, 21);
     }
     link.meet();
+}
+
+/// Starts Memlane and sends every kind of device memory. Whatever that has opened is open for as
+/// long as the result lives.
+fn use_every_kind(rank: &mut Rank, gpu: Gpu) -> (Link, Vec<Memory>) {
+    let (mut link, mut memories) = (Link::new(rank, &[]), Vec::new());
+    for &kind in rank.device_kinds() {
+        let memory = gpu.allocate(kind, LARGE);
+        (0..8).for_each(|seed| link.pass(&memory, 0, 8, seed));
+        link.pass_whole(&memory, 9);
+        memories.push(memory);
+    }
+    link.eager_limits();
+    link.meet();
+    (link, memories)
+}
+
+/// What `look` sees is the same before Memlane starts and while it has every route in use. A real
+/// driver would make changes of its own.
+fn stays_the_same<T: Debug + PartialEq>(rank: &mut Rank, look: fn() -> T) {
+    emulator();
+    let gpu = rank.gpu();
+    let before = look();
+    let (mut link, _memories) = use_every_kind(rank, gpu);
+    assert_eq!(look(), before);
+    link.meet();
+}
+
+fn device_traffic_touches_no_signal(rank: &mut Rank) {
+    stays_the_same(rank, || {
+        let handler = |signal| {
+            // SAFETY: it only reads the action, into a struct for which zero is valid.
+            unsafe {
+                let mut action: libc::sigaction = mem::zeroed();
+                libc::sigaction(signal, ptr::null(), &mut action);
+                action.sa_sigaction
+            }
+        };
+        let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+        let blocked = status.lines().find(|line| line.starts_with("SigBlk"));
+        let handlers: Vec<_> = (1..=libc::SIGRTMAX()).map(handler).collect();
+        (handlers, blocked.unwrap().to_owned())
+    });
+}
+
+fn device_traffic_leaves_no_descriptor_open_on_exec(rank: &mut Rank) {
+    stays_the_same(rank, || {
+        let survives = |&fd: &i32| {
+            // SAFETY: it only reads the flags of a descriptor, if there is one.
+            let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
+            flags == 0
+        };
+        (0..1024).filter(survives).collect::<Vec<_>>()
+    });
+}
+
+fn device_traffic_raises_no_floating_point_trap(rank: &mut Rank) {
+    #[link(name = "m")]
+    unsafe extern "C" {
+        safe fn feenableexcept(exceptions: libc::c_int) -> libc::c_int;
+    }
+    emulator();
+    let gpu = rank.gpu();
+    // Invalid operations, divisions by zero and overflows. Most Arm cores cannot trap.
+    let is_x86 = cfg!(target_arch = "x86_64");
+    assert!(feenableexcept(if is_x86 { 0b1101 } else { 0b111 }) >= 0 || !is_x86);
+    use_every_kind(rank, gpu);
 }
 
 fn exit_without_cleaning_up_is_silent(rank: &mut Rank) {

@@ -13,6 +13,7 @@ cases! {
     exportable_memory_goes_by_ipc_and_the_rest_is_staged: 2,
     strict_routes_fail_instead_of_staging: 2,
     excluding_every_gpu_lane_is_an_error_that_names_the_setting: 1,
+    a_variable_that_excludes_every_gpu_lane_is_named_with_its_value: 1,
     ranks_that_each_see_one_gpu_are_told_apart_by_uuid: 2,
     gpus_without_peer_access_are_staged_between: 2,
     a_receiver_may_use_two_gpus_for_one_buffer: 2,
@@ -90,6 +91,16 @@ fn excluding_every_gpu_lane_is_an_error_that_names_the_setting(rank: &mut Rank) 
         }
     }
     link.pass_locally(&Memory::host(8), &Memory::host(8), 1);
+}
+
+fn a_variable_that_excludes_every_gpu_lane_is_named_with_its_value(rank: &mut Rank) {
+    // SAFETY: the process has no other thread yet.
+    unsafe { std::env::set_var("MEMLANE_TRANSPORTS", "tcp") };
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let memory = gpu.allocate(Kind::Device, LARGE);
+    let error = link.start_send(memory.whole()).unwrap_err();
+    let message = error.message();
+    assert!(message.contains("MEMLANE_TRANSPORTS=tcp"), "{message}");
 }
 
 /// Whether the route is IPC depends on the machine; the bytes must arrive either way.

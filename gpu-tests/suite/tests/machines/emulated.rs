@@ -1,6 +1,6 @@
 //! The suite on each emulated machine, and on drivers that lack functions.
 
-use std::env;
+use std::{env, fs};
 
 use memlane::{Config, Context};
 use memlane_emulator::Emulator;
@@ -50,6 +50,18 @@ fn rocm_7_is_served_by_the_same_plugin() {
         &["reused_address", "goes_by_ipc", "every_kind", "for_a_nic"],
         &[],
     );
+}
+
+#[test]
+fn no_way_to_exit_leaves_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    for (vendor, mut machine) in [("cuda", Emulator::cuda()), ("rocm", Emulator::rocm(6))] {
+        for place in ["TMPDIR", "HOME", "XDG_RUNTIME_DIR", "XDG_CACHE_HOME"] {
+            machine = machine.env(place, folder.path());
+        }
+        run(vendor, machine, &["cleaning_up"], &[]);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
 }
 
 #[test]

@@ -39,6 +39,15 @@ fn every_function_works_on_emulated_device_memory() {
 }
 
 #[test]
+fn a_library_that_is_reached_through_a_link_finds_the_plugins_beside_its_real_path() {
+    let folder = tempfile::tempdir().unwrap();
+    let link = folder.path().join("libmemlane.so.1");
+    std::os::unix::fs::symlink(PREFIX.join("lib/libmemlane.so.1"), &link).unwrap();
+    // Unlike a search path, this overrides the program's own whatever the linker has made of that.
+    passes(run(&WITH_GCC).env("LD_PRELOAD", link), "shm", "host");
+}
+
+#[test]
 #[ignore = "rig: clang"]
 fn clang_builds_the_same_suite() {
     let clang = Path::new(&env::var_os("TEST_RIG_CLANG").unwrap()).join("bin/clang");

@@ -52,3 +52,13 @@ fn a_bad_setting_is_a_mistake_of_usage() {
     let output = memlane("info").env("MEMLANE_TRANSPORTS", "tpc").output();
     assert_fails(output.unwrap(), 2, "tpc");
 }
+
+#[test]
+fn an_unknown_variable_is_one_warning_with_the_nearest_name() {
+    let output = memlane("info").env("MEMLANE_TRANSPORT", "tcp").output();
+    let output = output.unwrap();
+    let warnings = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{warnings}");
+    assert_eq!(warnings.lines().count(), 1, "{warnings}");
+    assert!(warnings.contains("`MEMLANE_TRANSPORTS`?"), "{warnings}");
+}

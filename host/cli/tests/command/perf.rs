@@ -1,10 +1,12 @@
 //! `memlane perf`.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use memlane_emulator::Emulator;
+use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 
@@ -167,8 +169,8 @@ fn bad_arguments_name_their_cause() {
 }
 
 /// A server on loopback, and its port.
-fn server(lane: &str) -> (Child, String) {
-    let mut server = untimed("perf --bind 127.0.0.1 -p 0");
+fn server(command: fn(&str) -> Command, lane: &str) -> (Child, String) {
+    let mut server = command("perf --bind 127.0.0.1 -p 0");
     let mut server = server
         .env("MEMLANE_TRANSPORTS", lane)
         .stderr(Stdio::piped())
@@ -183,7 +185,7 @@ fn server(lane: &str) -> (Child, String) {
 
 #[test]
 fn a_server_takes_its_test_from_the_client() {
-    let (mut server, port) = server("tcp");
+    let (mut server, port) = server(memlane, "tcp");
     let rows = json_lines(&mut memlane(&format!(
         "perf 127.0.0.1 -p {port} -t tag_bw -s 1k -n 5 -f --json"
     )));
@@ -203,7 +205,7 @@ fn a_killed_server_ends_the_client_with_one_line() {
             "ucp_fadd",
             "halo",
         ] {
-            let (mut server, port) = server(lane);
+            let (mut server, port) = server(untimed, lane);
             let mut client = memlane(&format!(
                 "perf 127.0.0.1 -p {port} -t {test} -s 8 -n 1000000000000 -w 0"
             ));
@@ -214,6 +216,47 @@ fn a_killed_server_ends_the_client_with_one_line() {
             assert_fails(client.wait_with_output().unwrap(), 1, "memlane: ");
         }
     }
+}
+
+#[test]
+fn a_killed_client_ends_the_server_with_one_line() {
+    // The first size's figures show that the run is under way, and the others keep it going.
+    let sizes = ["8"; 600].join(",");
+    for lane in LANES {
+        for test in ["tag_lat", "tag_bw", "ucp_put_lat", "ucp_put_bw"] {
+            let (server, port) = server(memlane, lane);
+            let words = format!("perf 127.0.0.1 -p {port} -t {test} -s {sizes} --json");
+            let mut client = memlane(&words).stdout(Stdio::piped()).spawn().unwrap();
+            let mut line = String::new();
+            BufReader::new(client.stdout.as_mut().unwrap())
+                .read_line(&mut line)
+                .unwrap();
+            // `timeout` leads a group of its own.
+            kill_process_group(Pid::from_child(&client), Signal::KILL).unwrap();
+            client.wait().unwrap();
+            assert_fails(server.wait_with_output().unwrap(), 1, "memlane: ");
+            assert!(line.contains(test), "{line}");
+        }
+    }
+}
+
+/// Closing a socket with unread input resets its connection.
+fn reset_once_it_speaks(stream: TcpStream) {
+    stream.peek(&mut [0]).unwrap();
+}
+
+#[test]
+fn a_reset_connection_ends_either_side_with_one_line() {
+    let (server, port) = server(memlane, "tcp");
+    reset_once_it_speaks(TcpStream::connect(format!("127.0.0.1:{port}")).unwrap());
+    assert_fails(server.wait_with_output().unwrap(), 1, "reset");
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let rude = std::thread::spawn(move || reset_once_it_speaks(listener.accept().unwrap().0));
+    let output = memlane(&format!("perf 127.0.0.1 -p {port} -s 8")).output();
+    assert_fails(output.unwrap(), 1, "reset");
+    rude.join().unwrap();
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! The verbs plugin between processes on the model of a ConnectX card, with each of its features.
 
+use std::fs;
+use std::path::Path;
+
 use memlane_mlx5_model::{Card, INFINIBAND, ROCE};
 
 use crate::check::{check, passes};
-use crate::site::{Site, json, succeed};
+use crate::site::{Site, json, succeed, text};
 
 const TRANSPORT: &[&str] = &[
     "transport/messages",
@@ -52,6 +55,40 @@ fn figures_are_marked_as_emulated_if_the_model_carried_them() {
             .env("MEMLANE_NET_DEVICES", INFINIBAND);
         let row = json(&succeed(&mut perf));
         assert_eq!(row["emulated"], emulated, "{row}");
+    }
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn info_shows_which_gid_of_a_roce_port_is_chosen() {
+    const LOCAL: &str = "fe80:0000:0000:0000:0000:0000:0000:0001";
+    const IPV4: &str = "0000:0000:0000:0000:0000:ffff:7f00:0001";
+    let (site, card) = (Site::new(&["verbs"]), Card::new());
+    let mut variables = card.environment().into_iter();
+    let (_, sysfs) = variables.find(|(name, _)| *name == "SYSFS_PATH").unwrap();
+    let port = Path::new(&sysfs).join("class/infiniband/mlx5_1/ports/1");
+    for (index, gid, kind) in [
+        (0, LOCAL, "IB/RoCE v1"),
+        (1, LOCAL, "RoCE v2"),
+        (3, IPV4, "IB/RoCE v1"),
+        (6, IPV4, "RoCE v2"),
+    ] {
+        fs::write(port.join(format!("gids/{index}")), gid).unwrap();
+        fs::write(port.join(format!("gid_attrs/types/{index}")), kind).unwrap();
+        fs::write(port.join(format!("gid_attrs/ndevs/{index}")), "lo").unwrap();
+    }
+    let mut info = site.info();
+    info.envs(card.environment())
+        .env("MEMLANE_TRANSPORTS", "verbs")
+        .env("MEMLANE_NET_DEVICES", INFINIBAND);
+    let shown = text(&succeed(&mut info));
+    for gid in [
+        "[0] fe80::1 RoCE v1 on lo, not used",
+        "[1] fe80::1 RoCE v2 on lo, not used",
+        "[3] 127.0.0.1 RoCE v1 on lo\"",
+        "[6] 127.0.0.1 RoCE v2 on lo, chosen",
+    ] {
+        assert!(shown.contains(&format!("{ROCE} {gid}")), "{gid}: {shown}");
     }
 }
 

@@ -106,7 +106,7 @@ fn low_limits_are_named_with_their_values() {
 }
 
 /// Makes `process_vm_readv` fail, as a container's seccomp profile does.
-fn deny_single_copy(command: &mut Command) {
+pub fn deny_single_copy(command: &mut Command) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, jf, k| libc::sock_filter {
         code: code as u16,

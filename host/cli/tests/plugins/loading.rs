@@ -5,30 +5,65 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{chown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
 
 use memlane_emulator::Emulator;
 
+use crate::doctor::deny_single_copy;
 use crate::site::{Site, chmod, expect, json, succeed, text};
 
 const NOBODY: u32 = 65534;
 
-#[test]
-fn gpu_plugins_without_a_gpu_are_skipped_silently_and_never_mapped() {
-    let site = Site::new(&["tcp", "cuda"]);
-    let emulator = Emulator::cuda().set("DEVICES", 0);
-    let mut info = site.info();
-    info.envs(emulator.environment())
-        .env("MEMLANE_TRIAL_CACHE", site.path("cache"));
-    let output = succeed(&mut info);
-    expect(&output, "cuda", "skipped", "device");
+/// Runs `info` twice. It must print no warning, and map a plugin only if it calls it loaded.
+fn quiet_info(site: &Site, mut info: Command, plugins: &[&str]) -> Output {
+    let output = succeed(info.env("MEMLANE_TRIAL_CACHE", site.path("cache")));
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     // The helper's own loader output goes nowhere.
-    let loads = text(&succeed(info.env("LD_DEBUG", "files")));
-    let mapped =
-        |name: &str| loads.contains(&format!("calling init: {}", site.plugin(name).display()));
-    assert!(mapped("tcp") && !mapped("cuda"));
+    let (loads, all) = (text(&succeed(info.env("LD_DEBUG", "files"))), json(&output));
+    for &name in plugins {
+        let mut reports = all["plugins"].as_array().unwrap().iter();
+        let report = reports.find(|report| report["name"] == name).unwrap();
+        let is_mapped = loads.contains(&format!("calling init: {}", site.plugin(name).display()));
+        let state = if is_mapped { "loaded" } else { "skipped" };
+        assert_eq!(report["state"], state, "{report}");
+    }
+    output
+}
+
+#[test]
+fn gpu_plugins_without_a_gpu_are_skipped_silently_and_never_mapped() {
+    for (name, emulator) in [("cuda", Emulator::cuda()), ("rocm", Emulator::rocm(6))] {
+        let site = Site::new(&["tcp", name]);
+        let mut info = site.info();
+        info.envs(emulator.set("DEVICES", 0).environment());
+        let output = quiet_info(&site, info, &["tcp", name]);
+        expect(&output, name, "skipped", "device");
+        expect(&output, "tcp", "loaded", "");
+    }
+}
+
+/// This machine may have a driver for a real plugin, but it has none for the sample.
+#[test]
+fn gpu_plugins_without_a_driver_are_skipped_silently_and_never_mapped() {
+    let site = Site::new(&["tcp", "cuda", "rocm", "gdrcopy"]);
+    site.sample("gpu", &[r#"LINES="library=libabsent.so.1\n""#]);
+    let plugins = ["tcp", "cuda", "rocm", "gdrcopy", "gpu"];
+    let output = quiet_info(&site, site.info(), &plugins);
+    expect(&output, "gpu", "skipped", "no libabsent.so.1");
+    expect(&output, "tcp", "loaded", "");
+}
+
+#[test]
+fn the_routes_say_why_single_copy_is_not_used() {
+    let site = Site::new(&["shm", "tcp"]);
+    let mut info = site.memlane("info --routes --json");
+    deny_single_copy(&mut info);
+    let all = json(&succeed(&mut info));
+    let notes = all["route_notes"].to_string();
+    assert!(notes.contains("process_vm_readv"), "{notes}");
+    assert_eq!(all["routes"][1]["lanes"][0], "shm", "{all}");
 }
 
 #[test]
@@ -142,6 +177,49 @@ fn sixty_four_processes_that_start_together_cause_one_trial() {
         expect(&rank.wait_with_output().unwrap(), "slow", "loaded", "");
     }
     assert_eq!(fs::read_to_string(log).unwrap(), "probed\n");
+}
+
+fn soon(mut holds: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+#[test]
+fn a_process_that_is_killed_during_a_trial_leaves_no_helper_file_or_verdict() {
+    const HANG: &str = concat!(
+        r#"ON_PROBE=if (getenv("PIDS")) { FILE *file = fopen(getenv("PIDS"), "w"); "#,
+        r#"fprintf(file, "%d %d.", getpid(), getppid()); fclose(file); pause(); }"#
+    );
+    let site = Site::new(&[]);
+    site.sample("slow", &[HANG]);
+    let mut info = Command::new(site.path("bin/memlane"));
+    site.prepare(&mut info);
+    let places = ["TMPDIR", "HOME", "XDG_RUNTIME_DIR", "XDG_CACHE_HOME"];
+    info.envs(places.map(|place| (place, site.path("work"))))
+        .env("MEMLANE_TRIAL_TIMEOUT", "150s")
+        .env("PIDS", site.path("pids"));
+    let mut victim = info.arg("info").stdout(Stdio::null()).spawn().unwrap();
+    let pids = || fs::read_to_string(site.path("pids")).unwrap_or_default();
+    let has_begun = soon(|| pids().ends_with('.'));
+    victim.kill().unwrap();
+    victim.wait().unwrap();
+    assert!(has_begun);
+    for pid in pids().trim_end_matches('.').split(' ') {
+        // A zombie has no program, and whether anybody reaps an orphan depends on the machine.
+        let has_ended = || fs::read_link(format!("/proc/{pid}/exe")).is_err();
+        assert!(soon(has_ended), "process {pid} is left");
+    }
+    assert_eq!(fs::read_dir(site.path("work")).unwrap().count(), 0);
+    for record in fs::read_dir(site.path("cache")).unwrap() {
+        assert_eq!(record.unwrap().metadata().unwrap().len(), 0);
+    }
+    expect(&succeed(&mut site.info()), "slow", "loaded", "");
 }
 
 fn site_with_a_good_and_a_bad_plugin() -> Site {

@@ -334,6 +334,7 @@ fn shorter_and_longer_tables_load_and_another_major_version_does_not() {
         &[r#"ABI="1.9""#, "SIZE=sizeof(memlane_plugin_table_t) + 32"],
     );
     site.plugin("next", &[r#"ABI="2.3""#, "ON_LOAD=abort()"]);
+    site.plugin("last", &[r#"ABI="0.7""#, "ON_LOAD=abort()"]);
     let found = site.expect("older", Loaded, "");
     let facts = |name| {
         found
@@ -345,6 +346,7 @@ fn shorter_and_longer_tables_load_and_another_major_version_does_not() {
     };
     assert_eq!((facts("older").len(), facts("newer").len()), (0, 2));
     site.expect("next", Rejected, "ABI 2.3, and this Memlane has ABI 1.");
+    site.expect("last", Rejected, "ABI 0.7, and this Memlane has ABI 1.");
 }
 
 #[test]
@@ -381,11 +383,13 @@ fn a_transport_asked_for_by_name_that_cannot_load_is_an_error_with_the_reason() 
     let mut site = Site::new();
     site.plugin("bad", &["ON_LOAD=abort()"]);
     site.plugin("good", &[]);
+    site.plugin("absent", &[r#"LINES="library=libabsent.so.1\n""#]);
     fs::write(site.path("libmemlane_cut.so"), b"\x7fELF").unwrap();
     for (list, reason) in [
         ("good,bad", "SIGABRT"),
         ("bad_lane", "SIGABRT"),
         ("cut", "truncated"),
+        ("good,absent", "no libabsent.so.1"),
     ] {
         site.config.set("transports", list);
         assert!(site.error().message().contains(reason), "{}", site.error());

@@ -1,9 +1,10 @@
-//! Peers that die or stop, and links that go down.
+//! Peers that die, stop or belong to another job, and links that go down.
 
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::Status;
 use rustix::process::{Pid, Signal, kill_process};
+use siphasher::sip::SipHasher13;
 
 use crate::harness::{Node, Remote, join, run, until};
 use crate::{connected, far_node, guest};
@@ -90,4 +91,23 @@ fn a_port_that_goes_down_fails_its_connections_and_serves_again_when_it_is_back(
     });
     a.seen.failed.clear();
     join(&mut a, &mut b);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_worker_of_another_job_gets_no_answer() {
+    let mut stranger = Node::open(None, &[("connect_timeout", "1000000000")]).unwrap();
+    let mut node = far_node();
+    // The secret follows the version, and the checksum comes last.
+    let mut address = node.address();
+    address.truncate(address.len() - 4);
+    address[1] ^= 1;
+    let checksum = SipHasher13::new().hash(&address) as u32;
+    address.extend(checksum.to_le_bytes());
+    stranger.connect(&address);
+    run(&mut stranger, &mut node, |a, _| !a.seen.failed.is_empty());
+    let failed = &stranger.seen.failed;
+    assert!(failed[0].contains("CONNECT_TIMEOUT"), "{failed:?}");
+    assert!(node.seen.accepted.is_empty() && node.seen.failed.is_empty());
+    join(&mut Node::new(), &mut node);
 }

@@ -31,6 +31,8 @@ static struct { char verdict, stage[1024], reason[2048], limitations[4096]; } *p
 static char **arguments;
 /* Where the verdict goes. */
 static int report;
+/* The process that waits for it. */
+static pid_t application;
 
 #define STAGE(...) snprintf(page->stage, sizeof page->stage, __VA_ARGS__)
 #define REASON(...) snprintf(page->reason, sizeof page->reason, __VA_ARGS__)
@@ -167,6 +169,7 @@ static int ended(pid_t child, long long limit, const sigset_t *signals, siginfo_
   for (long long start = milliseconds(), left;;) {
     end->si_pid = 0;
     if (!waitid(P_PID, child, end, WEXITED | WNOHANG | WNOWAIT) && end->si_pid) return 1;
+    if (getppid() != application) return 0;
     if ((left = limit - (milliseconds() - start)) <= 0) return 0;
     sigtimedwait(signals, NULL, &(struct timespec){left / 1000, left % 1000 * 1000000});
   }
@@ -190,6 +193,9 @@ int main(int count, char **values) {
   sigaddset(&signals, SIGCHLD);
   signal(SIGCHLD, SIG_DFL);
   sigprocmask(SIG_BLOCK, &signals, NULL);
+  /* The application's end only ends the wait, so that the child's whole group is still killed. */
+  application = getppid();
+  prctl(PR_SET_PDEATHSIG, SIGCHLD);
   /* A preloaded library may print. What it has printed precedes the mark, and the rest is lost. */
   report = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   if (report < 0 || dup2(STDERR_FILENO, STDOUT_FILENO) < 0) return 2;

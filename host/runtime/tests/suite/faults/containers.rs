@@ -17,6 +17,7 @@ on_lanes! { [shm_as_root]
     each_rank_may_have_its_own_ipc_namespace: HOST_AND_ALLOCATED.after(|| unshare(libc::CLONE_NEWIPC)),
     each_rank_may_be_process_one_of_its_own_namespace: HOST_AND_ALLOCATED.after(become_process_one),
     a_dead_peer_in_another_pid_namespace_is_noticed: HOST.after(become_process_one),
+    a_user_namespace_may_deny_single_copies: HOST_AND_ALLOCATED.after(second_enters_a_user_namespace),
 }
 
 on_lanes! { [tcp_as_root]
@@ -94,13 +95,18 @@ fn remove_dev_shm() {
     fs::write("/dev/null", "").unwrap();
 }
 
-/// Both ranks get the same process id, and the same descriptor numbers.
-fn become_process_one() {
-    unshare(libc::CLONE_NEWPID);
+/// Returns in a child, which has one thread. This process only passes its exit code on.
+fn go_on_in_a_child() {
     if let Some(child) = Pid::from_raw(unsafe { libc::fork() }) {
         let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
         unsafe { libc::_exit(status.exit_status().unwrap_or(1)) }
     }
+}
+
+/// Both ranks get the same process id, and the same descriptor numbers.
+fn become_process_one() {
+    unshare(libc::CLONE_NEWPID);
+    go_on_in_a_child();
     cover(c"/proc", 0, c"");
     assert_eq!(std::process::id(), 1);
 }
@@ -114,6 +120,34 @@ fn a_dead_peer_in_another_pid_namespace_is_noticed(rank: &mut Rank, peer: Endpoi
     rank.child = None;
     let result = rank.receive(memlane::Filter::ANY.source(peer), &mut []);
     fails(result, memlane::ErrorKind::PeerFailed);
+}
+
+fn second_enters_a_user_namespace() {
+    if rank::is_second() {
+        go_on_in_a_child();
+        unshare(libc::CLONE_NEWUSER);
+        fs::write("/proc/self/uid_map", "0 0 1").unwrap();
+    }
+}
+
+/// As under Yama, the receiver may read its own memory, and learns only from a peer that it may not
+/// read that one's.
+fn a_user_namespace_may_deny_single_copies(rank: &mut Rank, peer: Endpoint) {
+    static BYTE: u8 = 1;
+    if rank.index == 0 {
+        rank.tell_number(std::process::id().into());
+        rank.tell_number(&raw const BYTE as u64);
+    } else {
+        let (sender, address, mut room) = (rank.hear_number(), rank.hear_number(), 0_u8);
+        let [local, remote] = [&raw mut room, address as *mut u8].map(|start| libc::iovec {
+            iov_base: start.cast(),
+            iov_len: 1,
+        });
+        let read = unsafe { libc::process_vm_readv(sender as i32, &local, 1, &remote, 1, 0) };
+        let error = std::io::Error::last_os_error().raw_os_error();
+        assert_eq!((read, error), (-1, Some(libc::EPERM)));
+    }
+    rank.exercise(peer);
 }
 
 fn second_is_nobody() {

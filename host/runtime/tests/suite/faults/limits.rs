@@ -68,7 +68,7 @@ fn a_shortage_of_descriptors_is_named_at_every_step(rank: &mut Rank, _: Endpoint
             Err(error) => {
                 let names = |word: &str| error.message().contains(word);
                 assert!(
-                    names("RLIMIT_NOFILE") && names(&allowed.to_string()),
+                    names("RLIMIT_NOFILE") && names(&allowed.to_string()) && names("peer needs"),
                     "at {allowed}: {error}"
                 );
             }

@@ -2,20 +2,26 @@
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::OnceLock;
 use std::{fs, ptr};
 
-use memlane::{Endpoint, Filter, SendOptions, SharedWorker};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use memlane::{Endpoint, ErrorKind, Filter, SendOptions, SharedWorker};
+use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
 use crate::harness::process::{Line, try_run};
 use crate::harness::*;
 
-on_lanes! { [shm tcp]
+on_lanes! { [shm tcp verbs]
     no_signal_function_or_thread_is_touched: HOST_AND_ALLOCATED.after(note_the_process),
     floating_point_traps_stay_quiet: HOST.after(trap_floating_point),
     traffic_goes_on_across_fork_and_system: HOST_AND_ALLOCATED,
     every_descriptor_is_closed_on_exec: HOST_AND_ALLOCATED.after(note_the_process),
+}
+
+on_lanes! { [shm tcp]
+    a_peer_that_calls_exec_is_gone_although_its_process_lives: HOST,
 }
 
 #[derive(Debug, PartialEq)]
@@ -86,6 +92,19 @@ fn every_descriptor_is_closed_on_exec(rank: &mut Rank, peer: Endpoint) {
     let _client = std::net::TcpStream::connect(rank.listener_address(listener).unwrap()).unwrap();
     rank.exercise(peer);
     assert_eq!(descriptors_that_survive_exec(), BEFORE.get().unwrap().1);
+}
+
+fn a_peer_that_calls_exec_is_gone_although_its_process_lives(rank: &mut Rank, peer: Endpoint) {
+    rank.pass(peer, 1, 8);
+    rank.barrier();
+    if rank.index == 1 {
+        panic!("{}", Command::new("sleep").arg("600").exec());
+    }
+    let mut child = rank.child.take().unwrap();
+    let result = rank.receive(Filter::ANY.source(peer), &mut []);
+    fails(result, ErrorKind::PeerFailed);
+    child.signal(Signal::KILL);
+    assert_eq!(child.reap().code(), None);
 }
 
 fn trap_floating_point() {

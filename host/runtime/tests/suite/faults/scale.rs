@@ -25,10 +25,10 @@ on_lanes! { [shm tcp]
     no_wake_up_is_lost: SLOW,
 }
 
-/// One test for both lanes, so that only one receiver holds its gigabytes at a time.
+/// One test for all lanes, so that only one receiver holds its gigabytes at a time.
 #[test]
 fn messages_beyond_two_and_four_gibibytes_arrive() {
-    for lane in [Lane::Shm, Lane::Tcp] {
+    for lane in [Lane::Shm, Lane::ShmDenied, Lane::Tcp] {
         SLOW.run(lane, |line| rank::play(line, gibibytes));
     }
 }

@@ -9,6 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
     static HEAP: Cell<isize> = const { Cell::new(0) };
+    static LARGEST: Cell<isize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -19,6 +20,7 @@ static ALLOCATOR: Counting = Counting;
 fn count(growth: isize) {
     ALLOCATIONS.set(ALLOCATIONS.get() + 1);
     HEAP.set(HEAP.get() + growth);
+    LARGEST.set(LARGEST.get().max(growth));
 }
 
 unsafe impl GlobalAlloc for Counting {
@@ -50,6 +52,11 @@ pub fn allocations() -> u64 {
 /// The bytes that this thread has allocated, less those that it has freed.
 pub fn heap() -> isize {
     HEAP.get()
+}
+
+/// The most that one allocation of this thread has added since the last call, even if it is freed.
+pub fn take_largest_allocation() -> isize {
+    LARGEST.take()
 }
 
 /// Of all threads of the process. Unlike the time of day, it does not grow with the machine's load.

@@ -24,6 +24,10 @@ between_processes! {
     concurrent_additions_are_not_lost: EVERY_MEMORY,
 }
 
+on_lanes! { [shm tcp]
+    the_initiator_refuses_a_range_outside_the_key_in_the_call: HOST_AND_ALLOCATED,
+}
+
 fn add_one() -> Atomic {
     Atomic::u64(AtomicOp::Add, 1)
 }
@@ -294,6 +298,27 @@ fn a_range_outside_the_key_is_refused_by_both_sides(rank: &mut Rank, peer: Endpo
     let request = unsafe { rank.post_put(&unchecked, end - 8, good.buffer()) };
     outcome(rank, peer, request).unwrap();
     rank.barrier();
+}
+
+fn the_initiator_refuses_a_range_outside_the_key_in_the_call(rank: &mut Rank, peer: Endpoint) {
+    const SIZE: usize = 64;
+    if rank.index == 1 {
+        let (_, block) = rank.expose(SIZE);
+        rank.quiet_barrier();
+        rank.pass(peer, 1, 8);
+        return same(&block.read(), &[BLANK; SIZE]);
+    }
+    let (key, block) = (rank.key(peer), rank.block(8));
+    fails(put(rank, &key, SIZE - 7, block), ErrorKind::Access);
+    fails(get(rank, &key, SIZE - 7, block), ErrorKind::Access);
+    for address in [key.address() - 8, key.address() + SIZE as u64] {
+        let added = rank.post_atomic(&key, address, add_one());
+        fails(added, ErrorKind::Access);
+        let fetched = rank.post_fetch_atomic(&key, address, add_one());
+        fails(fetched, ErrorKind::Access);
+    }
+    rank.quiet_barrier();
+    rank.pass(peer, 1, 8);
 }
 
 fn a_stale_key_fails_and_changes_nothing(rank: &mut Rank, peer: Endpoint) {
