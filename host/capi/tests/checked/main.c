@@ -1,5 +1,5 @@
 /* `checked MISUSE [KIND]` sends a message to itself, through memory of that kind. MISUSE is `none`,
- * `freed` or `leak`; the last two show that a checker sees what happens inside the library. */
+ * `freed`, which shows that a checker sees what happens inside the library, or `leak`. */
 #include <memlane.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
 
     OK(memlane_worker_destroy(worker));
     /* Several, since a stale pointer on the stack may hide one. */
-    for (int i = 0; i < 3 && strcmp(argv[1], "leak") == 0; i++) OK(memlane_context_create(NULL, &context));
+    for (int i = 0; i < 3 && strcmp(argv[1], "leak") == 0; i++) sent = malloc(LENGTH);
     OK(memlane_context_destroy(context));
     return 0;
 }

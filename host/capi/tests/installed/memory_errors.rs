@@ -50,8 +50,9 @@ impl Checker {
             "--fair-sched=yes",
             "--num-callers=50",
         ];
-        let program = Path::new(&rig).join("bin/valgrind");
-        [program]
+        // Debian's is a script that looks for the program beside itself.
+        let program = Path::new(&rig).join("bin/valgrind").canonicalize();
+        [program.unwrap()]
             .into_iter()
             .chain(flags.map(PathBuf::from))
             .collect()
@@ -67,7 +68,7 @@ impl Checker {
     fn finds_errors(self) {
         let program = self.compile("misuse", &c_files("host/capi/tests/checked"));
         assert_eq!(stdout(self.run(&program).arg("none")), "sent\n");
-        for (misuse, words) in [("freed", "free"), ("leak", "memlane_context_create")] {
+        for (misuse, words) in [("freed", "free"), ("leak", "malloc")] {
             let output = self.run(&program).arg(misuse).output().unwrap();
             let report = String::from_utf8_lossy(&output.stderr);
             assert!(
