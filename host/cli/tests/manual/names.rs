@@ -74,6 +74,7 @@ fn every_c_name_and_variable_exists() {
     known.extend(words(&read("host/capi/packaging/memlane.map")).map(String::from));
     let others = [
         "MEMLANE_CONFIG",
+        "memlane_1",
         "memlane_mpi",
         "memlane_occa",
         "memlane_plugin",

@@ -140,7 +140,7 @@ impl Engine {
             let registration = if self.lanes[lane].is_one_sided() {
                 self.region_key(lane, handle.0)
             } else if host && self.lanes[lane].streams_puts() {
-                self.stream_key(lane, handle.0)
+                self.landing_key(lane, handle.0)
             } else {
                 None
             };

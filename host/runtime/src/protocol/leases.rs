@@ -231,7 +231,7 @@ impl Engine {
 
     /// The registration through which a lane streams puts into a handle's host memory. It is apart
     /// from `region_key`'s, since it ends as soon as the deregistration starts.
-    pub(super) fn stream_key(&mut self, lane: usize, id: RegionId) -> Option<Registration> {
+    pub(super) fn landing_key(&mut self, lane: usize, id: RegionId) -> Option<Registration> {
         let region = &self.regions.table[id];
         if let Some((_, known)) = region.streams.iter().find(|(known, _)| *known == lane) {
             return Some(known.clone());

@@ -108,7 +108,8 @@ fn run(rank: Rank, lane: &str) -> Result<()> {
     messages(&mut worker, peer, rank.number as u8)?;
     one_sided(&mut worker, peer)?;
     group(&context, &rank)?;
-    if worker.counters()[&format!("lane.{lane}.bytes")] > 0 {
+    let (counters, prefix) = (worker.counters(), format!("lane.{lane}"));
+    if (counters.iter()).any(|(name, &bytes)| name.starts_with(&prefix) && bytes > 0) {
         println!("{lane}");
     }
     Ok(())
