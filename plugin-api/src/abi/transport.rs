@@ -61,8 +61,9 @@ pub const TRANSPORT_ONE_SIDED: u64 = 1;
 pub const TRANSPORT_REGISTER_LOCAL: u64 = 2;
 /// Transport flag: `register_memory` may accept regions that the CPU cannot touch.
 pub const TRANSPORT_DEVICE_MEMORY: u64 = 4;
-/// Transport flag: both sides work on a get between two allocations of this lane's Sharing table,
-/// so that a long one beats a copy from a mapping.
+/// Transport flag: the two sides' CPUs copy everything, and share the work of a get. So a long one
+/// between two allocations of this lane's Sharing table beats a copy from a mapping, a short one
+/// loses to a message if both sides are busy, and a stream is best cut into short messages.
 pub const TRANSPORT_SHARED_COPY: u64 = 8;
 /// Transport flag: `put` travels like a message. Its bytes are in place before any later message of
 /// the connection is delivered. It ends as a send does, once it is sure to arrive and its buffer is

@@ -2,6 +2,7 @@
 //! writes to it. Any change here needs a new [`VERSION`].
 
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use crate::ring::{CELL, Cells, Record, payload_offset};
@@ -9,6 +10,7 @@ use crate::segment::Shared;
 
 pub const VERSION: u64 = 1;
 
+/// A multiple of every page size.
 const RING_BYTES: usize = 64 << 10;
 /// The gets that one connection has under way in one direction.
 pub const JOBS: usize = 16;
@@ -42,6 +44,8 @@ pub const BELL_SHIFT: u32 = 8;
 /// One direction of a connection.
 #[repr(C)]
 pub struct Channel {
+    /// The ring, and then the same pages again.
+    ring: Bytes<{ 2 * RING_BYTES }>,
     consumed: Alone<AtomicU64>,
     /// Read by the producer for every record, and rarely written.
     pub attention: Alone<AtomicU32>,
@@ -51,7 +55,8 @@ pub struct Channel {
     pub writing: Alone<AtomicU32>,
     /// What is left of each of the consumer's gets; see `bulk::claim`.
     pub claims: [Alone<AtomicU64>; JOBS],
-    ring: Bytes<RING_BYTES>,
+    /// Never touched. It makes the next channel start on a page.
+    _rest: Bytes<{ RING_BYTES - 4096 }>,
 }
 
 /// A connection. The side that made it produces on the first channel.
@@ -79,7 +84,10 @@ pub struct Hub {
 }
 
 // SAFETY: both hold only atomics and bytes in `UnsafeCell`s.
-unsafe impl Shared for Pair {}
+unsafe impl Shared for Pair {
+    const MIRRORED: &[Range<usize>] = &[0..RING_BYTES, 3 * RING_BYTES..4 * RING_BYTES];
+}
+const _: () = assert!(size_of::<Channel>() == 3 * RING_BYTES);
 // SAFETY: as above.
 unsafe impl Shared for Hub {}
 
@@ -94,7 +102,7 @@ impl Channel {
     /// The record is one that the consumer found, and has not published as consumed.
     #[inline(always)]
     pub unsafe fn bytes<'a>(&self, record: Record) -> &'a [u8] {
-        // SAFETY: such a record lies in the ring, and its producer leaves it alone.
+        // SAFETY: such a record lies in the ring and its mirror, and its producer leaves it alone.
         unsafe {
             std::slice::from_raw_parts(self.payload(record.cell, record.length), record.length)
         }

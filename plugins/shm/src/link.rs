@@ -22,6 +22,9 @@ pub const MESSAGE: u8 = 1;
 
 /// More records than this in a row make a burst.
 const BURST: u64 = 4;
+/// The lines of a record this long are not taken early: two do not fit the ring, and its copy
+/// overlaps its own misses.
+const LONG: usize = 30 << 10;
 
 /// What is still to be done before the peer can see this side's ring.
 pub enum Greeting {
@@ -146,9 +149,7 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn peek(
-        &mut self,
-    ) -> std::result::Result<Option<crate::ring::Record>, crate::ring::Corrupt> {
+    pub fn peek(&self) -> std::result::Result<Option<crate::ring::Record>, crate::ring::Corrupt> {
         self.consumer.peek(self.channels.incoming())
     }
 
@@ -180,7 +181,9 @@ impl Link {
             self.waiting_at.get_or_insert(self.producer.consumed());
             return std::ptr::null_mut();
         };
-        self.producer.take_for(channel, length);
+        if length < LONG {
+            self.producer.take_for(channel, length);
+        }
         channel.payload(cell, length)
     }
 
@@ -193,7 +196,7 @@ impl Link {
         compiler_fence(SeqCst);
         if channel.attention.0.load(Relaxed) & PARKED != 0 {
             self.ring_bell();
-        } else if !self.producer.has_taken(length) {
+        } else if !self.producer.has_taken(length) && length < LONG {
             self.take_lines(length);
         }
     }

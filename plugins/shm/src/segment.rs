@@ -2,7 +2,7 @@
 //! fault, and they leave nothing behind when their last process ends.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use memlane_plugin_api::{Error, Result, Status};
@@ -77,17 +77,39 @@ impl Drop for Mapping {
 /// # Safety
 /// Every bit pattern is valid, all of it is behind interior mutability, and its alignment is at
 /// most a page.
-pub unsafe trait Shared {}
+pub unsafe trait Shared {
+    /// Page-aligned ranges of it that appear again right after themselves, within the type.
+    const MIRRORED: &[Range<usize>] = &[];
+}
 
 pub struct Segment<T>(Mapping, PhantomData<fn() -> T>);
 
 impl<T: Shared> Segment<T> {
     pub fn create(name: &str) -> Result<(Self, OwnedFd)> {
-        Mapping::create(name, size_of::<T>()).map(|(mapping, fd)| (Self(mapping, PhantomData), fd))
+        let (mapping, fd) = Mapping::create(name, size_of::<T>())?;
+        Ok((Self::with_mirrors(mapping, fd.as_fd())?, fd))
     }
 
     pub fn open(fd: BorrowedFd<'_>) -> Result<Self> {
-        Mapping::open(fd, size_of::<T>()).map(|mapping| Self(mapping, PhantomData))
+        Self::with_mirrors(Mapping::open(fd, size_of::<T>())?, fd)
+    }
+
+    fn with_mirrors(mapping: Mapping, fd: BorrowedFd<'_>) -> Result<Self> {
+        for range in T::MIRRORED {
+            // SAFETY: it replaces a part of the new mapping, which nothing uses yet.
+            unsafe {
+                mmap(
+                    (mapping.address + range.end) as *mut _,
+                    range.len(),
+                    ProtFlags::READ | ProtFlags::WRITE,
+                    MapFlags::SHARED | MapFlags::FIXED,
+                    fd,
+                    range.start as u64,
+                )
+            }
+            .map_err(|error| Error::system("map shared memory", error))?;
+        }
+        Ok(Self(mapping, PhantomData))
     }
 }
 

@@ -75,7 +75,7 @@ impl ShmTransport {
                     }
                     Ok(None) => break,
                     Err(_) => {
-                        return self.corrupted(index, violation("a record runs past the ring"));
+                        return self.corrupted(index, violation("a record is too long"));
                     }
                 }
             }

@@ -144,7 +144,8 @@ fn the_manual_has_a_page_for_each_command() {
             shown.status.success() && shown.stderr.is_empty(),
             "{shown:?}"
         );
-        String::from_utf8(shown.stdout).unwrap()
+        // A justified line has wider spaces.
+        Vec::from_iter(String::from_utf8(shown.stdout).unwrap().split_whitespace()).join(" ")
     };
     let top = page("memlane");
     assert!(top.contains("MEMLANE_CONFIG"), "{top}");

@@ -64,6 +64,11 @@ impl<T: Numbered> Posted<T> {
         self.insert_in_room(pattern, value);
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.hashed == 0 && self.queue.is_empty()
+    }
+
     /// Whether an insertion needs no allocation.
     #[inline(always)]
     pub fn has_room(&self) -> bool {

@@ -33,6 +33,11 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.head == self.tail
+    }
+
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.tail.wrapping_sub(self.head) <= self.mask
     }

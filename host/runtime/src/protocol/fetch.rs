@@ -56,7 +56,7 @@ impl Engine {
 
     /// Whether it is host memory that no handle keeps or shares.
     #[inline(always)]
-    fn is_ordinary(&self, buffer: &Buffer) -> bool {
+    pub(super) fn is_ordinary(&self, buffer: &Buffer) -> bool {
         buffer.is_plain()
             && buffer.region().is_none()
             && self

@@ -99,6 +99,11 @@ impl Engine {
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
+            if let Some(end) = self.exchange_end(to.0, &buffer)
+                && let Some(result) = self.send_shorter_than(end, to.0, envelope, header, &buffer)
+            {
+                return result;
+            }
             if header.is_empty()
                 && let Some(request) = self.offer_directly(to.0, envelope, &buffer)
             {
@@ -109,6 +114,19 @@ impl Engine {
                 None => self.send_in_turn(to, *envelope, header, buffer),
             }
         }
+    }
+
+    /// A longer limit for an eager message, where the peer is probably sending too. It then has no
+    /// time to spare for a rendezvous, whose kernel copy costs more than the two plain ones.
+    #[inline(always)]
+    fn exchange_end(&self, id: PeerId, buffer: &Buffer) -> Option<usize> {
+        let peer = self.peers.get(id).filter(|peer| peer.direct_end != 0)?;
+        let end = peer.thresholds.exchange_end;
+        let applies = (peer.direct_end..end).contains(&buffer.length)
+            && !self.posted.is_empty()
+            && peer.offload.outward.is_none()
+            && self.is_ordinary(buffer);
+        applies.then_some(end)
     }
 
     /// Sends at once, if the message is small, plain and first in line, and the lane has room.
@@ -122,10 +140,25 @@ impl Engine {
         header: &[u8],
         buffer: &Buffer,
     ) -> Option<Result<Request>> {
+        let end = self.peers.get(id)?.direct_end;
+        // SAFETY: the caller's promise.
+        unsafe { self.send_shorter_than(end, id, envelope, header, buffer) }
+    }
+
+    /// # Safety
+    /// As for `send_directly`.
+    unsafe fn send_shorter_than(
+        &mut self,
+        end: usize,
+        id: PeerId,
+        envelope: &Envelope,
+        header: &[u8],
+        buffer: &Buffer,
+    ) -> Option<Result<Request>> {
         let peer = self.peers.get_mut(id)?;
         let (length, source) = (buffer.length, buffer.address as *const u8);
         let bytes = header.len() + length;
-        if bytes >= peer.direct_end
+        if bytes >= end
             || peer.credit < charge(bytes)
             || !buffer.is_plain()
             || envelope.ticket.is_some()

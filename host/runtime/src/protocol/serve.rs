@@ -184,7 +184,7 @@ impl Engine {
             ..
         } = self.chunks[chunk_id];
         let send = &self.sends[range.send];
-        let length = (range.length - sent).min(peer.thresholds.max_frame - DATA_PREFIX);
+        let length = (range.length - sent).min(peer.thresholds.piece - DATA_PREFIX);
         if send.phase != Phase::Offered {
             // The receiver has given up.
         } else if let Some(error) = &send.error {

@@ -7,7 +7,7 @@ mod tuning;
 
 use memlane_plugin_api::TransportInfo;
 use memlane_plugin_api::abi::{
-    TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL, TRANSPORT_STREAMED_PUT,
+    TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL, TRANSPORT_SHARED_COPY, TRANSPORT_STREAMED_PUT,
 };
 use smallvec::SmallVec;
 
@@ -22,6 +22,8 @@ use crate::wire::frame::MAX_PREFIX;
 const TYPICAL_MESSAGE: u64 = 1024;
 /// An eager message takes at most this share of the peer's window, so that several are in flight.
 const WINDOW_SHARE: u64 = 4;
+/// A frame that one side can write while the other reads the last.
+const SHARED_PIECE: u64 = 20 << 10;
 /// Bytes per second at which one core copies memory, and at which the kernel pins it.
 const COPY_SPEED: u64 = 8_000_000_000;
 const PIN_SPEED: u64 = 100_000_000_000;
@@ -260,6 +262,10 @@ pub struct Thresholds {
     pub eager_end: usize,
     /// The longest frame that both sides take.
     pub max_frame: usize,
+    /// The same as `eager_end` for a worker that has receives posted, and so probably a busy peer.
+    pub exchange_end: usize,
+    /// The longest frame of a stream.
+    pub piece: usize,
 }
 
 impl Thresholds {
@@ -269,13 +275,14 @@ impl Thresholds {
             .info
             .max_message
             .min(peer.entries[path.entry].max_message.into());
-        let eager = eager_limit
-            .or(lane.eager_limit)
-            .unwrap_or_else(|| lane.crossover())
-            .min(max_frame - MAX_PREFIX as u64)
-            .min(peer.window / WINDOW_SHARE);
+        let longest = (max_frame - MAX_PREFIX as u64).min(peer.window / WINDOW_SHARE);
+        let eager = (eager_limit.or(lane.eager_limit)).unwrap_or_else(|| lane.crossover());
+        let is_shared = lane.has(TRANSPORT_SHARED_COPY);
+        let exchange = eager_limit.unwrap_or(if is_shared { longest } else { eager });
         Self {
-            eager_end: eager as usize + 1,
+            eager_end: eager.min(longest) as usize + 1,
+            exchange_end: exchange.min(longest) as usize + 1,
+            piece: max_frame.min(if is_shared { SHARED_PIECE } else { u64::MAX }) as usize,
             max_frame: max_frame as usize,
         }
     }

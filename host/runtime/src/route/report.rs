@@ -108,6 +108,10 @@ pub fn report(
     let mut notes: Vec<_> = noted
         .map(|lane| format!("{}: {}", lane.label(), lane.info.note.as_str()))
         .collect();
+    if thresholds.exchange_end > thresholds.eager_end {
+        let longest = thresholds.exchange_end - 1;
+        notes.push(format!("while receives are posted, host memory up to {longest} bytes goes eager if {envelope_lane} has room"));
+    }
     let direct = rails
         .iter()
         .any(|rail| lanes[rail.lane].has(TRANSPORT_DEVICE_MEMORY));

@@ -26,6 +26,8 @@ const PATIENCE: Duration = Duration::from_micros(8);
 const AT_ONCE: Duration = Duration::from_micros(1);
 /// The most that one kernel copy moves, so that the two sides finish close together.
 const LARGEST_PIECE: usize = 512 << 10;
+/// The same without the owner's help, so that other links get their turn.
+const LARGEST_READ: usize = 2 << 20;
 
 /// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
 const HEAD_START: usize = 4096;
@@ -173,7 +175,7 @@ impl Link {
             address: transfer.remote,
             length,
         };
-        if method == Method::Read && length <= LARGEST_PIECE {
+        if method == Method::Read && length <= LARGEST_READ {
             // SAFETY: the caller's promise.
             let read = unsafe { self.read(source, None, transfer.local as usize, 0..length, bulk) };
             if let Some(read) = read.transpose() {
@@ -360,7 +362,7 @@ impl Link {
         let bytes = if method == Method::Split && !is_halved(ask.length as usize) {
             split_piece(ask.length as usize)
         } else if method == Method::Read {
-            LARGEST_PIECE
+            LARGEST_READ
         } else {
             if self.quiet_time() < PATIENCE {
                 return 0;

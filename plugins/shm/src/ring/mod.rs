@@ -4,6 +4,8 @@
 //! also its ready flag, so a small message and its flag cross between cores in one cache line, and
 //! the consumer writes nothing for it.
 //!
+//! A record may run past the last cell, since the memory after that mirrors the ring.
+//!
 //! The consumer polls the cell after the last record, so that cell must never look ready by
 //! chance. Old headers carry old positions. Old payload could be anything, so the producer
 //! looks at the next cell before it publishes a record, and clears it if need be.
@@ -16,14 +18,12 @@
 mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+use std::sync::atomic::compiler_fence;
 
 /// The bytes in a cell.
 pub const CELL: usize = 64;
 /// The bytes before a record's payload.
 pub const HEADER: usize = 8;
-
-/// Fills the end of the ring, so that no record wraps.
-const PADDING: u8 = 0xff;
 
 /// How many cells a burst takes at once. They fit in a store buffer.
 const AHEAD: u64 = 32;
@@ -32,8 +32,8 @@ const AHEAD: u64 = 32;
 pub trait Cells {
     /// A power of two.
     const COUNT: usize;
-    /// The longest payload. With padding and what the consumer has not published, it still fits.
-    const MAX_PAYLOAD: usize = Self::COUNT * 7 / 16 * CELL - HEADER;
+    /// The longest payload. It fits beside what the consumer has not published.
+    const MAX_PAYLOAD: usize = Self::COUNT * 5 / 8 * CELL - HEADER;
 
     /// The first word of a cell.
     fn load(&self, cell: usize, order: Ordering) -> u64;
@@ -100,12 +100,11 @@ impl Producer {
             .clamp(self.consumed, self.position);
     }
 
-    /// `reserve`, where that needs nothing of the consumer, no padding and no lines to be taken.
+    /// `reserve`, where that needs nothing of the consumer, and no lines to be taken.
     #[inline(always)]
     pub fn reserve_at_once<C: Cells>(&self, length: usize) -> Option<usize> {
         let (cell, needed) = (self.position as usize % C::COUNT, cells_for(length));
-        let is_ready =
-            needed == 1 || cell + needed <= C::COUNT && self.position + needed as u64 <= self.taken;
+        let is_ready = needed == 1 || self.position + needed as u64 <= self.taken;
         (is_ready && self.has_room::<C>(needed)).then_some(cell)
     }
 
@@ -118,38 +117,17 @@ impl Producer {
     /// Makes room for a payload of at most `MAX_PAYLOAD` bytes, and returns its record's cell.
     #[inline(always)]
     pub fn reserve<C: Cells>(&mut self, cells: &C, length: usize) -> Option<usize> {
-        let (cell, needed) = (self.position as usize % C::COUNT, cells_for(length));
-        if cell + needed <= C::COUNT && self.has_room::<C>(needed) {
-            Some(cell)
-        } else {
-            self.reserve_slowly(cells, needed)
+        let needed = cells_for(length);
+        if !self.has_room::<C>(needed) {
+            self.refresh(cells);
         }
+        (self.has_room::<C>(needed)).then_some(self.position as usize % C::COUNT)
     }
 
     /// One cell more is needed, since `commit` may clear it.
     #[inline(always)]
     fn has_room<C: Cells>(&self, needed: usize) -> bool {
         (self.position - self.consumed) as usize + needed < C::COUNT
-    }
-
-    #[inline(never)]
-    fn reserve_slowly<C: Cells>(&mut self, cells: &C, needed: usize) -> Option<usize> {
-        let cell = self.position as usize % C::COUNT;
-        let padding = if cell + needed > C::COUNT {
-            C::COUNT - cell
-        } else {
-            0
-        };
-        if !self.has_room::<C>(padding + needed) {
-            self.refresh(cells);
-            if !self.has_room::<C>(padding + needed) {
-                return None;
-            }
-        }
-        if padding > 0 {
-            self.commit(cells, PADDING, padding * CELL - HEADER);
-        }
-        Some(self.position as usize % C::COUNT)
     }
 
     /// Takes the next cell's line, which the consumer polls, for a record that follows at once.
@@ -186,9 +164,11 @@ impl Producer {
         for position in start..self.taken {
             cells.store(position as usize % C::COUNT, 0, Relaxed);
         }
+        // A payload may reach the same cells through the mirror.
+        compiler_fence(Ordering::SeqCst);
     }
 
-    /// Publishes the reserved record. `kind` is neither 0 nor 255.
+    /// Publishes the reserved record. `kind` is not 0.
     #[inline(always)]
     pub fn commit<C: Cells>(&mut self, cells: &C, kind: u8, length: usize) {
         let end = self.position + cells_for(length) as u64;
@@ -213,11 +193,11 @@ impl Producer {
 pub struct Record {
     pub kind: u8,
     pub cell: usize,
-    /// Checked to lie inside the ring.
+    /// At most `MAX_PAYLOAD`.
     pub length: usize,
 }
 
-/// The producer wrote a record that runs past the end of the ring.
+/// The producer wrote a record that is too long.
 #[derive(Debug)]
 pub struct Corrupt;
 
@@ -242,23 +222,15 @@ impl Consumer {
 
     /// The next record, which stays until `advance`.
     #[inline(always)]
-    pub fn peek<C: Cells>(&mut self, cells: &C) -> Result<Option<Record>, Corrupt> {
-        loop {
-            let Some(word) = self.ready_word(cells) else {
-                return Ok(None);
-            };
-            let record = Record {
-                kind: word as u8,
-                cell: self.position as usize % C::COUNT,
-                length: (word as u32 >> 8) as usize,
-            };
-            if record.cell + cells_for(record.length) > C::COUNT {
-                return Err(Corrupt);
-            }
-            if record.kind != PADDING {
-                return Ok(Some(record));
-            }
-            self.advance(record);
+    pub fn peek<C: Cells>(&self, cells: &C) -> Result<Option<Record>, Corrupt> {
+        let record = self.ready_word(cells).map(|word| Record {
+            kind: word as u8,
+            cell: self.position as usize % C::COUNT,
+            length: (word as u32 >> 8) as usize,
+        });
+        match record {
+            Some(record) if record.length > C::MAX_PAYLOAD => Err(Corrupt),
+            _ => Ok(record),
         }
     }
 
@@ -281,7 +253,7 @@ impl Consumer {
             let length = (word as u32 >> 8) as usize;
             if (word >> 32) as u32 != position as u32
                 || word as u8 != kind
-                || cell + cells_for(length) > C::COUNT
+                || length > C::MAX_PAYLOAD
             {
                 break;
             }

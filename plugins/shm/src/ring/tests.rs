@@ -49,7 +49,7 @@ impl<const N: usize> Model<N> {
         };
         self.second[cell].store(serial, Relaxed);
         for inner in 1..cells_for(length) {
-            self.first[cell + inner].store(
+            self.first[(cell + inner) % N].store(
                 header(producer.position() + (inner + N) as u64, 7, 0),
                 Relaxed,
             );
@@ -101,7 +101,7 @@ proptest::proptest! {
 
 #[cfg(not(loom))]
 #[test]
-fn a_record_that_runs_past_the_ring_is_refused() {
+fn a_record_that_is_too_long_is_refused() {
     let ring = Model::<8>::new();
     ring.store(0, header(0, 1, 8 * CELL), Release);
     assert!(Consumer::default().peek(&ring).is_err());
@@ -111,7 +111,7 @@ fn a_record_that_runs_past_the_ring_is_refused() {
 #[cfg(loom)]
 #[test]
 fn loom_records_survive_wrapping_and_reuse() {
-    // Two-cell records leave payload behind, the fifth needs padding, and the rest reuse cells.
+    // Two-cell records leave payload behind, the fifth wraps, and the rest reuse cells.
     const LENGTHS: [usize; 7] = [100, 100, 100, 8, 100, 8, 8];
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(2);

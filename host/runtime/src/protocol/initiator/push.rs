@@ -176,7 +176,7 @@ impl Engine {
     }
 
     fn push_frame(&mut self, peer: PeerId, id: PushId, link: LinkId) -> Outcome {
-        let room = self.peers[peer].thresholds.max_frame - MAX_PREFIX;
+        let room = self.peers[peer].thresholds.piece - MAX_PREFIX;
         let mut packed = std::mem::take(&mut self.scratch);
         let push = self.push(peer, id);
         let (buffer, sent) = (&push.buffer, push.sent);
