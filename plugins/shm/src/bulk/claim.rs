@@ -1,5 +1,8 @@
 //! The word from which two processes take the pieces of one get, so that each byte is copied by
 //! exactly one of them. It holds the job's serial number, and the first and the last untaken grain.
+//!
+//! A word that still holds the job before means that nothing is taken yet. So a get starts without a
+//! store, and the word stays in the owner's cache for as long as only the owner takes pieces.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -10,7 +13,7 @@ pub const GRAIN: usize = 4096;
 pub const MAX_LENGTH: usize = 1 << 30;
 const BITS: u32 = 19;
 const FIELD: u64 = (1 << BITS) - 1;
-/// Serial numbers are below this.
+/// A word's serial numbers follow one another, modulo this.
 pub const SERIALS: u32 = 1 << (u64::BITS - 2 * BITS);
 
 /// Every access is sequentially consistent, to pair with the `writing` flag of the channel.
@@ -19,6 +22,13 @@ pub struct Claim<'a> {
     pub serial: u32,
     /// Of the whole get.
     pub length: usize,
+    /// The grains that the getter left when it started.
+    pub left: usize,
+}
+
+/// How many grains are left if the getter starts with about `bytes` from the back.
+pub fn left_by(bytes: usize, length: usize) -> usize {
+    length.div_ceil(GRAIN).saturating_sub(bytes.div_ceil(GRAIN))
 }
 
 #[derive(Debug, PartialEq)]
@@ -33,16 +43,13 @@ impl Claim<'_> {
         u64::from(self.serial) << (2 * BITS) | (grains.start as u64) << BITS | grains.end as u64
     }
 
-    /// The getter opens it before it asks, and takes about `bytes` from the back.
-    pub fn open(&self, bytes: usize) -> Range<usize> {
-        let cut = self
-            .length
-            .div_ceil(GRAIN)
-            .saturating_sub(bytes.div_ceil(GRAIN));
-        // Published by the record of the ask.
-        self.word
-            .store(self.pack(0..cut), std::sync::atomic::Ordering::Relaxed);
-        self.length.min(cut * GRAIN)..self.length
+    /// The getter's first piece. Every job leaves its serial number in the word, so one that has
+    /// nothing to take does that here.
+    pub fn open(&self) -> Range<usize> {
+        if self.left == 0 {
+            self.close();
+        }
+        self.length.min(self.left * GRAIN)..self.length
     }
 
     /// Changes nothing, but fetches the line for writing. A load would cost a second miss later.
@@ -51,24 +58,21 @@ impl Claim<'_> {
         word
     }
 
-    /// The grains that `word` leaves of this get, unless there are none.
+    /// The grains that `word` leaves of this get, unless it belongs to a later one.
     fn untaken(&self, word: u64) -> Option<Range<usize>> {
-        let grains = (word >> BITS & FIELD) as usize..(word & FIELD) as usize;
-        let is_open = word >> (2 * BITS) == u64::from(self.serial)
-            && !grains.is_empty()
-            && grains.end <= self.length.div_ceil(GRAIN);
-        is_open.then_some(grains)
-    }
-
-    pub fn has_untaken(&self) -> bool {
-        self.untaken(self.fetch()).is_some()
+        let grains = match self.serial.wrapping_sub((word >> (2 * BITS)) as u32) % SERIALS {
+            0 => (word >> BITS & FIELD) as usize..(word & FIELD) as usize,
+            1 => 0..self.left,
+            _ => return None,
+        };
+        (grains.end <= self.length.div_ceil(GRAIN)).then_some(grains)
     }
 
     /// Applies `cut` to the untaken grains; it returns those that are left and those taken.
     fn take(&self, cut: impl Fn(Range<usize>) -> (Range<usize>, Range<usize>)) -> Option<Taken> {
         let mut word = self.fetch();
         loop {
-            let grains = self.untaken(word)?;
+            let grains = self.untaken(word).filter(|grains| !grains.is_empty())?;
             let (left, taken) = cut(grains);
             let is_last = left.is_empty();
             match self
@@ -103,13 +107,14 @@ impl Claim<'_> {
 
     /// The getter returns what it last took.
     pub fn give_back(&self, range: Range<usize>) {
-        self.word
-            .fetch_add(range.len().div_ceil(GRAIN) as u64, SeqCst);
+        _ = self.word.fetch_update(SeqCst, SeqCst, |word| {
+            Some(self.pack(self.untaken(word)?.start..range.end.div_ceil(GRAIN)))
+        });
     }
 
     /// The getter leaves nothing to take.
     pub fn close(&self) {
-        self.word.store(0, SeqCst);
+        self.word.store(self.pack(0..0), SeqCst);
     }
 }
 
@@ -120,14 +125,20 @@ mod tests {
     #[test]
     fn the_two_ends_cover_every_byte_once() {
         for length in [1, GRAIN, 10 * GRAIN + 1, MAX_LENGTH] {
-            let word = AtomicU64::new(0);
+            let word = AtomicU64::new(u64::from(SERIALS - 1) << (2 * BITS));
             let claim = Claim {
                 word: &word,
-                serial: SERIALS - 1,
+                serial: 0,
                 length,
+                left: left_by(GRAIN, length),
             };
-            claim.give_back(claim.open(GRAIN));
-            assert_eq!(Claim { serial: 0, ..claim }.take_front(1), None);
+            assert_eq!(Claim { serial: 1, ..claim }.take_front(1), None);
+            claim.give_back(claim.open());
+            let stale = Claim {
+                serial: SERIALS - 1,
+                ..claim
+            };
+            assert_eq!(stale.take_front(1), None);
             claim.give_back(claim.take_back(3 * GRAIN).unwrap());
             let (mut front, mut back) = (0, length);
             while let Some(piece) = claim.take_back(length / 7 + 1) {
@@ -139,5 +150,23 @@ mod tests {
             }
             assert_eq!(front, back);
         }
+    }
+
+    #[test]
+    fn a_job_finds_its_grains_however_the_last_one_ended() {
+        let word = AtomicU64::new(0);
+        let job = |serial, left| Claim {
+            word: &word,
+            serial,
+            length: 4 * GRAIN,
+            left,
+        };
+        assert_eq!(job(1, 0).open(), 0..4 * GRAIN);
+        assert_eq!(job(2, 3).open(), 3 * GRAIN..4 * GRAIN);
+        assert_eq!(job(2, 3).take_front(GRAIN).unwrap().bytes, 0..GRAIN);
+        job(2, 3).close();
+        assert_eq!(job(2, 3).take_front(GRAIN), None);
+        assert_eq!(job(3, 2).take_back(9 * GRAIN), Some(0..2 * GRAIN));
+        assert_eq!(job(3, 2).take_front(GRAIN), None);
     }
 }

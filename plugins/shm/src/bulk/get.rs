@@ -10,7 +10,7 @@ use memlane_plugin_api::{Error, Events, Outcome, Result, Token, Transfer};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::claim::{Claim, MAX_LENGTH, SERIALS};
+use super::claim::{Claim, MAX_LENGTH, SERIALS, left_by};
 use super::keys::not_covered;
 use super::method::{Chooser, Method, Traffic};
 use super::read::Source;
@@ -69,7 +69,8 @@ pub struct Gets {
     jobs: VecDeque<Get>,
     /// A bit for each claim word in use.
     used: u32,
-    serial: u32,
+    /// The last job of each.
+    serials: [u32; JOBS],
     pub(super) single_copy: bool,
     /// By `Traffic`.
     choosers: [Chooser; 2],
@@ -85,7 +86,7 @@ impl Gets {
         Self {
             jobs: VecDeque::new(),
             used: 0,
-            serial: 0,
+            serials: [0; JOBS],
             single_copy,
             choosers: [Traffic::OneWay, Traffic::TwoWay]
                 .map(|traffic| Chooser::new(method, traffic)),
@@ -125,6 +126,7 @@ impl Link {
             word: &self.incoming().claims[ask.job.index as usize].0,
             serial: ask.job.serial,
             length: ask.length as usize,
+            left: ask.left as usize,
         }
     }
 
@@ -191,7 +193,8 @@ impl Link {
             }
         }
         let gets = &mut self.gets;
-        (gets.used, gets.serial) = (gets.used | 1 << index, (gets.serial + 1) % SERIALS);
+        let serial = (gets.serials[index as usize] + 1) % SERIALS;
+        (gets.used, gets.serials[index as usize]) = (gets.used | 1 << index, serial);
         if gets.jobs.is_empty() {
             gets.quiet_since = None;
         }
@@ -207,17 +210,15 @@ impl Link {
             0
         };
         let ask = Ask {
-            job: Job {
-                index,
-                serial: gets.serial,
-            },
+            job: Job { index, serial },
             key,
             address: transfer.remote,
             length: length as u64,
             destination,
             past_cache: (method == Method::Stream).into(),
+            left: left_by(own, length) as u32,
         };
-        let taken = self.claim(&ask).open(own);
+        let taken = self.claim(&ask).open();
         let is_asked = method == Method::Read || self.ask(&ask, windows);
         self.gets.jobs.push_back(Get {
             ask,
@@ -386,12 +387,8 @@ impl Link {
         let Some(at) = self.gets.jobs.iter().position(is_due) else {
             return false;
         };
-        let (ask, taken) = (
-            self.gets.jobs[at].ask,
-            std::mem::take(&mut self.gets.jobs[at].taken),
-        );
+        let taken = std::mem::take(&mut self.gets.jobs[at].taken);
         self.read_piece(at, taken, bulk);
-        self.gets.jobs[at].can_read &= self.claim(&ask).has_untaken();
         true
     }
 

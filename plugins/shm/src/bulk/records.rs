@@ -35,7 +35,9 @@ pub struct Ask {
     /// The getter's buffer if the owner should write to it; zero if it should use its slots.
     pub destination: u64,
     /// Non-zero if the slots should be written past the cache.
-    pub past_cache: u64,
+    pub past_cache: u32,
+    /// See `Claim`.
+    pub left: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -139,6 +139,7 @@ impl Link {
             word: &self.outgoing().claims[ask.job.index as usize].0,
             serial: ask.job.serial,
             length: ask.length as usize,
+            left: ask.left as usize,
         }
     }
 
