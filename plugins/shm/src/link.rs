@@ -88,6 +88,9 @@ pub struct Link {
     pub woken: u64,
     /// The records sent since one was last received.
     pub burst: u64,
+    /// Two workers that connect at once each send on a link of their own. On the accepted one, this
+    /// is the other. It only guides guesses, so it may be stale.
+    pub twin: usize,
     pub greeting: Option<Greeting>,
     pub socket: OwnedFd,
     pub process: Process,
@@ -120,6 +123,7 @@ impl Link {
             waiting_at: None,
             woken: 0,
             burst: 0,
+            twin: usize::MAX,
             greeting: Some(greeting),
             socket,
             process: Process::default(),

@@ -175,7 +175,10 @@ impl ShmTransport {
             )),
         });
         match link {
-            Ok(link) => {
+            Ok(mut link) => {
+                let mut known = self.links.iter();
+                let twin = known.rfind(|(_, known)| known.process.pid == link.process.pid);
+                link.twin = twin.map_or(link.twin, |(index, _)| index);
                 let index = self.links.insert(link);
                 self.polled.push(index);
                 self.links[index].trouble = self

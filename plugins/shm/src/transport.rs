@@ -55,11 +55,16 @@ impl ShmTransport {
     /// Takes a batch of records from one ring, and returns how many.
     #[inline(always)]
     pub fn drain(&mut self, index: usize, events: &mut Events<'_>) -> u32 {
+        let Link { burst, twin, .. } = self.links[index];
+        let (outward, burst) = match self.links.get(twin) {
+            Some(link) if burst == 0 => (twin, link.burst),
+            _ => (index, burst),
+        };
         let mut link = &mut self.links[index];
         let mut count = 0;
         // An answer is probably alone, and looking for another could be a cache miss that delays the
         // next send.
-        let batch = if link.burst == 1 { 1 } else { BATCH };
+        let batch = if burst == 1 { 1 } else { BATCH };
         while count < batch {
             let taken = link.take_messages(batch - count, events);
             count += taken;
@@ -83,11 +88,12 @@ impl ShmTransport {
                 link.publish();
             }
         }
-        if link.burst == 1 {
+        link.parking.was_active = true;
+        let link = &mut self.links[outward];
+        if std::mem::take(&mut link.burst) == 1 {
             // Another send is likely, and its cache miss can overlap with the work before it.
             link.producer.take_next(link.outgoing());
         }
-        (link.parking.was_active, link.burst) = (true, 0);
         count
     }
 
