@@ -134,6 +134,25 @@ impl Cells for Channel {
         self.word(cell).store(word, order);
     }
 
+    /// A store that misses holds up all later ones, so Intel CPUs get the prefetch that they heed.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn take_line(&self, cell: usize) {
+        use std::arch::{asm, x86_64::__cpuid};
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        static IS_INTEL: std::sync::LazyLock<bool> =
+            // SAFETY: every x86-64 CPU has this leaf.
+            std::sync::LazyLock::new(|| unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu");
+        if *IS_INTEL {
+            // SAFETY: it is only a hint, which those that lack it ignore.
+            unsafe {
+                asm!("prefetchw [{}]", in(reg) self.cell(cell), options(nostack, preserves_flags))
+            }
+        } else {
+            self.store(cell, 0, Ordering::Relaxed);
+        }
+    }
+
     #[inline(always)]
     fn load_consumed(&self, order: Ordering) -> u64 {
         self.consumed.0.load(order)

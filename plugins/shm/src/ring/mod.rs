@@ -38,6 +38,11 @@ pub trait Cells {
     /// The first word of a cell.
     fn load(&self, cell: usize, order: Ordering) -> u64;
     fn store(&self, cell: usize, word: u64, order: Ordering);
+    /// Starts to take one free cell's line.
+    #[inline(always)]
+    fn take_line(&self, cell: usize) {
+        self.store(cell, 0, Relaxed);
+    }
     /// The number of cells that the consumer is done with.
     fn load_consumed(&self, order: Ordering) -> u64;
     fn store_consumed(&self, cells: u64, order: Ordering);
@@ -133,7 +138,7 @@ impl Producer {
     /// Takes the next cell's line, which the consumer polls, for a record that follows at once.
     #[inline(always)]
     pub fn take_next<C: Cells>(&self, cells: &C) {
-        cells.store(self.position as usize % C::COUNT, 0, Relaxed);
+        cells.take_line(self.position as usize % C::COUNT);
     }
 
     /// Takes the lines that a record of `length` would fill after its first, if they are free.
