@@ -144,8 +144,9 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_DEVICE_MEMORY 4
 
 /**
- * Transport flag: both sides work on a get between two allocations of this lane's Sharing table,
- * so that a long one beats a copy from a mapping.
+ * Transport flag: the two sides' CPUs copy everything, and share the work of a get. So a long one
+ * between two allocations of this lane's Sharing table beats a copy from a mapping, a short one
+ * loses to a message if both sides are busy, and a stream is best cut into short messages.
  */
 #define MEMLANE_PLUGIN_TRANSPORT_SHARED_COPY 8
 
@@ -153,7 +154,7 @@ extern "C" {
  * Transport flag: `put` travels like a message. Its bytes are in place before any later message of
  * the connection is delivered. It ends as a send does, once it is sure to arrive and its buffer is
  * free. The target drops what the key does not cover, or no longer covers, and tells nobody. This
- * excludes `TRANSPORT_ONE_SIDED` and `TRANSPORT_REGISTER_LOCAL`.
+ * excludes `MEMLANE_PLUGIN_TRANSPORT_ONE_SIDED` and `MEMLANE_PLUGIN_TRANSPORT_REGISTER_LOCAL`.
  */
 #define MEMLANE_PLUGIN_TRANSPORT_STREAMED_PUT 16
 
@@ -863,7 +864,7 @@ typedef struct memlane_plugin_transport_table_t {
       const memlane_plugin_transfer_params_t *params);
   /**
    * Writes the peer's registered memory: `OK`, `PENDING` or `BUSY`. It completes when the
-   * bytes are there, unless the device has `TRANSPORT_STREAMED_PUT`.
+   * bytes are there, unless the device has `MEMLANE_PLUGIN_TRANSPORT_STREAMED_PUT`.
    */
   memlane_plugin_status_t (*put)(void *transport,
       memlane_plugin_connection_t connection,

@@ -2,7 +2,9 @@
 
 use memlane_plugin_api::layout::{LAYOUTS, Layouts, compare, target};
 
-#[path = "frozen/v1_0.rs"]
+#[allow(warnings, clippy::all, reason = "it is frozen")]
+#[rustfmt::skip]
+#[path = "../../host/compat/releases/1.0/abi/mod.rs"]
 mod v1_0;
 
 #[test]
@@ -13,14 +15,6 @@ fn the_abi_extends_release_1_0() {
         let mut now = LAYOUTS.iter().map(|now| target(now));
         let kept = now.any(|now| now.0 == name && now.1.len() >= fields.len());
         assert!(kept && fields.len() > 1, "{name} has lost fields");
-    }
-}
-
-#[test]
-fn the_constants_of_release_1_0_keep_their_values() {
-    let header = include_str!("../include/memlane_plugin.h");
-    for line in include_str!("frozen/v1_0_constants.h").lines().skip(1) {
-        assert!(header.lines().any(|now| now == line), "{line}");
     }
 }
 

@@ -164,7 +164,8 @@ pub unsafe extern "C" fn memlane_mem_register_restricted(
 }
 
 /// Ends a memory handle, and frees its memory if memlane_mem_alloc() made it. Later accesses
-/// fail. The request completes when no peer can touch the memory any more.
+/// fail. The request completes when no peer can touch the memory any more. It does not wait for a
+/// receive that has not matched: cancel those first.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_mem_release(
     worker: *mut memlane_worker_t,

@@ -9,6 +9,7 @@ use crate::harness::*;
 on_lanes! { [shm]
     small_messages_make_no_allocation: HOST,
     small_messages_make_no_system_call: HOST,
+    an_exchange_needs_no_rendezvous_while_it_fits_the_ring: HOST,
     a_large_receive_completes_while_its_sender_makes_no_call: EVERY_MEMORY,
 }
 
@@ -74,6 +75,38 @@ fn small_messages_make_no_system_call(rank: &mut Rank, peer: Endpoint) {
     let costs = cost_of_batches(rank, peer, || calls.load(SeqCst));
     for kind in 0..2 {
         assert_eq!(costs[kind..].iter().step_by(2).min(), Some(&0), "{costs:?}");
+    }
+}
+
+fn an_exchange_needs_no_rendezvous_while_it_fits_the_ring(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    let notes = rank.routes(peer).unwrap().notes;
+    let note = notes
+        .iter()
+        .find(|note| note.contains("receives are posted"));
+    let mut words = note.unwrap().split(' ');
+    let longest: usize = words.find_map(|word| word.parse().ok()).unwrap();
+    assert!(longest > 32 << 10 && longest > rank.thresholds(peer)[0]);
+    let mut exchange = |size, count| {
+        let before = rank.counter("sent.rendezvous_get.messages");
+        let receives = Vec::from_iter((0..count).map(|_| rank.receiving(Filter::ANY, size)));
+        rank.quiet_barrier();
+        let sends = Vec::from_iter((0..count).map(|tag| rank.sending(peer, tag, size)));
+        rank.quiet_barrier();
+        for (tag, receive) in (0..).zip(receives) {
+            rank.receives(receive, tag, size);
+        }
+        sends.into_iter().for_each(|send| _ = rank.succeeds(send));
+        rank.barrier();
+        rank.counter("sent.rendezvous_get.messages") - before
+    };
+    // Many laps, so that the messages lie across the ring's end in many ways.
+    for _ in 0..20 {
+        for size in [32 << 10, longest - 1, longest] {
+            assert_eq!(exchange(size, 1), 0);
+        }
+        assert_eq!(exchange(longest + 1, 1), 1);
+        assert_eq!(exchange(longest, 3), 2);
     }
 }
 
