@@ -801,7 +801,8 @@ memlane_status_t memlane_mem_register_restricted(memlane_worker_t *worker,
                                                  memlane_mem_t *mem);
 
 // Ends a memory handle, and frees its memory if memlane_mem_alloc() made it. Later accesses
-// fail. The request completes when no peer can touch the memory any more.
+// fail. The request completes when no peer can touch the memory any more. It does not wait for a
+// receive that has not matched: cancel those first.
 memlane_status_t memlane_mem_release(memlane_worker_t *worker,
                                      memlane_mem_t mem,
                                      memlane_request_t *request);

@@ -267,7 +267,7 @@ fn instructions() -> Vec<Row> {
             Run::Instructions(kind),
         )
     };
-    [("tagged", 1230.0), ("active", 1290.0)].map(row).into()
+    [("tagged", 1050.0), ("active", 1230.0)].map(row).into()
 }
 
 /// The rows of a plain `cargo xtask bench`.

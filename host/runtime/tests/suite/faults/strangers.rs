@@ -142,7 +142,7 @@ fn scanners_of_the_lanes_sockets_are_dropped_and_size_no_allocation(
     let largest = take_largest_allocation();
     assert!(largest < 1 << 20, "{largest} bytes were allocated");
     assert!(families.contains(&AddressFamily::UNIX) && families.contains(&AddressFamily::INET));
-    assert!(format!("{worker:?}").contains("endpoints: 0"), "{worker:?}");
+    assert!(!format!("{worker:?}").contains("endpoints"), "{worker:?}");
     rank.tell(worker.address().as_bytes());
     assert_eq!(worker.receive(Filter::ANY, &mut [0; 8]).unwrap().length, 4);
     rank.pass(peer, 1, 8);
