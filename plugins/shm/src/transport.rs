@@ -106,7 +106,8 @@ impl ShmTransport {
 
     /// Delivers what had arrived, and then reports the failure.
     pub fn fail(&mut self, index: usize, cause: Error, events: &mut Events<'_>) -> u32 {
-        let batches = Channel::COUNT as u32 / BATCH + 2;
+        // A batch may be a single record.
+        let batches = Channel::COUNT as u32;
         let count: u32 = (0..batches)
             .map(|_| self.drain(index, events))
             .take_while(|&count| count > 0)
