@@ -17,12 +17,16 @@ pub(super) struct Handlers {
 
 impl Handlers {
     #[inline(always)]
+    fn index(&mut self, id: u16) -> usize {
+        match self.places.get(usize::from(id)) {
+            Some(&place @ 1..) => place as usize - 1,
+            _ => self.add(id.into()) - 1,
+        }
+    }
+
     fn slot(&mut self, id: u16) -> &mut Slot {
-        let place = match self.places.get(usize::from(id)) {
-            Some(&place @ 1..) => place as usize,
-            _ => self.add(id.into()),
-        };
-        &mut self.slots[place - 1]
+        let index = self.index(id);
+        &mut self.slots[index]
     }
 
     #[cold]
@@ -186,8 +190,8 @@ impl Worker {
 
     #[inline(always)]
     pub(super) fn run_handler(&mut self, arrival: Arrival) {
-        let id = arrival.channel();
-        let slot = self.0.handlers.slot(id);
+        let index = self.0.handlers.index(arrival.channel());
+        let slot = &mut self.0.handlers.slots[index];
         let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
             return slot.backlog.push(arrival);
         };
@@ -200,14 +204,14 @@ impl Worker {
             worker,
         };
         self.call(|worker| handler(worker, &mut message));
-        let slot = self.0.handlers.slot(id);
+        let slot = &mut self.0.handlers.slots[index];
         if slot.version == version {
             slot.handler = Some(handler);
         } else {
             self.call(|_| drop(handler));
         }
         if let Some(arrival) = message.arrival.filter(|_| message.worker == worker) {
-            self.0.engine.release(arrival);
+            self.0.engine.release_handled(arrival);
         }
     }
 }

@@ -251,6 +251,7 @@ impl Worker {
         let mut count = inner.engine.progress();
         inner.calls = inner.calls.wrapping_add(1);
         if count == 0 || inner.calls.is_multiple_of(CALLS_PER_CLOCK) {
+            inner.engine.free_handled();
             let now = coarse_now();
             if now >= inner.next_housekeeping || inner.engine.wants_housekeeping() {
                 count += self.housekeeping(now);

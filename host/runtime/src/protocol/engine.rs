@@ -150,6 +150,8 @@ pub struct Engine {
     pub(super) devices: Arc<Devices>,
     pub(super) tally: Tally,
     pub(super) spares: Spares,
+    /// See `release_handled`.
+    pub(super) handled: Option<Arrival>,
     pub(super) scratch: Vec<u8>,
     pub(super) offload: Offload,
 }
@@ -225,6 +227,7 @@ impl Engine {
             regions: Regions::new(devices),
             devices: devices.clone(),
             spares: Spares::default(),
+            handled: None,
             scratch: Vec::new(),
         })
     }
@@ -422,6 +425,7 @@ impl Engine {
 
     /// Arms the lanes. False if there is work, so that the worker must not sleep.
     pub fn arm(&mut self) -> bool {
+        self.free_handled();
         self.tasks.is_empty()
             && self.unflushed.is_empty()
             && !self.wants_housekeeping

@@ -250,21 +250,52 @@ impl Engine {
     #[inline(always)]
     pub(super) fn discard(&mut self, arrival: Arrival) {
         if arrival.kind == BodyKind::Eager {
+            self.tally.received[Method::Eager as usize].add(arrival.length);
+        }
+        self.free(arrival);
+    }
+
+    #[inline(always)]
+    fn free(&mut self, arrival: Arrival) {
+        if arrival.kind == BodyKind::Eager {
             let charged = charge(arrival.size());
-            self.count_consumed(arrival.peer, arrival.length, charged, charged);
+            self.reopen_window(arrival.peer, charged, charged);
         }
         self.spares.give_back(arrival);
+    }
+
+    /// Releases an active message after its handler. Freeing the last one waits for `free_handled`,
+    /// since the application may be about to answer it.
+    #[inline(always)]
+    pub fn release_handled(&mut self, arrival: Arrival) {
+        if arrival.kind != BodyKind::Eager || arrival.envelope.ticket.is_some() {
+            return self.release(arrival);
+        }
+        self.tally.received[Method::Eager as usize].add(arrival.length);
+        self.free_handled();
+        self.handled = Some(arrival);
+    }
+
+    #[inline(always)]
+    pub fn free_handled(&mut self) {
+        #[inline(never)]
+        fn free(engine: &mut Engine, arrival: Arrival) {
+            engine.free(arrival);
+        }
+        if let Some(arrival) = self.handled.take() {
+            free(self, arrival);
+        }
     }
 
     /// Counts an eager message whose bytes are no longer held.
     #[inline(always)]
     pub(super) fn consumed(&mut self, id: PeerId, header: usize, payload: usize) {
-        self.count_consumed(id, payload, charge(header + payload), 0);
+        self.tally.received[Method::Eager as usize].add(payload);
+        self.reopen_window(id, charge(header + payload), 0);
     }
 
     #[inline(always)]
-    fn count_consumed(&mut self, id: PeerId, payload: usize, charged: u64, held: u64) {
-        self.tally.received[Method::Eager as usize].add(payload);
+    fn reopen_window(&mut self, id: PeerId, charged: u64, held: u64) {
         let Some(peer) = self.peers.get_mut(id) else {
             return;
         };
