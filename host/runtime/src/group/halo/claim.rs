@@ -14,6 +14,17 @@ const STEP: usize = 16 << 10;
 /// A step that is quicker than this, 2.5 ns a line, found no lines in other caches.
 const UNSHARED: Duration = Duration::from_nanos(640);
 
+/// Intel CPUs overwrite a whole line without fetching it, so a claim only adds that fetch.
+pub fn default_size() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: every x86-64 CPU has this leaf.
+    if unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu" {
+        return 0;
+    }
+    1 << 20
+}
+
 /// It changes no byte, and stops where it no longer pays.
 ///
 /// # Safety

@@ -170,7 +170,8 @@ impl Wiring {
             .context
             .detector()
             .settings
-            .size("halo_claim_size");
+            .optional_size("halo_claim_size")
+            .unwrap_or_else(super::claim::default_size);
         Ok(Self {
             claim_size: if is_read { claim_size as usize } else { 0 },
             device: draft.device,
