@@ -146,19 +146,6 @@ impl Endpoint {
     #[inline(always)]
     fn progress_into(&mut self, resources: &mut Resources, index: usize, room: &mut Room) -> usize {
         let activity = self.poll(resources);
-        if let Some(operation) = &self.receives.first
-            && let Some(result) = self.worker.test(operation.request)
-        {
-            match result {
-                Ok(done)
-                    if self.is_next_in(resources, index, operation)
-                        && room.put(&operation.entry(&done)) =>
-                {
-                    self.receives.first = None;
-                }
-                result => self.first_ended(resources, result),
-            }
-        }
         while let Some((key, result)) = self.worker.next_completion() {
             if let (Ok(done), Some(operation)) = (&result, self.operations.get(key as usize))
                 && operation.parts.is_none()
@@ -169,6 +156,22 @@ impl Endpoint {
                 std::mem::forget(self.operations.try_remove(key as usize));
             } else {
                 self.ended(resources, key, result);
+            }
+        }
+        while let Some(head) = self.receives.newest.front() {
+            match self.worker.test(head.request) {
+                Some(Ok(done))
+                    if self.is_next_in(resources, index, head) && room.put(&head.entry(&done)) =>
+                {
+                    // It has no parts, and so owns nothing.
+                    std::mem::forget(self.receives.newest.pop_front());
+                    if room.left == 0 {
+                        break;
+                    }
+                }
+                Some(result) => self.head_ended(resources, result),
+                None if self.receives.newest.len() == 1 => break,
+                None => return activity + self.queue_newest(resources),
             }
         }
         activity

@@ -142,13 +142,21 @@ impl Endpoint {
     /// The same, and reports the completions.
     #[inline(never)]
     pub fn progress(&mut self, resources: &mut Resources) -> usize {
-        let mut count = self.poll(resources);
-        if let Some(result) =
-            (self.receives.first.as_ref()).and_then(|first| self.worker.test(first.request))
-        {
-            self.first_ended(resources, result);
+        let mut count = self.poll(resources) + self.report_queued(resources);
+        while let Some(head) = self.receives.newest.front() {
+            match self.worker.test(head.request) {
+                Some(result) => self.head_ended(resources, result),
+                None if self.receives.newest.len() == 1 => break,
+                None => return count + self.queue_newest(resources),
+            }
             count += 1;
         }
+        count
+    }
+
+    /// Reports what is in the worker's queue, and returns how much that was.
+    pub fn report_queued(&mut self, resources: &mut Resources) -> usize {
+        let mut count = 0;
         while let Some((key, result)) = self.worker.next_completion() {
             self.ended(resources, key, result);
             count += 1;

@@ -20,9 +20,10 @@ const ANY_UNTAGGED: Filter = Filter::ANY.channel(Channel::Untagged as u16);
 
 #[derive(Default)]
 pub struct Receives {
-    /// A tagged receive that was posted when nothing else was in flight, as a blocking one is. It is
-    /// tested at each progress, which costs less than the way through the worker's queue.
-    pub first: Option<Operation>,
+    /// The newest tagged receives. Most end in the order of posting, and testing the head at each
+    /// progress costs less than the way through the worker's queue. When the head is found
+    /// pending, another may have passed it, so all take that way.
+    pub newest: VecDeque<Operation>,
     /// A multi-receive buffer is released when it has less room than this, or none.
     pub minimum: usize,
     has_multi: bool,
@@ -74,10 +75,7 @@ impl Endpoint {
         // SAFETY: the caller's promise.
         let request = unsafe { self.worker.post_receive(filter, buffer) }?;
         let operation = self.reception(Channel::Tagged, room, context, flags);
-        if self.receives.first.is_some() || self.operations.len() > self.receives.has_multi.into() {
-            return self.follow(request, operation);
-        }
-        self.receives.first = Some(Operation {
+        self.receives.newest.push_back(Operation {
             request,
             ..operation
         });
@@ -85,10 +83,22 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    pub fn first_ended(&mut self, resources: &mut Resources, result: memlane::Result<Completion>) {
-        if let Some(operation) = self.receives.first.take() {
+    pub fn head_ended(&mut self, resources: &mut Resources, result: memlane::Result<Completion>) {
+        if let Some(operation) = self.receives.newest.pop_front() {
             self.report(resources, &operation, result);
         }
+    }
+
+    /// Sends the newest receives through the worker's queue, and reports those that have ended.
+    /// Returns how many things that were.
+    #[inline(never)]
+    pub fn queue_newest(&mut self, resources: &mut Resources) -> usize {
+        while let Some(operation) = self.receives.newest.pop_front() {
+            let request = operation.request;
+            let index = self.operations.insert(operation);
+            self.follow_part(resources, (index, 0), Ok(request));
+        }
+        self.report_queued(resources)
     }
 
     /// # Safety
@@ -283,7 +293,7 @@ impl Endpoint {
     /// Withdraws one receive that has not matched, or one send that has not left.
     fn cancel(&mut self, resources: &mut Resources, context: usize) {
         let others = self.operations.iter_mut().map(|(_, operation)| operation);
-        let operations = self.receives.first.iter_mut().chain(others);
+        let operations = others.chain(&mut self.receives.newest);
         for operation in operations.filter(|operation| operation.context == context) {
             if matches!(
                 operation.parts.as_deref(),

@@ -54,6 +54,29 @@ CASE(messages_of_every_form_and_size_arrive) {
     expect_nothing(&a);
 }
 
+/* Strides of 1 and RECEIVES - 1 give the order of posting and its reverse. */
+CASE(messages_are_reported_while_earlier_receives_wait) {
+    enum { RECEIVES = 7 };
+    open_pair((options_t){0});
+    for (int stride = 1; stride < RECEIVES; stride++) {
+        for (int together = 1; together <= RECEIVES; together += RECEIVES - 1) {
+            int got[RECEIVES], seen = 0;
+            for (int tag = 0; tag < RECEIVES; tag++) OK(fi_trecv(b.ep, &got[tag], sizeof *got, NULL, A, tag, 0, CONTEXT(2)));
+            for (int sent = 1; sent <= RECEIVES; sent++) {
+                int tag = (sent * stride + RECEIVES - 1) % RECEIVES;
+                OK(fi_tinject(a.ep, &tag, sizeof tag, B, tag));
+                for (int left = sent % together ? 0 : together; left > 0; left--) {
+                    int done = (int)success(&b, 2).tag;
+                    CHECK(got[done] == done && !(seen >> done & 1) && (together > 1 || done == tag));
+                    seen |= 1 << done;
+                }
+            }
+            EQUAL(seen, (1 << RECEIVES) - 1);
+            expect_nothing(&b);
+        }
+    }
+}
+
 CASE(messages_match_by_kind_source_and_mask) {
     char got[5] = "";
     open_pair((options_t){0});
