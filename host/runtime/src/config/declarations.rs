@@ -33,7 +33,7 @@ pub(super) const RUNTIME: &[&str] = &[
     "strict_routes bool false Fail instead of staging large device messages through the host.",
     "halo_streams bool false Order halo exchanges of device memory on the application's stream, \
      so that the host never waits for them.",
-    "halo_claim_size size|auto auto How much of a halo's send buffer the calling thread takes back from \
+    "halo_claim_size size 1MiB How much of a halo's send buffer the calling thread takes back from \
      its neighbours' caches before it is packed. Set 0 if several threads pack.",
     "allocation_cache_entries integer 4096 How many device allocations are remembered.",
     "import_cache_size size 4GiB How much of peers' device memory stays mapped. 0 closes each \

@@ -172,11 +172,9 @@ impl Halo {
         let wiring = self.wiring()?;
         let buffer = wiring.send[1 - self.round.turn()] as *mut u8;
         if is_fresh {
-            let length = wiring
-                .claim_size
-                .min(self.plan.pattern.send_items * item_size);
+            let length = self.plan.pattern.send_items * item_size;
             // SAFETY: only host plans claim anything, and this half is neither read nor handed out.
-            unsafe { claim::claim(buffer, length) };
+            unsafe { wiring.claims.before_packing(buffer, length) };
         }
         Ok(buffer)
     }
@@ -240,9 +238,11 @@ impl Halo {
             return Err(out_of_turn("a round was waited for that was not started"));
         }
         let (round, in_place) = (self.round, self.plan.in_place);
+        let length = self.plan.pattern.send_items * round.item_size;
         self.act(|wiring| match &mut wiring.device {
             Some(device) => device.wait(&wiring.links, round, Stream(stream)),
-            None => wait_on_host(wiring, round, in_place),
+            None => wait_on_host(wiring, round, in_place)
+                .map(|()| (wiring.claims).after_wait(wiring.send[1 - round.turn()], length)),
         })?;
         self.meter.count(round.item_size);
         Ok(())

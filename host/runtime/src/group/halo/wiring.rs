@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
+use super::claim::Claims;
 use super::device::Device;
 use super::links::{Link, Links, inbox_offset};
 use super::pattern::{Pattern, Spans, fit, half, moves};
@@ -77,8 +78,7 @@ pub struct Wiring {
     /// By turn. `receive` is zero in a plan that needs none.
     pub send: [u64; 2],
     pub receive: [u64; 2],
-    /// How much of the send buffer to take back from the neighbours' caches before it is packed.
-    pub claim_size: usize,
+    pub claims: Claims,
     /// For each of the pattern's neighbours.
     pub choices: Vec<Choice>,
     _send: Option<Arc<Block>>,
@@ -170,10 +170,9 @@ impl Wiring {
             .context
             .detector()
             .settings
-            .optional_size("halo_claim_size")
-            .unwrap_or_else(super::claim::default_size);
+            .size("halo_claim_size");
         Ok(Self {
-            claim_size: if is_read { claim_size as usize } else { 0 },
+            claims: Claims::up_to(if is_read { claim_size as usize } else { 0 }),
             device: draft.device,
             links,
             generation,
