@@ -40,6 +40,8 @@ pub mod verbs_address;
 
 #[path = "../../plugins/shm/src/bulk/mod.rs"]
 pub mod bulk;
+#[path = "../../plugins/shm/src/clock.rs"]
+pub mod clock;
 #[path = "../../plugins/shm/src/layout.rs"]
 pub mod layout;
 #[path = "../../plugins/shm/src/link.rs"]

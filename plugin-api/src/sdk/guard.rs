@@ -59,6 +59,7 @@ pub unsafe fn input<T: Growable>(source: *const T) -> Result<T> {
 ///
 /// # Safety
 /// `target` has room for `capacity` bytes, and `length` is writable.
+#[inline]
 pub unsafe fn output_bytes(
     bytes: &[u8],
     capacity: usize,

@@ -91,6 +91,7 @@ impl Registration {
     ///
     /// # Panics
     /// If `key` is longer than [`MAX_KEY`].
+    #[inline]
     pub fn new(id: u64, key: &[u8]) -> Self {
         let mut registration = Self {
             id,
@@ -101,6 +102,7 @@ impl Registration {
         registration
     }
 
+    #[inline]
     pub(super) fn key(&self) -> &[u8] {
         &self.key[..self.key_length]
     }

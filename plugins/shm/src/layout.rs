@@ -32,6 +32,18 @@ impl<const N: usize> Bytes<N> {
     }
 }
 
+/// Starts the cache miss of a load that is soon to come.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is only a hint, and every x86-64 CPU has it.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    let _ = address;
+}
+
 /// In `Channel::attention`: the consumer does not poll this ring, so ring its bell.
 pub const PARKED: u32 = 1;
 /// The consumer has disconnected.

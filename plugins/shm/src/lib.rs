@@ -11,6 +11,7 @@
 //! | `sharing` | Allocations that peers map |
 
 mod bulk;
+mod clock;
 mod layout;
 mod link;
 mod meeting;

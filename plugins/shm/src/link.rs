@@ -3,7 +3,6 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
-use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, Events, Result, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -11,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use crate::Shm;
 use crate::bulk::get::Gets;
 use crate::bulk::serve::Serving;
+use crate::clock::{MICROSECOND, Nanos};
 use crate::layout::{BELL_SHIFT, CLOSED, Channel, HELD, Hub, PARKED, Pair};
 use crate::parking::Parking;
 use crate::ring::{Consumer, Producer};
@@ -63,7 +63,7 @@ impl Channels {
     }
 
     #[inline(always)]
-    fn outgoing(&self) -> &Channel {
+    pub fn outgoing(&self) -> &Channel {
         // SAFETY: it lies in the mapping that `self` holds.
         unsafe { &*(self.outgoing as *const Channel) }
     }
@@ -95,7 +95,7 @@ pub struct Link {
     pub socket: OwnedFd,
     pub process: Process,
     /// A moment after the peer was last seen to be there.
-    pub trusted_until: Option<Instant>,
+    pub trusted_until: Option<Nanos>,
     /// Known once the peer's greeting is read.
     pub peer_hub: Option<Segment<Hub>>,
     /// Why the link must fail at the next chance.
@@ -262,6 +262,7 @@ impl Link {
     }
 
     /// The peer sends it before any record, so it is there whenever a record needs it.
+    #[inline(always)]
     pub fn peer_hub(&mut self) -> Option<&Hub> {
         if self.peer_hub.is_none() {
             self.read_socket();
@@ -311,8 +312,9 @@ impl Link {
 
     /// The same, but without a system call if it was so a moment ago: too short a moment for the
     /// process id to come round again.
-    pub fn peer_was_just_there(&mut self, now: Instant) -> bool {
-        const MOMENT: Duration = Duration::from_micros(250);
+    #[inline(always)]
+    pub fn peer_was_just_there(&mut self, now: Nanos) -> bool {
+        const MOMENT: Nanos = 250 * MICROSECOND;
         if self.trusted_until.is_none_or(|until| now > until) {
             self.trusted_until = self.peer_is_there().then(|| now + MOMENT);
         }

@@ -46,6 +46,7 @@ fn park(link: &mut Link, index: usize) {
 }
 
 impl ShmTransport {
+    #[inline]
     pub fn unpark(&mut self, index: usize) {
         let link = &mut self.links[index];
         if std::mem::take(&mut link.parking.is_parked) && link.stage == Stage::Open {

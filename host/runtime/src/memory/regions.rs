@@ -178,11 +178,15 @@ impl Regions {
     }
 
     /// The region that holds the range. Where regions overlap, only the nearest is tried.
-    #[inline]
+    #[inline(always)]
     pub fn holding(&self, address: u64, length: usize) -> Option<RegionId> {
         if self.by_base.is_empty() {
             return None;
         }
+        self.search(address, length)
+    }
+
+    fn search(&self, address: u64, length: usize) -> Option<RegionId> {
         let (_, &id) = self.by_base.range(..=(address, u64::MAX)).next_back()?;
         let region = &self.table[id];
         lies_in(address, length as u64, region.base, region.length as u64).then_some(id)

@@ -286,11 +286,29 @@ impl Transport {
     /// # Safety
     /// The region stays valid until it is deregistered or the transport is closed.
     pub unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
+        let mut room = [0; MAX_KEY];
+        // SAFETY: the caller's promise.
+        let (id, key) = unsafe { self.register_into(region, access, &mut room) }?;
+        let key = SmallVec::from_slice(key);
+        Ok(Registration { id, key })
+    }
+
+    /// Returns the registration's id, and its key where the plugin wrote it.
+    ///
+    /// # Safety
+    /// As for `register`.
+    #[inline(always)]
+    pub unsafe fn register_into<'a>(
+        &mut self,
+        region: &Region,
+        access: u32,
+        key: &'a mut [u8; MAX_KEY],
+    ) -> Result<(u64, &'a [u8])> {
         let register = self
             .table
             .register_memory
             .ok_or_else(|| not_offered("registration"))?;
-        let (mut id, mut key, mut length) = (0, [0; MAX_KEY], 0);
+        let (mut id, mut length) = (0, 0);
         // SAFETY: the handle is open, the outputs have the agreed sizes, and the caller vouches
         // for the memory.
         self.instance.check(unsafe {
@@ -303,10 +321,7 @@ impl Transport {
                 &mut length,
             )
         })?;
-        Ok(Registration {
-            id,
-            key: SmallVec::from_slice(&key[..length.min(MAX_KEY)]),
-        })
+        Ok((id, &key[..length.min(MAX_KEY)]))
     }
 
     /// Memory on the device, and its address. `None` if the plugin has no such call.
@@ -333,9 +348,14 @@ impl Transport {
     }
 
     pub fn deregister(&mut self, registration: Registration) {
+        self.deregister_id(registration.id);
+    }
+
+    #[inline(always)]
+    pub fn deregister_id(&mut self, id: u64) {
         if let (Some(deregister), Ok(raw)) = (self.table.deregister_memory, self.raw()) {
             // SAFETY: the handle is open, and the registration is its own.
-            unsafe { deregister(raw, registration.id) }
+            unsafe { deregister(raw, id) }
         }
     }
 
@@ -355,6 +375,7 @@ impl Transport {
     ///
     /// # Safety
     /// The key is readable, and the local buffer stays valid until the completion.
+    #[inline(always)]
     pub unsafe fn transfer(
         &mut self,
         connection: Connection,

@@ -75,7 +75,11 @@ pub enum Task {
     Ended(Waiter, Result<()>),
     Deliver(DeliveryId),
     Fetch(FetchId),
+    /// Starts `next_fetch`.
+    NextFetch,
     Control(PeerId, Control),
+    /// The peer has read the send with this ticket.
+    Read(PeerId, u64),
     /// Ends one use of the region.
     Release(RegionId),
     LinkFailed(LinkId, Error),
@@ -126,6 +130,8 @@ pub struct Engine {
     pub(super) chunks: SlotMap<ChunkId, Chunk>,
     pub(super) deliveries: SlotMap<DeliveryId, Delivery>,
     pub(super) fetches: SlotMap<FetchId, Fetch>,
+    /// One that has not started. It enters the table only if it does not end within its get.
+    pub(super) next_fetch: Option<Fetch>,
     pub(super) parts: SlotMap<PartId, Part>,
     /// The lanes' pending operations, each with its lane.
     pub(super) tokens: SlotMap<TokenId, (usize, Waiter)>,
@@ -209,6 +215,7 @@ impl Engine {
             chunks: SlotMap::with_key(),
             deliveries: SlotMap::with_key(),
             fetches: SlotMap::with_key(),
+            next_fetch: None,
             parts: SlotMap::with_key(),
             tokens: SlotMap::with_key(),
             device_atomics: VecDeque::new(),
@@ -380,7 +387,9 @@ impl Engine {
                     Task::Ended(waiter, result) => self.resume(waiter, result),
                     Task::Deliver(id) => self.advance_delivery(id),
                     Task::Fetch(id) => self.start_fetch(id),
+                    Task::NextFetch => self.start_next_fetch(),
                     Task::Control(peer, control) => self.obey(peer, control),
+                    Task::Read(peer, ticket) => self.was_read(peer, ticket),
                     Task::Release(region) => self.release_region(Some(region)),
                     Task::LinkFailed(link, error) => self.link_failed(link, error),
                     Task::LaneFailed(lane, error) => self.lane_failed(lane, error),

@@ -1,27 +1,29 @@
 //! The short cut for a long message between two plain host buffers, on a lane that reads the
 //! sender's memory at no cost of registration: one offer, one get and one `Finish`, each straight
-//! to the lane. The frames are those of the general path.
+//! to the lane. The general path understands the same frames.
 //!
 //! A fetch handles only success. Whatever else happens turns it into a delivery, at the same stage.
 
-use memlane_plugin_api::Outcome;
-use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, TransferParams};
-use slotmap::Key;
+use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, MAX_KEY, TransferParams};
+use memlane_plugin_api::{Outcome, Region as Range, Token};
+use slotmap::{Key, KeyData};
 use smallvec::smallvec;
 
 use super::delivery::{Delivery, Purpose};
 use super::engine::{Engine, Task, Waiter};
 use super::inbound::completion;
+use super::leases::Lease;
 use super::outbox::Turn;
 use super::peer::PeerId;
-use super::requests::{Completion, Request, RequestId, State};
-use super::send::{Phase, Send};
-use super::tally::Fallback;
+use super::receive::label;
+use super::requests::{Completion, Request, RequestId, Requests, State};
+use super::send::{Phase, Send, SendId};
+use super::tally::{Fallback, Tally};
 use crate::Result;
 use crate::log::log;
 use crate::memory::buffer::Buffer;
 use crate::wire::control::{Control, Method};
-use crate::wire::frame::{BodyKind, CONTROL_PREFIX, Envelope, MessageFrame};
+use crate::wire::frame::{BodyKind, Envelope, MessageFrame, read_frame};
 use crate::wire::key::{Offer, PlainOffer, RailKey};
 
 /// Longer keys take the general path.
@@ -32,6 +34,7 @@ slotmap::new_key_type! {
 }
 
 /// One of its peer's operations.
+#[derive(Clone, Copy)]
 pub struct Fetch {
     peer: PeerId,
     request: RequestId,
@@ -41,6 +44,28 @@ pub struct Fetch {
     remote: u64,
     entry: u8,
     key: [u8; KEY],
+}
+
+impl Fetch {
+    #[inline(always)]
+    fn params(&self, token: Token) -> TransferParams {
+        TransferParams {
+            local: self.local as *mut u8,
+            length: self.completion.length as u64,
+            remote: self.remote,
+            key: self.key.as_ptr(),
+            key_length: KEY as u64,
+            token,
+            ..TransferParams::EMPTY
+        }
+    }
+
+    #[inline(always)]
+    fn succeed(&self, lane: usize, tally: &mut Tally, requests: &mut Requests) {
+        tally.lanes[lane].add(self.completion.length);
+        tally.received[Method::Rails as usize].add(self.completion.length);
+        requests.succeed(self.request, &self.completion);
+    }
 }
 
 impl Engine {
@@ -69,6 +94,7 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer stays valid and unchanged until the request completes.
+    #[inline(always)]
     pub(super) unsafe fn offer_directly(
         &mut self,
         id: PeerId,
@@ -86,52 +112,96 @@ impl Engine {
         }
         let (lane, connection) = (peer.lane, peer.connection);
         let request = self.requests.slots.reuse(|| State::Running)?;
-        // SAFETY: the lease is returned before the send ends.
-        let lease = unsafe { self.own_lease(lane, address, length as u64, ACCESS_REMOTE_READ) };
-        let buffer = Buffer::new(address as *const u8, length).in_host_memory();
-        let send = self
-            .sends
-            .insert(Send::new(id, *envelope, buffer, Some(request)));
-        let sent = lease.as_ref().and_then(|lease| {
-            let envelope = Envelope {
-                ticket: Some(send.data().as_ffi()),
-                ..*envelope
-            };
-            let (entry, key) = (lane as u8, &lease.registration.key[..]);
-            let offer = PlainOffer {
-                address,
-                length: length as u64,
-                entry,
-                key,
-            };
-            let prefix = envelope.prefix_length();
-            self.transports[lane].send_in_place(
-                connection,
-                prefix + offer.encoded_length(),
-                |frame| {
-                    envelope.write_prefix(BodyKind::Offer, 0, frame);
-                    offer.encode(&mut frame[prefix..]);
-                },
-            )
-        });
-        if let Some(Ok(())) = sent {
-            self.requests.slots[request].state = State::Sending(send);
-            self.peers[id].operations += 1;
-            let send = &mut self.sends[send];
-            send.phase = Phase::Offered;
-            lease.into_iter().for_each(|lease| send.leases.push(lease));
-            return Some(Request(request));
+        let (transport, mut room) = (&mut self.transports[lane], [0; MAX_KEY]);
+        let range = Range::host(address, length as u64);
+        // SAFETY: it is deregistered below, or by its lease before the send ends.
+        let Ok((registration, key)) =
+            (unsafe { transport.register_into(&range, ACCESS_REMOTE_READ, &mut room) })
+        else {
+            self.requests.slots.remove(request);
+            return None;
+        };
+        // The frame leaves first, and the books are kept while it crosses.
+        let inserted = self.sends.try_insert_with_key(
+            #[inline(always)]
+            |send| {
+                let offered = Envelope {
+                    ticket: Some(send.data().as_ffi()),
+                    ..*envelope
+                };
+                let offer = PlainOffer {
+                    address,
+                    length: length as u64,
+                    entry: lane as u8,
+                    key,
+                };
+                let prefix = offered.prefix_length();
+                let sent = transport.send_in_place(
+                    connection,
+                    prefix + offer.encoded_length(),
+                    #[inline(always)]
+                    |frame| {
+                        offer.encode(&mut frame[prefix..]);
+                        offered.write_prefix(BodyKind::Offer, 0, frame);
+                    },
+                );
+                sent.ok_or(None)?.map_err(Some)?;
+                let buffer = Buffer::new(address as *const u8, length).in_host_memory();
+                Ok(Send::new(id, *envelope, buffer, Some(request)))
+            },
+        );
+        match inserted {
+            Ok(send) => {
+                self.requests.slots[request].state = State::Sending(send);
+                self.peers[id].operations += 1;
+                let send = &mut self.sends[send];
+                send.phase = Phase::Offered;
+                send.leases.push(Lease::own(lane, registration, key));
+                Some(Request(request))
+            }
+            Err(error) => {
+                transport.deregister_id(registration);
+                self.requests.slots.remove(request);
+                if let Some(error) = error {
+                    self.send_in_place_failed(id, error);
+                }
+                None
+            }
         }
-        self.sends.remove(send);
-        self.requests.slots.remove(request);
-        lease.into_iter().for_each(|lease| self.end_lease(lease));
-        if let Some(Err(error)) = sent {
-            self.send_in_place_failed(id, error);
-        }
-        None
     }
 
-    /// `fetch`, for a receive that was taken from the matcher.
+    /// Ends a send that the peer has read.
+    #[inline(never)]
+    pub(super) fn was_read(&mut self, peer: PeerId, ticket: u64) {
+        let id = SendId::from(KeyData::from_ffi(ticket));
+        let send = self.sends.get(id).filter(|send| send.peer == peer);
+        let Some((request, lane, registration, length)) = send.and_then(Send::as_plain_offer)
+        else {
+            let result = Ok(Method::Rails);
+            return self.obey(peer, Control::Finish { ticket, result });
+        };
+        // It owns nothing.
+        std::mem::forget(self.sends.remove(id));
+        self.tally.sent[Method::Rails as usize].add(length);
+        self.tally.lanes[lane].add(length);
+        self.requests.succeed(request, &Completion::default());
+        self.operation_ended(peer);
+        // Last, since its store misses the cache. Nobody sees the request before this returns.
+        self.transports[lane].deregister_id(registration);
+    }
+
+    /// Starts to fetch for the receive that is first in line, if the frame is an offer that fits it.
+    /// Runs in a callback.
+    #[inline(never)]
+    pub(super) fn offer_arrived(&mut self, peer: PeerId, bytes: &[u8]) -> Option<()> {
+        let frame = MessageFrame::parse_offer(bytes)?;
+        let request = self.posted.first_if_fits(&label(peer, &frame))?;
+        self.fetch_into_posted(request, peer, &frame)
+            .then(|| self.posted.remove_first())
+    }
+
+    /// `fetch`, for a receive that leaves the matcher if this returns true.
+    #[inline(always)]
     pub(super) fn fetch_into_posted(
         &mut self,
         request: RequestId,
@@ -152,6 +222,7 @@ impl Engine {
     ///
     /// # Safety
     /// The buffer stays valid until the request completes.
+    #[inline(always)]
     pub(super) unsafe fn fetch(
         &mut self,
         request: RequestId,
@@ -178,7 +249,7 @@ impl Engine {
         }
         self.requests.slots[request].state = State::Running;
         self.peers[peer].operations += 1;
-        let id = self.fetches.insert(Fetch {
+        let fetch = Fetch {
             peer,
             request,
             ticket,
@@ -187,16 +258,74 @@ impl Engine {
             remote: offer.address,
             entry: offer.entry,
             key,
-        });
-        self.tasks.push_back(Task::Fetch(id));
+        };
+        if self.next_fetch.is_none() {
+            self.next_fetch = Some(fetch);
+            self.tasks.push_back(Task::NextFetch);
+        } else {
+            let id = self.fetches.insert(fetch);
+            self.tasks.push_back(Task::Fetch(id));
+        }
         true
+    }
+
+    #[inline(never)]
+    pub(super) fn start_next_fetch(&mut self) {
+        let Some(fetch) = &self.next_fetch else {
+            return;
+        };
+        let peer = &self.peers[fetch.peer];
+        if peer.direct_end == 0 || !peer.fetches.is_empty() {
+            let id = self.fetches.insert(*fetch);
+            self.next_fetch = None;
+            return self.start_fetch(id);
+        }
+        let (lane, connection) = (peer.lane, peer.connection);
+        let pending = self.tokens.try_insert_with_key(
+            #[inline(always)]
+            |token| {
+                let params = fetch.params(Token(token.data().as_ffi()));
+                // SAFETY: the request does not complete before the get has.
+                match unsafe { self.transports[lane].transfer(connection, false, &params) } {
+                    Ok(Outcome::Pending) => Ok((lane, Waiter::Fetch(self.fetches.insert(*fetch)))),
+                    other => Err(other),
+                }
+            },
+        );
+        let (peer, ticket) = (fetch.peer, fetch.ticket);
+        match pending {
+            Ok(_) => self.next_fetch = None,
+            Err(Ok(Outcome::Done)) if self.finish_directly(peer, ticket) => {
+                if let Some(fetch) = &self.next_fetch {
+                    fetch.succeed(lane, &mut self.tally, &mut self.requests);
+                }
+                self.next_fetch = None;
+                self.operation_ended(peer);
+            }
+            Err(outcome) => self.keep_next_fetch(outcome),
+        }
+    }
+
+    #[inline(never)]
+    fn keep_next_fetch(&mut self, outcome: Result<Outcome>) {
+        let Some(id) = self.next_fetch.take().map(|next| self.fetches.insert(next)) else {
+            return;
+        };
+        match outcome {
+            Ok(Outcome::Busy) => self.queue_fetch(id),
+            ended => self.fetch_ended(id, ended.map(drop)),
+        }
     }
 
     pub(super) fn start_fetch(&mut self, id: FetchId) {
         let peer_id = self.fetches[id].peer;
-        if self.peers[peer_id].fetches.is_empty() && self.try_get(id) {
-            return;
+        if !(self.peers[peer_id].fetches.is_empty() && self.try_get(id)) {
+            self.queue_fetch(id);
         }
+    }
+
+    fn queue_fetch(&mut self, id: FetchId) {
+        let peer_id = self.fetches[id].peer;
         let peer = &mut self.peers[peer_id];
         peer.fetches.push_back(id);
         if !std::mem::replace(&mut peer.listed, true) {
@@ -226,16 +355,7 @@ impl Engine {
         }
         let (lane, connection) = (peer.lane, peer.connection);
         let outcome = self.with_token(lane, Waiter::Fetch(id), |engine, token| {
-            let fetch = &engine.fetches[id];
-            let params = TransferParams {
-                local: fetch.local as *mut u8,
-                length: fetch.completion.length as u64,
-                remote: fetch.remote,
-                key: fetch.key.as_ptr(),
-                key_length: KEY as u64,
-                token,
-                ..TransferParams::EMPTY
-            };
+            let params = engine.fetches[id].params(token);
             // SAFETY: the request does not complete before the get has.
             unsafe { engine.transports[lane].transfer(connection, false, &params) }
         });
@@ -249,13 +369,7 @@ impl Engine {
 
     /// The lane is done with the buffer.
     pub(super) fn fetch_ended(&mut self, id: FetchId, result: Result<()>) {
-        let Fetch {
-            peer,
-            request,
-            ticket,
-            completion,
-            ..
-        } = self.fetches[id];
+        let Fetch { peer, ticket, .. } = self.fetches[id];
         let lane = self.peers[peer].lane;
         if let Err(error) = result {
             log!(
@@ -267,30 +381,25 @@ impl Engine {
             self.fall_back_to_delivery(id).failed_lanes = 1 << lane;
             return;
         }
-        self.tally.lanes[lane].add(completion.length);
         if !self.finish_directly(peer, ticket) {
+            self.tally.lanes[lane].add(self.fetches[id].completion.length);
             self.fall_back_to_delivery(id).method = Some(Method::Rails);
             return;
         }
+        self.fetches[id].succeed(lane, &mut self.tally, &mut self.requests);
         self.fetches.remove(id);
-        self.tally.received[Method::Rails as usize].add(completion.length);
-        self.requests.complete(request, Ok(completion));
         self.operation_ended(peer);
     }
 
     /// Whether `Finish` is sure to arrive.
+    #[inline(always)]
     fn finish_directly(&mut self, id: PeerId, ticket: u64) -> bool {
-        let (peer, result) = (&self.peers[id], Ok(Method::Rails));
-        let mut room = [0; 16];
-        let body = postcard::to_slice(&Control::Finish { ticket, result }, &mut room);
-        let Some(body) = body.ok().filter(|_| peer.direct_end != 0) else {
+        let (peer, read) = (&self.peers[id], read_frame(ticket));
+        if peer.direct_end == 0 {
             return false;
-        };
-        let length = CONTROL_PREFIX.len() + body.len();
-        let sent = self.transports[peer.lane].send_in_place(peer.connection, length, |frame| {
-            let (prefix, rest) = frame.split_at_mut(CONTROL_PREFIX.len());
-            prefix.copy_from_slice(&CONTROL_PREFIX);
-            rest.copy_from_slice(body);
+        }
+        let sent = self.transports[peer.lane].send_in_place(peer.connection, read.len(), |frame| {
+            frame.copy_from_slice(&read)
         });
         sent.is_some_and(|sent| {
             sent.map_err(|error| self.send_in_place_failed(id, error))

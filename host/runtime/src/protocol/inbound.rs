@@ -11,7 +11,7 @@ use super::requests::Completion;
 use crate::plugin::transport::Events;
 use crate::route::Path;
 use crate::wire::control::{Control, Method};
-use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame};
+use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame, parse_read};
 use crate::wire::key::Offer;
 use crate::{Error, Result};
 
@@ -105,7 +105,7 @@ impl Engine {
         self.tasks.push_back(Task::LinkFailed(id, error));
     }
 
-    /// `frame_arrived`, compiled apart for the two most common shapes of frame.
+    /// `frame_arrived`, compiled apart for the most common shapes of frame.
     #[inline(always)]
     fn direct_frame_arrived(&mut self, id: LinkId, peer: PeerId, bytes: &[u8]) -> Result<()> {
         if let Some(frame) = MessageFrame::parse_small(bytes, Class::Active) {
@@ -115,6 +115,11 @@ impl Engine {
             Ok(())
         } else if let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged) {
             self.tagged_arrived(peer, &frame)
+        } else if let Some(ticket) = parse_read(bytes) {
+            self.tasks.push_back(Task::Read(peer, ticket));
+            Ok(())
+        } else if self.offer_arrived(peer, bytes).is_some() {
+            Ok(())
         } else {
             self.frame_arrived(id, bytes)
         }

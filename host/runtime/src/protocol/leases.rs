@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use memlane_plugin_api::Region as Range;
 use memlane_plugin_api::abi::*;
+use smallvec::SmallVec;
 
 use super::engine::Engine;
 use super::tally::Fallback;
@@ -33,6 +34,28 @@ pub struct Lease {
     is_own: bool,
     /// Keeps a device allocation's entry from ageing out.
     _user: Option<Arc<()>>,
+}
+
+impl Lease {
+    /// For a registration that was made for one operation.
+    #[inline(always)]
+    pub(super) fn own(lane: usize, id: u64, key: &[u8]) -> Self {
+        Self {
+            lane,
+            registration: Registration {
+                id,
+                key: SmallVec::from_slice(key),
+            },
+            is_own: true,
+            _user: None,
+        }
+    }
+
+    /// The registration's id, if deregistering that is all there is to ending the lease.
+    #[inline(always)]
+    pub(super) fn plain_id(&self) -> Option<u64> {
+        (self.is_own && !self.registration.key.spilled()).then_some(self.registration.id)
+    }
 }
 
 struct DeviceKey {
@@ -136,26 +159,6 @@ impl Engine {
             registration: registration?,
             is_own,
             _user: user,
-        })
-    }
-
-    /// `lease` of ordinary host memory, for a short cut whose failure is no fallback yet.
-    ///
-    /// # Safety
-    /// As for `lease`.
-    pub(super) unsafe fn own_lease(
-        &mut self,
-        lane: usize,
-        address: u64,
-        length: u64,
-        access: u32,
-    ) -> Option<Lease> {
-        Some(Lease {
-            lane,
-            // SAFETY: the caller's promise.
-            registration: unsafe { self.register(lane, address, length, None, access) }?,
-            is_own: true,
-            _user: None,
         })
     }
 

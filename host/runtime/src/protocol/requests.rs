@@ -83,6 +83,20 @@ pub struct Completion {
     pub value: u64,
 }
 
+impl Completion {
+    /// A copy that is made field by field: see `direct` for why.
+    #[inline(always)]
+    fn rebuilt(&self) -> Self {
+        Self {
+            length: self.length,
+            tag: self.tag,
+            source: self.source,
+            immediate: self.immediate,
+            value: self.value,
+        }
+    }
+}
+
 pub enum State {
     /// A receive that waits in the matcher.
     Posted {
@@ -138,6 +152,18 @@ impl Requests {
         }
     }
 
+    /// `complete`, for a success of a running request. It is written in place.
+    #[inline(always)]
+    pub fn succeed(&mut self, id: RequestId, done: &Completion) {
+        let slot = &mut self.slots[id];
+        debug_assert!(matches!(slot.state, State::Running | State::Sending(_)));
+        let done = State::Done(Ok(done.rebuilt()));
+        std::mem::forget(std::mem::replace(&mut slot.state, done));
+        if !slot.is_polled() {
+            self.hand_over_done(id);
+        }
+    }
+
     /// Frees a request that is done, and sends its result where it was promised.
     #[inline(never)]
     pub fn hand_over_done(&mut self, id: RequestId) {
@@ -184,15 +210,9 @@ impl Requests {
     /// Frees a request that has succeeded, and returns what it yields.
     #[inline(always)]
     pub fn take_success(&mut self, request: Request) -> Option<Completion> {
-        // A success needs no drop, and is not moved out: see `direct` for why.
+        // A success needs no drop, and is not moved out.
         self.slots.remove_if(request.0, |slot| match &slot.state {
-            State::Done(Ok(done)) => Some(Completion {
-                length: done.length,
-                tag: done.tag,
-                source: done.source,
-                immediate: done.immediate,
-                value: done.value,
-            }),
+            State::Done(Ok(done)) => Some(done.rebuilt()),
             _ => None,
         })
     }

@@ -83,6 +83,38 @@ impl Send {
             rendezvous: None,
         }
     }
+
+    /// The request, lane, registration and length of a tagged send that waits only for `Finish`,
+    /// and has nothing else to give back or to free.
+    #[inline(always)]
+    pub(super) fn as_plain_offer(&self) -> Option<(RequestId, usize, u64, usize)> {
+        let Self {
+            peer: _,
+            envelope,
+            header,
+            buffer,
+            request: Some(request),
+            phase: Phase::Offered,
+            holds: 0,
+            error: None,
+            region: None,
+            staged: None,
+            offer,
+            leases,
+            rendezvous: None,
+        } = self
+        else {
+            return None;
+        };
+        let [lease] = &leases[..] else { return None };
+        let is_plain = envelope.class == Class::Tagged
+            && header.is_empty()
+            && buffer.is_plain()
+            && offer.capacity() == 0
+            && !leases.spilled();
+        let registration = lease.plain_id().filter(|_| is_plain)?;
+        Some((*request, lease.lane, registration, buffer.length))
+    }
 }
 
 impl Engine {

@@ -12,7 +12,7 @@
 
 use serde::Serialize;
 
-use super::control::{Control, Fault};
+use super::control::{Control, Fault, Method};
 use super::key::Offer;
 
 /// The longest header of an active message.
@@ -31,6 +31,7 @@ const LOST: u8 = 3;
 const DATA: u8 = 4;
 const CONTROL: u8 = 5;
 const HELLO: u8 = 6;
+const READ: u8 = 7;
 
 const HAS_EXTRA: u16 = 1;
 const HAS_TICKET: u16 = 2;
@@ -142,10 +143,12 @@ impl Envelope {
         let head = first_word(kind, self.class, flags, self.channel, header_length);
         out[..8].copy_from_slice(&head.to_le_bytes());
         out[8..16].copy_from_slice(&self.word.to_le_bytes());
-        let mut at = 16;
-        for field in [self.extra, self.ticket].into_iter().flatten() {
-            out[at..at + 8].copy_from_slice(&field.to_le_bytes());
-            at += 8;
+        if let Some(extra) = self.extra {
+            out[16..24].copy_from_slice(&extra.to_le_bytes());
+        }
+        if let Some(ticket) = self.ticket {
+            let end = self.prefix_length();
+            out[end - 8..end].copy_from_slice(&ticket.to_le_bytes());
         }
     }
 }
@@ -191,6 +194,36 @@ impl<'a> MessageFrame<'a> {
         Some(Self {
             envelope,
             kind: BodyKind::Eager,
+            header: &[],
+            body: bytes,
+        })
+    }
+
+    /// Only a tagged offer without a header.
+    #[inline(always)]
+    pub fn parse_offer(mut bytes: &'a [u8]) -> Option<Self> {
+        let head = Head(take_u64(&mut bytes)?);
+        let channel = (head.0 >> 32) as u16;
+        let flags = HAS_TICKET | if head.has_extra() { HAS_EXTRA } else { 0 };
+        if head.0 != first_word(BodyKind::Offer, Class::Tagged, flags, channel, 0) {
+            return None;
+        }
+        let word = take_u64(&mut bytes)?;
+        let extra = if head.has_extra() {
+            Some(take_u64(&mut bytes)?)
+        } else {
+            None
+        };
+        let envelope = Envelope {
+            class: Class::Tagged,
+            channel,
+            word,
+            extra,
+            ticket: Some(take_u64(&mut bytes)?),
+        };
+        Some(Self {
+            envelope,
+            kind: BodyKind::Offer,
             header: &[],
             body: bytes,
         })
@@ -282,9 +315,26 @@ impl<'a> Frame<'a> {
                 last: *last != 0,
                 bytes,
             }),
-            _ => None,
+            _ => parse_read(frame).map(|ticket| {
+                let result = Ok(Method::Rails);
+                Self::Control(Control::Finish { ticket, result })
+            }),
         }
     }
+}
+
+/// The most common `Finish`, that of a message which the receiver has read by gets, in a form that
+/// takes no time to read.
+#[inline(always)]
+pub fn read_frame(ticket: u64) -> [u8; 16] {
+    (u128::from(READ) | u128::from(ticket) << 64).to_le_bytes()
+}
+
+/// The ticket of such a frame.
+#[inline(always)]
+pub fn parse_read(frame: &[u8]) -> Option<u64> {
+    let frame = u128::from_le_bytes(frame.try_into().ok()?);
+    (frame as u64 == u64::from(READ)).then_some((frame >> 64) as u64)
 }
 
 pub fn data_prefix(part: u64) -> [u8; DATA_PREFIX] {

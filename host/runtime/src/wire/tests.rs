@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 
 use super::address::{Address, Contents, Entry};
+use super::control::{Control, Method};
 use super::frame::*;
 use super::key::{Offer, PackedKey, RailKey, Share};
 
@@ -126,5 +127,22 @@ proptest! {
             message.fault();
         }
         prop_assert!(message.is_none() || Frame::parse(&bytes).is_none());
+    }
+
+    #[test]
+    fn the_short_cut_reads_an_offer_as_the_general_parser_does(kind in 1..4u8, class in 0..2u8, flags in 0..5u8, channel: u8, header in 0..2u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
+        let bytes = [&[kind, class, flags, 0, channel, 0, header, 0], &rest[..]].concat();
+        let general = MessageFrame::parse(&bytes).filter(|frame| {
+            (frame.kind, frame.envelope.class, header) == (BodyKind::Offer, Class::Tagged, 0) && frame.envelope.ticket.is_some()
+        });
+        prop_assert_eq!(format!("{:?}", MessageFrame::parse_offer(&bytes)), format!("{general:?}"));
+    }
+
+    #[test]
+    fn a_read_frame_is_a_finish_and_no_part_of_it_is(ticket: u64) {
+        let bytes = read_frame(ticket);
+        let finish = Control::Finish { ticket, result: Ok(Method::Rails) };
+        prop_assert_eq!(format!("{:?}", Frame::parse(&bytes)), format!("{:?}", Some(Frame::Control(finish))));
+        prop_assert!((0..bytes.len()).all(|end| Frame::parse(&bytes[..end]).is_none()));
     }
 }

@@ -4,26 +4,26 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Token, Transfer};
 
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::claim::{Claim, MAX_LENGTH, SERIALS, left_by};
-use super::keys::not_covered;
+use super::keys::{self, not_covered};
 use super::method::{Chooser, Method, Traffic};
 use super::read::Source;
 use super::records::{ASK, Ask, INLINE, Job, Piece};
 use super::{Bulk, copy};
+use crate::clock::{self, MICROSECOND, Nanos};
 use crate::layout::{JOBS, SLOT_BYTES};
 use crate::link::{Link, Stage, peer_gone, violation};
 use crate::sharing::{Allocations, Window};
 
 /// An owner that has sent nothing for this long is taken to be away.
-const PATIENCE: Duration = Duration::from_micros(8);
+const PATIENCE: Nanos = 8 * MICROSECOND;
 /// Longer than the host takes between two gets that it has ready, and shorter than a round trip.
-const AT_ONCE: Duration = Duration::from_micros(1);
+const AT_ONCE: Nanos = MICROSECOND;
 /// The most that one kernel copy moves, so that the two sides finish close together.
 const LARGEST_PIECE: usize = 512 << 10;
 /// The same without the owner's help, so that other links get their turn.
@@ -61,7 +61,7 @@ struct Get {
     is_asked: bool,
     /// There may be pieces that this side can read.
     can_read: bool,
-    started: Option<Instant>,
+    started: Option<Nanos>,
     error: Option<Error>,
 }
 
@@ -75,8 +75,8 @@ pub struct Gets {
     /// By `Traffic`.
     choosers: [Chooser; 2],
     /// Since when nothing has come from the owner.
-    quiet_since: Option<Instant>,
-    last_end: Option<Instant>,
+    quiet_since: Option<Nanos>,
+    last_end: Option<Nanos>,
     /// The bytes in the owner's slots that were read, but are not published as free.
     unfreed: usize,
 }
@@ -102,7 +102,7 @@ impl Gets {
 
     /// What a get added to the time in which the connection was busy. Gets that overlap, or follow
     /// one another at once, are timed from one end to the next.
-    fn time_of(&mut self, started: Instant, ended: Instant) -> Duration {
+    fn time_of(&mut self, started: Nanos, ended: Nanos) -> Nanos {
         let last = self.last_end.replace(ended);
         ended
             - last
@@ -148,6 +148,9 @@ impl Link {
         if self.stage != Stage::Open {
             return Err(peer_gone());
         }
+        if let Some(hub) = &self.peer_hub {
+            keys::expect(hub, key);
+        }
         let gets = &mut self.gets;
         let index = gets.used.trailing_ones();
         if index as usize >= JOBS {
@@ -171,36 +174,31 @@ impl Link {
         else {
             return Ok(Outcome::Busy);
         };
-        let started = Instant::now();
         let source = Source {
             key,
             address: transfer.remote,
             length,
         };
+        let local = transfer.local as usize;
         if method == Method::Read && length <= LARGEST_READ {
+            let started = clock::now();
             // SAFETY: the caller's promise.
-            let read = unsafe { self.read(source, None, transfer.local as usize, 0..length, bulk) };
-            if let Some(read) = read.transpose() {
-                let ended = read.as_ref().ok().copied();
-                let time = ended.map(|ended| self.gets.time_of(started, ended));
-                self.gets.choosers[traffic as usize].ended(length, time);
-                read?;
-                return if self.peer_has_closed() {
-                    Err(peer_gone())
-                } else {
-                    Ok(Outcome::Done)
-                };
+            match unsafe { self.read(source, None, local, 0..length, bulk) } {
+                Ok(Some(ended)) => return self.ended_at_once(traffic, length, started, ended),
+                Ok(None) => {}
+                Err(error) => {
+                    self.gets.choosers[traffic as usize].ended(length, None);
+                    return Err(error);
+                }
             }
         }
         let gets = &mut self.gets;
         let serial = (gets.serials[index as usize] + 1) % SERIALS;
-        (gets.used, gets.serials[index as usize]) = (gets.used | 1 << index, serial);
-        if gets.jobs.is_empty() {
-            gets.quiet_since = None;
-        }
+        gets.serials[index as usize] = serial;
+        let is_alone = gets.jobs.is_empty();
         // Alone, this side starts first. Otherwise it takes just its half, if that is one piece.
         let own = match method {
-            Method::Split if gets.jobs.is_empty() => split_piece(length) + HEAD_START,
+            Method::Split if is_alone => split_piece(length) + HEAD_START,
             Method::Split if is_halved(length) => split_piece(length),
             _ => 0,
         };
@@ -218,30 +216,68 @@ impl Link {
             past_cache: (method == Method::Stream).into(),
             left: left_by(own, length) as u32,
         };
-        let taken = self.claim(&ask).open();
-        let is_asked = method == Method::Read || self.ask(&ask, windows);
+        let mut taken = self.claim(&ask).open();
+        let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
+        let (started, mut missing) = (clock::now(), length);
+        // A read that fails here fails again below, where that is dealt with.
+        if is_alone
+            && is_asked
+            && (method, windows.is_none()) == (Method::Split, true)
+            && is_halved(length)
+            // SAFETY: the caller's promise.
+            && let Ok(Some(read)) = unsafe { self.read(source, None, local, taken.clone(), bulk) }
+        {
+            (missing, taken) = (taken.start, 0..0);
+            let ended = match missing {
+                0 => Some(read),
+                _ => self.await_front(ask.job, missing, read),
+            };
+            if let Some(ended) = ended {
+                bulk.count_single_copy(missing as u64, false);
+                return self.ended_at_once(traffic, length, started, ended);
+            }
+        }
+        self.gets.used |= 1 << index;
         self.gets.jobs.push_back(Get {
             ask,
-            local: transfer.local as usize,
+            local,
             token: transfer.token,
             method,
             traffic,
             windows,
-            missing: length,
+            missing,
             taken,
             is_asked,
             can_read,
             started: Some(started),
             error: None,
         });
-        if self.gets.jobs.len() == 1 {
+        if is_alone {
+            self.gets.quiet_since = None;
             self.read_taken(bulk);
         }
         Ok(Outcome::Pending)
     }
 
-    fn ask(&mut self, ask: &Ask, windows: Option<[Window; 2]>) -> bool {
-        let target = windows.as_ref().map(|[_, target]| target.as_bytes());
+    #[inline(always)]
+    fn ended_at_once(
+        &mut self,
+        traffic: Traffic,
+        length: usize,
+        started: Nanos,
+        ended: Nanos,
+    ) -> Result<Outcome> {
+        let time = self.gets.time_of(started, ended);
+        self.gets.choosers[traffic as usize].ended(length, Some(time));
+        if self.peer_has_closed() {
+            return Err(peer_gone());
+        }
+        Ok(Outcome::Done)
+    }
+
+    #[inline(always)]
+    fn ask(&mut self, ask: &Ask, windows: Option<&[Window; 2]>) -> bool {
+        let target = windows.map(|[_, target]| target.as_bytes());
         self.send_record(ASK, ask, target.unwrap_or_default())
     }
 
@@ -304,8 +340,8 @@ impl Link {
     }
 
     /// For how long nothing has come from the owner.
-    fn quiet_time(&mut self) -> Duration {
-        let now = Instant::now();
+    fn quiet_time(&mut self) -> Nanos {
+        let now = clock::now();
         now - *self.gets.quiet_since.get_or_insert(now)
     }
 
@@ -343,7 +379,7 @@ impl Link {
                 ..
             } = self.gets.jobs[at]
             {
-                self.gets.jobs[at].is_asked = self.ask(&ask, windows);
+                self.gets.jobs[at].is_asked = self.ask(&ask, windows.as_ref());
             }
         }
         if self.has_record() {
@@ -452,7 +488,7 @@ impl Link {
                 get.token,
                 get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
             );
-            let time = (get.started).map(|started| self.gets.time_of(started, Instant::now()));
+            let time = (get.started).map(|started| self.gets.time_of(started, clock::now()));
             if get.windows.is_none() {
                 self.gets.choosers[get.traffic as usize].ended(get.ask.length as usize, time);
             }

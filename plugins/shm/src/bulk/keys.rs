@@ -7,7 +7,7 @@ use std::sync::atomic::fence;
 use memlane_plugin_api::{Error, Region, Result, Status};
 use slab::Slab;
 
-use crate::layout::{Hub, REGISTRATIONS};
+use crate::layout::{Hub, REGISTRATIONS, prefetch};
 
 /// The owner's private copy, which no peer can change. A key is a serial number and an index.
 #[derive(Default)]
@@ -73,6 +73,12 @@ impl Keys {
     pub fn is_offering(&self) -> bool {
         self.offers > 0
     }
+}
+
+/// Starts the cache miss of a `peer_covers` that is soon to come.
+#[inline(always)]
+pub fn expect(hub: &Hub, key: u64) {
+    prefetch(&hub.registrations[index(key)]);
 }
 
 /// Whether the peer's key covers the range, as seen after everything that this side read before.

@@ -6,7 +6,7 @@
 //! it. So a class changes method only when its earlier gets have ended, and leaves the first get
 //! after a change out.
 
-use std::time::Duration;
+use crate::clock::Nanos;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
@@ -40,9 +40,12 @@ const LONGEST_READ: usize = 128 << 10;
 /// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
 const SAMPLE_BYTES: usize = 4 << 20;
 const SAMPLE_GETS: usize = 12;
+const SHORTEST_TRIAL: usize = 3;
 /// A method is tried again after this many samples of the best one, and more rarely the further
 /// it was behind, so that trials cost about one part in this many of the time.
 const RETRY: u64 = 128;
+/// That wait doubles with each further trial that the method loses, this many times.
+const DOUBLINGS: u8 = 3;
 
 #[derive(Clone, Copy, Default)]
 struct Class {
@@ -50,6 +53,8 @@ struct Class {
     cost: [u64; 4],
     /// The samples until each method is tried again.
     wait: [u64; 4],
+    /// The trials that each method has lost in a row.
+    losses: [u8; 4],
     /// The best cost when the others were last judged against it.
     settled: u64,
     /// The method of new gets.
@@ -145,7 +150,7 @@ impl Chooser {
     }
 
     /// `time` is what the get added to the time in which the connection was busy.
-    pub fn ended(&mut self, length: usize, time: Option<Duration>) {
+    pub fn ended(&mut self, length: usize, time: Option<Nanos>) {
         let Some(class) = self.classes.get_mut(length.ilog2() as usize) else {
             return;
         };
@@ -159,9 +164,9 @@ impl Chooser {
         class.sample = (
             gets + 1,
             bytes + length as u64,
-            nanoseconds + time.as_nanos().min(1 << 36) as u64,
+            nanoseconds + time.min(1 << 36),
         );
-        if class.sample.0 >= sample_gets(length) {
+        if class.sample.0 >= sample_gets(length) || class.has_lost_trial() {
             let (_, bytes, nanoseconds) = std::mem::take(&mut class.sample);
             class.judge(((nanoseconds << 20) / bytes).max(1), |method| {
                 method.is_possible(length, self.single_copy, self.traffic)
@@ -175,6 +180,18 @@ fn sample_gets(length: usize) -> usize {
 }
 
 impl Class {
+    /// Whether the running method is on trial, and already so far behind that the rest is not needed.
+    #[inline(always)]
+    fn has_lost_trial(&self) -> bool {
+        let (gets, bytes, nanoseconds) = self.sample;
+        let is_clearly_better =
+            |&cost: &u64| cost != 0 && cost + cost / 4 < (nanoseconds << 20) / bytes;
+        self.wait[self.running as usize] != 0
+            && gets >= SHORTEST_TRIAL
+            && (self.cost.iter().zip(METHODS))
+                .any(|(cost, method)| method != self.running && is_clearly_better(cost))
+    }
+
     /// Takes in a sample of the running method, and picks the next.
     fn judge(&mut self, sample: u64, is_possible: impl Fn(Method) -> bool) {
         let (running, was_trial) = (self.running as usize, self.wait[self.running as usize] != 0);
@@ -193,15 +210,16 @@ impl Class {
         // A large change means that a process has moved, so the other estimates are stale too.
         if !was_trial && (cost > self.settled + self.settled / 2 || self.settled > cost + cost / 2)
         {
-            (self.settled, self.wait) = (cost, [0; 4]);
+            (self.settled, self.wait, self.losses) = (cost, [0; 4], [0; 4]);
         }
         self.wait = self.wait.map(|wait| wait.saturating_sub(1));
         if best != self.running {
             // Bounded, since the sample may have been disturbed.
-            self.wait[running] =
-                (2 * RETRY * (self.cost[running].min(4 * cost) - cost) / cost).max(RETRY / 4);
+            let wait = 2 * RETRY * (self.cost[running].min(4 * cost) - cost) / cost;
+            self.wait[running] = wait.max(RETRY / 4) << self.losses[running];
+            self.losses[running] = DOUBLINGS.min(self.losses[running] + 1);
         }
-        self.wait[best as usize] = 0;
+        (self.wait[best as usize], self.losses[best as usize]) = (0, 0);
         self.method =
             match possible().find(|&method| method != best && self.wait[method as usize] == 0) {
                 Some(due) => {
@@ -236,11 +254,7 @@ mod tests {
                 None => {
                     chooser.ended(
                         1 << 16,
-                        Some(Duration::from_micros(if methods[ended] == fastest {
-                            5
-                        } else {
-                            9
-                        })),
+                        Some(1000 * (if methods[ended] == fastest { 5 } else { 9 })),
                     );
                     ended += 1;
                 }
@@ -271,6 +285,17 @@ mod tests {
     }
 
     #[test]
+    fn methods_that_keep_losing_are_tried_rarely_but_still_tried() {
+        let mut chooser = Chooser::new(None, Traffic::OneWay);
+        run(&mut chooser, 50_000, 1, true, Method::Split);
+        let methods = run(&mut chooser, 100_000, 1, true, Method::Split);
+        for loser in [Method::Pipeline, Method::Stream, Method::Read] {
+            let gets = methods.iter().filter(|&&method| method == loser).count();
+            assert!((1..100).contains(&gets), "{loser:?}: {gets}");
+        }
+    }
+
+    #[test]
     fn two_way_traffic_is_never_split() {
         let mut chooser = Chooser::new(None, Traffic::TwoWay);
         let methods = run(&mut chooser, 2000, 1, true, Method::Split);
@@ -283,7 +308,7 @@ mod tests {
         for round in 0..5000 {
             let length = (1 << 20) + round * round % 7 / 4 * (512 << 10);
             assert!(chooser.start(length, true).is_some(), "round {round}");
-            chooser.ended(length, Some(Duration::from_micros(50 + round as u64 % 40)));
+            chooser.ended(length, Some(1000 * (50 + round as u64 % 40)));
         }
     }
 

@@ -9,6 +9,7 @@
 //! So both cores work while both make progress, the getter finishes alone if the owner is away,
 //! and the owner does it all if the kernel forbids single copies.
 
+mod alone;
 mod claim;
 mod copy;
 pub mod cross;
@@ -21,6 +22,7 @@ pub mod serve;
 pub mod views;
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
+use zerocopy::FromBytes;
 
 use self::keys::Keys;
 use self::views::Views;
@@ -30,6 +32,7 @@ use crate::Shm;
 use crate::layout::SLOTS;
 use crate::link::{Stage, violation};
 use crate::ring::Record;
+use crate::sharing::Window;
 use crate::transport::ShmTransport;
 
 /// What the links of one transport share.
@@ -86,6 +89,7 @@ impl ShmTransport {
     /// # Safety
     /// The local buffer stays writable until the completion.
     pub unsafe fn start_get(&mut self, index: usize, transfer: &Transfer<'_>) -> Result<Outcome> {
+        self.unpark(index);
         // SAFETY: the caller's promise.
         let outcome = unsafe {
             self.links[index].start_get(transfer, &self.plugin.allocations, &mut self.bulk)
@@ -110,7 +114,7 @@ impl ShmTransport {
         match record.kind {
             ASK => {
                 let (ask, rest) = parse(payload)?;
-                link.asked(ask, parse(rest).ok().map(|(window, _)| window))?;
+                link.asked(ask, Window::read_from_bytes(rest).ok())?;
                 link.serve(&self.hub, &mut self.bulk);
             }
             CHUNK => parse(payload)
@@ -121,7 +125,9 @@ impl ShmTransport {
         }
         link.consumer.advance(record);
         if record.kind == ASK {
-            self.start_working(index);
+            if !link.serving.is_empty() {
+                self.start_working(index);
+            }
         } else {
             let has_ended = link.complete_gets(events) > 0;
             link.free_slots(has_ended);

@@ -2,7 +2,6 @@
 //! after, and the owner's process was still the same.
 
 use std::ops::Range;
-use std::time::Instant;
 
 use memlane_plugin_api::Result;
 use rustix::io::Errno;
@@ -10,6 +9,8 @@ use rustix::io::Errno;
 use super::get::UNCACHED;
 use super::keys::{not_covered, peer_covers};
 use super::{Bulk, copy, cross};
+use crate::clock::{self, Nanos};
+use crate::layout::{Channel, prefetch};
 use crate::link::{Link, peer_gone};
 use crate::sharing::Window;
 
@@ -35,7 +36,7 @@ impl Link {
         local: usize,
         range: Range<usize>,
         bulk: &mut Bulk,
-    ) -> Result<Option<Instant>> {
+    ) -> Result<Option<Nanos>> {
         let is_covered = |link: &mut Self| {
             let hub = link.peer_hub()?;
             Some(peer_covers(
@@ -66,7 +67,9 @@ impl Link {
                 None => cross::copy(self.process.pid, false, local, remote, range.len()),
             }
         };
-        let now = Instant::now();
+        // The owner has probably sent something meanwhile, and the checks hide that miss.
+        prefetch(self.incoming().payload(self.consumer.cell::<Channel>(), 0));
+        let now = clock::now();
         match read {
             _ if !self.peer_was_just_there(now) => Err(peer_gone()),
             Ok(()) if is_covered(self) != Some(true) => Err(not_covered()),

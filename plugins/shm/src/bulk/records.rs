@@ -56,6 +56,7 @@ pub fn parse<T: FromBytes>(payload: &[u8]) -> Result<(T, &[u8])> {
 
 impl Link {
     /// False if there is no room for it now.
+    #[inline(always)]
     pub(super) fn send_record<T: IntoBytes + Immutable>(
         &mut self,
         kind: u8,

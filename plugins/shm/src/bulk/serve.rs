@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::time::Instant;
 
 use memlane_plugin_api::Result;
 
@@ -12,6 +11,7 @@ use super::claim::{Claim, GRAIN, MAX_LENGTH, Taken};
 use super::get::{UNCACHED, split_piece};
 use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
 use super::{Bulk, copy, cross};
+use crate::clock;
 use crate::layout::{Hub, JOBS, SLOT_BYTES};
 use crate::link::{Link, violation};
 use crate::ring::{CELL, HEADER};
@@ -260,7 +260,7 @@ impl Link {
                         true
                     }
                     None => {
-                        self.peer_was_just_there(Instant::now())
+                        self.peer_was_just_there(clock::now())
                             && cross::copy(self.process.pid, true, local, remote, range.len())
                                 .is_ok()
                     }

@@ -213,6 +213,12 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Where the next record starts.
+    #[inline(always)]
+    pub fn cell<C: Cells>(&self) -> usize {
+        self.position as usize % C::COUNT
+    }
+
     #[inline(always)]
     pub fn is_ready<C: Cells>(&self, cells: &C) -> bool {
         self.ready_word(cells).is_some()

@@ -9,6 +9,8 @@ use crate::harness::*;
 on_lanes! { [shm]
     small_messages_make_no_allocation: HOST,
     small_messages_make_no_system_call: HOST,
+    long_messages_make_no_allocation: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
+    a_split_receive_completes_while_its_sender_makes_no_call: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
     an_exchange_needs_no_rendezvous_while_it_fits_the_ring: HOST,
     a_large_receive_completes_while_its_sender_makes_no_call: EVERY_MEMORY,
 }
@@ -66,6 +68,30 @@ fn small_messages_make_no_allocation(rank: &mut Rank, peer: Endpoint) {
     assert!(costs.iter().all(|&cost| cost == 0), "{costs:?}");
 }
 
+fn long_messages_make_no_allocation(rank: &mut Rank, peer: Endpoint) {
+    const SIZE: usize = 128 << 10;
+    rank.settle(peer);
+    let (message, mut room) = (pattern(1, SIZE), vec![0; SIZE]);
+    let round_trip = |_| {
+        let before = counting::allocations();
+        if rank.index == 1 {
+            rank.receive(Filter::tag(1), &mut room).unwrap();
+        }
+        rank.send(peer, 1, &message).unwrap();
+        if rank.index == 0 {
+            rank.receive(Filter::tag(1), &mut room).unwrap();
+        }
+        let cost = counting::allocations() - before;
+        same(&room, &message);
+        room.fill(0);
+        cost
+    };
+    // Each table grows when it is first needed, and that depends on who is ahead.
+    let costs = Vec::from_iter((0..ROUNDS).map(round_trip));
+    let allocating = costs.iter().filter(|&&cost| cost > 0).count();
+    assert!(allocating < ROUNDS / 10, "{costs:?}");
+}
+
 fn small_messages_make_no_system_call(rank: &mut Rank, peer: Endpoint) {
     let calls = seccomp::count_system_calls();
     let before = calls.load(SeqCst);
@@ -107,6 +133,22 @@ fn an_exchange_needs_no_rendezvous_while_it_fits_the_ring(rank: &mut Rank, peer:
         }
         assert_eq!(exchange(longest + 1, 1), 1);
         assert_eq!(exchange(longest, 3), 2);
+    }
+}
+
+/// The asks that the sender finds afterwards are stale, and must not touch a later message's buffer.
+fn a_split_receive_completes_while_its_sender_makes_no_call(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    for (tag, size) in (0..).step_by(2).zip([48 << 10, 65_537, 512 << 10]) {
+        if rank.index == 0 {
+            let send = rank.sending(peer, tag, size);
+            rank.quiet_barrier();
+            rank.succeeds(send);
+        } else {
+            rank.pass(peer, tag, size);
+            rank.barrier();
+        }
+        rank.pass(peer, tag + 1, size);
     }
 }
 
