@@ -44,6 +44,21 @@ pub fn locally(profile: &str) -> Result<PathBuf> {
     Ok(prefix)
 }
 
+/// The same for only the C library and the lanes that every machine has, which is far quicker.
+pub fn library_locally(profile: &str) -> Result<PathBuf> {
+    const LANES: [&str; 2] = ["shm", "tcp"];
+    let prefix = workspace::target_dir()?.join(format!("installed/{profile}-library"));
+    let packages = ["capi"].iter().chain(&LANES);
+    let selection = packages.map(|name| format!("--package=memlane-{name}"));
+    let selection: Vec<_> = selection.chain(["--no-default-features".into()]).collect();
+    let (tree, built) = (Tree(&prefix), build(profile, &selection)?);
+    c_library(&tree, &built)?;
+    for name in LANES {
+        plugin(&tree, &built, name)?;
+    }
+    Ok(prefix)
+}
+
 /// Cargo's arguments for the packages of the tree, with their features.
 pub fn selection() -> Result<Vec<String>> {
     let packages = ["cli", "capi", "ofi"]
@@ -56,8 +71,8 @@ pub fn selection() -> Result<Vec<String>> {
         .collect())
 }
 
-pub fn install(prefix: &Path, profile: &str) -> Result<()> {
-    let (root, selection) = (workspace::root(), selection()?);
+/// Returns the folder of the built files.
+fn build(profile: &str, selection: &[String]) -> Result<PathBuf> {
     // Tests run the files in `target/debug`, which have other features and must stay as they are.
     let (target, folder) = match profile {
         "dev" => (workspace::target_dir()?.join("unlinked"), "debug"),
@@ -70,8 +85,16 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     )
     .quiet()
     .run()?;
-    let built = target.join(folder);
+    Ok(target.join(folder))
+}
 
+fn plugin(tree: &Tree, built: &Path, name: &str) -> Result<()> {
+    let file = format!("libmemlane_{name}.so");
+    tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))
+}
+
+pub fn install(prefix: &Path, profile: &str) -> Result<()> {
+    let (root, built) = (workspace::root(), build(profile, &selection()?)?);
     let tree = Tree(prefix);
     tree.copy(&built.join("memlane"), "bin/memlane")?;
     manual(&tree, &built.join("memlane"))?;
@@ -81,8 +104,7 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
         "lib/libfabric/libmemlane-fi.so",
     )?;
     for name in plugins()? {
-        let file = format!("libmemlane_{name}.so");
-        tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))?;
+        plugin(&tree, &built, &name)?;
     }
     tree.copy(
         &root.join("plugin-api/include/memlane_plugin.h"),

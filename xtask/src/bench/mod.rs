@@ -140,12 +140,12 @@ pub fn run(args: Args) -> Result<()> {
     let (cpus, folder) = (cpus(&args.cpus)?, workspace::target_dir()?.join("bench"));
     fs::create_dir_all(&folder)?;
     let file = args.json.unwrap_or(folder.join("results.json"));
-    let mut runner = Runner::new(
-        install::locally(&args.profile)?,
-        folder,
-        cpus,
-        f64::from(args.milliseconds) / 1e3,
-    );
+    let only_counts = (rows.iter()).all(|row| matches!(row.unit, Unit::Instructions));
+    let prefix = match only_counts {
+        true => install::library_locally(&args.profile),
+        false => install::locally(&args.profile),
+    };
+    let mut runner = Runner::new(prefix?, folder, cpus, f64::from(args.milliseconds) / 1e3);
     for row in &rows {
         runner.prepare(row.run)?;
         row.rivals
