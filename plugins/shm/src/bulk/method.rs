@@ -215,7 +215,8 @@ impl Class {
         self.wait = self.wait.map(|wait| wait.saturating_sub(1));
         if best != self.running {
             // Bounded, since the sample may have been disturbed.
-            let wait = 2 * RETRY * (self.cost[running].min(4 * cost) - cost) / cost;
+            // It may be the faster one, and no longer possible.
+            let wait = 2 * RETRY * self.cost[running].min(4 * cost).saturating_sub(cost) / cost;
             self.wait[running] = wait.max(RETRY / 4) << self.losses[running];
             self.losses[running] = DOUBLINGS.min(self.losses[running] + 1);
         }
@@ -293,6 +294,18 @@ mod tests {
             let gets = methods.iter().filter(|&&method| method == loser).count();
             assert!((1..100).contains(&gets), "{loser:?}: {gets}");
         }
+    }
+
+    #[test]
+    fn the_fastest_method_may_become_impossible_while_it_runs() {
+        let mut chooser = Chooser::new(None, Traffic::OneWay);
+        run(&mut chooser, 200, 1, true, Method::Split);
+        for _ in 0..SAMPLE_GETS {
+            assert_eq!(chooser.start(1 << 16, true), Some(Method::Split));
+        }
+        chooser.start(1 << 20, false);
+        (0..SAMPLE_GETS).for_each(|_| chooser.ended(1 << 16, Some(5000)));
+        assert_eq!(chooser.start(1 << 16, false), Some(Method::Pipeline));
     }
 
     #[test]
