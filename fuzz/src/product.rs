@@ -42,6 +42,8 @@ pub mod verbs_address;
 pub mod bulk;
 #[path = "../../plugins/shm/src/clock.rs"]
 pub mod clock;
+#[path = "../../plugins/shm/src/cpu.rs"]
+pub mod cpu;
 #[path = "../../plugins/shm/src/layout.rs"]
 pub mod layout;
 #[path = "../../plugins/shm/src/link.rs"]

@@ -32,18 +32,6 @@ impl<const N: usize> Bytes<N> {
     }
 }
 
-/// Starts the cache miss of a load that is soon to come.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is only a hint, and every x86-64 CPU has it.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
-    }
-    let _ = address;
-}
-
 /// In `Channel::attention`: the consumer does not poll this ring, so ring its bell.
 pub const PARKED: u32 = 1;
 /// The consumer has disconnected.
@@ -150,12 +138,8 @@ impl Cells for Channel {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn take_line(&self, cell: usize) {
-        use std::arch::{asm, x86_64::__cpuid};
-        #[allow(unused_unsafe, reason = "older compilers need it")]
-        static IS_INTEL: std::sync::LazyLock<bool> =
-            // SAFETY: every x86-64 CPU has this leaf.
-            std::sync::LazyLock::new(|| unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu");
-        if *IS_INTEL {
+        use std::arch::asm;
+        if crate::cpu::is_intel() {
             // SAFETY: it is only a hint, which those that lack it ignore.
             unsafe {
                 asm!("prefetchw [{}]", in(reg) self.cell(cell), options(nostack, preserves_flags))

@@ -12,6 +12,7 @@
 
 mod bulk;
 mod clock;
+mod cpu;
 mod layout;
 mod link;
 mod meeting;
@@ -79,7 +80,7 @@ export_plugin! {
     manifest: [
         "lane=shm",
         "setting=single_copy bool true Copy large messages straight between processes where the kernel allows it.",
-        "setting=method choice:auto|pipeline|stream|split|read auto How a large message is copied: through shared buffers, through them and past the cache, by one kernel copy of half on each side, or by the receiver alone. `auto` keeps to whichever it measures to be fastest.",
+        "setting=method choice:auto|pipeline|stream|split|read|swap auto How a large message is copied: through shared buffers, through them and past the cache, by one kernel copy of half on each side, by the receiver alone, or in halves with the sender writing the end first, which suits an exchange. `auto` keeps to whichever it measures to be fastest.",
     ],
     plugin: Shm,
     transport: transport::ShmTransport,

@@ -314,11 +314,15 @@ impl Link {
     /// process id to come round again.
     #[inline(always)]
     pub fn peer_was_just_there(&mut self, now: Nanos) -> bool {
-        const MOMENT: Nanos = 250 * MICROSECOND;
         if self.trusted_until.is_none_or(|until| now > until) {
-            self.trusted_until = self.peer_is_there().then(|| now + MOMENT);
+            self.renew_trust(now);
         }
         self.trusted_until.is_some()
+    }
+
+    pub fn renew_trust(&mut self, now: Nanos) {
+        const MOMENT: Nanos = 250 * MICROSECOND;
+        self.trusted_until = self.peer_is_there().then_some(now + MOMENT);
     }
 
     /// Tells the peer that nothing more will be read, and that what it read since is void.

@@ -24,6 +24,8 @@ pub struct Claim<'a> {
     pub length: usize,
     /// The grains that the getter left when it started.
     pub left: usize,
+    /// Grains count from the last byte, so that the owner takes the end of the buffer.
+    pub is_mirrored: bool,
 }
 
 /// How many grains are left if the getter starts with about `bytes` from the back.
@@ -43,13 +45,36 @@ impl Claim<'_> {
         u64::from(self.serial) << (2 * BITS) | (grains.start as u64) << BITS | grains.end as u64
     }
 
+    fn mirror(&self, grains: Range<usize>) -> Range<usize> {
+        let count = self.length.div_ceil(GRAIN);
+        if self.is_mirrored {
+            count - grains.end..count - grains.start
+        } else {
+            grains
+        }
+    }
+
+    fn bytes(&self, grains: Range<usize>) -> Range<usize> {
+        let Range { start, end } = self.mirror(grains);
+        self.length.min(start * GRAIN)..self.length.min(end * GRAIN)
+    }
+
+    fn grains(&self, bytes: &Range<usize>) -> Range<usize> {
+        self.mirror(bytes.start / GRAIN..bytes.end.div_ceil(GRAIN))
+    }
+
+    /// Whether the getter has come to the owner's end with these bytes.
+    pub fn is_last_of_getter(&self, bytes: &Range<usize>) -> bool {
+        self.grains(bytes).start == 0
+    }
+
     /// The getter's first piece. Every job leaves its serial number in the word, so one that has
     /// nothing to take does that here.
     pub fn open(&self) -> Range<usize> {
         if self.left == 0 {
             self.close();
         }
-        self.length.min(self.left * GRAIN)..self.length
+        self.bytes(self.left..self.length.div_ceil(GRAIN))
     }
 
     /// Changes nothing, but fetches the line for writing. A load would cost a second miss later.
@@ -80,7 +105,7 @@ impl Claim<'_> {
                 .compare_exchange(word, self.pack(left), SeqCst, SeqCst)
             {
                 Ok(_) => {
-                    let bytes = taken.start * GRAIN..self.length.min(taken.end * GRAIN);
+                    let bytes = self.bytes(taken);
                     return Some(Taken { bytes, is_last });
                 }
                 Err(changed) => word = changed,
@@ -108,7 +133,7 @@ impl Claim<'_> {
     /// The getter returns what it last took.
     pub fn give_back(&self, range: Range<usize>) {
         _ = self.word.fetch_update(SeqCst, SeqCst, |word| {
-            Some(self.pack(self.untaken(word)?.start..range.end.div_ceil(GRAIN)))
+            Some(self.pack(self.untaken(word)?.start..self.grains(&range).end))
         });
     }
 
@@ -124,13 +149,18 @@ mod tests {
 
     #[test]
     fn the_two_ends_cover_every_byte_once() {
-        for length in [1, GRAIN, 10 * GRAIN + 1, MAX_LENGTH] {
+        let lengths = [1, GRAIN, 10 * GRAIN + 1, MAX_LENGTH];
+        for (length, is_mirrored) in lengths
+            .into_iter()
+            .flat_map(|length| [(length, false), (length, true)])
+        {
             let word = AtomicU64::new(u64::from(SERIALS - 1) << (2 * BITS));
             let claim = Claim {
                 word: &word,
                 serial: 0,
                 length,
                 left: left_by(GRAIN, length),
+                is_mirrored,
             };
             assert_eq!(Claim { serial: 1, ..claim }.take_front(1), None);
             claim.give_back(claim.open());
@@ -141,9 +171,16 @@ mod tests {
             assert_eq!(stale.take_front(1), None);
             claim.give_back(claim.take_back(3 * GRAIN).unwrap());
             let (mut front, mut back) = (0, length);
+            let turned = |bytes: Range<usize>| match is_mirrored {
+                true => length - bytes.end..length - bytes.start,
+                false => bytes,
+            };
             while let Some(piece) = claim.take_back(length / 7 + 1) {
+                let (is_last, piece) = (claim.is_last_of_getter(&piece), turned(piece));
+                assert_eq!(is_last, piece.start == 0);
                 assert_eq!(std::mem::replace(&mut back, piece.start), piece.end);
                 if let Some(Taken { bytes, is_last }) = claim.take_front(length / 5 + 1) {
+                    let bytes = turned(bytes);
                     assert_eq!(std::mem::replace(&mut front, bytes.end), bytes.start);
                     assert_eq!(is_last, front == back);
                 }
@@ -160,6 +197,7 @@ mod tests {
             serial,
             length: 4 * GRAIN,
             left,
+            is_mirrored: false,
         };
         assert_eq!(job(1, 0).open(), 0..4 * GRAIN);
         assert_eq!(job(2, 3).open(), 3 * GRAIN..4 * GRAIN);

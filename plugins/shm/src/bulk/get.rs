@@ -5,20 +5,18 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use memlane_plugin_api::{Error, Events, Outcome, Result, Token, Transfer};
+use memlane_plugin_api::{Error, Events, Result, Token};
 
-use zerocopy::{FromBytes, IntoBytes};
-
-use super::claim::{Claim, MAX_LENGTH, SERIALS, left_by};
-use super::keys::{self, not_covered};
+use super::claim::Claim;
+use super::keys::not_covered;
 use super::method::{Chooser, Method, Traffic};
 use super::read::Source;
-use super::records::{ASK, Ask, INLINE, Job, Piece};
+use super::records::{Ask, INLINE, Job, Piece};
 use super::{Bulk, copy};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::layout::{JOBS, SLOT_BYTES};
-use crate::link::{Link, Stage, peer_gone, violation};
-use crate::sharing::{Allocations, Window};
+use crate::link::{Link, peer_gone, violation};
+use crate::sharing::Window;
 
 /// An owner that has sent nothing for this long is taken to be away.
 const PATIENCE: Nanos = 8 * MICROSECOND;
@@ -27,10 +25,8 @@ const AT_ONCE: Nanos = MICROSECOND;
 /// The most that one kernel copy moves, so that the two sides finish close together.
 const LARGEST_PIECE: usize = 512 << 10;
 /// The same without the owner's help, so that other links get their turn.
-const LARGEST_READ: usize = 2 << 20;
+pub(super) const LARGEST_READ: usize = 2 << 20;
 
-/// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
-const HEAD_START: usize = 4096;
 /// A buffer of this length does not stay in the cache anyway, so it is written past it.
 pub const UNCACHED: u64 = 12 << 20;
 
@@ -41,41 +37,41 @@ pub fn split_piece(length: usize) -> usize {
 
 /// Whether each side of a split get keeps to its half, unless the owner is away. A buffer that is
 /// used again then finds each half in the right cache.
-fn is_halved(length: usize) -> bool {
+pub(super) fn is_halved(length: usize) -> bool {
     length <= LARGEST_PIECE
 }
 
-struct Get {
-    ask: Ask,
-    local: usize,
-    token: Token,
-    method: Method,
-    traffic: Traffic,
+pub(super) struct Get {
+    pub(super) ask: Ask,
+    pub(super) local: usize,
+    pub(super) token: Token,
+    pub(super) method: Method,
+    pub(super) traffic: Traffic,
     /// The allocations of the source and of the buffer, if both lie in one and this side maps it.
-    windows: Option<[Window; 2]>,
+    pub(super) windows: Option<[Window; 2]>,
     /// The bytes that have not landed.
-    missing: usize,
+    pub(super) missing: usize,
 
     /// Taken by this side when the get started, and not yet read.
-    taken: Range<usize>,
-    is_asked: bool,
+    pub(super) taken: Range<usize>,
+    pub(super) is_asked: bool,
     /// There may be pieces that this side can read.
-    can_read: bool,
-    started: Option<Nanos>,
-    error: Option<Error>,
+    pub(super) can_read: bool,
+    pub(super) started: Option<Nanos>,
+    pub(super) error: Option<Error>,
 }
 
 pub struct Gets {
-    jobs: VecDeque<Get>,
+    pub(super) jobs: VecDeque<Get>,
     /// A bit for each claim word in use.
-    used: u32,
+    pub(super) used: u32,
     /// The last job of each.
-    serials: [u32; JOBS],
+    pub(super) serials: [u32; JOBS],
     pub(super) single_copy: bool,
     /// By `Traffic`.
-    choosers: [Chooser; 2],
+    pub(super) choosers: [Chooser; 2],
     /// Since when nothing has come from the owner.
-    quiet_since: Option<Nanos>,
+    pub(super) quiet_since: Option<Nanos>,
     last_end: Option<Nanos>,
     /// The bytes in the owner's slots that were read, but are not published as free.
     unfreed: usize,
@@ -102,7 +98,7 @@ impl Gets {
 
     /// What a get added to the time in which the connection was busy. Gets that overlap, or follow
     /// one another at once, are timed from one end to the next.
-    fn time_of(&mut self, started: Nanos, ended: Nanos) -> Nanos {
+    pub(super) fn time_of(&mut self, started: Nanos, ended: Nanos) -> Nanos {
         let last = self.last_end.replace(ended);
         ended
             - last
@@ -121,164 +117,14 @@ impl Gets {
 }
 
 impl Link {
-    fn claim(&self, ask: &Ask) -> Claim<'_> {
+    pub(super) fn claim(&self, ask: &Ask) -> Claim<'_> {
         Claim {
             word: &self.incoming().claims[ask.job.index as usize].0,
             serial: ask.job.serial,
             length: ask.length as usize,
             left: ask.left as usize,
+            is_mirrored: ask.is_mirrored != 0,
         }
-    }
-
-    /// # Safety
-    /// The local buffer stays writable until the completion.
-    pub(super) unsafe fn start_get(
-        &mut self,
-        transfer: &Transfer<'_>,
-        allocations: &Allocations,
-        bulk: &mut Bulk,
-    ) -> Result<Outcome> {
-        let length = transfer.length;
-        let (key, window) = u64::read_from_prefix(transfer.key).map_err(|_| not_covered())?;
-        if !(1..=MAX_LENGTH).contains(&length)
-            || transfer.remote.checked_add(length as u64).is_none()
-        {
-            return Err(not_covered());
-        }
-        if self.stage != Stage::Open {
-            return Err(peer_gone());
-        }
-        if let Some(hub) = &self.peer_hub {
-            keys::expect(hub, key);
-        }
-        let gets = &mut self.gets;
-        let index = gets.used.trailing_ones();
-        if index as usize >= JOBS {
-            return Ok(Outcome::Busy);
-        }
-        let windows = Window::read_from_bytes(window).ok().and_then(|source| {
-            let target = allocations.holding(transfer.local as u64, length as u64)?;
-            bulk.views
-                .find(&source, transfer.remote, length)
-                .map(|_| [source, target])
-        });
-        let can_read = windows.is_some() || gets.single_copy && self.process.pid != 0;
-        let traffic = if bulk.keys.is_offering() {
-            Traffic::TwoWay
-        } else {
-            Traffic::OneWay
-        };
-        let Some(method) = windows
-            .map(|_| Method::Split)
-            .or_else(|| gets.choosers[traffic as usize].start(length, can_read))
-        else {
-            return Ok(Outcome::Busy);
-        };
-        let source = Source {
-            key,
-            address: transfer.remote,
-            length,
-        };
-        let local = transfer.local as usize;
-        if method == Method::Read && length <= LARGEST_READ {
-            let started = clock::now();
-            // SAFETY: the caller's promise.
-            match unsafe { self.read(source, None, local, 0..length, bulk) } {
-                Ok(Some(ended)) => return self.ended_at_once(traffic, length, started, ended),
-                Ok(None) => {}
-                Err(error) => {
-                    self.gets.choosers[traffic as usize].ended(length, None);
-                    return Err(error);
-                }
-            }
-        }
-        let gets = &mut self.gets;
-        let serial = (gets.serials[index as usize] + 1) % SERIALS;
-        gets.serials[index as usize] = serial;
-        let is_alone = gets.jobs.is_empty();
-        // Alone, this side starts first. Otherwise it takes just its half, if that is one piece.
-        let own = match method {
-            Method::Split if is_alone => split_piece(length) + HEAD_START,
-            Method::Split if is_halved(length) => split_piece(length),
-            _ => 0,
-        };
-        let destination = if method == Method::Split {
-            transfer.local as u64
-        } else {
-            0
-        };
-        let ask = Ask {
-            job: Job { index, serial },
-            key,
-            address: transfer.remote,
-            length: length as u64,
-            destination,
-            past_cache: (method == Method::Stream).into(),
-            left: left_by(own, length) as u32,
-        };
-        let mut taken = self.claim(&ask).open();
-        let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
-        let (started, mut missing) = (clock::now(), length);
-        // A read that fails here fails again below, where that is dealt with.
-        if is_alone
-            && is_asked
-            && (method, windows.is_none()) == (Method::Split, true)
-            && is_halved(length)
-            // SAFETY: the caller's promise.
-            && let Ok(Some(read)) = unsafe { self.read(source, None, local, taken.clone(), bulk) }
-        {
-            (missing, taken) = (taken.start, 0..0);
-            let ended = match missing {
-                0 => Some(read),
-                _ => self.await_front(ask.job, missing, read),
-            };
-            if let Some(ended) = ended {
-                bulk.count_single_copy(missing as u64, false);
-                return self.ended_at_once(traffic, length, started, ended);
-            }
-        }
-        self.gets.used |= 1 << index;
-        self.gets.jobs.push_back(Get {
-            ask,
-            local,
-            token: transfer.token,
-            method,
-            traffic,
-            windows,
-            missing,
-            taken,
-            is_asked,
-            can_read,
-            started: Some(started),
-            error: None,
-        });
-        if is_alone {
-            self.gets.quiet_since = None;
-            self.read_taken(bulk);
-        }
-        Ok(Outcome::Pending)
-    }
-
-    #[inline(always)]
-    fn ended_at_once(
-        &mut self,
-        traffic: Traffic,
-        length: usize,
-        started: Nanos,
-        ended: Nanos,
-    ) -> Result<Outcome> {
-        let time = self.gets.time_of(started, ended);
-        self.gets.choosers[traffic as usize].ended(length, Some(time));
-        if self.peer_has_closed() {
-            return Err(peer_gone());
-        }
-        Ok(Outcome::Done)
-    }
-
-    #[inline(always)]
-    fn ask(&mut self, ask: &Ask, windows: Option<&[Window; 2]>) -> bool {
-        let target = windows.map(|[_, target]| target.as_bytes());
-        self.send_record(ASK, ask, target.unwrap_or_default())
     }
 
     /// The running get that a piece belongs to, with the piece's range checked.
@@ -389,6 +235,13 @@ impl Link {
         {
             self.free_slots(true);
         }
+        let is_swap = |get: &Get| get.method == Method::Swap && !get.taken.is_empty();
+        if bulk.keys.expects_to_write()
+            && self.gets.jobs.front().is_some_and(is_swap)
+            && self.quiet_time() < 2 * PATIENCE
+        {
+            return 0;
+        }
         if self.read_taken(bulk) {
             return 1;
         }
@@ -404,7 +257,7 @@ impl Link {
             if self.quiet_time() < PATIENCE {
                 return 0;
             }
-            if method == Method::Split {
+            if ask.destination != 0 {
                 LARGEST_PIECE
             } else {
                 LARGEST_PIECE / 4
@@ -418,7 +271,7 @@ impl Link {
     }
 
     /// Reads the oldest piece that was taken at the start of its get, if there is one.
-    fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
+    pub(super) fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
         let is_due = |get: &Get| get.can_read && !get.taken.is_empty();
         let Some(at) = self.gets.jobs.iter().position(is_due) else {
             return false;
@@ -455,8 +308,9 @@ impl Link {
         // SAFETY: the range lies in the get's buffer, which is valid until the completion.
         match unsafe { self.read(source, window.as_ref(), local, range.clone(), bulk) } {
             Ok(Some(_)) => {
+                let is_last = self.claim(&ask).is_last_of_getter(&range);
                 let get = &mut self.gets.jobs[at];
-                (get.missing, get.can_read) = (missing - range.len(), range.start > 0);
+                (get.missing, get.can_read) = (missing - range.len(), !is_last);
             }
             Ok(None) => self.leave_to_owner(at, range),
             Err(error) => self.fail_get(at, &error),

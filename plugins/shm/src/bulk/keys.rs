@@ -7,7 +7,8 @@ use std::sync::atomic::fence;
 use memlane_plugin_api::{Error, Region, Result, Status};
 use slab::Slab;
 
-use crate::layout::{Hub, REGISTRATIONS, prefetch};
+use crate::cpu::prefetch;
+use crate::layout::{Hub, REGISTRATIONS};
 
 /// The owner's private copy, which no peer can change. A key is a serial number and an index.
 #[derive(Default)]
@@ -16,6 +17,8 @@ pub struct Keys {
     serial: u64,
     /// How many of them are offers.
     offers: usize,
+    /// Nothing was written to a peer since the last offer was made.
+    is_unwritten: bool,
 }
 
 struct Entry {
@@ -48,6 +51,7 @@ impl Keys {
             is_offer,
         });
         self.offers += usize::from(is_offer);
+        self.is_unwritten |= is_offer;
         shared.base.store(base, Relaxed);
         shared.length.store(length, Relaxed);
         // Pairs with the first load in `peer_covers`.
@@ -72,6 +76,14 @@ impl Keys {
 
     pub fn is_offering(&self) -> bool {
         self.offers > 0
+    }
+
+    pub fn expects_to_write(&self) -> bool {
+        self.is_offering() && self.is_unwritten
+    }
+
+    pub fn note_write(&mut self) {
+        self.is_unwritten = false;
     }
 }
 

@@ -7,6 +7,7 @@
 //! after a change out.
 
 use crate::clock::Nanos;
+use crate::cpu;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
@@ -19,6 +20,9 @@ pub enum Method {
     Stream,
     /// The getter reads it all with kernel copies, and spares the exchange with the owner.
     Read,
+    /// A split for two sides that both send. Each first writes the end of its own message, which it
+    /// has probably just packed and still has in its cache, and then reads the start of the other's.
+    Swap,
 }
 
 /// Whether this side has a long message of its own under way, and so the owner probably a get.
@@ -28,11 +32,13 @@ pub enum Traffic {
     TwoWay,
 }
 
-const METHODS: [Method; 4] = [
+const COUNT: usize = 5;
+const METHODS: [Method; COUNT] = [
     Method::Pipeline,
     Method::Split,
     Method::Stream,
     Method::Read,
+    Method::Swap,
 ];
 
 /// From this length on, an idle core always gains more than asking for it costs.
@@ -50,11 +56,11 @@ const DOUBLINGS: u8 = 3;
 #[derive(Clone, Copy, Default)]
 struct Class {
     /// Nanoseconds for a MiB, by method. Zero where there is no estimate.
-    cost: [u64; 4],
+    cost: [u64; COUNT],
     /// The samples until each method is tried again.
-    wait: [u64; 4],
+    wait: [u64; COUNT],
     /// The trials that each method has lost in a row.
-    losses: [u8; 4],
+    losses: [u8; COUNT],
     /// The best cost when the others were last judged against it.
     settled: u64,
     /// The method of new gets.
@@ -77,7 +83,7 @@ pub struct Chooser {
 
 impl Method {
     pub fn from_setting(name: &str) -> Option<Self> {
-        ["pipeline", "split", "stream", "read"]
+        ["pipeline", "split", "stream", "read", "swap"]
             .iter()
             .position(|&known| known == name)
             .map(|index| METHODS[index])
@@ -88,7 +94,20 @@ impl Method {
             Self::Pipeline | Self::Stream => true,
             // With no idle core it gains nothing, and it leaves half the message in the wrong cache.
             Self::Split => single_copy && traffic == Traffic::OneWay,
-            Self::Read => single_copy && (length < LONGEST_READ || traffic == Traffic::TwoWay),
+            Self::Read if traffic == Traffic::OneWay => single_copy && length < LONGEST_READ,
+            Self::Read | Self::Swap => {
+                single_copy && traffic == Traffic::TwoWay && self == Self::for_two_way(length)
+            }
+        }
+    }
+
+    /// A swap gains where half a message stays in the second-level cache and a whole one does not.
+    /// Timing cannot find that: it gains only if both sides use it, and partly after it has ended.
+    fn for_two_way(length: usize) -> Self {
+        if cpu::is_intel() && length.checked_ilog2() == cpu::second_level().checked_ilog2() {
+            Self::Swap
+        } else {
+            Self::Read
         }
     }
 }
@@ -106,7 +125,7 @@ impl Chooser {
     /// The method of a new get, which must end in `ended`. `None` until earlier ones have.
     pub fn start(&mut self, length: usize, single_copy: bool) -> Option<Method> {
         if let Some(fixed) = self.fixed {
-            return Some(if fixed.is_possible(0, single_copy, Traffic::OneWay) {
+            return Some(if single_copy || fixed == Method::Stream {
                 fixed
             } else {
                 Method::Pipeline
@@ -114,16 +133,14 @@ impl Chooser {
         }
         if self.classes.is_empty() {
             // A program that sends only a few messages gets the method that is never far behind.
-            self.classes = vec![
-                Class {
-                    method: match self.traffic {
-                        Traffic::OneWay => Method::Split,
-                        Traffic::TwoWay => Method::Read,
-                    },
-                    ..Class::default()
-                };
-                32
-            ];
+            let class = |logarithm: u32| Class {
+                method: match self.traffic {
+                    Traffic::OneWay => Method::Split,
+                    Traffic::TwoWay => Method::for_two_way(1 << logarithm),
+                },
+                ..Class::default()
+            };
+            self.classes = (0..32).map(class).collect();
         }
         self.single_copy = single_copy;
         let class = &mut self.classes[length.ilog2() as usize];
@@ -210,7 +227,7 @@ impl Class {
         // A large change means that a process has moved, so the other estimates are stale too.
         if !was_trial && (cost > self.settled + self.settled / 2 || self.settled > cost + cost / 2)
         {
-            (self.settled, self.wait, self.losses) = (cost, [0; 4], [0; 4]);
+            (self.settled, self.wait, self.losses) = (cost, [0; COUNT], [0; COUNT]);
         }
         self.wait = self.wait.map(|wait| wait.saturating_sub(1));
         if best != self.running {
@@ -305,7 +322,8 @@ mod tests {
         }
         chooser.start(1 << 20, false);
         (0..SAMPLE_GETS).for_each(|_| chooser.ended(1 << 16, Some(5000)));
-        assert_eq!(chooser.start(1 << 16, false), Some(Method::Pipeline));
+        let next = chooser.start(1 << 16, false);
+        assert!(matches!(next, Some(Method::Pipeline | Method::Stream)));
     }
 
     #[test]
@@ -327,7 +345,12 @@ mod tests {
 
     #[test]
     fn without_single_copy_only_pipelines_are_chosen() {
-        for fixed in [None, Some(Method::Split), Some(Method::Read)] {
+        for fixed in [
+            None,
+            Some(Method::Split),
+            Some(Method::Read),
+            Some(Method::Swap),
+        ] {
             let mut chooser = Chooser::new(fixed, Traffic::OneWay);
             run(&mut chooser, 200, 4, true, Method::Split);
             let methods = run(&mut chooser, 2000, 4, false, Method::Split);

@@ -19,6 +19,7 @@ pub mod method;
 mod read;
 mod records;
 pub mod serve;
+mod start;
 pub mod views;
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};

@@ -10,7 +10,8 @@ use super::get::UNCACHED;
 use super::keys::{not_covered, peer_covers};
 use super::{Bulk, copy, cross};
 use crate::clock::{self, Nanos};
-use crate::layout::{Channel, prefetch};
+use crate::cpu::prefetch;
+use crate::layout::Channel;
 use crate::link::{Link, peer_gone};
 use crate::sharing::Window;
 

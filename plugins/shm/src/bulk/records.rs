@@ -35,8 +35,9 @@ pub struct Ask {
     /// The getter's buffer if the owner should write to it; zero if it should use its slots.
     pub destination: u64,
     /// Non-zero if the slots should be written past the cache.
-    pub past_cache: u32,
-    /// See `Claim`.
+    pub past_cache: u16,
+    /// This and the next are as in `Claim`.
+    pub is_mirrored: u16,
     pub left: u32,
 }
 

@@ -24,6 +24,9 @@ const SLOTS_PER_LINK: usize = 8;
 const CHUNKS: usize = 8;
 /// Without a free slot, chunks of this size go through the ring.
 const INLINE_CHUNK: usize = 2 * GRAIN;
+/// The write of a swap waits for the next progress. The peer's offer may have come in this one, and
+/// the ask for that must leave first, or the peer would not write meanwhile.
+const TURNS_OF_A_PROGRESS: u8 = 2;
 
 struct Serve {
     ask: Ask,
@@ -31,6 +34,7 @@ struct Serve {
     window: Option<Window>,
     /// Taken, and not yet handed over.
     taken: Range<usize>,
+    turns_to_wait: u8,
 }
 
 pub struct Serving {
@@ -90,6 +94,11 @@ impl Link {
                 ask,
                 window,
                 taken: 0..0,
+                turns_to_wait: if ask.is_mirrored != 0 {
+                    TURNS_OF_A_PROGRESS
+                } else {
+                    0
+                },
             });
         }
         Ok(())
@@ -115,6 +124,14 @@ impl Link {
         }
         let mut count = 0;
         self.serving.is_stuck = false;
+        if let Some(Serve {
+            turns_to_wait: turns @ 1..,
+            ..
+        }) = self.serving.jobs.front_mut()
+        {
+            *turns -= 1;
+            return 1;
+        }
         while let Some(mut serve) = self.serving.jobs.pop_front() {
             let step = self.step(&mut serve, hub, bulk);
             if !matches!(step, Step::JobEnded | Step::Written { is_last: true }) {
@@ -140,6 +157,7 @@ impl Link {
             serial: ask.job.serial,
             length: ask.length as usize,
             left: ask.left as usize,
+            is_mirrored: ask.is_mirrored != 0,
         }
     }
 
@@ -158,6 +176,7 @@ impl Link {
                     .find(window, ask.destination, ask.length as usize)
             });
             if view.is_some() || self.serving.single_copy && self.process.pid != 0 {
+                bulk.keys.note_write();
                 return self.write_piece(serve, view);
             }
         }

@@ -6,17 +6,56 @@ use crate::harness::*;
 
 #[test]
 fn every_method_delivers_odd_sizes_at_odd_addresses() {
-    const METHODS: [[(&str, &str); 1]; 4] = [
+    const METHODS: [[(&str, &str); 1]; 5] = [
         [("MEMLANE_SHM_METHOD", "pipeline")],
         [("MEMLANE_SHM_METHOD", "stream")],
         [("MEMLANE_SHM_METHOD", "split")],
         [("MEMLANE_SHM_METHOD", "read")],
+        [("MEMLANE_SHM_METHOD", "swap")],
     ];
     for method in &METHODS {
         for lane in [Lane::Shm, Lane::ShmDenied] {
             HOST.with(method)
                 .run(lane, |line| rank::play(line, odd_messages));
         }
+    }
+}
+
+#[test]
+fn swapped_exchanges_deliver_whether_or_not_the_peer_helps() {
+    for lane in [Lane::Shm, Lane::ShmDenied] {
+        HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
+            .run(lane, |line| rank::play(line, exchanges));
+    }
+    HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
+        .run(Lane::Shm, |line| rank::play(line, exchanges_in_turn));
+}
+
+const EXCHANGED: [usize; 5] = [65_537, 512 << 10, 1 << 20, (1 << 20) + 4097, (3 << 20) - 1];
+
+fn exchanges(rank: &mut Rank, peer: Endpoint) {
+    for (tag, size) in (0..).zip(EXCHANGED.repeat(4)) {
+        let receive = rank.receiving(Filter::tag(tag), size);
+        let send = rank.sending(peer, tag, size);
+        rank.receives(receive, tag, size);
+        rank.succeeds(send);
+    }
+}
+
+/// Rank 0 makes no call until rank 1 has its message.
+fn exchanges_in_turn(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    for (tag, size) in (0..).zip(EXCHANGED) {
+        let send = rank.sending(peer, tag, size);
+        if rank.index == 0 {
+            rank.quiet_barrier();
+        }
+        let receive = rank.receiving(Filter::tag(tag), size);
+        rank.receives(receive, tag, size);
+        if rank.index == 1 {
+            rank.barrier();
+        }
+        rank.succeeds(send);
     }
 }
 

@@ -1,0 +1,179 @@
+//! The start of a get: its method, its ask and its first piece. A short one may also end here.
+
+use memlane_plugin_api::{Outcome, Result, Transfer};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Bulk;
+use super::claim::{MAX_LENGTH, SERIALS, left_by};
+use super::get::{Get, LARGEST_READ, is_halved, split_piece};
+use super::keys::{self, not_covered};
+use super::method::{Method, Traffic};
+use super::read::Source;
+use super::records::{ASK, Ask, Job};
+use crate::clock::{self, Nanos};
+use crate::layout::JOBS;
+use crate::link::{Link, Stage, peer_gone};
+use crate::sharing::{Allocations, Window};
+
+/// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
+const HEAD_START: usize = 4096;
+
+impl Link {
+    /// # Safety
+    /// The local buffer stays writable until the completion.
+    pub(super) unsafe fn start_get(
+        &mut self,
+        transfer: &Transfer<'_>,
+        allocations: &Allocations,
+        bulk: &mut Bulk,
+    ) -> Result<Outcome> {
+        let length = transfer.length;
+        let (key, window) = u64::read_from_prefix(transfer.key).map_err(|_| not_covered())?;
+        if !(1..=MAX_LENGTH).contains(&length)
+            || transfer.remote.checked_add(length as u64).is_none()
+        {
+            return Err(not_covered());
+        }
+        if self.stage != Stage::Open {
+            return Err(peer_gone());
+        }
+        if let Some(hub) = &self.peer_hub {
+            keys::expect(hub, key);
+        }
+        let gets = &mut self.gets;
+        let index = gets.used.trailing_ones();
+        if index as usize >= JOBS {
+            return Ok(Outcome::Busy);
+        }
+        let windows = Window::read_from_bytes(window).ok().and_then(|source| {
+            let target = allocations.holding(transfer.local as u64, length as u64)?;
+            bulk.views
+                .find(&source, transfer.remote, length)
+                .map(|_| [source, target])
+        });
+        let can_read = windows.is_some() || gets.single_copy && self.process.pid != 0;
+        let traffic = if bulk.keys.is_offering() {
+            Traffic::TwoWay
+        } else {
+            Traffic::OneWay
+        };
+        let Some(method) = windows
+            .map(|_| Method::Split)
+            .or_else(|| gets.choosers[traffic as usize].start(length, can_read))
+        else {
+            return Ok(Outcome::Busy);
+        };
+        let source = Source {
+            key,
+            address: transfer.remote,
+            length,
+        };
+        let local = transfer.local as usize;
+        if method == Method::Read && length <= LARGEST_READ {
+            let started = clock::now();
+            // SAFETY: the caller's promise.
+            match unsafe { self.read(source, None, local, 0..length, bulk) } {
+                Ok(Some(ended)) => return self.ended_at_once(traffic, length, started, ended),
+                Ok(None) => {}
+                Err(error) => {
+                    self.gets.choosers[traffic as usize].ended(length, None);
+                    return Err(error);
+                }
+            }
+        }
+        let gets = &mut self.gets;
+        let serial = (gets.serials[index as usize] + 1) % SERIALS;
+        gets.serials[index as usize] = serial;
+        let is_alone = gets.jobs.is_empty();
+        // Alone, this side starts first. Otherwise it takes just its half, if that is one piece.
+        let own = match method {
+            Method::Split if is_alone => split_piece(length) + HEAD_START,
+            Method::Split if is_halved(length) => split_piece(length),
+            Method::Swap => LARGEST_READ.min(length - split_piece(length)),
+            _ => 0,
+        };
+        let destination = if matches!(method, Method::Split | Method::Swap) {
+            transfer.local as u64
+        } else {
+            0
+        };
+        let ask = Ask {
+            job: Job { index, serial },
+            key,
+            address: transfer.remote,
+            length: length as u64,
+            destination,
+            past_cache: (method == Method::Stream).into(),
+            is_mirrored: (method == Method::Swap).into(),
+            left: left_by(own, length) as u32,
+        };
+        let mut taken = self.claim(&ask).open();
+        let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
+        let (started, mut missing) = (clock::now(), length);
+        // A read that fails here fails again below, where that is dealt with.
+        if is_alone
+            && is_asked
+            && (method, windows.is_none()) == (Method::Split, true)
+            && is_halved(length)
+            // SAFETY: the caller's promise.
+            && let Ok(Some(read)) = unsafe { self.read(source, None, local, taken.clone(), bulk) }
+        {
+            (missing, taken) = (taken.start, 0..0);
+            let ended = match missing {
+                0 => Some(read),
+                _ => self.await_front(ask.job, missing, read),
+            };
+            if let Some(ended) = ended {
+                bulk.count_single_copy(missing as u64, false);
+                return self.ended_at_once(traffic, length, started, ended);
+            }
+        }
+        self.gets.used |= 1 << index;
+        self.gets.jobs.push_back(Get {
+            ask,
+            local,
+            token: transfer.token,
+            method,
+            traffic,
+            windows,
+            missing,
+            taken,
+            is_asked,
+            can_read,
+            started: Some(started),
+            error: None,
+        });
+        if is_alone {
+            self.gets.quiet_since = None;
+            if method == Method::Swap {
+                // The write needs it, and the peer's ask is still on its way.
+                self.renew_trust(started);
+            } else {
+                self.read_taken(bulk);
+            }
+        }
+        Ok(Outcome::Pending)
+    }
+
+    #[inline(always)]
+    fn ended_at_once(
+        &mut self,
+        traffic: Traffic,
+        length: usize,
+        started: Nanos,
+        ended: Nanos,
+    ) -> Result<Outcome> {
+        let time = self.gets.time_of(started, ended);
+        self.gets.choosers[traffic as usize].ended(length, Some(time));
+        if self.peer_has_closed() {
+            return Err(peer_gone());
+        }
+        Ok(Outcome::Done)
+    }
+
+    #[inline(always)]
+    pub(super) fn ask(&mut self, ask: &Ask, windows: Option<&[Window; 2]>) -> bool {
+        let target = windows.map(|[_, target]| target.as_bytes());
+        self.send_record(ASK, ask, target.unwrap_or_default())
+    }
+}
