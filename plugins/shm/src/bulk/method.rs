@@ -6,6 +6,8 @@
 //! it. So a class changes method only when its earlier gets have ended, and leaves the first get
 //! after a change out.
 
+use std::ops::Range;
+
 use crate::clock::Nanos;
 use crate::cpu;
 
@@ -43,6 +45,8 @@ const METHODS: [Method; COUNT] = [
 
 /// From this length on, an idle core always gains more than asking for it costs.
 const LONGEST_READ: usize = 128 << 10;
+/// The class in which the owner's one piece is between a quarter and a half.
+const SWAPPED: Range<usize> = 1 << 20..2 << 20;
 /// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
 const SAMPLE_BYTES: usize = 4 << 20;
 const SAMPLE_GETS: usize = 12;
@@ -104,7 +108,8 @@ impl Method {
     /// A swap gains where half a message stays in the second-level cache and a whole one does not.
     /// Timing cannot find that: it gains only if both sides use it, and partly after it has ended.
     fn for_two_way(length: usize) -> Self {
-        if cpu::is_intel() && length.checked_ilog2() == cpu::second_level().checked_ilog2() {
+        let is_cache_sized = || length.checked_ilog2() == cpu::second_level().checked_ilog2();
+        if SWAPPED.contains(&length) && cpu::is_intel() && is_cache_sized() {
             Self::Swap
         } else {
             Self::Read
