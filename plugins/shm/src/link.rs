@@ -88,7 +88,7 @@ pub struct Link {
     pub woken: u64,
     /// The records sent since one was last received.
     pub burst: u64,
-    /// Two workers that connect at once each send on a link of their own. On the accepted one, this
+    /// Two workers that connect at once may each send on a different link. On either, this
     /// is the other. It only guides guesses, so it may be stale.
     pub twin: usize,
     pub greeting: Option<Greeting>,

@@ -74,6 +74,14 @@ impl ShmTransport {
         Ok(Connection(index as u64))
     }
 
+    /// Pairs a link with the last other one to the same process.
+    fn find_twin(&mut self, index: usize) {
+        let (pid, mut known) = (self.links[index].process.pid, self.links.iter());
+        if let Some((twin, _)) = known.rfind(|&(at, link)| at != index && link.process.pid == pid) {
+            (self.links[index].twin, self.links[twin].twin) = (twin, index);
+        }
+    }
+
     /// Takes a link's greeting as far as it goes now.
     fn greet(&mut self, index: usize) -> Result<()> {
         let link = &mut self.links[index];
@@ -83,6 +91,7 @@ impl ShmTransport {
         {
             link.process = Process::behind(link.socket.as_fd())?;
             link.greeting = Some(Greeting::Introduce(address, pair));
+            self.find_twin(index);
             self.watch_link(index)?;
         }
         let link = &mut self.links[index];
@@ -175,11 +184,9 @@ impl ShmTransport {
             )),
         });
         match link {
-            Ok(mut link) => {
-                let mut known = self.links.iter();
-                let twin = known.rfind(|(_, known)| known.process.pid == link.process.pid);
-                link.twin = twin.map_or(link.twin, |(index, _)| index);
+            Ok(link) => {
                 let index = self.links.insert(link);
+                self.find_twin(index);
                 self.polled.push(index);
                 self.links[index].trouble = self
                     .watch_link(index)
