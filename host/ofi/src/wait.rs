@@ -38,6 +38,9 @@ pub fn after_poll(mut state: Guard<'_, State>, is_active: bool) {
         *idle = 0;
         drop(state);
         std::thread::yield_now();
+    } else if !is_active {
+        // Without it, polls run ahead and are thrown away when the ring's line changes.
+        std::hint::spin_loop();
     }
 }
 
