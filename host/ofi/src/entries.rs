@@ -176,6 +176,42 @@ impl Endpoint {
         }
         activity
     }
+
+    /// Polls for a moment more, where queue `index` is empty and `room` is not full. What can be
+    /// checked beforehand is, because the time after an arrival is all latency.
+    #[inline(always)]
+    fn linger(&mut self, resources: &mut Resources, index: usize, mut room: Room) -> Lingered {
+        self.receives.is_answer_due = false;
+        let head = self.receives.newest.front();
+        let head = head.filter(|head| self.is_next_in(resources, index, head));
+        if self.worker.poll_briefly() == 0 {
+            return Lingered::InVain;
+        }
+        // What is in the worker's queue is older.
+        if let Some((key, result)) = self.worker.next_completion() {
+            self.ended(resources, key, result);
+        } else if let Some(head) = head {
+            match self.worker.test(head.request) {
+                Some(Ok(done)) => {
+                    room.put(&head.entry(&done));
+                    // It has no parts, and so owns nothing.
+                    std::mem::forget(self.receives.newest.pop_front());
+                    return Lingered::Answered;
+                }
+                Some(Err(error)) => self.head_ended(resources, Err(error)),
+                None => {}
+            }
+        }
+        Lingered::Stirred
+    }
+}
+
+enum Lingered {
+    InVain,
+    /// The reader has one entry.
+    Answered,
+    /// Something else happened.
+    Stirred,
 }
 
 impl State {
@@ -227,10 +263,44 @@ impl State {
         }
         let result = match queue.entries.front() {
             _ if !queue.sent.is_empty() => Ok(0),
+            // SAFETY: the caller's promise.
+            None if activity == 0 && wanted > 0 => return unsafe { self.linger(index, room) },
             None => Err(Code(FI_EAGAIN)),
             Some(Entry { failure: None, .. }) => Ok(0),
             Some(_) => Err(Code(FI_EAVAIL)),
         };
         (result, activity > 0)
+    }
+
+    /// The end of a read that has found nothing. The first one after a tagged receive was posted
+    /// waits a moment for it: the way out to the application and back in takes longer than a poll.
+    ///
+    /// # Safety
+    /// As for `read`.
+    #[inline(always)]
+    unsafe fn linger(&mut self, index: usize, room: Room) -> (Result<usize>, bool) {
+        let (first, wanted) = (room.next, room.left);
+        let due = self.endpoints.iter_mut().find(|(_, endpoint)| {
+            endpoint.receives.is_answer_due && endpoint.rx.queue == Some(index)
+        });
+        match due.map(|(_, endpoint)| endpoint.linger(&mut self.resources, index, room)) {
+            None | Some(Lingered::InVain) => (Err(Code(FI_EAGAIN)), false),
+            Some(Lingered::Answered) => (Ok(1), true),
+            // SAFETY: the caller's promise.
+            Some(Lingered::Stirred) => (unsafe { self.read_again(index, first, wanted) }, true),
+        }
+    }
+
+    /// # Safety
+    /// As for `read`.
+    #[inline(never)]
+    unsafe fn read_again(
+        &mut self,
+        index: usize,
+        first: *mut fi_cq_tagged_entry,
+        wanted: usize,
+    ) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        unsafe { self.read(index, first, wanted) }.0
     }
 }

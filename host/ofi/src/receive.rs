@@ -24,6 +24,8 @@ pub struct Receives {
     /// progress costs less than the way through the worker's queue. When the head is found
     /// pending, another may have passed it, so all take that way.
     pub newest: VecDeque<Operation>,
+    /// A tagged receive was posted since a read last lingered for one.
+    pub is_answer_due: bool,
     /// A multi-receive buffer is released when it has less room than this, or none.
     pub minimum: usize,
     has_multi: bool,
@@ -79,6 +81,7 @@ impl Endpoint {
             request,
             ..operation
         });
+        self.receives.is_answer_due = true;
         Ok(())
     }
 

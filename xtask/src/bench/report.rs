@@ -76,6 +76,20 @@ impl Outcome<'_> {
             .map(|(theirs, ours)| theirs / ours)
     }
 
+    /// The median of what Memlane's figure exceeded the rival's by, in each round.
+    fn added(&self, rival: usize) -> f64 {
+        let pairs = self.samples[0].iter().zip(&self.samples[1 + rival]);
+        median(pairs.map(|(ours, theirs)| ours - theirs))
+    }
+
+    fn is_met(&self, rival: usize) -> Option<bool> {
+        let aim = &self.row.rivals[rival];
+        let by_ratio = aim
+            .wanted
+            .map(|wanted| median(self.ratios(rival)) >= wanted);
+        by_ratio.or(aim.may_add.map(|most| self.added(rival) <= most))
+    }
+
     pub fn lines(&self) -> String {
         let Row {
             name,
@@ -90,9 +104,18 @@ impl Outcome<'_> {
             let (low, high) = self.ratios(index).fold((ratio, ratio), |(low, high), one| {
                 (one.min(low), one.max(high))
             });
-            let wanted = rival
-                .wanted
-                .map(|wanted| format!("{wanted:.2} {}", verdict(ratio >= wanted)));
+            let added = |most| {
+                format!(
+                    "adds {} of {}",
+                    unit.show(self.added(index)),
+                    unit.show(most)
+                )
+            };
+            let aim =
+                (rival.wanted.map(|wanted| format!("{wanted:.2}"))).or(rival.may_add.map(added));
+            let wanted = aim
+                .zip(self.is_met(index))
+                .map(|(aim, is_met)| format!("{aim} {}", verdict(is_met)));
             let (theirs, range) = (
                 unit.show(self.median(1 + index)),
                 format!("{low:.2}-{high:.2}"),
@@ -143,7 +166,9 @@ impl Outcome<'_> {
                 "samples": samples(1 + index),
                 "ratio": ratio,
                 "wanted": rival.wanted,
-                "met": rival.wanted.map(|wanted| ratio >= wanted),
+                "added": rival.may_add.map(|_| unit.convert(self.added(index))),
+                "may_add": rival.may_add.map(|most| unit.convert(most)),
+                "met": self.is_met(index),
             })
         });
         json!({
@@ -173,5 +198,23 @@ mod tests {
         };
         let rival = &outcome.to_json()["against"][0];
         assert!(rival["ratio"] == 2.0 && rival["met"] == true, "{rival}");
+    }
+
+    #[test]
+    fn what_a_layer_adds_is_the_median_of_each_rounds_difference() {
+        let mut rows = super::super::rows::standard().into_iter();
+        let row = rows.find(|row| row.name == "provider_tag_lat_8").unwrap();
+        // The medians differ by 10 ns, and then by 40.
+        for (ours, wanted) in [
+            ([180.0, 210.0, 330.0], "adds 30.0 ns of 25.0 ns MISSED"),
+            ([155.0, 240.0, 320.0], "adds 20.0 ns of 25.0 ns met"),
+        ] {
+            let samples = [ours, [150.0, 200.0, 300.0]].map(|ns| ns.map(|ns| ns * 1e-9).to_vec());
+            let outcome = Outcome {
+                row: &row,
+                samples: samples.to_vec(),
+            };
+            assert!(outcome.lines().ends_with(wanted), "{}", outcome.lines());
+        }
     }
 }

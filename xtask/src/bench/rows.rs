@@ -65,6 +65,8 @@ pub struct Rival {
     pub run: Run,
     /// Memlane should be at least this many times as fast.
     pub wanted: Option<f64>,
+    /// Or its figure should exceed the rival's by at most this.
+    pub may_add: Option<f64>,
 }
 
 pub struct Row {
@@ -101,6 +103,17 @@ impl Row {
             label,
             run,
             wanted: wanted.into(),
+            may_add: None,
+        });
+        self
+    }
+
+    fn on_top_of(mut self, label: &'static str, run: Run, may_add: f64) -> Self {
+        self.rivals.push(Rival {
+            label,
+            run,
+            wanted: None,
+            may_add: Some(may_add),
         });
         self
     }
@@ -219,7 +232,7 @@ fn with_mpi() -> Vec<Row> {
             Unit::Time,
             Run::Workload(Library::Fabric, workload, number),
         )
-        .against("C API", ours(workload, number), None)
+        .on_top_of("C API", ours(workload, number), 25e-9)
     };
     vec![
         native("halo", ["halo-memlane", "halo-mpi"], 32 * KIB, 1.5),

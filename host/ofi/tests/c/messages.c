@@ -263,3 +263,73 @@ CASE(messages_pass_between_threads_beside_control_calls) {
         close_side(&a), close_side(&b);
     }
 }
+
+enum { QUESTIONS = 6000 };
+/* What precedes an answer, or is wrong with it. */
+enum { PLAIN, AFTER_UNTAGGED, AFTER_TAGGED, TOO_LONG, UNREPORTED, ANSWER_KINDS };
+
+/* Only this side works meanwhile. */
+static ssize_t poll_alone(side_t *side, struct fi_cq_tagged_entry *entry) {
+    ssize_t status;
+    while ((status = fi_cq_read(side->cq, entry, 1)) == -FI_EAGAIN) {}
+    return status;
+}
+
+static void receive_int(side_t *side, int *room, uint64_t tag, int context, uint64_t flags) {
+    struct iovec piece = {room, sizeof *room};
+    OK(fi_trecvmsg(side->ep, &(struct fi_msg_tagged){&piece, NULL, 1, FI_ADDR_UNSPEC, tag, 0, CONTEXT(context), 0}, flags));
+}
+
+static void *answer_questions(void *unused) {
+    for (int round = 0, answer[2] = {0}; round < QUESTIONS; round++) {
+        int kind = round % ANSWER_KINDS;
+        for (int parts = kind == AFTER_UNTAGGED ? 2 : 1; parts > 0; parts--) {
+            receive_int(&b, answer, TAG, 0, FI_COMPLETION);
+            EQUAL(poll_alone(&b, &(struct fi_cq_tagged_entry){0}), 1);
+        }
+        if (kind == AFTER_UNTAGGED) OK(fi_inject(b.ep, answer, sizeof *answer, A));
+        if (kind == AFTER_TAGGED || kind == UNREPORTED) OK(fi_tinject(b.ep, answer, sizeof *answer, A, TAG + 1));
+        if (kind != UNREPORTED) OK(fi_tinjectdata(b.ep, answer, kind == TOO_LONG ? sizeof answer : sizeof *answer, round, A, TAG));
+    }
+    return unused;
+}
+
+static void ask_question(int round, bool is_selective) {
+    int kind = round % ANSWER_KINDS, before = -1, answer = -1;
+    struct fi_cq_tagged_entry entry;
+    struct iovec piece = {&before, sizeof before};
+    if (kind == AFTER_UNTAGGED) OK(fi_recvmsg(a.ep, &(struct fi_msg){&piece, NULL, 1, B, CONTEXT(1), 0}, FI_COMPLETION));
+    if (kind == AFTER_TAGGED || kind == UNREPORTED) receive_int(&a, &before, TAG + 1, 1, kind == UNREPORTED ? 0 : FI_COMPLETION);
+    if (kind != UNREPORTED) receive_int(&a, &answer, TAG, 2, FI_COMPLETION);
+    /* After two sends, one poll may take two messages. */
+    for (int parts = kind == AFTER_UNTAGGED ? 2 : 1; parts > 0; parts--) OK(fi_tinject(a.ep, &round, sizeof round, B, TAG));
+
+    if (kind == UNREPORTED && is_selective) {
+        while (before != round) EQUAL(fi_cq_read(a.cq, &entry, 1), -FI_EAGAIN);
+    } else if (kind != PLAIN && kind != TOO_LONG) {
+        CHECK(poll_alone(&a, &entry) == 1 && entry.op_context == CONTEXT(1) && before == round);
+    }
+    if (kind == TOO_LONG) {
+        struct fi_cq_err_entry error = {0};
+        CHECK(poll_alone(&a, &entry) == -FI_EAVAIL && fi_cq_readerr(a.cq, &error, 0) == 1);
+        CHECK(error.op_context == CONTEXT(2) && error.err == FI_ETRUNC && error.olen == sizeof answer && answer == round);
+    } else if (kind != UNREPORTED) {
+        CHECK(poll_alone(&a, &entry) == 1 && entry.op_context == CONTEXT(2) && answer == round);
+        CHECK(entry.len == sizeof answer && entry.buf == &answer && entry.tag == TAG && entry.data == (uint64_t)round);
+        EQUAL(entry.flags, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA);
+    }
+}
+
+/* On two cores, many of these arrive in the middle of the read that waits for them. */
+CASE(messages_that_answer_at_once_are_reported_like_any_other) {
+    for (int is_selective = 0; is_selective < 2; is_selective++) {
+        pthread_t thread;
+        open_pair((options_t){.threading = FI_THREAD_DOMAIN, .bind_flags = is_selective ? FI_SELECTIVE_COMPLETION : 0});
+        OK(pthread_create(&thread, NULL, answer_questions, NULL));
+        for (int round = 0; round < QUESTIONS; round++) ask_question(round, is_selective);
+        OK(pthread_join(thread, NULL));
+        if (is_selective) EQUAL(fi_cntr_read(a.receives), QUESTIONS / ANSWER_KINDS * 6);
+        expect_nothing(&a);
+        close_side(&a), close_side(&b);
+    }
+}

@@ -264,6 +264,20 @@ impl Worker {
         count
     }
 
+    /// For a caller that may not block, when [`progress`](Self::progress) has found nothing and an
+    /// answer is due: polls for about a microsecond more, or until something happens. It returns
+    /// zero at once while a poll needs a system call or a GPU's driver.
+    ///
+    /// It is no substitute for `progress`, which alone notices new peers and dead ones.
+    #[inline(always)]
+    pub fn poll_briefly(&mut self) -> usize {
+        if self.0.engine.is_cheap_to_poll() {
+            self.poll_closely()
+        } else {
+            0
+        }
+    }
+
     /// Polls until something happens, for about as long as a round trip on one node takes. It leaves
     /// out all that would lengthen the time between two polls, or after the one that finds something.
     #[inline(always)]

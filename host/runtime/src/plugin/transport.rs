@@ -37,6 +37,14 @@ pub struct Registration {
     pub key: SmallVec<[u8; 16]>,
 }
 
+impl Registration {
+    #[inline(always)]
+    pub fn new(id: u64, key: &[u8]) -> Self {
+        let key = SmallVec::from_slice(key);
+        Self { id, key }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct InPlace {
     raw: *mut c_void,
@@ -289,8 +297,7 @@ impl Transport {
         let mut room = [0; MAX_KEY];
         // SAFETY: the caller's promise.
         let (id, key) = unsafe { self.register_into(region, access, &mut room) }?;
-        let key = SmallVec::from_slice(key);
-        Ok(Registration { id, key })
+        Ok(Registration::new(id, key))
     }
 
     /// Returns the registration's id, and its key where the plugin wrote it.

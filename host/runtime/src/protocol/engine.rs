@@ -43,6 +43,8 @@ use crate::{Error, Result};
 const DEVICE_POLL: Duration = Duration::from_micros(100);
 /// The same for lanes without a wake-up descriptor, and for peers that are dying.
 const LANE_POLL: Duration = Duration::from_millis(1);
+/// A lane that needs this much CPU time for a message is taken to enter the kernel to poll.
+const KERNEL_OVERHEAD_NS: u64 = 500;
 
 slotmap::new_key_type! {
     pub struct TokenId;
@@ -109,6 +111,8 @@ pub struct Engine {
     pub(super) lanes: Vec<Lane>,
     /// A bit for each lane that has connections or did something at the last housekeeping.
     pub(super) busy_lanes: u64,
+    /// A bit for each lane whose poll is a system call.
+    costly_lanes: u64,
     /// The lane whose callbacks are running.
     pub(super) polled_lane: usize,
     pub(super) limits: Limits,
@@ -191,6 +195,9 @@ impl Engine {
             transports,
             copies: Copies::new(devices.clone(), true),
             tally: Tally::new(&devices.counters, &lanes),
+            costly_lanes: (lanes.iter().enumerate())
+                .map(|(at, lane)| u64::from(lane.info.overhead_ns >= KERNEL_OVERHEAD_NS) << at)
+                .sum(),
             lanes,
             busy_lanes: 0,
             polled_lane: 0,
@@ -277,6 +284,12 @@ impl Engine {
             return count;
         }
         count + self.progress_operations()
+    }
+
+    /// Whether a poll that finds nothing only reads memory.
+    #[inline(always)]
+    pub fn is_cheap_to_poll(&self) -> bool {
+        self.busy_lanes & self.costly_lanes == 0 && self.gated.is_empty() && self.copies.is_idle()
     }
 
     #[inline(never)]

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use memlane_plugin_api::Region as Range;
 use memlane_plugin_api::abi::*;
-use smallvec::SmallVec;
 
 use super::engine::Engine;
 use super::tally::Fallback;
@@ -42,10 +41,7 @@ impl Lease {
     pub(super) fn own(lane: usize, id: u64, key: &[u8]) -> Self {
         Self {
             lane,
-            registration: Registration {
-                id,
-                key: SmallVec::from_slice(key),
-            },
+            registration: Registration::new(id, key),
             is_own: true,
             _user: None,
         }

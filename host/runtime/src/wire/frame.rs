@@ -131,6 +131,23 @@ impl Envelope {
         }
     }
 
+    /// Reads the words that follow the first one.
+    #[inline(always)]
+    fn take(bytes: &mut &[u8], class: Class, flags: u16, channel: u16) -> Option<Self> {
+        let word = take_u64(bytes)?;
+        let mut optional = |flag| match flags & flag {
+            0 => Some(None),
+            _ => take_u64(bytes).map(Some),
+        };
+        Some(Self {
+            class,
+            channel,
+            word,
+            extra: optional(HAS_EXTRA)?,
+            ticket: optional(HAS_TICKET)?,
+        })
+    }
+
     #[inline(always)]
     pub fn prefix_length(&self) -> usize {
         16 + 8 * (usize::from(self.extra.is_some()) + usize::from(self.ticket.is_some()))
@@ -172,58 +189,35 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 impl<'a> MessageFrame<'a> {
     /// Only the most common frames: eager ones of `class`, without header or ticket.
     #[inline(always)]
-    pub fn parse_small(mut bytes: &'a [u8], class: Class) -> Option<Self> {
-        let head = Head(take_u64(&mut bytes)?);
-        let channel = (head.0 >> 32) as u16;
-        if head.0 != Head::new(class, channel, head.has_extra()).0 {
-            return None;
-        }
-        let word = take_u64(&mut bytes)?;
-        let extra = if head.has_extra() {
-            Some(take_u64(&mut bytes)?)
-        } else {
-            None
-        };
-        let envelope = Envelope {
-            class,
-            channel,
-            word,
-            extra,
-            ticket: None,
-        };
-        Some(Self {
-            envelope,
-            kind: BodyKind::Eager,
-            header: &[],
-            body: bytes,
-        })
+    pub fn parse_small(bytes: &'a [u8], class: Class) -> Option<Self> {
+        Self::parse_headless(bytes, BodyKind::Eager, class, 0)
     }
 
     /// Only a tagged offer without a header.
     #[inline(always)]
-    pub fn parse_offer(mut bytes: &'a [u8]) -> Option<Self> {
-        let head = Head(take_u64(&mut bytes)?);
-        let channel = (head.0 >> 32) as u16;
-        let flags = HAS_TICKET | if head.has_extra() { HAS_EXTRA } else { 0 };
-        if head.0 != first_word(BodyKind::Offer, Class::Tagged, flags, channel, 0) {
+    pub fn parse_offer(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse_headless(bytes, BodyKind::Offer, Class::Tagged, HAS_TICKET)
+    }
+
+    /// One comparison checks the whole first word. `ticket` is `HAS_TICKET` or zero.
+    #[inline(always)]
+    fn parse_headless(
+        mut bytes: &'a [u8],
+        kind: BodyKind,
+        class: Class,
+        ticket: u16,
+    ) -> Option<Self> {
+        let head = take_u64(&mut bytes)?;
+        let (flags, channel) = (
+            (head >> 16) as u16 & HAS_EXTRA | ticket,
+            (head >> 32) as u16,
+        );
+        if head != first_word(kind, class, flags, channel, 0) {
             return None;
         }
-        let word = take_u64(&mut bytes)?;
-        let extra = if head.has_extra() {
-            Some(take_u64(&mut bytes)?)
-        } else {
-            None
-        };
-        let envelope = Envelope {
-            class: Class::Tagged,
-            channel,
-            word,
-            extra,
-            ticket: Some(take_u64(&mut bytes)?),
-        };
         Some(Self {
-            envelope,
-            kind: BodyKind::Offer,
+            envelope: Envelope::take(&mut bytes, class, flags, channel)?,
+            kind,
             header: &[],
             body: bytes,
         })
@@ -249,26 +243,10 @@ impl<'a> MessageFrame<'a> {
         if flags > HAS_EXTRA | HAS_TICKET || header_length > MAX_HEADER {
             return None;
         }
-        let word = take_u64(&mut bytes)?;
-        let extra = if flags & HAS_EXTRA != 0 {
-            Some(take_u64(&mut bytes)?)
-        } else {
-            None
-        };
-        let ticket = if flags & HAS_TICKET != 0 {
-            Some(take_u64(&mut bytes)?)
-        } else {
-            None
-        };
+        let envelope = Envelope::take(&mut bytes, class, flags, channel)?;
         let (header, body) = bytes.split_at_checked(header_length)?;
         Some(Self {
-            envelope: Envelope {
-                class,
-                channel,
-                word,
-                extra,
-                ticket,
-            },
+            envelope,
             kind,
             header,
             body,

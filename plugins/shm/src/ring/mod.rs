@@ -227,7 +227,7 @@ impl Consumer {
     #[inline(always)]
     fn ready_word<C: Cells>(&self, cells: &C) -> Option<u64> {
         // Pairs with the store in `Producer::commit`.
-        let word = cells.load(self.position as usize % C::COUNT, Acquire);
+        let word = cells.load(self.cell::<C>(), Acquire);
         is_header(word, self.position).then_some(word)
     }
 
@@ -236,7 +236,7 @@ impl Consumer {
     pub fn peek<C: Cells>(&self, cells: &C) -> Result<Option<Record>, Corrupt> {
         let record = self.ready_word(cells).map(|word| Record {
             kind: word as u8,
-            cell: self.position as usize % C::COUNT,
+            cell: self.cell::<C>(),
             length: (word as u32 >> 8) as usize,
         });
         match record {

@@ -23,9 +23,28 @@ between_processes! {
     a_waker_ends_a_sleep_and_is_never_lost: HOST,
 }
 
+on_lanes! { [shm tcp]
+    a_brief_poll_delivers_unless_it_would_enter_the_kernel: HOST,
+}
+
 on_lanes! { [shm]
     a_closed_peer_does_not_use_up_another_peers_wake_up: HOST,
     a_handler_whose_drop_panics_does_not_end_a_blocking_call: HOST.with(&[("MEMLANE_LOG", "off")]),
+}
+
+fn a_brief_poll_delivers_unless_it_would_enter_the_kernel(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    rank.quiet_barrier();
+    if rank.index == 0 {
+        rank.pass(peer, 1, 8);
+        return rank.quiet_barrier();
+    }
+    let (request, room) = rank.receiving(Filter::tag(1), 8);
+    rank.quiet_barrier();
+    while rank.poll_briefly() > 0 {}
+    assert_eq!(rank.is_pending(request), rank.lane == Lane::Tcp);
+    assert_eq!(rank.succeeds(request).length, 8);
+    room.holds(&pattern(1, 8));
 }
 
 fn a_closed_peer_does_not_use_up_another_peers_wake_up(rank: &mut Rank, peer: Endpoint) {
