@@ -30,6 +30,16 @@ pub struct Domain {
     _fabric: Arc<()>,
 }
 
+impl Domain {
+    /// Whether the plugin for a kind of memory is loaded.
+    pub fn has_memory(&self, kind: &str) -> bool {
+        self.context
+            .memory_kinds()
+            .iter()
+            .any(|known| known == kind)
+    }
+}
+
 #[derive(Default)]
 pub struct State {
     pub endpoints: Slab<Box<Endpoint>>,

@@ -1,6 +1,6 @@
 //! Endpoints: opening, binding and closing them, and their options.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, Request, Worker};
@@ -68,7 +68,7 @@ pub struct Endpoint {
     pub receives: Receives,
     pub writes: Writes,
     /// The atomics that wait for an earlier one to the same peer.
-    pub held_updates: BTreeMap<Peer, Vec<usize>>,
+    pub held_updates: BTreeMap<Peer, VecDeque<usize>>,
     /// Injected transfers that go on from a copy.
     pub injected: usize,
     /// How many of those are messages to each peer.
@@ -380,6 +380,12 @@ unsafe extern "C" fn set_option(
                     [FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_PREFERRED].contains(&wish),
                     FI_EOPNOTSUPP,
                 )
+            }
+            // Even to tell CUDA memory from host memory takes a call of the driver.
+            (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => {
+                let [is_permitted]: [u8; 1] = value.try_into().map_err(wrong_size)?;
+                require(handle.domain().has_memory("cuda"), FI_EINVAL)?;
+                require(is_permitted != 0, FI_EOPNOTSUPP)
             }
             _ => Err(Code(FI_ENOPROTOOPT)),
         }

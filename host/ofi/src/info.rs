@@ -123,7 +123,15 @@ fn offer(hints: Option<&Info>) -> Option<Info> {
     } else {
         0
     };
-    (hints.is_possible() && (can_register || !is_one_sided)).then(|| Info {
+    let order_sizes = [
+        hints.ep.max_order_raw_size,
+        hints.ep.max_order_war_size,
+        hints.ep.max_order_waw_size,
+    ];
+    let is_met = hints.is_possible()
+        && (can_register || !is_one_sided)
+        && order_sizes.iter().all(|&size| size <= ordered);
+    is_met.then(|| Info {
         caps,
         tx: fi_tx_attr {
             caps: caps & !(RX_ONLY | REACH),
@@ -159,7 +167,8 @@ fn offer(hints: Option<&Info>) -> Option<Info> {
             ..any.ep
         },
         domain: fi_domain_attr {
-            threading: or(hints.domain.threading, FI_THREAD_DOMAIN),
+            // A program that does not ask may not look at the answer either.
+            threading: or(hints.domain.threading, FI_THREAD_SAFE),
             control_progress: or(hints.domain.control_progress, FI_PROGRESS_AUTO),
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: FI_RM_ENABLED,

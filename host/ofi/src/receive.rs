@@ -345,7 +345,8 @@ transfers! {
     }
 
     fn trecvmsg(call: *const fi_msg_tagged, flags: u64) {
-        only(flags, FI_COMPLETION | FI_MORE | FI_PEEK | FI_CLAIM | FI_DISCARD)?;
+        // `FI_REMOTE_CQ_DATA` means nothing here, but MPICH 3 passes it.
+        only(flags, FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | FI_PEEK | FI_CLAIM | FI_DISCARD)?;
         let call = given(call)?;
         if flags & FI_PEEK != 0 {
             return endpoint.peek(resources, call, flags);
@@ -369,7 +370,7 @@ transfers! {
     }
 
     fn recvmsg(call: *const fi_msg, flags: u64) {
-        only(flags, FI_COMPLETION | FI_MORE | FI_MULTI_RECV)?;
+        only(flags, FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | FI_MULTI_RECV)?;
         let call = given(call)?;
         let memory = Memory::of(call.msg_iov, call.desc, call.iov_count)?;
         endpoint.receive_untagged(resources, memory, call.addr, call.context, flags)

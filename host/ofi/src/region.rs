@@ -145,12 +145,7 @@ fn check_kind(domain: &Domain, interface: i32) -> Result<()> {
         FI_HMEM_ROCR => "rocm",
         _ => return Err(Code(FI_EOPNOTSUPP)),
     };
-    if domain
-        .context
-        .memory_kinds()
-        .iter()
-        .any(|known| known == kind)
-    {
+    if domain.has_memory(kind) {
         return Ok(());
     }
     let text =

@@ -4,8 +4,10 @@
 //! The runtime has no minimum, maximum or logical operations, and Open MPI uses them without
 //! asking. They are compare-and-swap loops, and later atomics to that peer wait for them.
 
+use std::collections::VecDeque;
+
 use libc::iovec;
-use memlane::{Atomic, AtomicOp, Completion, RemoteKey, Request, Worker};
+use memlane::{Atomic, AtomicOp, Completion, Endpoint as Peer, RemoteKey, Request, Worker};
 
 use crate::domain::Resources;
 use crate::endpoint::Endpoint;
@@ -66,6 +68,8 @@ impl Update {
         let (op, operand) = match self.op {
             FI_SUM => (AtomicOp::Add, operand),
             FI_BAND => (AtomicOp::And, operand),
+            // The runtime takes an `Or` of zero for a read, which the region may not allow.
+            FI_BOR if operand == 0 => (AtomicOp::Xor, 0),
             FI_BOR | FI_ATOMIC_READ => (AtomicOp::Or, operand),
             FI_BXOR => (AtomicOp::Xor, operand),
             FI_ATOMIC_WRITE => (AtomicOp::Swap, operand),
@@ -110,10 +114,10 @@ impl Endpoint {
         };
         let peer = update.key.endpoint();
         if let Some(held) = self.held_updates.get_mut(&peer) {
-            return held.push(index);
+            return held.push_back(index);
         }
         if update.is_loop() {
-            self.held_updates.insert(peer, Vec::new());
+            self.held_updates.insert(peer, VecDeque::new());
         }
         let requests: Vec<_> = (0..*left)
             .map(|number| update.post(&mut self.worker, number))
@@ -143,9 +147,19 @@ impl Endpoint {
         });
         self.report(resources, operation, result);
         if update.is_loop() {
-            let held = self.held_updates.remove(&update.key.endpoint());
-            for index in held.into_iter().flatten() {
-                self.start_update(resources, index);
+            self.start_held(resources, update.key.endpoint());
+        }
+    }
+
+    /// Starts the atomics that have waited for a loop, up to the next loop that stays under way.
+    /// One that fails at once finds none waiting, so this does not recurse.
+    fn start_held(&mut self, resources: &mut Resources, peer: Peer) {
+        let mut held = self.held_updates.remove(&peer).unwrap_or_default();
+        while let Some(index) = held.pop_front() {
+            self.start_update(resources, index);
+            if let Some(behind) = self.held_updates.get_mut(&peer) {
+                *behind = held;
+                return;
             }
         }
     }

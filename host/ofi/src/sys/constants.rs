@@ -84,6 +84,7 @@ constants! {
     FI_AV_TABLE: i32 = 2;
     FI_PROGRESS_AUTO: i32 = 1;
     FI_PROGRESS_MANUAL: i32 = 2;
+    FI_THREAD_SAFE: i32 = 1;
     FI_THREAD_DOMAIN: i32 = 3;
     FI_RM_ENABLED: i32 = 2;
     FI_HMEM_SYSTEM: i32 = 0;
@@ -106,6 +107,7 @@ constants! {
     FI_OPT_ENDPOINT: i32 = 0;
     FI_OPT_MIN_MULTI_RECV: i32 = 0;
     FI_OPT_FI_HMEM_P2P: i32 = 8;
+    FI_OPT_CUDA_API_PERMITTED: i32 = 10;
     FI_HMEM_P2P_ENABLED: i32 = 0;
     FI_HMEM_P2P_PREFERRED: i32 = 2;
 

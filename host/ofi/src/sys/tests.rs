@@ -7,7 +7,13 @@ use std::process::{Command, Stdio};
 /// A struct's name, and the name, offset and size of each field.
 pub type Layout = (&'static str, &'static [(&'static str, usize, usize)]);
 
-/// Releases before 2 do not install the header of `fi_provider`.
+/// What the oldest headers lack.
+const NEWER: [&str; 3] = [
+    "fi_provider",
+    "FI_OPT_CUDA_API_PERMITTED",
+    "fi_cq_err_entry, src_addr",
+];
+
 fn assertions(major: u32) -> String {
     let mut source = String::new();
     for header in "fabric fi_atomic fi_cm fi_collective fi_errno fi_rma fi_tagged".split(' ') {
@@ -17,7 +23,7 @@ fn assertions(major: u32) -> String {
         source += "#include <rdma/providers/fi_prov.h>\n";
     }
     let mut require = |claim: String| {
-        if major >= 2 || !claim.contains("fi_provider") {
+        if major >= 2 || !NEWER.iter().any(|name| claim.contains(name)) {
             writeln!(source, "_Static_assert({claim}, \"\");").unwrap();
         }
     };
@@ -40,6 +46,10 @@ fn assertions(major: u32) -> String {
     ] {
         require(format!("sizeof(struct {name}) == {size}"));
     }
+    let end = size_of::<super::fi_cq_err_entry>();
+    require(format!(
+        "offsetof(struct fi_cq_err_entry, src_addr) == {end}"
+    ));
     for (format, name) in (1..).zip(["", "msg_", "data_", "tagged_"]) {
         let size = crate::entries::entry_size(format).unwrap();
         require(format!("sizeof(struct fi_cq_{name}entry) == {size}"));

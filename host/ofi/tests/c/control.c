@@ -24,6 +24,7 @@ CASE(control_offers_only_what_it_does) {
     REFUSED(addr_format = FI_SOCKADDR_IN);
     REFUSED(ep_attr->type = FI_EP_MSG);
     REFUSED(ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT);
+    REFUSED(ep_attr->max_order_waw_size = 1025);
     REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
     REFUSED(domain_attr->mr_mode &= ~FI_MR_ENDPOINT);
     REFUSED(domain_attr->cq_data_size = 9);
@@ -33,8 +34,14 @@ CASE(control_offers_only_what_it_does) {
     REFUSED(tx_attr->op_flags = FI_COMMIT_COMPLETE);
 
     hints = new_hints();
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->ep_attr->max_order_waw_size = 1024;
+    OK(ask(hints, &info));
+    CHECK(info->domain_attr->threading == FI_THREAD_DOMAIN && info->ep_attr->max_order_waw_size == 1024);
+    fi_freeinfo(info);
+
+    hints = new_hints();
     hints->caps = FI_TAGGED | FI_SEND;
-    hints->domain_attr->threading = FI_THREAD_SAFE;
     OK(ask(hints, &info));
     EQUAL(info->caps, FI_TAGGED | FI_SEND | FI_LOCAL_COMM | FI_REMOTE_COMM);
     EQUAL(info->domain_attr->threading, FI_THREAD_SAFE);
@@ -77,6 +84,23 @@ CASE(control_refuses_the_rest_with_a_code) {
     OK(fi_endpoint(a.domain, a.info, &ep, NULL));
     EQUAL(fi_ep_bind(ep, &b.cq->fid, FI_SEND), -FI_EDOMAIN);
     OK(fi_close(&ep->fid));
+}
+
+CASE(control_reads_back_what_was_set) {
+    size_t minimum = 77, length = sizeof minimum;
+    uint64_t flags = FI_RECV | FI_COMPLETION;
+    open_pair((options_t){0});
+    OK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &minimum, length));
+    minimum = 0;
+    OK(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &minimum, &length));
+    CHECK(minimum == 77 && length == sizeof minimum);
+    EQUAL(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &minimum, &(size_t){1}), -FI_ETOOSMALL);
+    OK(fi_control(&a.ep->fid, FI_SETOPSFLAG, &flags));
+    flags = FI_RECV;
+    OK(fi_control(&a.ep->fid, FI_GETOPSFLAG, &flags));
+    EQUAL(flags, FI_COMPLETION);
+    OK(fi_cntr_seterr(a.reads, 5));
+    CHECK(fi_cntr_readerr(a.reads) == 5 && fi_cntr_read(a.reads) == 0);
 }
 
 CASE(control_names_of_both_lengths_work) {

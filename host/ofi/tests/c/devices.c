@@ -40,6 +40,16 @@ CASE(devices_work_unannounced_in_every_kind_of_call) {
     OK(fi_close(&region->fid));
 }
 
+/* FI_OPT_CUDA_API_PERMITTED, which older headers lack. */
+static int permit_cuda(bool is_permitted) { return fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, 10, &is_permitted, sizeof is_permitted); }
+
+CASE(devices_cannot_do_without_calls_of_cuda) {
+    open_device(0);
+    open_side(&a, (options_t){0});
+    EQUAL(permit_cuda(true), hip ? -FI_EINVAL : 0);
+    EQUAL(permit_cuda(false), hip ? -FI_EINVAL : -FI_EOPNOTSUPP);
+}
+
 CASE(loads_of_device_memory) {
     uint64_t old;
     open_device(0);

@@ -31,7 +31,7 @@ static struct fid_cntr *counter(side_t *side, uint64_t kind) {
 
 void open_side(side_t *side, options_t options) {
     struct fi_info *hints = new_hints();
-    hints->domain_attr->threading = options.threading;
+    hints->domain_attr->threading = options.threading ? options.threading : FI_THREAD_DOMAIN;
     hints->tx_attr->op_flags = options.tx_flags;
     OK(fi_getinfo(API, NULL, NULL, 0, hints, &side->info));
     fi_freeinfo(hints);
@@ -44,7 +44,9 @@ void open_side(side_t *side, options_t options) {
     EQUAL(fi_enable(side->ep), -FI_ENOAV);
     OK(fi_ep_bind(side->ep, &side->av->fid, 0));
     EQUAL(fi_enable(side->ep), -FI_ENOCQ);
-    OK(fi_ep_bind(side->ep, &side->cq->fid, FI_SEND | FI_RECV | options.bind_flags));
+    side->sent = NULL;
+    if (options.has_two_queues) OK(fi_cq_open(side->domain, &queue, &side->sent, NULL) || fi_ep_bind(side->ep, &side->sent->fid, FI_SEND));
+    OK(fi_ep_bind(side->ep, &side->cq->fid, (side->sent ? 0 : FI_SEND) | FI_RECV | options.bind_flags));
     side->reads = counter(side, FI_READ), side->writes = counter(side, FI_WRITE);
     side->sends = side->receives = NULL;
     if (options.bind_flags) side->sends = counter(side, FI_SEND), side->receives = counter(side, FI_RECV);
@@ -63,6 +65,7 @@ void close_side(side_t *side) {
     for (size_t i = 0; i < COUNT(counters); i++)
         if (counters[i]) OK(fi_close(&counters[i]->fid));
     OK(fi_close(&side->cq->fid));
+    if (side->sent) OK(fi_close(&side->sent->fid));
     OK(fi_close(&side->av->fid));
     OK(fi_close(&side->domain->fid));
     OK(fi_close(&side->fabric->fid));

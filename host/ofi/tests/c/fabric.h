@@ -19,7 +19,9 @@
 
 typedef struct {
     uint64_t bind_flags, tx_flags;
+    /* Zero gives FI_THREAD_DOMAIN. */
     enum fi_threading threading;
+    bool has_two_queues;
     enum fi_cq_format format;
     /* The room for the endpoint's name; zero asks the provider. */
     size_t name_room;
@@ -31,7 +33,8 @@ typedef struct {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_av *av;
-    struct fid_cq *cq;
+    /* With two queues, the second one gets what is transmitted. */
+    struct fid_cq *cq, *sent;
     struct fid_cntr *sends, *receives, *reads, *writes;
     struct fid_ep *ep;
     char name[4096];

@@ -27,7 +27,7 @@ static ssize_t receive_in_form(int form, bool tagged, char *room, size_t length)
     case 0: return tagged ? fi_trecv(b.ep, room, length, NULL, A, TAG, 0, CONTEXT(2)) : fi_recv(b.ep, room, length, NULL, A, CONTEXT(2));
     case 1: return tagged ? fi_trecvv(b.ep, pieces, NULL, 2, A, TAG, 0, CONTEXT(2)) : fi_recvv(b.ep, pieces, NULL, 2, A, CONTEXT(2));
     default:
-        if (tagged) return fi_trecvmsg(b.ep, &(struct fi_msg_tagged){pieces, NULL, 2, A, TAG, 0, CONTEXT(2), 0}, 0);
+        if (tagged) return fi_trecvmsg(b.ep, &(struct fi_msg_tagged){pieces, NULL, 2, A, TAG, 0, CONTEXT(2), 0}, form % 2 ? FI_REMOTE_CQ_DATA : 0);
         return fi_recvmsg(b.ep, &(struct fi_msg){pieces, NULL, 2, A, CONTEXT(2), 0}, 0);
     }
 }
@@ -200,11 +200,55 @@ CASE(messages_are_counted_and_reported_selectively) {
 }
 
 CASE(messages_wait_for_their_match_if_asked_to) {
+    uint64_t levels[] = {FI_MATCH_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT};
     open_pair((options_t){0});
-    OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){.addr = B, .tag = TAG}, FI_MATCH_COMPLETE));
-    expect_nothing(&a);
-    OK(look(0, 1, NULL, 0));
-    success(&b, 1), success(&a, 0);
+    for (size_t i = 0; i < COUNT(levels); i++) {
+        char byte = 'x', got = 0;
+        OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){&(struct iovec){&byte, 1}, NULL, 1, B, TAG, 0, NULL, 0}, levels[i]));
+        if (levels[i] & FI_INJECT) byte = 0;
+        expect_nothing(&a);
+        OK(look(0, 1, &got, 1));
+        success(&b, 1), success(&a, 0);
+        EQUAL(got, 'x');
+    }
+}
+
+/* The peer makes no progress, so the last ones cannot leave. */
+CASE(shm_a_send_that_has_not_left_can_be_cancelled) {
+    enum { SENDS = 200 };
+    static char bytes[1000], room[sizeof bytes];
+    open_pair((options_t){0});
+    for (int i = 1; i <= SENDS; i++) OK(fi_tsend(a.ep, bytes, sizeof bytes, NULL, B, i, CONTEXT(i)));
+    OK(fi_cancel(&a.ep->fid, CONTEXT(SENDS - 1)));
+    for (int i = 1; i <= SENDS; i++) {
+        if (i == SENDS - 1) continue;
+        OK(fi_trecv(b.ep, room, sizeof room, NULL, A, 0, ~0ull, NULL));
+        EQUAL(success(&b, 0).tag, i);
+    }
+    int successes = 0, failures = 0;
+    while (successes + failures < SENDS) {
+        ssize_t status = fi_cq_read(a.cq, &(struct fi_cq_tagged_entry){0}, 1);
+        if (status == -FI_EAVAIL) failure(&a, SENDS - 1, FI_ECANCELED), failures++;
+        successes += status == 1;
+    }
+    EQUAL(failures, 1);
+}
+
+CASE(messages_are_reported_in_the_queue_of_their_direction) {
+    struct fi_cq_tagged_entry entry;
+    fi_addr_t source = 0;
+    char got = 0;
+    open_pair((options_t){.has_two_queues = true});
+    OK(fi_trecv(a.ep, &got, 1, NULL, B, TAG, 0, CONTEXT(1)) || fi_tsend(b.ep, "x", 1, NULL, A, TAG, CONTEXT(2)));
+    while (!got) {
+        EQUAL(fi_cq_read(a.sent, &entry, 1), -FI_EAGAIN);
+        EQUAL(fi_cq_read(b.cq, &entry, 1), -FI_EAGAIN);
+    }
+    EQUAL(fi_cq_readfrom(a.cq, &entry, 1, &source), 1);
+    CHECK(entry.op_context == CONTEXT(1) && got == 'x' && source == FI_ADDR_NOTAVAIL);
+    source = 0;
+    EQUAL(fi_cq_sreadfrom(b.sent, &entry, 1, &source, NULL, -1), 1);
+    CHECK(entry.op_context == CONTEXT(2) && source == FI_ADDR_NOTAVAIL);
 }
 
 CASE(messages_are_reported_in_each_format) {

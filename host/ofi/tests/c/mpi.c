@@ -1,5 +1,6 @@
 /* An MPI program that checks every byte. Its arguments name what it does. */
 #include <mpi.h>
+#include <pthread.h>
 #include <signal.h>
 
 #include "device.h"
@@ -62,6 +63,37 @@ static void flood(void) {
     MPI_Waitall(MESSAGES, requests, statuses);
 }
 
+enum { THREADS = 3, ROUNDS = 1000 };
+static MPI_Win threads_window;
+
+/* Each thread has its own tag, and its own two words of the other rank's window. */
+static void *use_window_and_messages(void *argument) {
+    int thread = (int)(intptr_t)argument, one = 1, seen;
+    for (int round = 0; round < ROUNDS; round++) {
+        MPI_Put(&round, 1, MPI_INT, !rank, 2 * thread, 1, MPI_INT, threads_window);
+        MPI_Fetch_and_op(&one, &seen, MPI_INT, !rank, 2 * thread + 1, MPI_SUM, threads_window);
+        MPI_Win_flush(!rank, threads_window);
+        EQUAL(seen, round);
+        MPI_Get(&seen, 1, MPI_INT, !rank, 2 * thread, 1, MPI_INT, threads_window);
+        MPI_Win_flush(!rank, threads_window);
+        EQUAL(seen, round);
+        MPI_Sendrecv(&round, 1, MPI_INT, !rank, thread, &seen, 1, MPI_INT, !rank, thread, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        EQUAL(seen, round);
+    }
+    return NULL;
+}
+
+static void threads(void) {
+    static int words[2 * THREADS];
+    pthread_t all[THREADS];
+    MPI_Win_create(words, sizeof words, sizeof *words, MPI_INFO_NULL, MPI_COMM_WORLD, &threads_window);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, threads_window);
+    for (intptr_t i = 0; i < THREADS; i++) OK(pthread_create(&all[i], NULL, use_window_and_messages, (void *)i));
+    for (int i = 0; i < THREADS; i++) OK(pthread_join(all[i], NULL));
+    MPI_Win_unlock_all(threads_window);
+    MPI_Win_free(&threads_window);
+}
+
 /* Each round allocates anew, so a buffer has the address that the last one had. */
 static void devices(void) {
     int lengths[] = {8, 1 << 20, 1 << 20, (4 << 20) + 1};
@@ -97,9 +129,11 @@ int main(int argc, char **argv) {
     struct {
         const char *name;
         void (*run)(void);
-    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"flood", flood}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
+    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"flood", flood}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
     if (argc > 1 && !strncmp(argv[1], "device", 6)) open_device(atoi(getenv("OMPI_COMM_WORLD_RANK")));
-    MPI_Init(&argc, &argv);
+    int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
+    MPI_Init_thread(&argc, &argv, wanted, &given);
+    CHECK(given >= wanted);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     for (int argument = 1; argument < argc; argument++) {

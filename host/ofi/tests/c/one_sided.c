@@ -88,6 +88,33 @@ CASE(one_sided_memory_that_cannot_be_written_is_only_read) {
     OK(fi_close(&region->fid));
 }
 
+CASE(one_sided_memory_that_cannot_be_read_takes_every_update) {
+    uint64_t target[2] = {1, 2}, operands[] = {0, 4};
+    struct fid_mr *region;
+    open_pair((options_t){0});
+    OK(fi_mr_regv(b.domain, &(struct iovec){target, sizeof target}, 1, FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+    OK(fi_mr_bind(region, &b.ep->fid, 0) || fi_mr_enable(region));
+    OK(fi_atomic(a.ep, operands, 2, NULL, B, AT(target), fi_mr_key(region), FI_UINT64, FI_BOR, NULL));
+    success(&a, 0);
+    CHECK(target[0] == 1 && target[1] == 6);
+    OK(fi_close(&region->fid));
+}
+
+/* As many as the endpoint advertises. Each waits for the one before, and the second half fails. */
+CASE(shm_a_full_queue_of_loops_drains) {
+    uint64_t target = 0;
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&b, &target, 8, ALL_ACCESS);
+    uint64_t count = a.info->tx_attr->size, failures = 0;
+    for (uint64_t i = 1; i <= count; i++) OK(fi_atomic(a.ep, &i, 1, NULL, B, AT(&target), fi_mr_key(region), FI_UINT64, FI_MAX, CONTEXT(i)));
+    for (uint64_t i = 1; i <= count / 2; i++) success(&a, i);
+    EQUAL(target, count / 2);
+    OK(fi_close(&region->fid));
+    close_side(&b);
+    for (uint64_t i = count / 2 + 1; i <= count; i++) failures += failure(&a, i, FI_ECONNRESET).flags == (FI_ATOMIC | FI_WRITE);
+    EQUAL(failures, count / 2);
+}
+
 #define APPLIED(op, x, y) \
     (op == FI_MIN ? (y < x ? y : x) : op == FI_MAX ? (y > x ? y : x) : op == FI_SUM ? x + y : op == FI_LOR ? x || y : op == FI_LAND ? x && y \
      : op == FI_BOR ? x | y : op == FI_BAND ? x & y : op == FI_LXOR ? !x != !y : op == FI_BXOR ? x ^ y : op == FI_ATOMIC_READ ? x : y)
@@ -115,6 +142,11 @@ CASE(one_sided_atomics_compute_what_c_does) {
     TRY_EVERY_OPERATION(uint32_t, FI_UINT32)
     TRY_EVERY_OPERATION(int64_t, FI_INT64)
     TRY_EVERY_OPERATION(uint64_t, FI_UINT64)
+    size_t most[2];
+    OK(fi_atomicvalid(a.ep, FI_INT32, FI_MAX, most) || fi_compare_atomicvalid(a.ep, FI_UINT64, FI_CSWAP, most + 1));
+    CHECK(most[0] == 128 && most[1] == 128);
+    EQUAL(fi_atomicvalid(a.ep, FI_INT32, FI_ATOMIC_READ, most), -FI_EOPNOTSUPP);
+    EQUAL(fi_compare_atomicvalid(a.ep, FI_UINT64, FI_CSWAP_LT, most), -FI_EOPNOTSUPP);
     OK(fi_query_atomic(a.domain, FI_DOUBLE, FI_ATOMIC_WRITE, &attr, 0));
     CHECK(attr.size == 8 && attr.count == 128);
     EQUAL(fi_query_atomic(a.domain, FI_DOUBLE, FI_SUM, &attr, 0), -FI_EOPNOTSUPP);

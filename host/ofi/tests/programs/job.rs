@@ -127,7 +127,8 @@ impl Mpi {
                     .args(STRICT)
                     .arg(format!("{SOURCES}/mpi.c"))
                     .arg(format!("-Wl,-rpath,{}/lib", self.rig().display()))
-                    .args(["-ldl".as_ref(), "-o".as_ref(), program.as_os_str()]),
+                    .args(["-pthread", "-ldl", "-o"])
+                    .arg(&program),
             );
             program
         })

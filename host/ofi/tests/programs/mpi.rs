@@ -24,6 +24,15 @@ fn eight_ranks_exchange_messages_and_share_windows() {
 
 #[test]
 #[ignore = "rig: openmpi, mpich"]
+fn threads_of_one_rank_share_a_window_and_send_messages() {
+    for mpi in [Mpi::Open, Mpi::Mpich] {
+        let outcome = succeed(mpi.job(2, 120).arg(mpi.program()).arg("threads"));
+        outcome.assert_each(2, "sent.eager.messages", 3 * 1000);
+    }
+}
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
 fn sends_past_the_window_do_not_block_each_other() {
     for mpi in [Mpi::Open, Mpi::Mpich] {
         succeed(mpi.job(2, 120).arg(mpi.program()).arg("flood")).assert_each(
@@ -173,6 +182,8 @@ fn memlane_env_selects_an_installed_provider_which_finds_its_plugins() {
         job.args(mpi.launcher(2))
             .arg(mpi.program())
             .args(["all-pairs", "windows"]);
+        // Open MPI has its own choice for windows, apart from those that would leave loopback.
+        job.env("OMPI_MCA_btl", "^tcp,uct");
         let outcome = succeed(job.envs(elsewhere.map(|folder| ("ELSEWHERE", folder))));
         outcome.assert_each(2, "lane.shm.bytes", TO_EACH + 300_001 + 100_000);
     }
