@@ -35,6 +35,15 @@ pub fn split_piece(length: usize) -> usize {
     length.div_ceil(2).min(LARGEST_PIECE)
 }
 
+/// The middle of a swapped message goes in pieces of this size, to whichever side is free first.
+pub(super) const SWAP_PIECE: usize = 128 << 10;
+
+/// The start of a swapped message, which its getter keeps to itself.
+pub(super) fn swap_start(length: usize) -> usize {
+    let rest = length - split_piece(length);
+    (rest - (rest / 2).min(2 * SWAP_PIECE)).min(LARGEST_READ)
+}
+
 /// Whether each side of a split get keeps to its half, unless the owner is away. A buffer that is
 /// used again then finds each half in the right cache.
 pub(super) fn is_halved(length: usize) -> bool {
@@ -104,6 +113,12 @@ impl Gets {
             - last
                 .filter(|&last| last + AT_ONCE > started)
                 .unwrap_or(started)
+    }
+
+    /// Whether this side may still have pieces of a swap to read.
+    pub(super) fn is_swapping(&self) -> bool {
+        let is_due = |get: &Get| get.method == Method::Swap && get.can_read;
+        self.jobs.iter().any(is_due)
     }
 
     /// Whether progress would do something even if nothing comes from the owner.
@@ -251,6 +266,8 @@ impl Link {
         let Get { ask, method, .. } = self.gets.jobs[at];
         let bytes = if method == Method::Split && !is_halved(ask.length as usize) {
             split_piece(ask.length as usize)
+        } else if method == Method::Swap {
+            SWAP_PIECE
         } else if method == Method::Read {
             LARGEST_READ
         } else {

@@ -24,6 +24,7 @@ pub enum Method {
     Read,
     /// A split for two sides that both send. Each first writes the end of its own message, which it
     /// has probably just packed and still has in its cache, and then reads the start of the other's.
+    /// The faster side then takes more of the middles.
     Swap,
 }
 

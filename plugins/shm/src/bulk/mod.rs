@@ -41,6 +41,8 @@ pub struct Bulk {
     pub keys: Keys,
     pub views: Views,
     free_slots: Vec<usize>,
+    /// Some link had pieces of a swap to read when this progress began.
+    is_swapping: bool,
     mapped_bytes: u64,
     pipelined_bytes: u64,
     single_copy_bytes: u64,
@@ -52,6 +54,7 @@ impl Bulk {
             keys: Keys::default(),
             free_slots: (0..SLOTS).rev().collect(),
             views: Views::default(),
+            is_swapping: false,
             mapped_bytes: 0,
             pipelined_bytes: 0,
             single_copy_bytes: 0,
@@ -140,6 +143,8 @@ impl ShmTransport {
     #[inline(never)]
     pub fn advance_bulk(&mut self, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
+        let is_swapping = |&index: &usize| self.links[index].gets.is_swapping();
+        self.bulk.is_swapping = self.working.iter().any(is_swapping);
         self.working.retain(|&index| {
             let link = &mut self.links[index];
             if link.stage == Stage::Open {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 use memlane_plugin_api::Result;
 
 use super::claim::{Claim, GRAIN, MAX_LENGTH, Taken};
-use super::get::{UNCACHED, split_piece};
+use super::get::{SWAP_PIECE, UNCACHED, split_piece};
 use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
 use super::{Bulk, copy, cross};
 use crate::clock;
@@ -27,6 +27,9 @@ const INLINE_CHUNK: usize = 2 * GRAIN;
 /// The write of a swap waits for the next progress. The peer's offer may have come in this one, and
 /// the ask for that must leave first, or the peer would not write meanwhile.
 const TURNS_OF_A_PROGRESS: u8 = 2;
+/// The middle of a swap waits while this side reads its own share of one. That takes no more turns
+/// than this; others may follow for ever, and the peer may be unable to read.
+const TURNS_OF_A_READ: u8 = 16;
 
 struct Serve {
     ask: Ask,
@@ -35,6 +38,21 @@ struct Serve {
     /// Taken, and not yet handed over.
     taken: Range<usize>,
     turns_to_wait: u8,
+    /// It is a swap whose end is written.
+    is_past_end: bool,
+    turns_to_hold: u8,
+}
+
+impl Serve {
+    /// `may_hold` if this side has a swap to read, and nothing else to serve.
+    fn lets_turn_pass(&mut self, may_hold: bool) -> bool {
+        let turns = if may_hold && self.is_past_end {
+            &mut self.turns_to_hold
+        } else {
+            &mut self.turns_to_wait
+        };
+        turns.checked_sub(1).map(|left| *turns = left).is_some()
+    }
 }
 
 pub struct Serving {
@@ -99,6 +117,8 @@ impl Link {
                 } else {
                     0
                 },
+                is_past_end: false,
+                turns_to_hold: TURNS_OF_A_READ,
             });
         }
         Ok(())
@@ -124,15 +144,12 @@ impl Link {
         }
         let mut count = 0;
         self.serving.is_stuck = false;
-        if let Some(Serve {
-            turns_to_wait: turns @ 1..,
-            ..
-        }) = self.serving.jobs.front_mut()
-        {
-            *turns -= 1;
-            return 1;
-        }
         while let Some(mut serve) = self.serving.jobs.pop_front() {
+            let may_hold = bulk.is_swapping && self.serving.jobs.is_empty();
+            if serve.lets_turn_pass(may_hold) {
+                self.serving.jobs.push_front(serve);
+                return count + 1;
+            }
             let step = self.step(&mut serve, hub, bulk);
             if !matches!(step, Step::JobEnded | Step::Written { is_last: true }) {
                 self.serving.jobs.push_front(serve);
@@ -257,9 +274,12 @@ impl Link {
         }
         // Pairs with the load in `peer_may_write`.
         self.outgoing().writing.0.store(1, SeqCst);
-        let taken = self
-            .peer_claim(&ask)
-            .take_front(split_piece(ask.length as usize));
+        let bytes = if std::mem::replace(&mut serve.is_past_end, ask.is_mirrored != 0) {
+            SWAP_PIECE
+        } else {
+            split_piece(ask.length as usize)
+        };
+        let taken = self.peer_claim(&ask).take_front(bytes);
         let is_written = taken.as_ref().is_some_and(|Taken { bytes: range, .. }| {
             let (local, remote) = (
                 ask.address as usize + range.start,

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Bulk;
 use super::claim::{MAX_LENGTH, SERIALS, left_by};
-use super::get::{Get, LARGEST_READ, is_halved, split_piece};
+use super::get::{Get, LARGEST_READ, is_halved, split_piece, swap_start};
 use super::keys::{self, not_covered};
 use super::method::{Method, Traffic};
 use super::read::Source;
@@ -89,7 +89,7 @@ impl Link {
         let own = match method {
             Method::Split if is_alone => split_piece(length) + HEAD_START,
             Method::Split if is_halved(length) => split_piece(length),
-            Method::Swap => LARGEST_READ.min(length - split_piece(length)),
+            Method::Swap => swap_start(length),
             _ => 0,
         };
         let destination = if matches!(method, Method::Split | Method::Swap) {

@@ -30,6 +30,10 @@ pub fn deny_single_copy() {
     deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
 }
 
+pub fn deny_remote_writes() {
+    deny(&[libc::SYS_process_vm_writev]);
+}
+
 pub fn deny_membarrier() {
     deny(&[libc::SYS_membarrier]);
 }

@@ -1,5 +1,7 @@
 //! Each way in which the shared-memory lane can copy a large message, whichever is the fastest here.
 
+use std::collections::VecDeque;
+
 use memlane::{Buffer, Endpoint, Filter, SendOptions};
 
 use crate::harness::*;
@@ -29,6 +31,47 @@ fn swapped_exchanges_deliver_whether_or_not_the_peer_helps() {
     }
     HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
         .run(Lane::Shm, |line| rank::play(line, exchanges_in_turn));
+}
+
+#[test]
+fn a_stream_of_swaps_does_not_hold_up_a_message_the_other_way() {
+    HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
+        .run(Lane::Shm, |line| rank::play(line, against_a_stream));
+}
+
+/// One thread drives two workers in step. With writes refused, the message's receiver cannot take
+/// what its sender has claimed.
+fn against_a_stream(rank: &mut Rank, peer: Endpoint) {
+    const SIZE: usize = 1 << 20;
+    rank.pass(peer, 1, 8);
+    if rank.index == 0 {
+        return;
+    }
+    seccomp::deny_remote_writes();
+    let [mut source, mut sink] = [(); 2].map(|()| rank.context().worker().unwrap());
+    let to_sink = source.connect(sink.address()).unwrap();
+    let to_source = sink.connect(source.address()).unwrap();
+    let answer = source.start_receive(Filter::ANY, vec![0; SIZE]);
+    let (mut stream, mut sent, mut streamed) = (VecDeque::new(), None, 0);
+    while source.is_pending(answer.request()) {
+        while stream.len() < 8 {
+            let send = source.start_send(to_sink, 0, vec![0; SIZE], SendOptions::new());
+            stream.push_back((send, sink.start_receive(Filter::ANY, vec![0; SIZE])));
+        }
+        source.progress();
+        sink.progress();
+        let (send, receive) = &stream[0];
+        if !source.is_pending(send.request()) && !sink.is_pending(receive.request()) {
+            let (send, receive) = stream.pop_front().unwrap();
+            source.finish(send).0.unwrap();
+            sink.finish(receive).0.unwrap();
+            streamed += 1;
+            let start = || sink.start_send(to_source, 1, pattern(1, SIZE), SendOptions::new());
+            sent.get_or_insert_with(start);
+        }
+        assert!(streamed < 200, "the stream holds the message up");
+    }
+    assert!(source.finish(answer).1 == pattern(1, SIZE));
 }
 
 const EXCHANGED: [usize; 5] = [65_537, 512 << 10, 1 << 20, (1 << 20) + 4097, (3 << 20) - 1];
