@@ -46,7 +46,7 @@ const METHODS: [Method; COUNT] = [
 
 /// From this length on, an idle core always gains more than asking for it costs.
 const LONGEST_READ: usize = 128 << 10;
-/// The class in which the owner's one piece is between a quarter and a half.
+/// The class in which the owner's first piece is between a quarter and a half.
 const SWAPPED: Range<usize> = 1 << 20..2 << 20;
 /// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
 const SAMPLE_BYTES: usize = 4 << 20;
