@@ -53,7 +53,8 @@ impl Message {
     #[inline(always)]
     fn options(self, flags: u64) -> SendOptions {
         let mut options = SendOptions::new().channel(self.channel as u16);
-        if flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) != 0 {
+        // A match is all that the runtime confirms, and libfabric allows a stronger level.
+        if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) != 0 {
             options = options.synchronous();
         }
         self.data.map_or(options, |data| options.immediate(data))

@@ -200,7 +200,7 @@ CASE(messages_are_counted_and_reported_selectively) {
 }
 
 CASE(messages_wait_for_their_match_if_asked_to) {
-    uint64_t levels[] = {FI_MATCH_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT};
+    uint64_t levels[] = {FI_MATCH_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT, FI_TRANSMIT_COMPLETE};
     open_pair((options_t){0});
     for (size_t i = 0; i < COUNT(levels); i++) {
         char byte = 'x', got = 0;
