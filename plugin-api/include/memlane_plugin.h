@@ -35,7 +35,7 @@ extern "C" {
 /**
  * Grows when a table or struct does. Older and newer minor versions load.
  */
-#define MEMLANE_PLUGIN_ABI_MINOR 0
+#define MEMLANE_PLUGIN_ABI_MINOR 1
 
 /**
  * Copier flag: copies may have more than one row.
@@ -887,6 +887,13 @@ typedef struct memlane_plugin_transport_table_t {
       uint64_t *registration,
       uint8_t *key,
       size_t *key_length);
+  /**
+   * Ends a connection as `disconnect` does, except that this side goes on receiving. Every
+   * message whose `send` succeeds at the peer is still delivered, and then `failed` comes. The
+   * only later call on the connection is `disconnect`. Without this entry, the peer's messages
+   * that are under way when this side closes its endpoint are lost. Since ABI 1.1.
+   */
+  void (*shutdown)(void *transport, memlane_plugin_connection_t connection);
 } memlane_plugin_transport_table_t;
 
 /**
@@ -1678,7 +1685,7 @@ typedef const memlane_plugin_table_t *(*memlane_plugin_entry_t)(void);
   MEMLANE_PLUGIN_LINKAGE_ __attribute__((visibility("default"))) \
   const memlane_plugin_table_t *memlane_plugin_##name(void); \
   const memlane_plugin_table_t *memlane_plugin_##name(void) { return &(table); } \
-  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.0\n" \
+  MEMLANE_PLUGIN_MANIFEST("name=" #name "\nversion=" version "\nabi=1.1\n" \
                           "entry=memlane_plugin_" #name "\n" lines)
 
 #endif

@@ -31,4 +31,4 @@ pub use transport::*;
 /// Hosts load plugins of their own major version only.
 pub const ABI_MAJOR: u32 = 1;
 /// Grows when a table or struct does. Older and newer minor versions load.
-pub const ABI_MINOR: u32 = 0;
+pub const ABI_MINOR: u32 = 1;

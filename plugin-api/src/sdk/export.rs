@@ -107,7 +107,7 @@ macro_rules! __export_layout {
 #[macro_export]
 macro_rules! abi_version {
     () => {
-        "1.0"
+        "1.1"
     };
 }
 

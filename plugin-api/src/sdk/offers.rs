@@ -49,6 +49,8 @@ offers! {
         ATOMIC = 4,
         /// `allocate`, besides `ATOMIC`.
         ALLOCATE = 5,
+        /// `shutdown`.
+        SHUTDOWN = 6,
     }
 }
 

@@ -280,4 +280,7 @@ pub trait Transport: Sized + Send + 'static {
     fn allocate(&mut self, _length: u64) -> Result<(u64, Registration)> {
         Err(Error::unsupported("memory on the device"))
     }
+
+    /// See [`TransportTable::shutdown`].
+    fn shutdown(&mut self, _connection: Connection) {}
 }

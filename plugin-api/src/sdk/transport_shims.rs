@@ -47,6 +47,7 @@ pub const fn table<P: Plugin, T: Transport<Plugin = P>>() -> TransportTable {
         put: offered(offers.contains(TransportOffers::PUT), transfer::<T, true>),
         atomic: offered(offers.contains(TransportOffers::ATOMIC), atomic::<T>),
         allocate_memory: offered(offers.contains(TransportOffers::ALLOCATE), allocate::<T>),
+        shutdown: offered(offers.contains(TransportOffers::SHUTDOWN), shutdown::<T>),
         ..TransportTable::EMPTY
     }
 }
@@ -165,6 +166,16 @@ unsafe extern "C" fn disconnect<T: Transport>(transport: *mut c_void, connection
     unsafe {
         call(transport, |this: &mut T| {
             this.disconnect(connection);
+            Ok(Status::OK)
+        });
+    }
+}
+
+unsafe extern "C" fn shutdown<T: Transport>(transport: *mut c_void, connection: Connection) {
+    // SAFETY: the host passes its own transport.
+    unsafe {
+        call(transport, |this: &mut T| {
+            this.shutdown(connection);
             Ok(Status::OK)
         });
     }
