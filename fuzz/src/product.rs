@@ -30,6 +30,8 @@ pub mod interfaces;
 pub mod outbox;
 #[path = "../../plugins/tcp/src/regions.rs"]
 pub mod regions;
+#[path = "../../plugins/tcp/src/send_queue.rs"]
+pub mod send_queue;
 #[path = "../../plugins/tcp/src/settings.rs"]
 pub mod settings;
 

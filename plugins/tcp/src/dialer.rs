@@ -130,13 +130,19 @@ impl Dialer {
         }
         self.start(poller, now)?;
         if self.attempts.is_empty() {
-            let message = format!("cannot connect to {}", self.failures.join("; nor to "));
+            let message = match self.failures.as_slice() {
+                [] => "this side closed the connection before it was up".into(),
+                failures => format!("cannot connect to {}", failures.join("; nor to ")),
+            };
             return Err(Error::new(Status::PEER_FAILED, message));
         }
         Ok(None)
     }
 
+    /// Gives up, so that `advance` fails.
     pub fn end(&mut self, poller: &Poller) {
+        self.waiting.clear();
+        self.failures.clear();
         self.attempts
             .drain(..)
             .for_each(|attempt| attempt.end(poller));

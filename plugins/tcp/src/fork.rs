@@ -2,7 +2,7 @@
 //! other nodes. The child could not have used them anyway.
 
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -53,17 +53,25 @@ impl AsFd for Socket {
     }
 }
 
+/// The descriptors of this process's sockets.
+pub fn sockets() -> impl Iterator<Item = RawFd> {
+    let words = WITHHELD[..WORDS.load(Relaxed)].iter().enumerate();
+    words.flat_map(|(index, word)| numbers(index, word.load(Relaxed)))
+}
+
+fn numbers(index: usize, bits: u64) -> impl Iterator<Item = RawFd> {
+    (0..64)
+        .filter(move |bit| bits >> bit & 1 != 0)
+        .map(move |bit| (index * 64 + bit) as RawFd)
+}
+
 /// Puts an inert descriptor under each socket's number, which its owner can still close.
 extern "C" fn in_child() {
     let Ok(inert) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else {
         return;
     };
     for (index, word) in WITHHELD[..WORDS.load(Relaxed)].iter().enumerate() {
-        let bits = word.swap(0, Relaxed);
-        for number in (0..64)
-            .filter(|bit| bits >> bit & 1 != 0)
-            .map(|bit| (index * 64 + bit) as i32)
-        {
+        for number in numbers(index, word.swap(0, Relaxed)) {
             // SAFETY: the kernel copies descriptors before memory, so a bit may be newer than the
             // descriptor under it. Only a socket is replaced, and a `Socket` owns that number.
             unsafe {

@@ -46,10 +46,14 @@ impl Landing {
 pub struct Inbox {
     /// The start of a frame other than data.
     partial: Vec<u8>,
-    /// What the current data frame still lacks. Never more than the oldest get does.
+    /// What the current data frame still lacks. Never more than the oldest get, if any, does.
     data_left: usize,
     gets: VecDeque<Destination>,
     put: Option<Landing>,
+    /// Only messages are taken any more. Gets, puts and answers are skipped.
+    messages_only: bool,
+    /// The peer's stream has ended. The peer may still be reading.
+    pub at_end: bool,
 }
 
 /// Where frames go.
@@ -74,6 +78,10 @@ pub fn lost(error: Errno) -> Error {
 }
 
 impl Inbox {
+    pub fn takes_transfers(&self) -> bool {
+        !self.messages_only
+    }
+
     pub fn gets(&self) -> usize {
         self.gets.len()
     }
@@ -122,6 +130,7 @@ impl Inbox {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(error) => return Err(lost(error)),
             Ok(0) => {
+                self.at_end = true;
                 return Err(Error::new(
                     Status::PEER_FAILED,
                     "the peer closed the connection or ended",
@@ -144,7 +153,9 @@ impl Inbox {
             return;
         }
         self.data_left -= count;
-        let get = &mut self.gets[0];
+        let Some(get) = self.gets.front_mut() else {
+            return;
+        };
         get.address += count;
         get.remaining -= count;
         if get.remaining == 0 {
@@ -158,8 +169,10 @@ impl Inbox {
         while !bytes.is_empty() {
             let used = if self.data_left > 0 {
                 let count = bytes.len().min(self.data_left);
-                // SAFETY: `expect` was promised this range, and `data_left` lies within it.
-                unsafe { (self.gets[0].address as *mut u8).copy_from(bytes.as_ptr(), count) };
+                if let Some(get) = self.gets.front() {
+                    // SAFETY: `expect` was promised this range, and `data_left` lies within it.
+                    unsafe { (get.address as *mut u8).copy_from(bytes.as_ptr(), count) };
+                }
                 self.arrived(count, sink.events);
                 count
             } else if let Some(put) = &mut self.put {
@@ -210,16 +223,18 @@ impl Inbox {
         let (&header, body) = frame.split_first_chunk().ok_or_else(violation)?;
         match frame::parse(header).ok_or_else(violation)? {
             (Kind::Message, _) => sink.events.message(sink.cookie, body),
+            (Kind::Get | Kind::Refusal, _) if self.messages_only => {}
             (Kind::Get, _) if Span::decode(body).is_some_and(|get| sink.outbox.ask(get)) => {}
             (Kind::Data, length)
-                if self.gets.front().is_some_and(|get| length <= get.remaining) =>
+                if self.messages_only
+                    || self.gets.front().is_some_and(|get| length <= get.remaining) =>
             {
                 self.data_left = length;
             }
             (Kind::Put, _) => {
                 self.put = Some(Landing {
                     span: Span::decode(body).ok_or_else(violation)?,
-                    is_refused: false,
+                    is_refused: self.messages_only,
                 });
             }
             (Kind::Refusal, _) => {
@@ -234,9 +249,13 @@ impl Inbox {
         Ok(())
     }
 
-    /// Ends the gets. Nothing may be read through this inbox afterwards.
+    /// Ends the gets, and touches none of the application's memory from now on.
     pub fn fail(&mut self, error: &Error, events: &mut Events<'_>) {
-        for get in std::mem::take(self).gets {
+        self.messages_only = true;
+        if let Some(put) = &mut self.put {
+            put.is_refused = true;
+        }
+        for get in self.gets.drain(..) {
             events.completed(get.token, Err(error));
         }
     }

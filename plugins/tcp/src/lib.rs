@@ -7,6 +7,7 @@ mod address;
 mod candidates;
 mod dialer;
 mod doorway;
+mod exit;
 mod fork;
 mod frame;
 mod handshake;
@@ -16,6 +17,7 @@ mod link;
 mod outbox;
 mod poller;
 mod regions;
+mod send_queue;
 mod settings;
 mod socket;
 mod stream;
@@ -62,7 +64,7 @@ export_plugin! {
     manifest: [
         "lane=tcp",
         "setting=port_range text - The ports to listen on, as FIRST-LAST; any free port if empty",
-        "setting=linger duration 10s How long a closed connection waits for its peer to take the last messages",
+        "setting=linger duration 10s How long a closed connection goes on offering its peer the sends that had not completed",
     ],
     plugin: Tcp,
     transport: transport::TcpTransport,

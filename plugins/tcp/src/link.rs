@@ -25,12 +25,21 @@ pub struct Shared {
 pub enum State {
     Dialing(Box<Dialer>),
     Open(Stream),
-    /// The host has disconnected; accepted messages have until then to leave.
-    Closing(Stream, Instant),
+    /// Nothing more is accepted for sending, but what was accepted still leaves.
+    Closing(Stream, Closing),
     /// The host has been told, and has yet to disconnect.
     Failed(Error),
     /// The slot can be freed.
     Closed,
+}
+
+pub enum Closing {
+    /// The host has shut down, and gets the peer's messages until the peer's end.
+    Receiving,
+    /// The peer's stream has ended. The host has been told, and has yet to disconnect.
+    Reported(Error),
+    /// The host has disconnected. Sends that had not completed have until then to leave.
+    Disconnected(Instant),
 }
 
 pub struct Link {
@@ -57,14 +66,24 @@ impl Link {
 
     /// Whether it waits for something that only frequent checks notice.
     pub fn in_transition(&self) -> bool {
-        self.mourning.is_some() || matches!(self.state, State::Dialing(_) | State::Closing(..))
+        self.mourning.is_some()
+            || matches!(
+                self.state,
+                State::Dialing(_) | State::Closing(_, Closing::Disconnected(_))
+            )
     }
 
     /// Takes what the socket has. True if something happened.
     #[inline]
     pub fn receive(&mut self, shared: &mut Shared, events: &mut Events<'_>) -> Result<bool> {
+        if let State::Closing(stream, _) = &mut self.state
+            && stream.inbox.takes_transfers()
+        {
+            stream.fail(&closed(), events);
+            return Ok(true);
+        }
         match &mut self.state {
-            State::Open(stream) => {
+            State::Open(stream) | State::Closing(stream, Closing::Receiving) => {
                 let any = stream.read(self.cookie, &mut shared.scratch, &shared.regions, events)?;
                 if any && self.mourning.is_some() {
                     self.mourning = Some(Instant::now() + LAST_WORDS);
@@ -72,8 +91,12 @@ impl Link {
                 Ok(any)
             }
             State::Closing(stream, _) => {
-                cancel_gets(stream, events);
-                stream.discard(&mut shared.scratch).map(|()| false)
+                stream.discard(&mut shared.scratch)?;
+                if stream.inbox.at_end && stream.delivered() {
+                    return Err(closed());
+                }
+                stream.watch(self.slot, true, &shared.poller);
+                Ok(false)
             }
             State::Dialing(dialer) => {
                 let Some(socket) = dialer.advance(&shared.poller, Instant::now())? else {
@@ -113,7 +136,7 @@ impl Link {
         shared: &mut Shared,
         events: &mut Events<'_>,
     ) -> Result<bool> {
-        let any = self.in_transition() && self.receive(shared, events)?;
+        let mut any = self.in_transition() && self.receive(shared, events)?;
         if self.mourning.is_some_and(|until| until <= now) {
             return Err(Error::new(
                 Status::PEER_FAILED,
@@ -125,55 +148,80 @@ impl Link {
             if writes > 0 {
                 plugin.writes.add(writes);
             }
+            any |= stream.has_work();
         }
         match &self.state {
-            State::Closing(stream, until) if *until <= now || stream.delivered() => {
-                Err(Error::new(
-                    Status::CANCELLED,
-                    "the connection was closed, and the peer did not read within MEMLANE_TCP_LINGER",
-                ))
+            State::Closing(stream, Closing::Disconnected(until))
+                if stream.can_close(*until, now) =>
+            {
+                Err(closed())
             }
             _ => Ok(any),
         }
     }
 
-    /// The host is done with it.
-    pub fn disconnect(&mut self, linger: Duration, poller: &Poller) {
-        match std::mem::replace(&mut self.state, State::Closed) {
+    /// The host sends no more. `next` says whether it still receives.
+    pub fn close(&mut self, next: Closing, shared: &Shared) {
+        let is_receiving = matches!(next, Closing::Receiving);
+        self.state = match std::mem::replace(&mut self.state, State::Closed) {
             State::Open(mut stream) => {
+                // Finishes at once where it can, in case this side makes no more calls for a while.
                 stream.outbox.stop_borrowing();
-                stream.watch(self.slot, true, poller);
-                self.state = State::Closing(stream, Instant::now() + linger);
+                stream.outbox.flush(&stream.socket, &shared.regions);
+                stream.outbox.finish(&stream.socket);
+                State::Closing(stream, next)
             }
-            closing @ State::Closing(..) => self.state = closing,
+            State::Dialing(mut dialer) if is_receiving => {
+                dialer.end(&shared.poller);
+                State::Dialing(dialer)
+            }
+            state if is_receiving => state,
+            State::Closing(stream, Closing::Receiving | Closing::Reported(_)) => {
+                State::Closing(stream, next)
+            }
+            disconnected @ State::Closing(..) => disconnected,
             State::Dialing(mut dialer) => {
-                dialer.end(poller);
-                self.forget_process(poller);
+                dialer.end(&shared.poller);
+                self.forget_process(&shared.poller);
+                State::Closed
             }
-            State::Failed(_) | State::Closed => {}
-        }
+            State::Failed(_) | State::Closed => State::Closed,
+        };
     }
 
-    /// Closes the socket, and ends with `error` all that is unfinished.
+    /// Ends with `error` all that is unfinished. The socket is closed, unless the peer has only
+    /// ended its own stream and has yet to get the rest of this side's.
     #[cold]
     pub fn end(&mut self, error: Error, poller: &Poller, events: &mut Events<'_>) {
-        self.forget_process(poller);
         if let Some(stream) = self.stream() {
-            stream.end(poller);
-            stream.outbox.fail(&error, events);
-            stream.inbox.fail(&error, events);
+            stream.fail(&error, events);
         }
-        if let State::Dialing(dialer) = &mut self.state {
-            dialer.end(poller);
-        }
-        match self.state {
-            State::Dialing(_) | State::Open(_) => {
+        self.state = match std::mem::replace(&mut self.state, State::Closed) {
+            State::Open(mut stream) | State::Closing(mut stream, Closing::Receiving) => {
                 events.failed(self.cookie, &error);
-                self.state = State::Failed(error);
+                if stream.inbox.at_end && !stream.delivered() {
+                    stream.outbox.stop_borrowing();
+                    self.state = State::Closing(stream, Closing::Reported(error));
+                    return;
+                }
+                stream.end(poller);
+                State::Failed(error)
             }
-            State::Closing(..) => self.state = State::Closed,
-            State::Failed(_) | State::Closed => {}
-        }
+            State::Closing(stream, closing) => {
+                stream.end(poller);
+                match closing {
+                    Closing::Reported(error) => State::Failed(error),
+                    _ => State::Closed,
+                }
+            }
+            State::Dialing(mut dialer) => {
+                dialer.end(poller);
+                events.failed(self.cookie, &error);
+                State::Failed(error)
+            }
+            state => state,
+        };
+        self.forget_process(poller);
     }
 
     fn forget_process(&mut self, poller: &Poller) {
@@ -184,9 +232,6 @@ impl Link {
     }
 }
 
-fn cancel_gets(stream: &mut Stream, events: &mut Events<'_>) {
-    if stream.inbox.gets() > 0 {
-        let error = Error::new(Status::CANCELLED, "this side closed the connection");
-        stream.inbox.fail(&error, events);
-    }
+fn closed() -> Error {
+    Error::new(Status::CANCELLED, "this side closed the connection")
 }

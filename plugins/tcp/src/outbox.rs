@@ -1,5 +1,8 @@
 //! What waits to be written: a bounded buffer of frames, with at most one put and one part of a
 //! get's answer spliced in straight from the application's memory.
+//!
+//! A send or put completes when its last byte has departed: it has left the kernel's unsent queue,
+//! so its arrival no longer depends on the peer's reading or on this side's socket staying open.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -8,13 +11,14 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
-use memlane_plugin_api::{Error, Events, Outcome, Status, Token};
+use memlane_plugin_api::{Error, Events, Outcome, Token};
 use rustix::io::Errno;
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+use rustix::net::{self, SendAncillaryBuffer, SendFlags, Shutdown};
 use smallvec::SmallVec;
 
 use crate::frame::{self, Kind, MAX_DATA, MAX_GETS, Span};
 use crate::regions::Regions;
+use crate::send_queue;
 
 /// Sends are refused while this much is buffered.
 const LIMIT: usize = 256 << 10;
@@ -25,40 +29,43 @@ const COPY_LIMIT: usize = 16 << 10;
 /// A message that follows a write more closely than this is part of a burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
 const WRITES_AT_ONCE: usize = 4;
+/// How often the kernel is asked in vain whether a send has departed, before epoll is left to tell.
+const POLLS: u32 = 16;
 
 #[derive(Default)]
 pub struct Outbox {
     buffer: Vec<u8>,
     /// How much of `buffer` is written.
     head: usize,
-    /// The bytes that have ever left `buffer`. Positions below count the same way.
+    /// The bytes that have ever left `buffer`.
     written: u64,
-    /// Where each pending send ends.
+    /// The bytes that the kernel has ever taken, spliced ones included.
+    taken: u64,
+    /// How many of those are known to have departed.
+    departed: u64,
+    /// Where each pending send or put ends, counted like `taken`.
     tokens: VecDeque<(u64, Token)>,
+    /// Polls since the last write or completion.
+    polls: u32,
+    /// The socket is set to become writable when the oldest pending send has departed.
+    parked: bool,
     /// In the order of their positions.
     splices: VecDeque<Splice>,
-    /// The put whose end has not been reported.
-    put: Option<(Token, Put)>,
     asked: VecDeque<Span>,
     /// The round of progress and the time of the last send that was written at once.
     last_write: Option<(u64, Instant)>,
+    /// The end of the stream is written. The kernel counts it as one more byte.
+    finished: bool,
     /// The kernel took less than it was offered.
-    pub blocked: bool,
+    blocked: bool,
     /// Why nothing can be written any more. What the peer sent can still be read.
     pub broken: Option<Errno>,
     /// System calls since this was last taken.
     pub writes: u64,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Put {
-    Writing,
-    Written,
-    /// The connection is closing, so the rest leaves from a copy if the peer takes it in time.
-    Cut,
-}
-
 struct Splice {
+    /// Counted like `Outbox::written`.
     position: u64,
     address: u64,
     length: usize,
@@ -101,15 +108,79 @@ impl Outbox {
         self.buffered() > 0 || !self.splices.is_empty() || !self.asked.is_empty()
     }
 
-    /// Whether `flush` or `complete` would do something.
+    /// Whether `flush` or `complete` may do something that no epoll event will announce.
     #[inline]
     pub fn has_work(&self) -> bool {
-        (self.has_output() && !self.blocked && self.broken.is_none())
-            || self.put.is_some_and(|(_, put)| put != Put::Writing)
-            || self
-                .tokens
-                .front()
-                .is_some_and(|&(end, _)| end <= self.written)
+        match self.tokens.front() {
+            Some(&(end, _)) if end <= self.departed => true,
+            _ if self.blocked || self.broken.is_some() => false,
+            oldest => self.has_output() || (oldest.is_some() && !self.parked),
+        }
+    }
+
+    /// Whether it waits for the socket to become writable.
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        (self.blocked || self.parked) && self.broken.is_none()
+    }
+
+    /// Ends that wait.
+    #[inline]
+    pub fn resume(&mut self, socket: &OwnedFd) {
+        (self.blocked, self.polls) = (false, 0);
+        if std::mem::take(&mut self.parked) {
+            send_queue::limit_unsent(socket, None);
+        }
+    }
+
+    /// Whether the peer's kernel has every byte whose send may have been reported as complete.
+    pub fn has_delivered_completed(&self, socket: &OwnedFd) -> bool {
+        self.taken_except(send_queue::unacknowledged(socket)) >= self.departed
+    }
+
+    /// The bytes that are ahead of the last `queued` in the kernel's queue.
+    #[inline]
+    fn taken_except(&self, queued: u64) -> u64 {
+        (self.taken).saturating_sub(queued.saturating_sub(self.finished.into()))
+    }
+
+    /// Once all is written, tells the peer that nothing more comes.
+    pub fn finish(&mut self, socket: &OwnedFd) {
+        if !self.has_output() && !std::mem::replace(&mut self.finished, true) {
+            let _ = net::shutdown(socket, Shutdown::Write);
+        }
+    }
+
+    #[inline]
+    fn count_departed(&mut self, socket: &OwnedFd) {
+        let departed = self.taken_except(send_queue::unsent(socket));
+        self.departed = self.departed.max(departed);
+    }
+
+    /// Finds out which pending sends have departed, if any can have.
+    #[inline]
+    pub fn poll(&mut self, socket: &OwnedFd) {
+        let first = self.tokens.front();
+        if first.is_some_and(|&(end, _)| self.departed < end && end <= self.taken) {
+            self.count_departed(socket);
+        }
+    }
+
+    /// The outcome of the send or put that was just queued.
+    #[inline]
+    fn outcome(&mut self, socket: &OwnedFd, token: Token) -> Outcome {
+        let spliced: usize = self.splices.iter().map(|splice| splice.length).sum();
+        let end = self.taken + (self.buffered() + spliced) as u64;
+        if end == self.taken {
+            self.count_departed(socket);
+        }
+        if end == self.departed {
+            return Outcome::Done;
+        }
+        if token != Token::NONE {
+            self.tokens.push_back((end, token));
+        }
+        Outcome::Pending
     }
 
     /// Writes one frame, or buffers it. `burst` is the round of progress, if the frame may wait.
@@ -154,14 +225,7 @@ impl Outbox {
                 self.last_write = burst.map(|round| (round, Instant::now()));
             }
         }
-        if self.buffered() == 0 {
-            return Outcome::Done;
-        }
-        if token != Token::NONE {
-            self.tokens
-                .push_back((self.written + self.buffered() as u64, token));
-        }
-        Outcome::Pending
+        self.outcome(socket, token)
     }
 
     /// Writes a put's frame, and then its bytes straight from `source`.
@@ -175,7 +239,7 @@ impl Outbox {
         source: u64,
         token: Token,
     ) -> Outcome {
-        if self.buffered() >= LIMIT || self.put.is_some() {
+        if self.buffered() >= LIMIT || self.splices.iter().any(Splice::is_put) {
             return Outcome::Busy;
         }
         self.buffer.extend(frame::header(Kind::Put, Span::LENGTH));
@@ -186,19 +250,16 @@ impl Outbox {
             length: span.length as usize,
             source: Source::Put,
         });
-        self.put = Some((token, Put::Writing));
         if !self.blocked {
             self.write(socket);
         }
-        match self.put.take_if(|(_, put)| *put == Put::Written) {
-            Some(_) => Outcome::Done,
-            None => Outcome::Pending,
-        }
+        self.outcome(socket, token)
     }
 
     /// One system call; returns the bytes that it took.
     #[inline]
     fn transmit(&mut self, socket: &OwnedFd, pieces: &[IoSlice<'_>]) -> usize {
+        self.resume(socket);
         self.writes += 1;
         let flags = SendFlags::NOSIGNAL;
         let result = match pieces {
@@ -214,6 +275,7 @@ impl Outbox {
             }
             0
         });
+        self.taken += count as u64;
         self.blocked = count < pieces.iter().map(|piece| piece.len()).sum();
         count
     }
@@ -235,8 +297,6 @@ impl Outbox {
                 splice.length -= spliced;
                 if splice.length > 0 {
                     self.splices.push_front(splice);
-                } else if splice.is_put() {
-                    self.put = self.put.map(|(token, _)| (token, Put::Written));
                 }
                 count - spliced
             }
@@ -322,44 +382,42 @@ impl Outbox {
     pub fn stop_borrowing(&mut self) {
         self.splices.iter_mut().for_each(Splice::keep);
         self.asked.clear();
-        if let Some((_, put @ Put::Writing)) = &mut self.put {
-            *put = Put::Cut;
-        }
     }
 
-    /// Reports the sends that the kernel now has.
+    /// Reports the sends that have departed.
     #[inline]
-    pub fn complete(&mut self, events: &mut Events<'_>) -> u32 {
+    pub fn complete(&mut self, socket: &OwnedFd, events: &mut Events<'_>) -> u32 {
+        self.poll(socket);
         let mut count = 0;
-        if self.put.is_some_and(|(_, put)| put != Put::Writing) {
-            let cut = || Error::new(Status::CANCELLED, "this side closed the connection");
-            self.end_put(cut, events);
-            count += 1;
-        }
-        while let Some(&(end, token)) = self.tokens.front()
-            && end <= self.written
-        {
+        while let Some(&(end, token)) = self.tokens.front() {
+            if end > self.departed {
+                if count == 0 {
+                    self.wait_for(socket, end);
+                }
+                break;
+            }
             self.tokens.pop_front();
             events.completed(token, Ok(0));
             count += 1;
         }
+        if count > 0 && !self.blocked {
+            self.resume(socket);
+        }
         count
     }
 
-    /// `cause` is for a put that was not all written.
-    fn end_put(&mut self, cause: impl FnOnce() -> Error, events: &mut Events<'_>) {
-        if let Some((token, put)) = self.put.take().filter(|(token, _)| *token != Token::NONE) {
-            match put {
-                Put::Written => events.completed(token, Ok(0)),
-                _ => events.completed(token, Err(&cause())),
-            }
+    /// Counts a poll that found `end` not departed. After enough of them, epoll takes over.
+    fn wait_for(&mut self, socket: &OwnedFd, end: u64) {
+        self.polls = self.polls.saturating_add(1);
+        if self.polls >= POLLS && !self.parked && !self.has_output() {
+            send_queue::limit_unsent(socket, Some(self.taken - end));
+            self.parked = true;
         }
     }
 
-    pub fn fail(&mut self, error: &Error, events: &mut Events<'_>) {
-        self.complete(events);
-        self.splices.clear();
-        self.end_put(|| error.clone(), events);
+    /// Ends with `error` the sends that have not departed. Their bytes stay queued.
+    pub fn fail(&mut self, socket: &OwnedFd, error: &Error, events: &mut Events<'_>) {
+        self.complete(socket, events);
         for (_, token) in self.tokens.drain(..) {
             events.completed(token, Err(error));
         }

@@ -37,31 +37,36 @@ pub fn configure(socket: &OwnedFd, timeout: Duration) -> rustix::io::Result<()> 
     // Keeps probes of a full window frequent. Before Linux 6.15 they back off to two minutes.
     const TCP_RTO_MAX_MS: i32 = 44;
     let longest = (seconds * 250).clamp(1000, 120_000) as i32;
+    set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, longest);
+    Ok(())
+}
+
+/// Sets an option that a connection can do without.
+fn set_option(socket: &OwnedFd, level: i32, name: i32, value: i32) {
     // SAFETY: the value is an `int` that outlives the call.
     unsafe {
-        let value = (&raw const longest).cast();
         libc::setsockopt(
             socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            TCP_RTO_MAX_MS,
-            value,
+            level,
+            name,
+            (&raw const value).cast(),
             4,
-        );
+        )
+    };
+}
+
+/// Lets the kernel take a few MiB while this side is busy, since the peer's sends complete only as
+/// they enter the window. A low-water mark grows the receive buffer and, unlike `SO_RCVBUF`, leaves
+/// it free to grow further. Memory is used only for bytes that wait.
+pub fn widen_window(socket: &OwnedFd) {
+    for mark in [2 << 20, 1] {
+        set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark);
     }
-    Ok(())
 }
 
 /// Loopback has no congestion, and the pacing of BBR only slows it down.
 pub fn tune_for_loopback(socket: &OwnedFd) {
     let _ = sockopt::set_tcp_congestion(socket, "reno");
-}
-
-/// Whether the peer's kernel has all that was written.
-pub fn all_acknowledged(socket: &OwnedFd) -> bool {
-    let mut queued: i32 = 0;
-    // SAFETY: this request writes one `int`.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut queued) };
-    queued == 0
 }
 
 /// Notices a network that was cut while data was on its way, when keepalive does not run.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Cookie, Error, Events, Result, Status};
+use memlane_plugin_api::{Cookie, Error, Events, Result};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
@@ -12,6 +12,7 @@ use crate::inbox::{self, Inbox, Sink};
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Source};
 use crate::regions::Regions;
+use crate::send_queue;
 use crate::socket::{self, Silence};
 
 pub struct Stream {
@@ -31,6 +32,7 @@ impl Stream {
         if loopback {
             socket::tune_for_loopback(&socket);
         }
+        socket::widen_window(&socket);
         poller.remove(&socket);
         let mut stream = Self {
             socket,
@@ -48,14 +50,9 @@ impl Stream {
     /// it: each arrival would pay for the notice.
     #[inline]
     pub fn watch(&mut self, slot: usize, readable: bool, poller: &Poller) {
-        let interest = match (
-            self.outbox.blocked && self.outbox.broken.is_none(),
-            readable,
-        ) {
-            (true, _) => EventFlags::IN | EventFlags::OUT,
-            (false, true) => EventFlags::IN,
-            (false, false) => EventFlags::empty(),
-        };
+        let (mut interest, waiting) = (EventFlags::empty(), self.outbox.is_waiting());
+        interest.set(EventFlags::OUT, waiting);
+        interest.set(EventFlags::IN, (readable || waiting) && !self.inbox.at_end);
         if interest == self.interest {
             return;
         }
@@ -102,6 +99,12 @@ impl Stream {
         }
     }
 
+    /// Ends every pending operation. Sends that have not departed fail, though they may yet arrive.
+    pub fn fail(&mut self, error: &Error, events: &mut Events<'_>) {
+        self.outbox.fail(&self.socket, error, events);
+        self.inbox.fail(error, events);
+    }
+
     /// Throws input away. Closing a socket with unread input resets the connection, which loses
     /// the output that is still on its way.
     pub fn discard(&mut self, scratch: &mut [u8]) -> Result<()> {
@@ -110,10 +113,8 @@ impl Stream {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 Err(error) => return Err(inbox::lost(error)),
                 Ok((_, 0)) => {
-                    return Err(Error::new(
-                        Status::PEER_FAILED,
-                        "the peer closed the connection",
-                    ));
+                    self.inbox.at_end = true;
+                    break;
                 }
                 Ok(_) => {}
             }
@@ -123,9 +124,15 @@ impl Stream {
             .map_or(Ok(()), |error| Err(inbox::lost(error)))
     }
 
-    /// Whether the peer's kernel has everything, so that closing loses nothing.
+    /// Whether closing loses nothing: the peer's kernel has everything, or will take no more.
     pub fn delivered(&self) -> bool {
-        !self.outbox.has_output() && socket::all_acknowledged(&self.socket)
+        (!self.outbox.has_output() && send_queue::unacknowledged(&self.socket) == 0)
+            || send_queue::acknowledged(&self.socket).is_none()
+    }
+
+    /// Whether the socket can be closed. After `deadline`, only completed sends are waited for.
+    pub fn can_close(&self, deadline: Instant, now: Instant) -> bool {
+        self.delivered() || (deadline <= now && self.outbox.has_delivered_completed(&self.socket))
     }
 
     /// The periodic check. Returns the number of writes since the last one.
@@ -142,15 +149,10 @@ impl Stream {
                 return Err(inbox::lost(Errno::TIMEDOUT));
             }
             self.in_flight = !self.delivered();
+            // A socket whose buffer stays nearly full does not become writable as sends depart.
+            self.outbox.poll(&self.socket);
         }
         Ok(writes)
-    }
-
-    /// Once all is written, tells the peer that nothing more comes.
-    pub fn finish_writing(&self) {
-        if !self.outbox.has_output() {
-            let _ = net::shutdown(&self.socket, Shutdown::Write);
-        }
     }
 
     /// Ends the connection, even if a forked child has a copy of the socket.

@@ -22,11 +22,11 @@ use crate::doorway::Doorway;
 use crate::frame::{self, Kind, MAX_GETS, MAX_MESSAGE, Span};
 use crate::handshake::{self, Secret};
 use crate::interfaces::{self, Interface};
-use crate::link::{LAST_WORDS, Link, Shared, State};
+use crate::link::{Closing, LAST_WORDS, Link, Shared, State};
 use crate::poller::{Poller, Source};
 use crate::regions::{Key, Regions};
 use crate::stream::Stream;
-use crate::{Tcp, candidates, inbox};
+use crate::{Tcp, candidates, exit, inbox};
 
 pub struct TcpTransport {
     plugin: Arc<Tcp>,
@@ -73,6 +73,15 @@ impl TcpTransport {
             listed: false,
         });
         self.check_soon();
+    }
+
+    fn close(&mut self, connection: Connection, next: Closing) {
+        let slot = connection.0 as usize;
+        if let Some(link) = self.links.get_mut(slot) {
+            link.close(next, &self.shared);
+            self.list(slot);
+            self.next_check = Some(Instant::now());
+        }
     }
 
     fn candidates(&self, peer: &Address) -> Result<Vec<std::net::SocketAddr>> {
@@ -125,7 +134,9 @@ impl TcpTransport {
         let stream = match &mut link.state {
             State::Open(stream) => stream,
             State::Dialing(_) => return Ok(Outcome::Busy),
-            State::Failed(error) => return Err(error.clone()),
+            State::Failed(error) | State::Closing(_, Closing::Reported(error)) => {
+                return Err(error.clone());
+            }
             State::Closing(..) | State::Closed => return Err(unknown()),
         };
         // A broken socket is left for `progress` to report, after what the peer had sent.
@@ -146,7 +157,8 @@ impl Transport for TcpTransport {
 
     const OFFERS: TransportOffers = TransportOffers::WAKEUP
         .union(TransportOffers::GET)
-        .union(TransportOffers::PUT);
+        .union(TransportOffers::PUT)
+        .union(TransportOffers::SHUTDOWN);
 
     fn open(plugin: &Arc<Tcp>, index: u32) -> Result<Option<Self>> {
         if index > 0 {
@@ -159,6 +171,7 @@ impl Transport for TcpTransport {
         }
         let (poller, secret) = (Poller::new()?, Secret(handshake::random()?));
         let (doorway, listeners) = Doorway::open(plugin, secret, &advertised, &poller)?;
+        exit::wait_for_acknowledgements(plugin.settings.peer_timeout);
         let regions = Regions::new(u128::from_ne_bytes(handshake::random()?) as u64);
         Ok(Some(Self {
             plugin: plugin.clone(),
@@ -225,17 +238,12 @@ impl Transport for TcpTransport {
     }
 
     fn disconnect(&mut self, connection: Connection) {
-        let slot = connection.0 as usize;
-        if let Some(link) = self.links.get_mut(slot) {
-            link.disconnect(self.plugin.settings.linger, &self.shared.poller);
-            // Finishes at once where it can, in case this side makes no more calls for a while.
-            if let Some(stream) = link.stream() {
-                stream.outbox.flush(&stream.socket, &self.shared.regions);
-                stream.finish_writing();
-            }
-            self.list(slot);
-            self.next_check = Some(Instant::now());
-        }
+        let until = Instant::now() + self.plugin.settings.linger;
+        self.close(connection, Closing::Disconnected(until));
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        self.close(connection, Closing::Receiving);
     }
 
     #[inline]
@@ -336,30 +344,33 @@ impl Drop for TcpTransport {
             return;
         }
         self.doorway.shut();
+        let settings = &self.plugin.settings;
+        let until = Instant::now() + settings.linger;
+        for (_, link) in &mut self.links {
+            link.close(Closing::Disconnected(until), &self.shared);
+        }
         let Shared {
             poller,
             regions,
             scratch,
         } = &mut self.shared;
-        for (_, link) in &mut self.links {
-            link.disconnect(self.plugin.settings.linger, poller);
-        }
         loop {
+            let now = Instant::now();
             self.links.retain(|_, link| {
                 link.notice_death(poller);
-                let State::Closing(stream, until) = &mut link.state else {
+                let State::Closing(stream, Closing::Disconnected(until)) = &mut link.state else {
                     return false;
                 };
-                stream.outbox.blocked = false;
+                stream.outbox.resume(&stream.socket);
                 stream.outbox.flush(&stream.socket, regions);
                 let over = stream.discard(scratch).is_err()
-                    || stream.delivered()
+                    || stream.can_close(*until, now)
                     || link.mourning.is_some()
-                    || *until <= Instant::now();
+                    || stream.check(settings.peer_timeout, now).is_err();
                 if over {
                     stream.end(poller);
                 }
-                stream.finish_writing();
+                stream.outbox.finish(&stream.socket);
                 !over
             });
             if self.links.is_empty() {

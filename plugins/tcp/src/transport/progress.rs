@@ -36,13 +36,13 @@ impl TcpTransport {
         if self.focus.streak >= DIRECT {
             let slot = self.focus.slot;
             count += self.receive(slot, events);
-            let blocked = self
+            let waiting = self
                 .links
                 .get_mut(slot)
                 .and_then(Link::stream)
-                .is_none_or(|stream| stream.outbox.blocked);
+                .is_none_or(|stream| stream.outbox.is_waiting());
             ask_epoll =
-                blocked || (self.links.len() > 1 && self.round.is_multiple_of(OTHERS_EVERY));
+                waiting || (self.links.len() > 1 && self.round.is_multiple_of(OTHERS_EVERY));
         }
         if ask_epoll || housekeeping {
             count += self.poll(events);
@@ -64,7 +64,7 @@ impl TcpTransport {
                     if flags.contains(EventFlags::OUT)
                         && let Some(stream) = self.links.get_mut(slot).and_then(Link::stream)
                     {
-                        stream.outbox.blocked = false;
+                        stream.outbox.resume(&stream.socket);
                         self.list(slot);
                     }
                     if flags != EventFlags::OUT || self.is_dialing(slot) {
@@ -175,13 +175,15 @@ impl TcpTransport {
         link.listed = false;
         let open = matches!(link.state, State::Open(_));
         let Some(stream) = link.stream() else {
-            if matches!(link.state, State::Closed) {
-                self.links.remove(slot);
+            match link.state {
+                State::Closed => drop(self.links.remove(slot)),
+                State::Dialing(_) => return self.receive(slot, events),
+                _ => {}
             }
             return 0;
         };
         let mut count = stream.outbox.flush(&stream.socket, &self.shared.regions);
-        count += stream.outbox.complete(events);
+        count += stream.outbox.complete(&stream.socket, events);
         if stream.outbox.borrowed().is_some() && !self.lenders.contains(&slot) {
             self.lenders.push(slot);
         }
@@ -189,7 +191,7 @@ impl TcpTransport {
         stream.watch(slot, !unwatched, &self.shared.poller);
         let (broken, more) = (stream.outbox.broken.is_some(), stream.has_work());
         if !open {
-            stream.finish_writing();
+            stream.outbox.finish(&stream.socket);
         }
         if broken || !open {
             count += self.receive(slot, events);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::Status;
 
+use crate::endings::Sender;
 use crate::harness::{Node, enter, fill, join, run, until};
 
 fn tool(namespace: &File, program: &str, arguments: [&str; 2], script: &str) {
@@ -17,6 +18,7 @@ fn tool(namespace: &File, program: &str, arguments: [&str; 2], script: &str) {
     let mut child = Command::new(format!("{rig}/bin/{program}"))
         .args(arguments)
         .stdin(Stdio::piped())
+        .stdout(Stdio::null())
         .spawn()
         .unwrap();
     child
@@ -61,6 +63,10 @@ fn nodes(links: &[(&str, &str, &str)]) -> [File; 2] {
                 node,
                 &format!("link set lo up\naddr add {address} dev {name}\nlink set {name} up\n"),
             );
+        }
+        // Asking has the kernel notice the carrier now, and not up to a second later.
+        for node in [&a, &b] {
+            ip(node, &format!("link show {name}\n"));
         }
     }
     [a, b]
@@ -166,6 +172,22 @@ fn a_silent_cut_fails_idle_sending_and_connecting_links() {
         "{:?}",
         a.seen.failed
     );
+}
+
+#[test]
+#[ignore = "rig: network-tools"]
+fn a_completed_send_arrives_although_its_packet_is_lost_as_the_sender_ends() {
+    for ending in ["exit", "close"] {
+        let [left, right] = nodes(&ONE_LINK);
+        let mut node = open(&right, "net0", LONG);
+        enter(&left);
+        let mut sender = Sender::start(&mut node, &format!("net0 1 {ending}"));
+        drop_input(&right, "net0");
+        assert_eq!(sender.send(), 1);
+        std::thread::sleep(Duration::from_millis(100));
+        tool(&right, "nft", ["-f", "-"], "flush ruleset\n");
+        sender.expect(&mut node, 1);
+    }
 }
 
 #[test]

@@ -66,6 +66,9 @@ fn remote() {
     let Ok(role) = std::env::var("ROLE") else {
         return;
     };
+    if let Some(ending) = role.strip_prefix("sender ") {
+        crate::endings::send_and_end(ending);
+    }
     let mut node = Node::new();
     let address = node.address();
     let fork = || unsafe {

@@ -3,7 +3,7 @@
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, MAX_KEY, TransferParams};
 use memlane_plugin_api::{Connection, Region, Status, Token};
 
-use crate::harness::{Node, fill, join, pattern, run, table, until};
+use crate::harness::{Node, join, pattern, run, table, until};
 
 #[test]
 fn messages_of_all_sizes_arrive_whole_and_in_order() {
@@ -264,48 +264,6 @@ fn memory_is_not_read_after_deregistration_or_disconnection_in_mid_answer() {
         assert_eq!(a.seen.completed, [(1, expected)]);
         assert!(!target.contains(&2));
     }
-}
-
-#[test]
-fn accepted_messages_arrive_after_disconnect_or_close_despite_unread_input() {
-    for close in [false, true] {
-        let (mut a, mut b) = (Node::new(), Node::new());
-        let (connection, back) = join(&mut a, &mut b);
-        let count = fill(&mut a, connection);
-        b.send(back, b"never read", 0);
-        let mut a = Some(a);
-        let closing = if close {
-            a.take().map(|a| std::thread::spawn(|| drop(a)))
-        } else {
-            a.as_ref().unwrap().disconnect(connection);
-            None
-        };
-        until(|| {
-            a.as_mut().map(Node::progress);
-            b.send(back, b"nor this", 0);
-            b.progress();
-            !b.seen.failed.is_empty()
-        });
-        let sent: Vec<_> = (0..count).map(|index| pattern(index, 60_000)).collect();
-        assert!(b.seen.messages == sent);
-        assert!(a.is_none_or(|a| a.seen.messages.is_empty() && a.seen.failed.is_empty()));
-        if let Some(thread) = closing {
-            thread.join().unwrap();
-        }
-    }
-}
-
-#[test]
-fn lingering_ends_when_the_peer_never_reads() {
-    let mut a = Node::open(None, &[("linger", "50000000")]).unwrap();
-    let mut b = Node::new();
-    let (first, _) = join(&mut a, &mut b);
-    let (second, _) = join(&mut a, &mut b);
-    while a.send(first, &[0; 60_000], 1) != Status::BUSY {}
-    a.disconnect(first);
-    a.sleep_until(|seen| seen.completed.contains(&(1, Status::CANCELLED)));
-    fill(&mut a, second);
-    drop(a);
 }
 
 #[test]

@@ -1,0 +1,44 @@
+//! Holds an exiting process until the bytes in flight are acknowledged. Their sends have completed,
+//! and once the socket is reset, nobody would repeat a packet that the network has dropped. The
+//! peer's kernel acknowledges them, so a busy peer does not delay the exit.
+
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::{fork, send_queue};
+
+/// The longest wait, whatever the peer time-out is.
+const LONGEST: Duration = Duration::from_secs(60);
+
+/// In milliseconds; zero until the handler is registered. It stands alone, so it needs no ordering.
+static PATIENCE: AtomicU64 = AtomicU64::new(0);
+
+/// From now on, the exit waits up to `timeout` for a silent network.
+pub fn wait_for_acknowledgements(timeout: Duration) {
+    let patience = timeout.min(LONGEST).as_millis().max(1) as u64;
+    if PATIENCE.fetch_max(patience, Relaxed) == 0 {
+        // SAFETY: plugins are never unloaded, and the handler changes no socket.
+        unsafe { libc::atexit(at_exit) };
+    }
+}
+
+fn in_flight(socket: BorrowedFd<'_>) -> u64 {
+    send_queue::unacknowledged(socket).saturating_sub(send_queue::unsent(socket))
+}
+
+extern "C" fn at_exit() {
+    let deadline = Instant::now() + Duration::from_millis(PATIENCE.load(Relaxed));
+    for number in fork::sockets() {
+        // SAFETY: it is only queried. If another thread closes it meanwhile, the queries fail.
+        let socket = unsafe { BorrowedFd::borrow_raw(number) };
+        // What another thread sends from here on is not waited for.
+        let goal = in_flight(socket) + send_queue::acknowledged(socket).unwrap_or(0);
+        while in_flight(socket) > 0
+            && send_queue::acknowledged(socket).is_some_and(|bytes| bytes < goal)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+}
