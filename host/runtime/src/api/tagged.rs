@@ -10,9 +10,18 @@ use crate::wire::frame::{Class, Envelope, Head};
 /// What a tagged send may have besides its tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SendOptions {
-    synchronous: bool,
+    until: Until,
     immediate: Option<u64>,
     channel: u16,
+}
+
+/// What a send's completion waits for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Until {
+    #[default]
+    Sent,
+    Arrived,
+    Matched,
 }
 
 impl SendOptions {
@@ -20,7 +29,7 @@ impl SendOptions {
     #[inline]
     pub const fn new() -> Self {
         Self {
-            synchronous: false,
+            until: Until::Sent,
             immediate: None,
             channel: 0,
         }
@@ -31,8 +40,23 @@ impl SendOptions {
     #[must_use]
     pub const fn synchronous(self) -> Self {
         Self {
-            synchronous: true,
+            until: Until::Matched,
             ..self
+        }
+    }
+
+    /// Completes only after the peer's worker has confirmed that it has the payload: in the buffer of
+    /// its receive if that was posted, or else as an unexpected message. A message that is too long
+    /// to be eager waits for its receive, as it always does. It adds nothing to a synchronous send.
+    #[inline]
+    #[must_use]
+    pub const fn confirm(self) -> Self {
+        match self.until {
+            Until::Matched => self,
+            _ => Self {
+                until: Until::Arrived,
+                ..self
+            },
         }
     }
 
@@ -80,7 +104,7 @@ impl Worker {
                 tag,
                 buffer.rebuilt(),
                 SendOptions {
-                    synchronous: options.synchronous,
+                    until: options.until,
                     immediate: options.immediate,
                     channel: options.channel,
                 },
@@ -118,7 +142,7 @@ impl Worker {
         let engine = &mut self.0.engine;
         let head = Head::new(Class::Tagged, options.channel, options.immediate.is_some());
         Ok(engine.regions.is_plain_host(buffer)?
-            && !options.synchronous
+            && options.until == Until::Sent
             // SAFETY: the caller's promise, and it is host memory.
             && unsafe {
                 engine.send_small(to,
@@ -142,7 +166,7 @@ impl Worker {
         options: SendOptions,
     ) -> Result<Request> {
         let SendOptions {
-            synchronous,
+            until,
             immediate,
             channel,
         } = options;
@@ -151,7 +175,8 @@ impl Worker {
             channel,
             word: tag,
             extra: immediate,
-            ticket: synchronous.then_some(0),
+            ticket: (until != Until::Sent).then_some(0),
+            ends_on_arrival: until == Until::Arrived,
         };
         // SAFETY: the caller's promise.
         unsafe {

@@ -55,6 +55,11 @@ impl Arrival {
         size_of::<Contents>() + self.bytes.capacity()
     }
 
+    /// For one whose sender no longer waits for it.
+    pub(super) fn take_ticket(&mut self) -> Option<u64> {
+        self.0.envelope.ticket.take()
+    }
+
     pub(super) fn frame(&self) -> MessageFrame<'_> {
         let (header, body) = self.bytes.split_at(self.header_length);
         MessageFrame {

@@ -127,6 +127,7 @@ impl Engine {
             |send| {
                 let offered = Envelope {
                     ticket: Some(send.data().as_ffi()),
+                    ends_on_arrival: false,
                     ..*envelope
                 };
                 let offer = PlainOffer {

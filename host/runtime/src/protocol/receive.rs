@@ -4,12 +4,13 @@ use slotmap::Key;
 
 use super::arrival::Arrival;
 use super::delivery::Purpose;
-use super::engine::Engine;
+use super::engine::{Engine, Waiter};
 use super::inbound::completion;
 use super::peer::{Endpoint, Health, PeerId};
 use super::requests::{Completion, Request, RequestId, State, unknown_request};
 use crate::matching::{ANY_SOURCE, Label, Pattern};
 use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, MessageFrame};
 use crate::{Error, ErrorKind, Result};
 
@@ -184,8 +185,7 @@ impl Engine {
         }
         let arrival = self.keep_checked(peer, frame, length);
         let Some(request) = request else {
-            self.tally.unexpected.add(1);
-            return self.unexpected.push(label(peer, frame), arrival);
+            return self.keep_unexpected(label(peer, frame), arrival);
         };
         let State::Posted { buffer, .. } =
             std::mem::replace(&mut self.requests.slots[request].state, State::Running)
@@ -195,6 +195,23 @@ impl Engine {
 
         // SAFETY: a posted buffer is valid until its request completes.
         unsafe { self.deliver(arrival, buffer, Purpose::Receive(request), None) };
+    }
+
+    /// Safe in a callback.
+    #[inline(always)]
+    pub(super) fn keep_unexpected(&mut self, label: Label, mut arrival: Arrival) {
+        if arrival.envelope.ends_on_arrival
+            && let Some(ticket) = arrival.take_ticket()
+        {
+            let result = Ok(Method::Eager);
+            self.queue_control(
+                arrival.peer,
+                Control::Finish { ticket, result },
+                Waiter::Nobody,
+            );
+        }
+        self.tally.unexpected.add(1);
+        self.unexpected.push(label, arrival);
     }
 
     /// Posts a receive into a located buffer.

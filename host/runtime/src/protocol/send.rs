@@ -437,6 +437,7 @@ impl Engine {
         let is_offered =
             kind == BodyKind::Offer || kind == BodyKind::Eager && envelope.ticket.is_some();
         envelope.ticket = is_offered.then(|| id.data().as_ffi());
+        envelope.ends_on_arrival &= kind == BodyKind::Eager;
 
         let lent = invitation.and_then(|terms| self.lend_to_card(id, link, terms, &envelope, kind));
         let outcome =

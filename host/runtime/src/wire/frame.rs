@@ -35,6 +35,7 @@ const READ: u8 = 7;
 
 const HAS_EXTRA: u16 = 1;
 const HAS_TICKET: u16 = 2;
+const ENDS_ON_ARRIVAL: u16 = 4;
 
 /// What a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,8 @@ pub struct Envelope {
     pub extra: Option<u64>,
     /// The sender waits for `Finish` with this.
     pub ticket: Option<u64>,
+    /// It gets its `Finish` even if it finds no receive. Only for an eager message with a ticket.
+    pub ends_on_arrival: bool,
 }
 
 /// What follows the header of a message frame.
@@ -128,6 +131,7 @@ impl Envelope {
             word,
             extra: None,
             ticket: None,
+            ends_on_arrival: false,
         }
     }
 
@@ -145,6 +149,7 @@ impl Envelope {
             word,
             extra: optional(HAS_EXTRA)?,
             ticket: optional(HAS_TICKET)?,
+            ends_on_arrival: flags & ENDS_ON_ARRIVAL != 0,
         })
     }
 
@@ -156,7 +161,9 @@ impl Envelope {
     /// Fills the first [`prefix_length`](Self::prefix_length) bytes of `out`.
     #[inline(always)]
     pub fn write_prefix(&self, kind: BodyKind, header_length: usize, out: &mut [u8]) {
-        let flags = self.extra.map_or(0, |_| HAS_EXTRA) | self.ticket.map_or(0, |_| HAS_TICKET);
+        let flags = self.extra.map_or(0, |_| HAS_EXTRA)
+            | self.ticket.map_or(0, |_| HAS_TICKET)
+            | (ENDS_ON_ARRIVAL * u16::from(self.ends_on_arrival));
         let head = first_word(kind, self.class, flags, self.channel, header_length);
         out[..8].copy_from_slice(&head.to_le_bytes());
         out[8..16].copy_from_slice(&self.word.to_le_bytes());
@@ -240,7 +247,9 @@ impl<'a> MessageFrame<'a> {
             (head >> 32) as u16,
             (head >> 48) as usize,
         );
-        if flags > HAS_EXTRA | HAS_TICKET || header_length > MAX_HEADER {
+        let may_end_on_arrival = kind == BodyKind::Eager && flags & HAS_TICKET != 0;
+        let known = HAS_EXTRA | HAS_TICKET | (ENDS_ON_ARRIVAL * u16::from(may_end_on_arrival));
+        if flags & !known != 0 || header_length > MAX_HEADER {
             return None;
         }
         let envelope = Envelope::take(&mut bytes, class, flags, channel)?;

@@ -93,8 +93,8 @@ fn padding_after_an_address_is_ignored() {
 
 proptest! {
     #[test]
-    fn message_frames_survive_the_wire(channel: u16, word: u64, extra: Option<u64>, ticket: Option<u64>, header: Vec<u8>, body: Vec<u8>) {
-        let envelope = Envelope { class: Class::Active, channel, word, extra, ticket };
+    fn message_frames_survive_the_wire(channel: u16, word: u64, extra: Option<u64>, ticket: Option<u64>, confirms: bool, header: Vec<u8>, body: Vec<u8>) {
+        let envelope = Envelope { class: Class::Active, channel, word, extra, ticket, ends_on_arrival: confirms && ticket.is_some() };
         let mut bytes = vec![0; envelope.prefix_length()];
         envelope.write_prefix(BodyKind::Eager, header.len(), &mut bytes);
         bytes.extend(header.iter().chain(&body));

@@ -404,8 +404,7 @@ impl Engine {
         while let Some(arrival) = self.offload.deferred.pop_front() {
             let label = label(arrival.peer, &arrival.frame());
             let Some(request) = self.posted.take(&label) else {
-                self.tally.unexpected.add(1);
-                self.unexpected.push(label, arrival);
+                self.keep_unexpected(label, arrival);
                 continue;
             };
             let buffer = self.start_filling(request);

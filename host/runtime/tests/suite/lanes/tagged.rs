@@ -11,6 +11,7 @@ on_every_lane! {
     unexpected_messages_are_received_in_any_order: EVERY_MEMORY,
     masks_and_channels_select_messages: HOST,
     a_synchronous_send_waits_for_its_match: EVERY_MEMORY,
+    a_confirmed_send_waits_for_its_arrival_and_not_for_its_match: EVERY_MEMORY,
     immediate_data_arrives_with_every_protocol: EVERY_MEMORY,
     a_claimed_message_is_hidden_until_received_or_released: EVERY_MEMORY,
     a_cancelled_receive_gives_way_to_the_next: EVERY_MEMORY,
@@ -265,6 +266,37 @@ fn a_synchronous_send_waits_for_its_match(rank: &mut Rank, peer: Endpoint) {
             rank.barrier();
             rank.pass(peer, tag, size);
         }
+    }
+}
+
+fn a_confirmed_send_waits_for_its_arrival_and_not_for_its_match(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    for (tag, is_expected) in [(1, false), (2, true)] {
+        if rank.index == 0 {
+            rank.barrier();
+            let send = rank.sending_with(peer, tag, 9, SendOptions::new().confirm());
+            if rank.lane != Lane::Myself {
+                let pause = Some(std::time::Duration::from_millis(20));
+                assert!(!rank.wait_until(pause, |worker| !worker.is_pending(send)));
+                rank.quiet_barrier();
+            }
+            rank.succeeds(send);
+            rank.barrier();
+            continue;
+        }
+        let posted = is_expected.then(|| rank.receiving(Filter::tag(tag), 9));
+        if rank.lane == Lane::Myself {
+            rank.barrier();
+        } else {
+            rank.quiet_barrier();
+            rank.quiet_barrier();
+        }
+        rank.barrier();
+        posted
+            .iter()
+            .for_each(|posted| posted.1.holds(&pattern(tag, 9)));
+        let receive = posted.unwrap_or_else(|| rank.receiving(Filter::tag(tag), 9));
+        rank.receives(receive, tag, 9);
     }
 }
 

@@ -83,6 +83,7 @@ impl Scenario {
             options,
             options.synchronous(),
             options.immediate(1),
+            options.confirm(),
         ]);
         let worker = &mut self.workers[node];
         let request = match class {
