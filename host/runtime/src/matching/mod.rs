@@ -1,18 +1,23 @@
 //! Tag matching. A message matches the oldest posted receive that it fits, and a receive matches
 //! the oldest unexpected message that fits it, whatever masks and wildcards are mixed in.
 //!
-//! Receives that share a mask and a use of the source form a class, and each class is one hash
-//! look-up, so the cost grows with the number of classes and not with the number of entries.
+//! Receives that share a mask and a use of the source form a class. Neither the number of entries
+//! nor that of classes decides what a match costs: see `posted` and `unexpected`.
 
+mod index;
 mod list;
 mod posted;
 mod queue;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod unexpected;
 
 pub use posted::{Numbered, Posted};
 pub use unexpected::Unexpected;
+
+/// This many entries are cheaper to walk than to sort further.
+const WALK: usize = 8;
 
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,13 +79,27 @@ impl Pattern {
 }
 
 /// The parts of a label that a pattern looks at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Class {
     mask: u64,
     by_source: bool,
 }
 
 impl Class {
+    /// Whether it looks at all that `other` does.
+    #[inline]
+    fn includes(self, other: Self) -> bool {
+        self.shared_with(other) == other
+    }
+
+    #[inline]
+    fn shared_with(self, other: Self) -> Self {
+        Self {
+            mask: self.mask & other.mask,
+            by_source: self.by_source && other.by_source,
+        }
+    }
+
     #[inline]
     fn key(self, label: &Label) -> Label {
         Label {

@@ -1,17 +1,18 @@
 //! The receives that wait for a message.
 //!
 //! Most programs receive in the order that they post, so the newest receives stand in a plain
-//! queue whose head is tried first. They move to the hash table when a message misses that head.
-//! Everything in the table is older than everything in the queue.
+//! queue whose head is tried first. They are filed when a message misses that head: those of the
+//! first few classes in a hash table, which takes one look-up for each class, and all others in a
+//! tree. Everything that is filed is older than everything in the queue.
 
 use std::hash::BuildHasher;
 
-use super::list::{List, Node};
+use super::list::{Link, List};
 use super::queue::Queue;
+use super::tree::Tree;
 use super::{Class, Label, Pattern};
 
-/// Empty classes are kept up to this many, so that a steady state does not allocate.
-const KEPT_CLASSES: usize = 8;
+const HASHED_CLASSES: usize = 8;
 
 /// What names a posted receive.
 pub trait Numbered: Copy + Default {
@@ -19,11 +20,13 @@ pub trait Numbered: Copy + Default {
     fn number(self) -> usize;
 }
 
-#[derive(Clone, Copy)]
-struct Hashed<T> {
-    key: Label,
-    mask: u64,
-    /// Its place in the order of posting. Zero while the node is not in use.
+#[derive(Default)]
+struct Filed<T> {
+    /// The bits that its mask leaves out are zero.
+    pattern: Pattern,
+    /// See `Posted::place`.
+    class: usize,
+    /// Its place in the order of posting. Zero while the entry is not in use.
     sequence: u64,
     value: T,
 }
@@ -31,12 +34,15 @@ struct Hashed<T> {
 pub struct Posted<T> {
     queue: Queue<(Pattern, T)>,
     /// By number.
-    nodes: Vec<Node<Hashed<T>, 1>>,
-    /// Each is in the order of posting. There is a power of two of them, and more than `hashed`.
+    filed: Vec<Filed<T>>,
+    links: Vec<Link>,
+    /// Each is in the order of posting. There is a power of two of them, and more than `count`.
     buckets: Vec<List>,
     /// With the number of hashed receives in each.
     classes: Vec<(Class, usize)>,
-    hashed: usize,
+    tree: Tree,
+    /// The filed receives.
+    count: usize,
     sequence: u64,
     hasher: foldhash::fast::RandomState,
 }
@@ -45,10 +51,12 @@ impl<T: Numbered> Default for Posted<T> {
     fn default() -> Self {
         Self {
             queue: Queue::default(),
-            nodes: Vec::new(),
+            filed: Vec::new(),
+            links: Vec::new(),
             buckets: vec![List::EMPTY; 16],
             classes: Vec::new(),
-            hashed: 0,
+            tree: Tree::default(),
+            count: 0,
             sequence: 0,
             hasher: Default::default(),
         }
@@ -66,7 +74,7 @@ impl<T: Numbered> Posted<T> {
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.hashed == 0 && self.queue.is_empty()
+        self.count == 0 && self.queue.is_empty()
     }
 
     /// Whether an insertion needs no allocation.
@@ -81,11 +89,11 @@ impl<T: Numbered> Posted<T> {
         self.queue.push_back((pattern, value));
     }
 
-    /// The oldest receive of all, if `label` fits it and it was never hashed.
+    /// The oldest receive of all, if `label` fits it and it was never filed.
     #[inline(always)]
     pub fn first_if_fits(&mut self, label: &Label) -> Option<T> {
         let (pattern, value) = self.queue.front()?;
-        (self.hashed == 0 && pattern.fits(label)).then_some(*value)
+        (self.count == 0 && pattern.fits(label)).then_some(*value)
     }
 
     /// Removes what `first_if_fits` found.
@@ -97,10 +105,10 @@ impl<T: Numbered> Posted<T> {
     /// Removes the oldest receive that `label` fits.
     #[inline]
     pub fn take(&mut self, label: &Label) -> Option<T> {
-        if self.hashed > 0
+        if self.count > 0
             && let Some(number) = self.find(label)
         {
-            return Some(self.unhash(number));
+            return Some(self.unfile(number));
         }
         self.take_queued(|pattern, _| pattern.fits(label))
     }
@@ -109,91 +117,114 @@ impl<T: Numbered> Posted<T> {
         let number = value.number();
         let is_it = |other: T| other.number() == number;
         if self
-            .nodes
+            .filed
             .get(number)
-            .is_some_and(|node| node.item.sequence != 0)
+            .is_some_and(|filed| filed.sequence != 0)
         {
-            self.unhash(number);
+            self.unfile(number);
         } else if !self.queue.remove_back_if(|&(_, last)| is_it(last)) {
             self.take_queued(|_, other| is_it(other));
         }
     }
 
-    /// Removes the first queued receive that is wanted, and hashes those before it.
+    /// Removes the first queued receive that is wanted, and files those before it.
     #[inline]
     fn take_queued(&mut self, is_wanted: impl Fn(&Pattern, T) -> bool) -> Option<T> {
         while let Some((pattern, value)) = self.queue.pop_front() {
             if is_wanted(&pattern, value) {
                 return Some(value);
             }
-            self.hash(pattern, value);
+            self.file(pattern, value);
         }
         None
     }
 
+    /// Classes with equal keys get different buckets, so that none walks another's list.
     #[inline(always)]
-    fn bucket(&self, key: &Label) -> usize {
-        self.hasher.hash_one(key) as usize & (self.buckets.len() - 1)
+    fn bucket(&self, key: &Label, class: usize) -> usize {
+        (self.hasher.hash_one(key) as usize ^ class) & (self.buckets.len() - 1)
     }
 
-    /// The number of the oldest hashed receive that `label` fits.
+    /// The number of the oldest filed receive that `label` fits.
     #[inline(always)]
-    fn find(&self, label: &Label) -> Option<usize> {
+    fn find(&mut self, label: &Label) -> Option<usize> {
         let mut oldest = (u64::MAX, None);
-        for (class, _) in self.classes.iter().filter(|(_, count)| *count > 0) {
+        for (place, (class, count)) in self.classes.iter().enumerate() {
+            if *count == 0 {
+                continue;
+            }
             let key = class.key(label);
-            let mut next = self.buckets[self.bucket(&key)].head();
+            let mut next = self.buckets[self.bucket(&key, place)].head();
             while let Some(number) = next {
-                let node = &self.nodes[number];
-                if node.item.key == key && node.item.mask == class.mask {
-                    if node.item.sequence < oldest.0 {
-                        oldest = (node.item.sequence, next);
+                let filed = &self.filed[number];
+                if filed.pattern.label == key && filed.pattern.mask == class.mask {
+                    if filed.sequence < oldest.0 {
+                        oldest = (filed.sequence, next);
                     }
                     break;
                 }
-                next = node.next(0);
+                next = self.links[number].next();
             }
         }
-        oldest.1
+        if self.tree.is_empty() {
+            return oldest.1;
+        }
+        self.find_in_tree(label, oldest.1)
+    }
+
+    /// The older of `oldest` and the tree's best.
+    #[inline(never)]
+    fn find_in_tree(&mut self, label: &Label, oldest: Option<usize>) -> Option<usize> {
+        let (filed, mut oldest) = (&self.filed, oldest);
+        let pattern = |number: usize| filed[number].pattern;
+        (self.tree).search(label, &mut self.links, &pattern, &mut |number| {
+            if oldest.is_none_or(|oldest| filed[number].sequence < filed[oldest].sequence) {
+                oldest = Some(number);
+            }
+        });
+        oldest
     }
 
     #[inline(always)]
-    fn hash(&mut self, pattern: Pattern, value: T) {
-        (self.sequence, self.hashed) = (self.sequence + 1, self.hashed + 1);
-        if 2 * self.hashed > self.buckets.len() {
+    fn file(&mut self, pattern: Pattern, value: T) {
+        (self.sequence, self.count) = (self.sequence + 1, self.count + 1);
+        if 2 * self.count > self.buckets.len() {
             self.grow();
         }
-        let (number, key, mask) = (value.number(), pattern.key(), pattern.mask);
-        let item = |sequence| Hashed {
-            key,
-            mask,
-            sequence,
+        let (number, key, class) = (value.number(), pattern.key(), self.place(pattern.class()));
+        if number >= self.filed.len() {
+            self.filed.resize_with(number + 1, Filed::default);
+        }
+        self.filed[number] = Filed {
+            pattern: Pattern {
+                label: key,
+                mask: pattern.mask,
+            },
+            class,
+            sequence: self.sequence,
             value,
         };
-        if number >= self.nodes.len() {
-            self.nodes.resize_with(number + 1, || Node::new(item(0)));
+        if let Some((_, count)) = self.classes.get_mut(class) {
+            *count += 1;
+            let bucket = self.bucket(&key, class);
+            self.buckets[bucket].push(&mut self.links, number);
+        } else {
+            (self.tree).insert(&self.filed[number].pattern, &mut self.links, number);
         }
-        self.nodes[number].item = item(self.sequence);
-        let (bucket, class) = (self.bucket(&key), self.class_index(pattern.class()));
-        self.buckets[bucket].push(&mut self.nodes, 0, number);
-        self.classes[class].1 += 1;
     }
 
     #[inline(always)]
-    fn unhash(&mut self, number: usize) -> T {
-        let item = &mut self.nodes[number].item;
-        let (label, mask, value) = (item.key, item.mask, item.value);
-        (item.sequence, self.hashed) = (0, self.hashed - 1);
-        let (bucket, class) = (
-            self.bucket(&label),
-            self.class_index(Pattern { label, mask }.class()),
-        );
-        self.buckets[bucket].unlink(&mut self.nodes, 0, number);
-        self.classes[class].1 -= 1;
-        if self.classes.len() > KEPT_CLASSES && self.classes[class].1 == 0 {
-            self.classes.swap_remove(class);
+    fn unfile(&mut self, number: usize) -> T {
+        (self.filed[number].sequence, self.count) = (0, self.count - 1);
+        let filed = &self.filed[number];
+        if let Some((_, count)) = self.classes.get_mut(filed.class) {
+            *count -= 1;
+            let bucket = self.bucket(&filed.pattern.label, filed.class);
+            self.buckets[bucket].unlink(&mut self.links, number);
+        } else {
+            self.tree.remove(&filed.pattern, &mut self.links, number);
         }
-        value
+        filed.value
     }
 
     #[cold]
@@ -202,19 +233,30 @@ impl<T: Numbered> Posted<T> {
         for old in std::mem::replace(&mut self.buckets, larger) {
             let mut next = old.head();
             while let Some(number) = next {
-                next = self.nodes[number].next(0);
-                let bucket = self.bucket(&self.nodes[number].item.key);
-                self.buckets[bucket].push(&mut self.nodes, 0, number);
+                next = self.links[number].next();
+                let filed = &self.filed[number];
+                let bucket = self.bucket(&filed.pattern.label, filed.class);
+                self.buckets[bucket].push(&mut self.links, number);
             }
         }
     }
 
+    /// The class's place in `classes`, or `HASHED_CLASSES` if it can have none.
     #[inline(always)]
-    fn class_index(&mut self, class: Class) -> usize {
+    fn place(&mut self, class: Class) -> usize {
         let known = self.classes.iter().position(|(known, _)| *known == class);
-        known.unwrap_or_else(|| {
+        known.unwrap_or_else(|| self.new_place(class))
+    }
+
+    #[inline(never)]
+    fn new_place(&mut self, class: Class) -> usize {
+        if self.classes.len() < HASHED_CLASSES {
             self.classes.push((class, 0));
-            self.classes.len() - 1
-        })
+            return self.classes.len() - 1;
+        }
+        let vacant = self.classes.iter().position(|&(_, count)| count == 0);
+        vacant
+            .inspect(|&place| self.classes[place].0 = class)
+            .unwrap_or(HASHED_CLASSES)
     }
 }

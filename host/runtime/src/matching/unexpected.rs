@@ -1,38 +1,43 @@
 //! The messages that wait for a receive, in the order of their arrival.
 //!
-//! A message does not know which masks will be used on it. So a class gets an index when a search
-//! of that class first runs past a few messages, and keeps it until the queue drains.
+//! A message does not know which masks will be used on it. So a search walks the shortest list that
+//! any index offers it, and an index is built once searches have wasted as many steps as that takes.
+//! Classes share an index, on the bits that they have in common, if those tell the messages apart.
+//! An index goes when keeping it up has cost more than building it again would.
 
-use super::list::{List, Lists, Node, Nodes};
-use super::{Class, Label, Pattern};
+use slab::Slab;
 
-/// Way 0 is the order of arrival; each other way serves one index.
-const INDEXES: usize = 4;
-/// This many messages are cheaper to walk than to hash.
-const WALK: usize = 8;
+use super::index::Index;
+use super::list::{Link, List};
+use super::{Class, Label, Pattern, WALK};
 
-#[derive(Default)]
-struct Index {
-    class: Option<Class>,
-    lists: Lists,
-    last_use: u64,
-}
+/// Each takes about 24 bytes for a message.
+const MOST_INDEXES: usize = 32;
+/// So many keep their memory while unused, so that a steady state does not allocate.
+const KEPT_INDEXES: usize = 4;
 
 pub struct Unexpected<T> {
-    nodes: Nodes<(Label, T), { INDEXES + 1 }>,
+    messages: Slab<(Label, T)>,
     arrivals: List,
-    indexes: [Index; INDEXES],
-    /// Searches through an index since the queue was last empty.
-    searches: u64,
+    links: Vec<Link>,
+    indexes: Vec<Index>,
+    unused: Vec<Index>,
+    /// Counts the searches that may use an index, and the removals that keep one up.
+    clock: usize,
+    /// The messages that searches have passed over, beyond `WALK` each, since the last build.
+    wasted: usize,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
-            nodes: Nodes::new(),
+            messages: Slab::new(),
             arrivals: List::EMPTY,
-            indexes: Default::default(),
-            searches: 0,
+            links: Vec::new(),
+            indexes: Vec::new(),
+            unused: Vec::new(),
+            clock: 0,
+            wasted: 0,
         }
     }
 }
@@ -40,96 +45,138 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+        self.messages.is_empty()
     }
 
     #[inline]
     pub fn push(&mut self, label: Label, value: T) {
-        let node = self.nodes.insert(Node::new((label, value)));
-        self.arrivals.push(&mut self.nodes, 0, node);
-        if self.searches > 0 {
-            for (way, index) in (1..).zip(&mut self.indexes) {
-                if let Some(class) = index.class {
-                    index
-                        .lists
-                        .push(class.key(&label), &mut self.nodes, way, node);
-                }
-            }
+        let number = self.messages.insert((label, value));
+        self.arrivals.push(&mut self.links, number);
+        if !self.indexes.is_empty() {
+            self.index(number);
         }
     }
 
     /// The oldest message that fits `pattern`.
     pub fn peek(&mut self, pattern: &Pattern) -> Option<&T> {
-        self.find(pattern).map(|node| &self.nodes[node].item.1)
+        self.find(pattern).map(|number| &self.messages[number].1)
     }
 
     /// Removes the oldest message that fits `pattern`.
     #[inline]
     pub fn take(&mut self, pattern: &Pattern) -> Option<T> {
-        let node = self.find(pattern)?;
-        self.arrivals.unlink(&mut self.nodes, 0, node);
-        if self.searches > 0 {
-            self.unindex(node);
+        let number = self.find(pattern)?;
+        self.arrivals.unlink(&mut self.links, number);
+        if !self.indexes.is_empty() {
+            self.unindex(number);
         }
-        Some(self.nodes.remove(node).item.1)
+        Some(self.messages.remove(number).1)
     }
 
-    fn unindex(&mut self, node: usize) {
-        let label = self.nodes[node].item.0;
-        let drained = self.nodes.len() == 1;
-        for (way, index) in (1..).zip(&mut self.indexes) {
-            if let Some(class) = index.class {
-                index
-                    .lists
-                    .unlink(class.key(&label), &mut self.nodes, way, node);
+    #[inline(never)]
+    fn index(&mut self, number: usize) {
+        for place in 0..self.indexes.len() {
+            let index = &mut self.indexes[place];
+            if index.has_room_for(self.messages.len()) {
+                index.push(&self.messages[number].0, number);
+            } else {
+                self.build(place, self.indexes[place].class);
             }
-            if drained {
-                (index.class, index.last_use, self.searches) = (None, 0, 0);
+        }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, number: usize) {
+        for index in &mut self.indexes {
+            index.unlink(&self.messages[number].0, number);
+        }
+        self.clock += 1;
+        self.drop_idle_indexes(self.messages.len() - 1);
+    }
+
+    fn drop_idle_indexes(&mut self, messages: usize) {
+        let is_idle = |index: &Index| self.clock - index.last_use > 4 * messages;
+        while let Some(place) = self.indexes.iter().position(is_idle) {
+            let index = self.indexes.swap_remove(place);
+            if self.unused.len() < KEPT_INDEXES {
+                self.unused.push(index);
             }
         }
     }
 
     #[inline]
     fn find(&mut self, pattern: &Pattern) -> Option<usize> {
-        let mut node = self.arrivals.head()?;
-        for _ in 0..WALK {
-            if pattern.fits(&self.nodes[node].item.0) {
-                return Some(node);
+        let oldest = self.arrivals.head()?;
+        if pattern.fits(&self.messages[oldest].0) {
+            return Some(oldest);
+        }
+        self.search(pattern)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<usize> {
+        let (class, count) = (pattern.class(), self.messages.len());
+        let (mut shortest, mut used) = ((self.arrivals, &*self.links, count), None);
+        for (place, index) in self.indexes.iter().enumerate() {
+            if shortest.2 > WALK && class.includes(index.class) {
+                let candidates = index.candidates(&pattern.label);
+                if candidates.2 < shortest.2 {
+                    (shortest, used) = (candidates, Some(place));
+                }
             }
-            node = self.nodes[node].next(0)?;
         }
-        self.index(pattern.class()).head(&pattern.key())
+        let (list, links, _) = shortest;
+        let mut steps = 0_usize;
+        let found = list.iter(links).find(|&number| {
+            steps += 1;
+            pattern.fits(&self.messages[number].0)
+        });
+        self.clock += 1;
+        if let Some(place) = used {
+            self.indexes[place].last_use = self.clock;
+        }
+        self.wasted += steps.saturating_sub(WALK);
+        if steps > WALK && self.wasted >= count * (1 + self.indexes.len()) {
+            self.serve(pattern);
+        }
+        found
     }
 
-    fn index(&mut self, class: Class) -> &Lists {
-        let known = self
-            .indexes
-            .iter()
-            .position(|index| index.class == Some(class));
-        let slot = known.unwrap_or_else(|| self.build(class));
-        self.searches += 1;
-        self.indexes[slot].last_use = self.searches;
-        &self.indexes[slot].lists
+    /// Narrows an index so that it serves `pattern` too, or else adds one.
+    #[cold]
+    fn serve(&mut self, pattern: &Pattern) {
+        self.wasted = 0;
+        self.drop_idle_indexes(self.messages.len());
+        let class = pattern.class();
+        let misfits = |shared: Class| {
+            let key = shared.key(&pattern.label);
+            let labels = (self.arrivals.iter(&self.links)).map(|number| &self.messages[number].0);
+            (labels.filter(|label| shared.key(label) == key && !pattern.fits(label))).count()
+        };
+        let shared = (self.indexes.iter().enumerate())
+            .filter(|(_, index)| !class.includes(index.class))
+            .map(|(place, index)| (place, class.shared_with(index.class)))
+            .map(|(place, shared)| (misfits(shared), place, shared))
+            .min_by_key(|&(misfits, ..)| misfits);
+        let is_full = self.indexes.len() == MOST_INDEXES;
+        let (place, class) = match shared {
+            Some((misfits, place, shared)) if misfits <= WALK / 2 || is_full => (place, shared),
+            _ if is_full => (self.clock % MOST_INDEXES, class),
+            _ => {
+                self.indexes.push(self.unused.pop().unwrap_or_default());
+                (self.indexes.len() - 1, class)
+            }
+        };
+        self.indexes[place].last_use = self.clock;
+        self.build(place, class);
     }
 
-    /// Replaces the index that was used longest ago.
-    fn build(&mut self, class: Class) -> usize {
-        let slot = (0..INDEXES)
-            .min_by_key(|&slot| self.indexes[slot].last_use)
-            .unwrap_or(0);
-        let index = &mut self.indexes[slot];
-        index.class = Some(class);
-        index.lists.clear();
-        let mut next = self.arrivals.head();
-        while let Some(node) = next {
-            index.lists.push(
-                class.key(&self.nodes[node].item.0),
-                &mut self.nodes,
-                slot + 1,
-                node,
-            );
-            next = self.nodes[node].next(0);
+    #[cold]
+    fn build(&mut self, place: usize, class: Class) {
+        let index = &mut self.indexes[place];
+        index.reset(class, self.messages.len());
+        for number in self.arrivals.iter(&self.links) {
+            index.push(&self.messages[number].0, number);
         }
-        slot
     }
 }
