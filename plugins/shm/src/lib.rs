@@ -10,6 +10,7 @@
 //! | `bulk` | Large messages, on both sides' cores |
 //! | `sharing` | Allocations that peers map |
 
+mod backing;
 mod bulk;
 mod clock;
 mod cpu;

@@ -17,31 +17,51 @@ pub struct Mapping {
     pub length: usize,
 }
 
+/// A file of zeroes whose size cannot change.
+pub fn sealed_file(name: &str, length: usize) -> Result<OwnedFd> {
+    let failed = |error| Error::system(&format!("make {length} bytes of shared memory"), error);
+    // Beyond this limit, sizing the file would raise SIGXFSZ.
+    if let Some(limit) = getrlimit(Resource::Fsize)
+        .current
+        .filter(|&limit| limit < length as u64)
+    {
+        let message = format!(
+            "cannot make {length} bytes of shared memory: RLIMIT_FSIZE is {limit}; raise it with `ulimit -f`"
+        );
+        return Err(Error::new(Status::SYSTEM, message));
+    }
+    let fd = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
+    ftruncate(&fd, length as u64).map_err(failed)?;
+    fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
+    Ok(fd)
+}
+
 impl Mapping {
     /// New, zeroed memory, and the descriptor through which peers map it.
     pub fn create(name: &str, length: usize) -> Result<(Self, OwnedFd)> {
-        let failed = |error| Error::system(&format!("make {length} bytes of shared memory"), error);
-        // Beyond this limit, sizing the file would raise SIGXFSZ.
-        if let Some(limit) = getrlimit(Resource::Fsize)
-            .current
-            .filter(|&limit| limit < length as u64)
-        {
-            let message = format!(
-                "cannot make {length} bytes of shared memory: RLIMIT_FSIZE is {limit}; raise it with `ulimit -f`"
-            );
-            return Err(Error::new(Status::SYSTEM, message));
-        }
-        let fd =
-            memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
-        ftruncate(&fd, length as u64).map_err(failed)?;
-        fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-            .map_err(failed)?;
+        let fd = sealed_file(name, length)?;
         Ok((Self::open(fd.as_fd(), length)?, fd))
     }
 
     pub fn open(fd: BorrowedFd<'_>, length: usize) -> Result<Self> {
+        Self::map(fd, 0, length, |size| size == length as u64)
+    }
+
+    /// Maps some pages of a file that may be longer.
+    pub fn open_part(fd: BorrowedFd<'_>, offset: u64, length: usize) -> Result<Self> {
+        Self::map(fd, offset, length, |size| {
+            size >= offset.saturating_add(length as u64)
+        })
+    }
+
+    fn map(
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        length: usize,
+        is_right_size: impl Fn(u64) -> bool,
+    ) -> Result<Self> {
         let is_sealed = fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !is_sealed || !fstat(fd).is_ok_and(|stat| stat.st_size as u64 == length as u64) {
+        if !is_sealed || !fstat(fd).is_ok_and(|stat| is_right_size(stat.st_size as u64)) {
             return Err(Error::new(
                 Status::INVALID,
                 "the peer's shared memory is not sealed or has the wrong size",
@@ -55,7 +75,7 @@ impl Mapping {
                 ProtFlags::READ | ProtFlags::WRITE,
                 MapFlags::SHARED,
                 fd,
-                0,
+                offset,
             )
         };
         Ok(Self {
@@ -67,7 +87,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `open` made, and its owner is done with it.
+        // SAFETY: this is the mapping that `map` made, and its owner is done with it.
         let _ = unsafe { munmap(self.address as *mut _, self.length) };
     }
 }

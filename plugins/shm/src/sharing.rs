@@ -1,29 +1,16 @@
-//! The Sharing table: host allocations that peers map. An importer opens the exporter's `memfd`
-//! through `/proc`, which needs nothing from the exporter and is allowed where `ptrace` is not.
+//! The Sharing table: host allocations that peers map.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memlane_plugin_api::abi::{Growable, MEMORY_HOST_ACCESSIBLE};
 use memlane_plugin_api::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
-use rustix::fs::{Mode, OFlags, Stat};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Shm;
+use crate::backing::{Files, Handle, malformed};
 use crate::segment::Mapping;
-
-#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Handle {
-    pid: u32,
-    fd: i32,
-    /// They tell the file from whatever else has that number, as in another PID namespace.
-    device: u64,
-    inode: u64,
-    length: u64,
-}
 
 /// An allocation, and where its owner has it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -33,44 +20,14 @@ pub struct Window {
     pub base: u64,
 }
 
-impl Handle {
-    pub fn open(&self) -> Result<Mapping> {
-        if self.length == 0
-            || !self
-                .length
-                .is_multiple_of(rustix::param::page_size() as u64)
-        {
-            return Err(malformed());
-        }
-        let open = |path: String, flags| {
-            rustix::fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty())
-                .map_err(|error| Error::system(&format!("open {path}"), error))
-        };
-        // It is identified before it is really opened, since opening a device can have effects.
-        let found = open(format!("/proc/{}/fd/{}", self.pid, self.fd), OFlags::PATH)?;
-        let stat = stat(&found)?;
-        if (stat.st_dev, stat.st_ino) != (self.device, self.inode) {
-            return Err(Error::new(
-                Status::UNREACHABLE,
-                "the allocation was freed, or its process is in another PID namespace",
-            ));
-        }
-        let fd = open(format!("/proc/self/fd/{}", found.as_raw_fd()), OFlags::RDWR)?;
-        Mapping::open(fd.as_fd(), self.length as usize)
-    }
-}
-
-fn malformed() -> Error {
-    Error::new(Status::INVALID, "the handle is malformed")
-}
-
 /// Imports have only the mapping.
-type Entry = (Mapping, Option<(Handle, OwnedFd)>);
+type Entry = (Mapping, Option<Handle>);
 
 /// Mappings by their address.
 #[derive(Default)]
 pub struct Allocations {
     entries: Mutex<BTreeMap<u64, Entry>>,
+    files: Mutex<Files>,
     /// Spares programs that allocate nothing the lock.
     was_used: AtomicBool,
 }
@@ -78,6 +35,10 @@ pub struct Allocations {
 impl Allocations {
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Entry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn files(&self) -> MutexGuard<'_, Files> {
+        self.files.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn keep(&self, entry: Entry, identity: u64) -> Region {
@@ -99,15 +60,11 @@ impl Allocations {
         }
         let entries = self.lock();
         let (&base, (_, owned)) = entries.range(..=address).next_back()?;
-        let handle = owned.as_ref()?.0;
+        let handle = (*owned)?;
         Region::host(base, handle.length)
             .contains(address, length)
             .then_some(Window { handle, base })
     }
-}
-
-fn stat(fd: &OwnedFd) -> Result<Stat> {
-    rustix::fs::fstat(fd).map_err(|error| Error::system("examine shared memory", error))
 }
 
 // SAFETY: every region is a mapping that stays in `allocations` until it is closed or freed.
@@ -138,7 +95,9 @@ unsafe impl Sharing for Shm {
 
     fn import(&self, handle: &[u8], _near: &Region) -> Result<Region> {
         let handle = Handle::read_from_bytes(handle).map_err(|_| malformed())?;
-        Ok(self.allocations.keep((handle.open()?, None), handle.inode))
+        Ok(self
+            .allocations
+            .keep((handle.open()?, None), handle.identity()))
     }
 
     unsafe fn close_import(&self, mapped: &Region) {
@@ -147,24 +106,18 @@ unsafe impl Sharing for Shm {
 
     fn allocate_shared(&self, length: u64) -> Result<Region> {
         let pages = (length.max(1) as usize).checked_next_multiple_of(rustix::param::page_size());
-        let (mapping, fd) = Mapping::create(
-            "memlane-allocation",
-            pages.ok_or_else(|| Error::new(Status::NO_MEMORY, "the allocation is too large"))?,
-        )?;
-        let stat = stat(&fd)?;
-        let handle = Handle {
-            pid: std::process::id(),
-            fd: fd.as_raw_fd(),
-            device: stat.st_dev,
-            inode: stat.st_ino,
-            length: mapping.length as u64,
-        };
+        let pages =
+            pages.ok_or_else(|| Error::new(Status::NO_MEMORY, "the allocation is too large"))?;
+        let (mapping, handle) = self.allocations.files().allocate(pages as u64)?;
         Ok(self
             .allocations
-            .keep((mapping, Some((handle, fd))), handle.inode))
+            .keep((mapping, Some(handle)), handle.identity()))
     }
 
     unsafe fn free_shared(&self, region: &Region) {
-        self.allocations.lock().remove(&region.base);
+        let entry = self.allocations.lock().remove(&region.base);
+        if let Some((_mapping, Some(handle))) = entry {
+            self.allocations.files().free(&handle);
+        }
     }
 }

@@ -4,8 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use crate::backing::Handle;
 use crate::segment::Mapping;
-use crate::sharing::{Handle, Window};
+use crate::sharing::Window;
 
 const MOST: usize = 64;
 /// A view that is not used for this long is closed.

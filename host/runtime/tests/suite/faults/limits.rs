@@ -15,7 +15,7 @@ on_lanes! { [shm tcp]
     a_peer_without_descriptors_refuses_and_later_accepts: HOST.with(&[("MEMLANE_LOG", "off")]),
 }
 
-fn limit(resource: Resource, current: Option<u64>) {
+pub fn limit(resource: Resource, current: Option<u64>) {
     let maximum = getrlimit(resource).maximum;
     setrlimit(resource, Rlimit { current, maximum }).unwrap();
 }

@@ -1,5 +1,6 @@
 //! Situations that have broken the users of other transport libraries.
 
+mod allocations;
 mod bounds;
 mod containers;
 mod deaths;
