@@ -19,6 +19,11 @@
  * - Callbacks run only while their worker makes progress, and never inside one another. They may
  *   call anything but memlane_worker_destroy() on it, and must return: no exception, no longjmp.
  *   What they are given is valid until then.
+ * - A process may fork at any time, and goes on unharmed. The child may use an inherited context,
+ *   and make workers of its own. It may destroy an inherited worker, allocation, group or halo
+ *   plan, which only ends its handle; any other call on one, or on a worker's listener, endpoint,
+ *   request or memory, gives MEMLANE_ERROR_INVALID_ARGUMENT. Memory from memlane_mem_alloc() and
+ *   a plan's buffers may still be the parent's, so the child must not write to them.
  * - Time-outs are in nanoseconds. A negative one, such as MEMLANE_FOREVER, sets no limit.
  *
  * This file is generated from the Rust sources by host/capi/tests/header.rs.

@@ -1,10 +1,14 @@
 //! Handles. Those that C sees as pointers are really numbers: a slot in one table, the kind of
 //! object and a serial number. So a null, stale or mistyped one is caught with one comparison, and
 //! is never followed. The header's rule that nothing is destroyed while a call uses it does the rest.
+//!
+//! In a forked child, the slots of inherited objects are marked so that the same comparison fails.
 
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use memlane::{Error, ErrorKind, Result};
 
@@ -13,6 +17,8 @@ use crate::status::invalid;
 const SLOT_BITS: u32 = 18;
 const SLOTS: usize = 1 << SLOT_BITS;
 const KIND_BITS: u32 = 4;
+/// Flipped in the slot of an inherited object, which then holds a handle of another slot.
+const INHERITED: usize = 1;
 
 struct Slot {
     handle: AtomicUsize,
@@ -38,6 +44,45 @@ struct Vacancies {
     serial: usize,
 }
 
+thread_local! {
+    /// The thread that forks holds the lock meanwhile.
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Vacancies>>>> = const { Cell::new(None) };
+}
+
+fn vacancies() -> MutexGuard<'static, Vacancies> {
+    VACANCIES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn watch_forks() {
+    extern "C" fn before() {
+        HELD.set(Some(ManuallyDrop::new(vacancies())));
+    }
+    extern "C" fn in_parent() {
+        drop(HELD.take().map(ManuallyDrop::into_inner));
+    }
+    extern "C" fn in_child() {
+        let held = HELD.take().map(ManuallyDrop::into_inner);
+        let used = held.map_or(0, |vacancies| vacancies.untouched);
+        for (index, slot) in TABLE.iter().enumerate().take(used) {
+            let handle = slot.handle.load(Ordering::Relaxed);
+            // A context serves the child too.
+            if handle != 0 && handle % SLOTS == index && kind(handle) != Kind::Context as usize {
+                slot.handle.store(handle ^ INHERITED, Ordering::Relaxed);
+            }
+        }
+    }
+    static HANDLERS: Once = Once::new();
+    // SAFETY: the handlers cannot panic, and the C library removes them with this library.
+    HANDLERS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child));
+    });
+}
+
+#[inline(always)]
+fn kind(handle: usize) -> usize {
+    (handle >> SLOT_BITS) % (1 << KIND_BITS)
+}
+
 /// Each type of object has its own.
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -55,7 +100,8 @@ pub trait Opaque: Sized {
 }
 
 pub fn insert<T: Opaque>(object: T) -> Result<*mut T> {
-    let mut vacancies = VACANCIES.lock().unwrap_or_else(PoisonError::into_inner);
+    watch_forks();
+    let mut vacancies = vacancies();
     let index = vacancies.freed.pop().unwrap_or(vacancies.untouched);
     let slot = TABLE.get(index).ok_or_else(|| {
         Error::new(
@@ -76,15 +122,32 @@ pub fn insert<T: Opaque>(object: T) -> Result<*mut T> {
 #[inline(always)]
 fn slot<T: Opaque>(handle: *const T) -> Option<&'static Slot> {
     let (handle, slot) = (handle.addr(), &TABLE[handle.addr() % SLOTS]);
-    let kind = (handle >> SLOT_BITS) % (1 << KIND_BITS);
     // Pairs with the store in `insert`.
-    (slot.handle.load(Ordering::Acquire) == handle && kind == T::KIND as usize).then_some(slot)
+    (slot.handle.load(Ordering::Acquire) == handle && kind(handle) == T::KIND as usize)
+        .then_some(slot)
+}
+
+fn inherited_slot<T: Opaque>(handle: *const T) -> Option<&'static Slot> {
+    let (handle, slot) = (handle.addr(), &TABLE[handle.addr() % SLOTS]);
+    let is_marked = slot.handle.load(Ordering::Relaxed) == handle ^ INHERITED;
+    (is_marked && kind(handle) == T::KIND as usize).then_some(slot)
+}
+
+#[cold]
+fn refusal<T: Opaque>(handle: *const T) -> Error {
+    match inherited_slot(handle) {
+        Some(_) => invalid(format!(
+            "the {} belongs to the process that this one was forked from; make a new one",
+            T::NAME
+        )),
+        None => stale(handle.addr() as u64, T::NAME),
+    }
 }
 
 /// The object, for the length of one call from C.
 #[inline(always)]
 pub fn get<'call, T: Opaque>(handle: *const T) -> Result<&'call T> {
-    find(handle).ok_or_else(|| stale(handle.addr() as u64, T::NAME))
+    find(handle).ok_or_else(|| refusal(handle))
 }
 
 /// The same, without the words for a failure.
@@ -94,16 +157,18 @@ pub fn find<'call, T: Opaque>(handle: *const T) -> Option<&'call T> {
     Some(unsafe { &*slot(handle)?.object.load(Ordering::Relaxed).cast() })
 }
 
-/// Makes the handle stale, and then drops the object.
+/// Makes the handle stale, and then drops the object unless it is the parent process's.
 pub fn destroy<T: Opaque>(handle: *const T) -> Result<()> {
-    let mut vacancies = VACANCIES.lock().unwrap_or_else(PoisonError::into_inner);
-    let slot = slot(handle).ok_or_else(|| stale(handle.addr() as u64, T::NAME))?;
+    let (mut vacancies, inherited) = (vacancies(), inherited_slot(handle));
+    let slot = inherited.or(slot(handle)).ok_or_else(|| refusal(handle))?;
     slot.handle.store(0, Ordering::Relaxed);
     let object = slot.object.swap(ptr::null_mut(), Ordering::Relaxed);
     vacancies.freed.push(handle.addr() % SLOTS);
     drop(vacancies);
-    // SAFETY: it came from `insert`, only one caller gets here under the lock, and no call uses it.
-    drop(unsafe { Box::from_raw(object.cast::<T>()) });
+    if inherited.is_none() {
+        // SAFETY: it came from `insert`, only one caller gets here under the lock, and no call uses it.
+        drop(unsafe { Box::from_raw(object.cast::<T>()) });
+    }
     Ok(())
 }
 

@@ -60,10 +60,12 @@ pub unsafe extern "C" fn memlane_worker_create(
 /// callbacks, and nothing touches their buffers afterwards. Sends that had completed still arrive.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_worker_destroy(worker: *mut memlane_worker_t) -> memlane_status_t {
-    guard(|| match handle::get(worker)?.is_calling_back() {
-        true => Err(invalid("a worker cannot be destroyed in its own callback")),
-        false => handle::destroy(worker),
-    })
+    guard(
+        || match handle::find(worker).is_some_and(memlane_worker_t::is_calling_back) {
+            true => Err(invalid("a worker cannot be destroyed in its own callback")),
+            false => handle::destroy(worker),
+        },
+    )
 }
 
 /// The bytes that peers need to reach the worker, valid while it lives. Whoever has them can

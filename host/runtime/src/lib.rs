@@ -34,6 +34,7 @@ mod config;
 mod counters;
 mod discovery;
 mod error;
+mod fork;
 mod group;
 mod handle;
 mod log;

@@ -104,7 +104,8 @@ int main(int argc, char **argv) {
     worker = join(0, &peer);
 
     void (*const parts[])(void) = {test_arguments, test_tagged,  test_active,  test_one_sided,
-                                   test_completions, test_threads, test_reports, test_groups, test_limits, test_endpoints};
+                                   test_completions, test_threads, test_reports, test_groups, test_limits,
+                                   test_forks, test_endpoints};
     for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
         parts[i]();
         barrier();

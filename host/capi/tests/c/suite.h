@@ -49,6 +49,7 @@ void test_one_sided(void);
 void test_completions(void);
 void test_threads(void);
 void test_groups(void);
+void test_forks(void);
 void test_endpoints(void);
 
 #endif

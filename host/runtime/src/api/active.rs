@@ -176,16 +176,19 @@ impl Worker {
 
     /// Sends an active message from host memory, and waits until that may be reused.
     pub fn send_active(&mut self, to: Endpoint, id: u16, header: &[u8], data: &[u8]) -> Result<()> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_active(
-                to,
-                id,
-                header,
-                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-            )
-        }?;
-        self.wait(request).map(drop)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_active(
+                    to,
+                    id,
+                    header,
+                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+                )
+            },
+        )
+        .map(drop)
     }
 
     #[inline(always)]

@@ -1,13 +1,14 @@
 //! The context: settings, plugins and memory detection, shared by its workers.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::stats::Stats;
 use super::worker::Worker;
 use crate::Result;
 use crate::config::{Config, SettingInfo};
 use crate::discovery::{Discovery, PluginReport, discover};
+use crate::fork::Origin;
 use crate::memory::allocation::{Allocation, Allocator, HOST_KIND};
 use crate::memory::devices::Devices;
 use crate::plugin::instance::Instance;
@@ -15,16 +16,32 @@ use crate::route::Tuning;
 
 /// The loaded plugins and the settings. Clones are cheap and thread-safe, and each worker keeps
 /// its context alive.
+///
+/// A forked child may go on using it: the first call that needs a plugin opens them all anew.
 #[derive(Clone)]
 pub struct Context(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub(super) allocator: Arc<Allocator>,
     pub(super) devices: Arc<Devices>,
+    /// For workers that have been stopped.
+    pub(super) no_devices: Arc<Devices>,
     pub(super) tuning: Tuning,
     pub(super) loopback: Arc<Instance>,
     pub(super) discovery: Discovery,
     _stats: Option<Stats>,
+    origin: Origin,
+    config: Config,
+    /// What serves in its place in a forked child.
+    successor: OnceLock<Context>,
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.0.origin.is_inherited() {
+            std::mem::forget(self.0.clone());
+        }
+    }
 }
 
 /// What a pointer points to.
@@ -74,11 +91,29 @@ impl Context {
         Ok(Self(Arc::new(Shared {
             allocator: Allocator::new(&devices),
             tuning: Tuning::new(settings),
+            no_devices: Arc::new(Devices::new(&[], settings, counters)),
+            origin: Origin::here(),
+            config: config.clone(),
+            successor: OnceLock::new(),
             devices,
             loopback,
             discovery,
             _stats: stats,
         })))
+    }
+
+    /// Itself, or in a forked child its successor.
+    #[inline]
+    fn own(&self) -> Result<&Self> {
+        if !self.0.origin.is_forked() {
+            return Ok(self);
+        }
+        match self.0.successor.get() {
+            Some(successor) => successor.own(),
+            None => {
+                Self::with_config(&self.0.config).map(|new| self.0.successor.get_or_init(|| new))
+            }
+        }
     }
 
     pub(crate) fn detector(&self) -> &Devices {
@@ -87,7 +122,7 @@ impl Context {
 
     /// Makes a worker, with every lane that the settings allow.
     pub fn worker(&self) -> Result<Worker> {
-        Worker::new(self)
+        Worker::new(self.own()?)
     }
 
     /// Every plugin that was found, and what became of it.
@@ -97,10 +132,8 @@ impl Context {
 
     /// What a loaded plugin says about itself, as keys and values. Keys may repeat.
     pub fn plugin_facts(&self, plugin: &str) -> Vec<(String, String)> {
-        self.0
-            .discovery
-            .instances
-            .iter()
+        (self.own().into_iter())
+            .flat_map(|own| &own.0.discovery.instances)
             .filter(|instance| instance.name() == plugin)
             .flat_map(|instance| instance.facts())
             .collect()
@@ -114,7 +147,15 @@ impl Context {
     /// The counters of the plugins and of all workers. A worker adds its counts every few
     /// milliseconds of progress, when it ends, and in [`Worker::counters`].
     pub fn counters(&self) -> BTreeMap<String, u64> {
-        self.0.discovery.counters.snapshot()
+        match self.0.origin.is_forked() {
+            true => self
+                .0
+                .successor
+                .get()
+                .map(Self::counters)
+                .unwrap_or_default(),
+            false => self.0.discovery.counters.snapshot(),
+        }
     }
 
     /// The kinds of memory that the loaded plugins know, `host` first.
@@ -125,6 +166,7 @@ impl Context {
     /// The devices on which `kind` can be allocated. This starts their driver.
     pub fn devices(&self, kind: &str) -> Result<Vec<DeviceInfo>> {
         let plugin = self
+            .own()?
             .0
             .devices
             .memories
@@ -142,7 +184,7 @@ impl Context {
 
     /// Finds out what memory the range lies in. The pointer is not followed.
     pub fn query_memory(&self, address: *const u8, length: usize) -> Result<MemoryInfo> {
-        let resident = self.0.devices.query(address as u64, length.max(1))?;
+        let resident = self.own()?.0.devices.query(address as u64, length.max(1))?;
         Ok(match resident.as_ref().map(|resident| &resident.region) {
             Some(region) => MemoryInfo {
                 kind: region.kind.as_str().into(),
@@ -159,6 +201,6 @@ impl Context {
 
     /// Allocates memory of a kind, on a device or else on the thread's current one.
     pub fn allocate(&self, kind: &str, device: Option<u32>, length: usize) -> Result<Allocation> {
-        self.0.allocator.allocate(kind, device, length)
+        self.own()?.0.allocator.allocate(kind, device, length)
     }
 }

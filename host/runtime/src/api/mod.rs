@@ -3,6 +3,7 @@
 
 mod active;
 mod context;
+mod halt;
 mod listener;
 mod one_sided;
 mod owned;

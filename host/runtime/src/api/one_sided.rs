@@ -62,6 +62,7 @@ impl Worker {
         device: Option<u32>,
         length: usize,
     ) -> Result<(MemoryHandle, *mut u8)> {
+        self.check_halt()?;
         let inner = &mut **self.0;
         let (handle, address) =
             inner
@@ -157,28 +158,34 @@ impl Worker {
 
     /// Puts host memory, and waits until it may be reused.
     pub fn put(&mut self, key: &RemoteKey, address: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_put(
-                key,
-                address,
-                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-            )
-        }?;
-        self.wait(request).map(drop)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_put(
+                    key,
+                    address,
+                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+                )
+            },
+        )
+        .map(drop)
     }
 
     /// Gets into host memory, and waits for it.
     pub fn get(&mut self, key: &RemoteKey, address: u64, room: &mut [u8]) -> Result<()> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_get(
-                key,
-                address,
-                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-            )
-        }?;
-        self.wait(request).map(drop)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_get(
+                    key,
+                    address,
+                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+                )
+            },
+        )
+        .map(drop)
     }
 
     /// Starts an atomic. Like a put, it is known to be applied only after a flush.

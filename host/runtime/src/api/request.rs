@@ -50,7 +50,8 @@ impl Worker {
         if !self.wait_until(timeout, |worker| !worker.is_pending(request)) {
             return Err(timed_out(timeout));
         }
-        self.0.engine.requests.check_success(request)
+        let result = self.0.engine.requests.check_success(request);
+        result.map_err(|error| self.explain(error))
     }
 
     /// Hands the result to `callback`, during progress; also if the request has completed already.

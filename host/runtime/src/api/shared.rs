@@ -3,6 +3,7 @@
 //! Of the threads that wait, one sleeps on the worker's descriptor and the rest on a condition
 //! variable. Any use of the worker may consume what they wait for, so it wakes them.
 
+use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +14,7 @@ use std::time::Duration;
 use super::request::timed_out;
 use super::sleep::{Backoff, Next, Waker, sleep_on, yield_core};
 use super::worker::Worker;
+use crate::fork::{ChildHook, Origin};
 use crate::protocol::{Completion, Request};
 use crate::{Error, Result};
 
@@ -21,16 +23,41 @@ const COURTESY: Duration = Duration::from_micros(500);
 
 /// A thread-safe worker. Share it by reference or in an `Arc`.
 pub struct SharedWorker {
+    _child_hook: ChildHook,
+    origin: Origin,
     shared: Arc<Shared>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 struct Shared {
-    state: Mutex<State>,
+    state: Lock,
     turn: Condvar,
     /// Only the thread that sleeps on the descriptor reads this.
     alarm: Waker,
     is_stopping: AtomicBool,
+}
+
+/// A forked child gets a new one, since the threads that held it or slept on it are gone.
+struct Lock(UnsafeCell<Mutex<State>>);
+
+// SAFETY: only `renew` writes the cell, while there is no other thread.
+unsafe impl Sync for Lock {}
+
+impl std::panic::RefUnwindSafe for Lock {}
+
+impl Lock {
+    /// # Safety
+    /// `lock` points to a `Lock`, and the process has one thread.
+    unsafe fn renew(lock: *mut ()) {
+        // SAFETY: the caller's promise. The old mutex is overwritten, so the worker has one owner.
+        unsafe {
+            let mutex = (*lock.cast::<Self>()).0.get();
+            let old = mutex.read().into_inner();
+            mutex.write(State::behind_lock(
+                old.unwrap_or_else(PoisonError::into_inner).worker,
+            ));
+        }
+    }
 }
 
 struct State {
@@ -40,6 +67,18 @@ struct State {
     followers: usize,
     /// An application's thread has used the worker since the progress thread last looked.
     was_used: bool,
+}
+
+impl State {
+    fn behind_lock(worker: Worker) -> Mutex<Self> {
+        Mutex::new(Self {
+            worker,
+            has_sleeper: false,
+            sleeper_is_woken: false,
+            followers: 0,
+            was_used: false,
+        })
+    }
 }
 
 /// The worker, locked. Calls that wait keep the lock, so prefer those of [`SharedWorker`].
@@ -75,7 +114,9 @@ impl Drop for WorkerGuard<'_> {
 impl Shared {
     #[inline]
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        // SAFETY: see `Lock`.
+        let mutex = unsafe { &*self.state.0.get() };
+        mutex.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The followers wake when the sleeper does.
@@ -129,6 +170,7 @@ impl Shared {
                 Some(backoff.next(std::mem::take(&mut activity)))
             };
             if state.has_sleeper
+                && !state.worker.is_halted()
                 && let Some(Next::Sleep(limit)) = next
             {
                 // The sleeper makes the progress, and this thread leaves its arming alone.
@@ -144,6 +186,7 @@ impl Shared {
             match next {
                 None => return true,
                 Some(Next::GiveUp) => return false,
+                Some(Next::Sleep(_)) if state.worker.is_halted() => return false,
                 Some(Next::Sleep(limit)) if activity == 0 => activity = self.sleep(state, limit),
                 Some(Next::Yield) => {
                     drop(state);
@@ -178,20 +221,18 @@ impl Shared {
 impl SharedWorker {
     /// Wraps a worker.
     pub fn new(worker: Worker) -> Result<Self> {
-        let state = State {
-            worker,
-            has_sleeper: false,
-            sleeper_is_woken: false,
-            followers: 0,
-            was_used: false,
-        };
+        let shared = Arc::new(Shared {
+            state: Lock(State::behind_lock(worker).into()),
+            turn: Condvar::new(),
+            alarm: Waker::new()?,
+            is_stopping: AtomicBool::new(false),
+        });
+        let lock = (&raw const shared.state).cast_mut().cast();
         Ok(Self {
-            shared: Arc::new(Shared {
-                state: Mutex::new(state),
-                turn: Condvar::new(),
-                alarm: Waker::new()?,
-                is_stopping: AtomicBool::new(false),
-            }),
+            // SAFETY: it is dropped before `shared`, and only moves bytes.
+            _child_hook: unsafe { ChildHook::new(lock, Lock::renew) },
+            origin: Origin::here(),
+            shared,
             thread: Mutex::new(None),
         })
     }
@@ -236,6 +277,7 @@ impl SharedWorker {
     /// Starts a thread that makes progress and runs callbacks until this is dropped. It takes
     /// none of the application's signals.
     pub fn start_progress_thread(&self) -> Result<()> {
+        self.origin.check("worker")?;
         let mut thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner);
         if thread.is_none() {
             let shared = self.shared.clone();
@@ -258,6 +300,9 @@ impl Drop for SharedWorker {
         else {
             return;
         };
+        if self.origin.is_inherited() {
+            return std::mem::forget(thread);
+        }
         // The lock below orders it before the thread's next look.
         self.shared.is_stopping.store(true, Ordering::Relaxed);
         // A callback held the last reference. Its thread has the lock, and ends after it.

@@ -75,6 +75,8 @@ pub(super) struct Sleep {
     waker: Option<Waker>,
     /// A wake was taken from the descriptor, and no wait has ended because of it yet.
     was_woken: bool,
+    /// The descriptors are those of the parent process.
+    is_inherited: bool,
     pub(super) patience: Patience,
 }
 
@@ -111,6 +113,7 @@ impl Sleep {
             timer_is_set: false,
             waker: None,
             was_woken: false,
+            is_inherited: false,
             patience: Patience::new(settings),
         };
         sleep.watch(sleep.timer.as_fd())?;
@@ -120,8 +123,17 @@ impl Sleep {
         Ok(sleep)
     }
 
+    /// In a forked child: leaves the timer, the wakes and the set to the parent.
+    pub(super) fn disown(&mut self) {
+        std::mem::forget(self.waker.take());
+        (self.timer_is_set, self.is_inherited) = (false, true);
+    }
+
     /// Wakes the worker whenever `fd` is readable, until that is closed.
     pub(super) fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
+        if self.is_inherited {
+            return Err(crate::fork::inherited("worker"));
+        }
         epoll::add(
             &self.epoll,
             fd,
@@ -276,6 +288,7 @@ impl Worker {
             match backoff.next(activity) {
                 Next::Poll => {}
                 _ if is_done(self, activity) => break,
+                _ if self.is_halted() => return false,
                 Next::Yield => yield_core(),
                 Next::Sleep(limit) => activity += self.sleep(limit, &mut is_done),
                 Next::GiveUp => return false,

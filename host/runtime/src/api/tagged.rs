@@ -221,29 +221,34 @@ impl Worker {
     /// Sends host memory, and waits until it may be reused.
     #[inline]
     pub fn send(&mut self, to: Endpoint, tag: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_send(
-                to,
-                tag,
-                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-                SendOptions::new(),
-            )
-        }?;
-        self.wait(request).map(drop)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_send(
+                    to,
+                    tag,
+                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+                    SendOptions::new(),
+                )
+            },
+        )
+        .map(drop)
     }
 
     /// Waits for a message, into host memory.
     #[inline]
     pub fn receive(&mut self, filter: Filter, room: &mut [u8]) -> Result<Completion> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_receive(
-                filter,
-                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-            )
-        }?;
-        self.wait(request)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_receive(
+                    filter,
+                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+                )
+            },
+        )
     }
 
     /// Describes the message that a receive would get now, if there is one. It makes no progress.
@@ -282,14 +287,16 @@ impl Worker {
 
     /// Receives a claimed or held message into host memory, and waits for it.
     pub fn receive_message(&mut self, message: Message, room: &mut [u8]) -> Result<Completion> {
-        // SAFETY: the slice is host memory, and `wait` returns only when the request has ended.
-        let request = unsafe {
-            self.post_receive_message(
-                message,
-                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-            )
-        }?;
-        self.wait(request)
+        // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
+        self.block_on(
+            #[inline(always)]
+            |worker| unsafe {
+                worker.post_receive_message(
+                    message,
+                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+                )
+            },
+        )
     }
 
     /// Drops a claimed or held message. Its send completes with success.

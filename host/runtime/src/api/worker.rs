@@ -10,10 +10,12 @@ use slab::Slab;
 
 use super::active::Handlers;
 use super::context::Context;
+use super::halt::StandIn;
 use super::listener::Listeners;
 use super::owned::Owned;
 use super::sleep::Sleep;
 use crate::clock::coarse_now;
+use crate::fork::{ChildHook, Origin};
 use crate::log::log;
 use crate::plugin::SELF_LANE;
 use crate::plugin::transport::Transport;
@@ -36,11 +38,17 @@ type EndpointCallback = Box<dyn FnMut(&mut Worker, EndpointEvent) + Send>;
 ///
 /// Dropping it abandons its pending requests; after that, nothing touches their buffers. Sends
 /// that had completed still arrive.
+///
+/// A forked child may drop a worker that it inherited, which leaves the parent's alone. Its other
+/// calls on it fail, and its waits end at once. The same holds after a panic in a call that borrows
+/// a slice: the worker lets go of the slice, closes its lanes and fails its requests.
 pub struct Worker(pub(super) ManuallyDrop<Box<Inner>>);
 
 /// Fields drop in order: the engine stops before the buffers that it may use are freed.
 pub(super) struct Inner {
+    pub(super) child_hook: Option<ChildHook>,
     pub(super) engine: Engine,
+    pub(super) stand_in: Box<StandIn>,
     pub(super) owned: Owned,
     pub(super) sleep: Sleep,
     pub(super) callbacks: Slab<Callback>,
@@ -55,7 +63,7 @@ pub(super) struct Inner {
     pub(super) next_housekeeping: Duration,
     unavailable: Vec<String>,
     /// A forked child must not close its parent's connections.
-    process: u32,
+    origin: Origin,
     pub(super) context: Context,
 }
 
@@ -138,7 +146,13 @@ impl Worker {
             &shared.devices,
             &shared.tuning,
         )?;
-        Ok(Self(ManuallyDrop::new(Box::new(Inner {
+        let stand_in = Box::new(StandIn {
+            engine: engine.stand_in(&shared.no_devices, &shared.tuning)?,
+            listeners: Listeners::default(),
+        });
+        let mut worker = Self(ManuallyDrop::new(Box::new(Inner {
+            child_hook: None,
+            stand_in,
             sleep: Sleep::new(engine.wakeup_fds(), settings)?,
             engine,
             owned: Owned::default(),
@@ -151,9 +165,11 @@ impl Worker {
             calls: 0,
             next_housekeeping: Duration::ZERO,
             unavailable,
-            process: std::process::id(),
+            origin: Origin::here(),
             context: context.clone(),
-        }))))
+        })));
+        worker.halt_in_forked_children();
+        Ok(worker)
     }
 
     /// The context that made it.
@@ -188,6 +204,7 @@ impl Worker {
     /// The endpoint for a peer, which may be this worker. Asking again gives the same one until it
     /// is closed. The connection is made at first use.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
+        self.check_halt()?;
         self.0
             .engine
             .connect(address)
@@ -303,6 +320,9 @@ impl Worker {
         let inner = &mut **self.0;
         inner.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         inner.sleep.clear_timer();
+        if inner.engine.halt().is_some() {
+            return 0;
+        }
         inner
             .listeners
             .serve(inner.engine.address(), &inner.sleep, now)
@@ -382,7 +402,7 @@ impl std::fmt::Debug for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.0.process == std::process::id() {
+        if !self.0.origin.is_inherited() {
             // SAFETY: this is the last use.
             unsafe { ManuallyDrop::drop(&mut self.0) }
         }

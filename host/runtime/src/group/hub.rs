@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::office::{Office, Topic};
 use crate::api::sleep::{Backoff, Next, Patience, sleep_on, yield_core};
+use crate::fork::Origin;
 use crate::{Context, Error, Result};
 
 /// Looks at a flag between two steps of the backoff.
@@ -28,7 +29,7 @@ pub struct Hub {
     patience: Patience,
     /// A plan's thread uses the worker too. It orders nothing, so access is relaxed.
     has_thread: AtomicBool,
-    process: u32,
+    pub origin: Origin,
 }
 
 /// What is known about the thing that a wait is for.
@@ -53,7 +54,7 @@ impl Hub {
             context,
             office: Mutex::new(office),
             has_thread: AtomicBool::new(false),
-            process: std::process::id(),
+            origin: Origin::here(),
         }))
     }
 
@@ -63,7 +64,7 @@ impl Hub {
 
     /// Whether this is a forked child, which must leave its parent's neighbours alone.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.origin.is_inherited()
     }
 
     pub fn note_thread(&self) {

@@ -104,6 +104,9 @@ impl Group {
 
     /// The context's counters, with everything that this group has counted so far.
     pub fn counters(&self) -> BTreeMap<String, u64> {
+        if self.hub.is_inherited() {
+            return self.hub.context.counters();
+        }
         self.hub.lock().worker.counters()
     }
 
@@ -119,13 +122,16 @@ impl Group {
         receives: &[HaloSegment],
         options: &HaloOptions,
     ) -> Result<Halo> {
+        self.hub.origin.check("group")?;
         Halo::new(&self.hub, sends, receives, options)
     }
 
     /// Takes the place of [`halo`](Self::halo) on a rank that cannot make its plan, so that later plans
     /// still match. The call fails with `cause` on the ranks among `neighbours`.
     pub fn decline_halo(&mut self, neighbours: &[usize], cause: &Error) {
-        team::Team::new(&self.hub, neighbours.iter().copied()).fail(cause.clone());
+        if !self.hub.is_inherited() {
+            team::Team::new(&self.hub, neighbours.iter().copied()).fail(cause.clone());
+        }
     }
 
     /// Replaces each value by its reduction over all ranks. The order of the operations depends
@@ -134,6 +140,7 @@ impl Group {
     /// Once it has failed, it and [`barrier`](Self::barrier) keep failing.
     #[inline]
     pub fn allreduce<T: Reducible>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
+        self.hub.origin.check("group")?;
         let detector = self.hub.context.detector();
         if !detector.memories.is_empty()
             && let Some(device) =
@@ -149,6 +156,7 @@ impl Group {
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
+        self.hub.origin.check("group")?;
         self.reducer.barrier()
     }
 }

@@ -7,6 +7,7 @@ use super::copies::{Copies, Flow};
 use super::devices::Devices;
 use super::pages::Pages;
 use super::resident::Resident;
+use crate::fork::Origin;
 use crate::log::log;
 use crate::{Error, ErrorKind, Result};
 
@@ -20,6 +21,7 @@ const STEP: usize = 4 << 20;
 pub struct Allocator {
     devices: Arc<Devices>,
     copies: Mutex<Copies<()>>,
+    origin: Origin,
 }
 
 enum Backing {
@@ -41,6 +43,7 @@ impl Allocator {
         Arc::new(Self {
             devices: devices.clone(),
             copies: Mutex::new(Copies::new(devices.clone(), false)),
+            origin: Origin::here(),
         })
     }
 
@@ -196,6 +199,7 @@ impl Allocation {
             exchange(self.address + offset as u64, 0, length);
             return Ok(());
         };
+        self.allocator.origin.check("allocation")?;
         let (buffer, mut copies) = (
             self.buffer(),
             self.allocator
@@ -230,7 +234,13 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Backing::Plugin(resident) = &self.backing {
+        if self.allocator.origin.is_inherited() {
+            // What the plugins hold is the parent's. Only the pages are this process's own copy.
+            std::mem::forget(self.allocator.clone());
+            if let Backing::Plugin(resident) = &self.backing {
+                std::mem::forget(resident.clone());
+            }
+        } else if let Backing::Plugin(resident) = &self.backing {
             // SAFETY: this owns the memory, and whatever used it borrowed or owned this.
             if let Err(error) = unsafe { resident.plugin.free(&resident.region) } {
                 log!(DEBUG, "cannot free {} memory: {error}", resident.kind());

@@ -20,6 +20,7 @@ use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 use super::pages::whole_pages;
 use super::process::Process;
 use crate::Result;
+use crate::fork::Origin;
 use crate::plugin::sharing::{Export, Import, SharedAllocation, SharingPlugin};
 
 /// With its head, a roster has 32 KiB, of which only the pages with seats in use are ever touched.
@@ -150,7 +151,7 @@ pub struct Seat {
     is_open: &'static AtomicU32,
     place: &'static Place,
     needs_fence: bool,
-    process: u32,
+    origin: Origin,
     import: Arc<Import>,
 }
 
@@ -183,7 +184,7 @@ impl Seat {
             is_open: &roster.is_open,
             place: &roster.places[index],
             needs_fence: !is_spared,
-            process: std::process::id(),
+            origin: Origin::here(),
             import: import.clone(),
         })
     }
@@ -222,7 +223,7 @@ impl Drop for Visit<'_> {
 impl Drop for Seat {
     fn drop(&mut self) {
         // In a forked child, the seat is still the parent's.
-        if self.process == std::process::id() {
+        if !self.origin.is_inherited() {
             // Pairs with the load in `Mappable::close`.
             self.place.holder.store(0, Release);
         }

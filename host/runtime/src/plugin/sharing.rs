@@ -7,11 +7,13 @@ use memlane_plugin_api::abi::*;
 use super::instance::Instance;
 use super::{not_offered, required};
 use crate::Result;
+use crate::fork::Origin;
 
 pub struct SharingPlugin {
     pub info: SharingInfo,
     table: SharingTable,
     instance: Arc<Instance>,
+    origin: Origin,
 }
 
 impl SharingPlugin {
@@ -28,6 +30,7 @@ impl SharingPlugin {
             info,
             table,
             instance: instance.clone(),
+            origin: Origin::here(),
         }))
     }
 
@@ -122,6 +125,10 @@ pub struct Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
+        // A forked child may drop a remote key, and must not call its parent's plugin.
+        if self.plugin.origin.is_forked() {
+            return std::mem::forget(self.plugin.clone());
+        }
         // SAFETY: the instance is open, and this is the import's last use.
         unsafe {
             required(self.plugin.table.close_import)(self.plugin.instance.raw(), &self.region)

@@ -1,6 +1,7 @@
 //! What the settings allow one worker, and the refusals past that. `docs/limits.md` lists them.
 
 use super::engine::Engine;
+use super::halt::Halt;
 use crate::config::Settings;
 use crate::{Error, ErrorKind, Result};
 
@@ -12,6 +13,7 @@ pub struct Limits {
     pub eager: Option<u64>,
     pub staging: usize,
     pub strict: bool,
+    pub halt: Option<Halt>,
     endpoints: usize,
     requests: usize,
 }
@@ -24,9 +26,14 @@ impl Limits {
             eager: settings.optional_size("eager_limit"),
             staging: settings.size("staging_size").clamp(4 << 10, 1 << 30) as usize,
             strict: settings.flag("strict_routes"),
+            halt: None,
             endpoints: count("endpoint_limit"),
             requests: count("request_limit"),
         }
+    }
+
+    pub fn admit_nothing(&mut self) {
+        (self.endpoints, self.requests) = (0, 0);
     }
 
     /// Credit goes back once a peer or its link has counted this much, so less than a quarter of
@@ -61,6 +68,9 @@ impl Engine {
 
     #[cold]
     fn refusal(&self, what: &str, remedy: &str) -> Error {
+        if let Some(halt) = self.halt() {
+            return halt.error();
+        }
         let limit = self.devices.settings.describe(&format!("{what}_limit"));
         let message =
             format!("this worker has as many {what}s as {limit} allows; {remedy}, or raise that");

@@ -147,6 +147,7 @@ impl Halo {
 
     #[inline(always)]
     fn wiring(&self) -> Result<&Wiring> {
+        self.plan.team.hub.origin.check("halo plan")?;
         self.plan.team.health()?;
         let wiring = self.wiring.as_deref();
         Ok(wiring.expect("a plan without wiring has failed"))
@@ -337,6 +338,7 @@ impl Halo {
 
     /// Waits until the stream has run all that the plan has put into it, and then checks.
     pub fn synchronize(&mut self) -> Result<()> {
+        self.plan.team.hub.origin.check("halo plan")?;
         self.act(Wiring::settle)?;
         self.check()
     }

@@ -135,7 +135,7 @@ impl Offload {
         lanes: &[Lane],
         transports: &mut [Transport],
     ) -> Self {
-        if !settings.flag("tag_offload") {
+        if !settings.flag("tag_offload") || lanes.is_empty() {
             return Self::default();
         }
         let (mut devices, mut reasons) = (Vec::new(), Vec::new());

@@ -73,12 +73,12 @@ fn thousands_of_allocations_are_mapped_and_take_few_descriptors(rank: &mut Rank,
         let request = rank.deregister(handle).unwrap();
         rank.succeeds(request);
     }
-    assert_eq!(allocation_files(), [PathBuf::new(); 0]);
+    assert!(allocation_files().is_empty());
 }
 
 fn a_freed_allocation_stays_readable_until_its_peer_lets_go(rank: &mut Rank, peer: Endpoint) {
     const SIZE: usize = 1 << 20;
-    rank.settle(peer);
+    rank.pass(peer, 1, 8);
     if rank.index == 1 {
         let packed = rank.hear();
         let key = rank.unpack_key(peer, &packed).unwrap();

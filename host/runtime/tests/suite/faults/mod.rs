@@ -5,6 +5,7 @@ mod bounds;
 mod containers;
 mod deaths;
 mod deregistration;
+mod forks;
 mod limits;
 mod networks;
 mod process;

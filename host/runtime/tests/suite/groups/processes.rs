@@ -86,15 +86,12 @@ fn a_forked_child_that_drops_everything_leaves_the_plan_alone(rank: &mut Rank, _
     let mut halo = part.plan(&mut group, &HaloOptions::new());
     group.barrier().unwrap();
     part.start(&mut halo, 0, 8).unwrap();
-    let (child, mut status) = (unsafe { libc::fork() }, 0);
-    if child == 0 {
-        drop((halo, group));
-        unsafe { libc::_exit(0) }
-    }
-    assert_eq!(
-        (unsafe { libc::waitpid(child, &mut status, 0) }, status),
-        (child, 0)
-    );
+    crate::harness::process::forked(|| {
+        for result in [halo.wait(), halo.synchronize(), group.barrier()] {
+            fails(result, ErrorKind::InvalidArgument);
+        }
+        drop(unsafe { (std::ptr::read(&halo), std::ptr::read(&group)) });
+    });
     halo.wait().unwrap();
     part.round(&mut halo, 1, 100).unwrap();
     group.barrier().unwrap();

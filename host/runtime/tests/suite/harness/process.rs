@@ -93,6 +93,18 @@ pub fn command(entry: fn(Line)) -> Command {
     command
 }
 
+/// Runs `body` in a forked child, which must succeed within a minute, and runs no destructor.
+pub fn forked(body: impl FnOnce()) {
+    let (child, mut status) = (unsafe { libc::fork() }, 0);
+    if child == 0 {
+        unsafe { libc::alarm(60) };
+        body();
+        unsafe { libc::_exit(0) }
+    }
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(status, 0, "the forked child failed");
+}
+
 pub struct Process(Child);
 
 impl Process {
