@@ -26,10 +26,14 @@ pub mod handshake;
 pub mod inbox;
 #[path = "../../plugins/tcp/src/interfaces.rs"]
 pub mod interfaces;
+#[path = "../../plugins/tcp/src/netlink.rs"]
+pub mod netlink;
 #[path = "../../plugins/tcp/src/outbox.rs"]
 pub mod outbox;
 #[path = "../../plugins/tcp/src/regions.rs"]
 pub mod regions;
+#[path = "../../plugins/tcp/src/routes.rs"]
+pub mod routes;
 #[path = "../../plugins/tcp/src/send_queue.rs"]
 pub mod send_queue;
 #[path = "../../plugins/tcp/src/settings.rs"]

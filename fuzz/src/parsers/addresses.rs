@@ -1,5 +1,6 @@
 //! A worker's address, what a worker then does with it, and each plugin's part of it.
 
+use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use memlane::Address;
@@ -11,6 +12,7 @@ use crate::handshake::Secret;
 use crate::input::Input;
 use crate::interfaces::Interface;
 use crate::pair::Pair;
+use crate::routes::{Egress, Routes};
 use crate::{address as tcp, candidates, ports, socket as shm, verbs_address as verbs};
 
 static VALID: LazyLock<Vec<u8>> =
@@ -40,16 +42,20 @@ pub fn run(bytes: &[u8]) -> bool {
 
 /// See [`parsers`](super).
 pub fn seeds() -> Vec<Vec<u8>> {
-    let listeners = [
-        "127.0.0.1:1",
-        "192.0.2.2:2",
-        "[fe80::2]:3",
-        "[2001:db8::2]:4",
+    let ips = [
+        "127.0.0.1",
+        "192.0.2.2",
+        "192.0.2.3",
+        "192.0.2.4",
+        "fe80::2",
+        "2001:db8::2",
     ];
     let tcp = tcp::Address {
         secret: Secret([7; 16]),
         identity: HERE,
-        listeners: listeners.map(|at| at.parse().unwrap()).into(),
+        port: 1,
+        is_partial: false,
+        ips: ips.map(|at| at.parse().unwrap()).into(),
     }
     .encode();
     let verbs = verbs::Address {
@@ -102,6 +108,19 @@ fn summed(bytes: &[u8]) -> Vec<u8> {
     [bytes, &sum.to_le_bytes()].concat()
 }
 
+/// Every IPv4 address is behind interface 1.
+struct DefaultRoute;
+
+impl Routes for DefaultRoute {
+    fn source(&mut self, target: IpAddr) -> Option<IpAddr> {
+        target.is_ipv4().then_some([192, 0, 2, 1].into())
+    }
+
+    fn egress(&mut self, target: IpAddr, _: IpAddr, _: Option<u32>) -> Option<Egress> {
+        target.is_ipv4().then_some(Egress::Device(1))
+    }
+}
+
 fn tcp_part(bytes: &[u8]) -> bool {
     let Ok(address) = tcp::Address::decode(bytes) else {
         return false;
@@ -112,15 +131,17 @@ fn tcp_part(bytes: &[u8]) -> bool {
         name: "none".into(),
         ip: ip.parse().unwrap(),
         prefix,
-        scope: 1,
+        label: "none".into(),
+        index: 1,
+        speed: 0,
+        received: 0,
         up: true,
         allowed: true,
     });
-    let route = |to: std::net::SocketAddr| to.is_ipv4().then_some(interfaces[1].ip);
-    match candidates::choose(&HERE, &interfaces, &address, route) {
+    match candidates::choose(&HERE, &interfaces, &address, &mut DefaultRoute) {
         Ok(chosen) => {
-            let known = |ip| address.listeners.iter().any(|at| at.ip() == ip);
-            assert!(!chosen.is_empty() && chosen.iter().all(|at| known(at.ip())));
+            let known = |ip| address.ips.contains(&ip);
+            assert!(!chosen.is_empty() && chosen.iter().all(|way| known(way.target.ip())));
         }
         Err(error) => is_plain(error.message()),
     }

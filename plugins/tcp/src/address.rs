@@ -1,10 +1,12 @@
 //! What a worker tells its peers. An address comes from outside, so decoding checks all of it.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 
+use memlane_plugin_api::abi::MAX_TRANSPORT_ADDRESS;
 use memlane_plugin_api::{Error, Result, Status};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use siphasher::sip::SipHasher13;
@@ -12,9 +14,11 @@ use siphasher::sip::SipHasher13;
 use crate::handshake::Secret;
 
 /// The version of addresses, keys, the handshake and frames.
-pub const VERSION: u8 = 1;
-/// More would not fit in a transport address.
-pub const MAX_LISTENERS: usize = 48;
+pub const VERSION: u8 = 2;
+/// The most IP addresses in an address, however well they pack.
+const MAX_IPS: usize = 4096;
+/// What the version, secret, identity, port, flag and checksum leave for them.
+const ROOM: usize = MAX_TRANSPORT_ADDRESS - (1 + 16 + Identity::LENGTH + 2 + 1 + 4);
 
 /// Where a process runs. A part that cannot be read is zero, and then matches nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -94,7 +98,86 @@ pub fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 pub struct Address {
     pub secret: Secret,
     pub identity: Identity,
-    pub listeners: Vec<SocketAddr>,
+    pub port: u16,
+    /// The worker has IP addresses for which there was no room.
+    pub is_partial: bool,
+    pub ips: Vec<IpAddr>,
+}
+
+fn push_varint(bytes: &mut Vec<u8>, mut number: u128) {
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+}
+
+fn take_varint(bytes: &mut &[u8]) -> Option<u128> {
+    let mut number = 0;
+    for shift in (0..128).step_by(7) {
+        let [byte] = take(bytes)?;
+        number |= u128::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(number);
+        }
+    }
+    None
+}
+
+/// Writes a set of IP addresses in ascending order, each as its distance from the one before. A
+/// zero and a count repeat the last distance, so a regular numbering takes a few bytes in all.
+fn pack(ips: &[IpAddr]) -> Vec<u8> {
+    let bits = |ip: &IpAddr| match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    let numbers: BTreeSet<_> = ips.iter().map(bits).chain([0]).collect();
+    let pairs = numbers.iter().zip(numbers.iter().skip(1));
+    let distances: Vec<_> = pairs.map(|(low, high)| high - low).collect();
+    let mut bytes = Vec::new();
+    for run in distances.chunk_by(u128::eq) {
+        push_varint(&mut bytes, run[0]);
+        if run.len() > 1 {
+            bytes.push(0);
+            push_varint(&mut bytes, run.len() as u128 - 1);
+        }
+    }
+    bytes
+}
+
+fn unpack(packed: &[u8]) -> Option<Vec<IpAddr>> {
+    let (mut ips, mut bytes, mut number, mut distance) = (Vec::new(), packed, 0_u128, 0);
+    while !bytes.is_empty() {
+        let count;
+        (distance, count) = match take_varint(&mut bytes)? {
+            0 => (distance, take_varint(&mut bytes)?),
+            distance => (distance, 1),
+        };
+        if count > (MAX_IPS - ips.len()) as u128 {
+            return None;
+        }
+        for _ in 0..count {
+            number = number.checked_add(distance)?;
+            ips.push(Ipv6Addr::from_bits(number).to_canonical());
+        }
+    }
+    (pack(&ips) == packed).then_some(ips)
+}
+
+/// How many of these, counted from the first, an address has room for.
+pub fn how_many_fit(ips: &[IpAddr]) -> usize {
+    let (mut fitting, mut too_many) = (0, ips.len().min(MAX_IPS) + 1);
+    // A whole regular numbering can pack better than a part of it, so all are tried first.
+    let mut count = too_many - 1;
+    while count > fitting {
+        if pack(&ips[..count]).len() <= ROOM {
+            fitting = count;
+        } else {
+            too_many = count;
+        }
+        count = fitting.midpoint(too_many);
+    }
+    fitting
 }
 
 /// Keeps a damaged address from sending this side to some other host.
@@ -107,13 +190,9 @@ impl Address {
         let mut bytes = vec![VERSION];
         bytes.extend(self.secret.0);
         self.identity.encode(&mut bytes);
-        for listener in &self.listeners {
-            bytes.extend(match listener.ip() {
-                IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-                IpAddr::V6(ip) => ip.octets(),
-            });
-            bytes.extend(listener.port().to_le_bytes());
-        }
+        bytes.extend(self.port.to_le_bytes());
+        bytes.push(self.is_partial.into());
+        bytes.extend(pack(&self.ips));
         bytes.extend(checksum(&bytes));
         bytes
     }
@@ -138,17 +217,13 @@ impl Address {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let (body, sum) = bytes.split_last_chunk()?;
         let bytes = &mut body.get(1..).filter(|_| checksum(body) == *sum)?;
-        let mut address = Self {
+        Some(Self {
             secret: Secret(take(bytes)?),
             identity: Identity::decode(bytes)?,
-            listeners: Vec::new(),
-        };
-        while !bytes.is_empty() {
-            let ip = Ipv6Addr::from(take::<16>(bytes)?).to_canonical();
-            let port = u16::from_le_bytes(take(bytes)?);
-            address.listeners.push(SocketAddr::new(ip, port));
-        }
-        (address.listeners.len() <= MAX_LISTENERS).then_some(address)
+            port: u16::from_le_bytes(take(bytes)?),
+            is_partial: take(bytes).filter(|&[flag]| flag < 2)? == [1],
+            ips: unpack(bytes)?,
+        })
     }
 }
 
@@ -161,7 +236,9 @@ mod tests {
         let address = Address {
             secret: Secret([7; 16]),
             identity: Identity::own(),
-            listeners: ["127.0.0.1:1", "[::1]:2"]
+            port: 1,
+            is_partial: true,
+            ips: ["::1", "10.0.0.1", "10.0.1.1", "10.0.2.1", "127.0.0.1"]
                 .map(|at| at.parse().unwrap())
                 .into(),
         };
@@ -172,6 +249,34 @@ mod tests {
             let mut damaged = bytes.clone();
             damaged[at] ^= 4;
             assert!(Address::decode(&damaged).is_err());
+        }
+    }
+
+    #[test]
+    fn hundreds_of_scattered_addresses_fit_and_thousands_of_regular_ones() {
+        let scatter = |index: u32| SipHasher13::new().hash(&index.to_le_bytes());
+        let v4 = |host: u32| IpAddr::from((10 << 24 | host & 0xff_ffff).to_be_bytes());
+        let v6 = |host: u128| IpAddr::from((0xfd00 << 112 | host).to_be_bytes());
+        let kinds: [(&dyn Fn(u32) -> IpAddr, usize); 4] = [
+            (&|index| v4(index << 8 | 1), MAX_IPS),
+            (&|index| v6(u128::from(index) << 64 | 1), MAX_IPS),
+            (&|index| v4(scatter(index) as u32), 300),
+            (&|index| v6(scatter(index).into()), 100),
+        ];
+        for (ip, least) in kinds {
+            let mut ips: Vec<_> = (0..5000).map(ip).collect();
+            ips.truncate(how_many_fit(&ips));
+            assert!(ips.len() >= least, "{} of {least}", ips.len());
+            ips.sort();
+            let address = Address {
+                secret: Secret([7; 16]),
+                identity: Identity::default(),
+                port: 1,
+                is_partial: false,
+                ips,
+            };
+            assert!(address.encode().len() <= MAX_TRANSPORT_ADDRESS);
+            assert_eq!(Address::decode(&address.encode()).unwrap(), address);
         }
     }
 }

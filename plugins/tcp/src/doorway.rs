@@ -2,24 +2,25 @@
 //! holds one of a fixed number of places, and loses it to the next one that comes.
 
 use std::collections::VecDeque;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, LogLevel, Result, Status};
+use memlane_plugin_api::{Error, LogLevel, Result};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
-use rustix::net::{self, Shutdown, sockopt};
+use rustix::net::{self, Shutdown};
 use slab::Slab;
 
-use crate::address::{Identity, MAX_LISTENERS};
+use crate::address::Identity;
 use crate::fork::Socket;
 use crate::handshake::{self, FINISH, HELLO, Nonce, Record, Secret, Verdict};
-use crate::interfaces::Interface;
+use crate::interfaces::{self, Interface};
+use crate::listeners::Listener;
 use crate::poller::{Poller, Source};
-use crate::settings::Settings;
+use crate::routes::{Kernel, Routes};
 use crate::{Tcp, socket};
 
 const PLACES: usize = 32;
@@ -29,7 +30,8 @@ const ACCEPTS_AT_ONCE: usize = 64;
 pub struct Doorway {
     plugin: Arc<Tcp>,
     secret: Secret,
-    listeners: Vec<Socket>,
+    interfaces: Arc<[Interface]>,
+    listeners: Vec<Listener>,
     visitors: Slab<Visitor>,
     /// The visitors that have not said hello, oldest first.
     unproven: VecDeque<(usize, Instant)>,
@@ -42,83 +44,48 @@ pub struct Doorway {
 
 struct Visitor {
     socket: Socket,
+    may_stray: bool,
     record: Record,
     /// This side's nonce, once the hello is answered.
     nonce: Option<Nonce>,
 }
 
-/// Listens at `at` on a port of the configured range.
-fn listen(mut at: SocketAddr, settings: &Settings) -> rustix::io::Result<(Socket, u16)> {
-    for port in settings.ports.clone() {
-        at.set_port(port);
-        let socket = socket::new(at)?;
-        if at.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, false)?;
-        }
-        sockopt::set_socket_reuseaddr(&socket, port != 0)?;
-        match net::bind(&socket, &at).and_then(|()| net::listen(&socket, i32::MAX)) {
-            Err(Errno::ADDRINUSE) => continue,
-            result => result?,
-        }
-        socket::configure(&socket, settings.peer_timeout)?;
-        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
-        return Ok((socket, port));
+/// Whether the connection leaves by an interface that is not allowed.
+///
+/// With two NICs on one subnet, either may answer the peer's ARP request, so the peer can be sending
+/// to the wrong one. A datagram through the right one makes the kernel probe the peer from there
+/// within a few seconds, which corrects the peer's table.
+fn strays(socket: &Socket, interfaces: &[Interface]) -> Option<bool> {
+    let local = SocketAddr::try_from(net::getsockname(socket).ok()?).ok()?;
+    let peer = SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?;
+    let egress = Kernel::default().egress(peer.ip(), local.ip(), None)?;
+    if interfaces::permits(interfaces, egress) {
+        return Some(false);
     }
-    Err(Errno::ADDRINUSE)
-}
-
-fn cannot_listen(error: Errno, settings: &Settings) -> Error {
-    let (first, last) = (*settings.ports.start(), settings.ports.end());
-    if error == Errno::ADDRINUSE && first != 0 {
-        let message = format!(
-            "every port of MEMLANE_TCP_PORT_RANGE={first}-{last} is in use; each worker needs one"
-        );
-        return Error::new(Status::LIMIT, message);
+    let is_right = |ours: &&Interface| ours.usable() && ours.ip == local.ip();
+    if let Some(ours) = interfaces.iter().find(is_right)
+        && let Ok(probe) = UdpSocket::bind((ours.ip, 0))
+        && socket::bind_to_device(&probe, &ours.name).is_ok()
+    {
+        let _ = probe.send_to(&[], peer);
     }
-    Error::system("listen for tcp connections", error)
+    Some(true)
 }
 
 impl Doorway {
-    /// Listens on the given interfaces only, and returns where.
     pub fn open(
         plugin: &Arc<Tcp>,
         secret: Secret,
-        interfaces: &[&Interface],
+        interfaces: &Arc<[Interface]>,
+        listeners: Vec<Listener>,
         poller: &Poller,
-    ) -> Result<(Self, Vec<SocketAddr>)> {
-        let settings = &plugin.settings;
-        let failed = |error| cannot_listen(error, settings);
-        let interfaces = interfaces.iter().take(MAX_LISTENERS);
-        let (mut listeners, mut places) = (Vec::new(), Vec::new());
-        if settings.devices.is_empty() {
-            let (socket, port) = listen((Ipv6Addr::UNSPECIFIED, 0).into(), settings)
-                .or_else(|_| listen((Ipv4Addr::UNSPECIFIED, 0).into(), settings))
-                .map_err(failed)?;
-            listeners.push(socket);
-            places.extend(interfaces.map(|interface| SocketAddr::new(interface.ip, port)));
-        } else {
-            for interface in interfaces {
-                let at = match SocketAddr::new(interface.ip, 0) {
-                    SocketAddr::V6(at) => SocketAddrV6::new(*at.ip(), 0, 0, interface.scope).into(),
-                    at => at,
-                };
-                let (socket, port) = match listen(at, settings) {
-                    // An IPv6 address that is still being checked for duplicates.
-                    Err(Errno::ADDRNOTAVAIL) => continue,
-                    result => result.map_err(failed)?,
-                };
-                listeners.push(socket);
-                places.push(SocketAddr::new(interface.ip, port));
-            }
-        }
-        if listeners.is_empty() {
-            return Err(failed(Errno::ADDRNOTAVAIL));
-        }
+    ) -> Result<Self> {
         for (index, listener) in listeners.iter().enumerate() {
-            let added = poller.add(listener, Source::Listener(index), EventFlags::IN);
-            added.map_err(failed)?;
+            let added = poller.add(&listener.socket, Source::Listener(index), EventFlags::IN);
+            added.map_err(|error| Error::system("listen for tcp connections", error))?;
         }
-        let doorway = Self {
+        Ok(Self {
+            interfaces: interfaces.clone(),
             plugin: plugin.clone(),
             secret,
             listeners,
@@ -127,13 +94,12 @@ impl Doorway {
             spare: eventfd(0, EventfdFlags::CLOEXEC).ok(),
             warned: false,
             admitted: Vec::new(),
-        };
-        Ok((doorway, places))
+        })
     }
 
     pub fn accept(&mut self, listener: usize, poller: &Poller) {
         for _ in 0..ACCEPTS_AT_ONCE {
-            let socket = match net::accept_with(&self.listeners[listener], socket::FLAGS) {
+            let socket = match net::accept_with(&self.listeners[listener].socket, socket::FLAGS) {
                 Ok(socket) => Socket::new(socket),
                 Err(error @ (Errno::MFILE | Errno::NFILE)) => {
                     if self.evict(poller) || self.turn_away(listener, error) {
@@ -152,6 +118,7 @@ impl Doorway {
             }
             self.visitors.insert(Visitor {
                 socket,
+                may_stray: self.listeners[listener].may_stray,
                 record: Record::EMPTY,
                 nonce: None,
             });
@@ -166,7 +133,7 @@ impl Doorway {
     /// Refuses a waiting connection, which would otherwise hang. False if there was none.
     fn turn_away(&mut self, listener: usize, error: Errno) -> bool {
         self.spare = None;
-        let refused = net::accept_with(&self.listeners[listener], socket::FLAGS)
+        let refused = net::accept_with(&self.listeners[listener].socket, socket::FLAGS)
             .map(|socket| handshake::write(&socket, &Verdict::OutOfDescriptors.refusal()))
             .is_ok();
         self.spare = eventfd(0, EventfdFlags::CLOEXEC).ok();
@@ -214,6 +181,7 @@ impl Doorway {
     fn advance(&mut self, slot: usize) -> Option<()> {
         let Visitor {
             socket,
+            may_stray,
             record,
             nonce,
         } = &mut self.visitors[slot];
@@ -227,6 +195,10 @@ impl Doorway {
                 .push((self.visitors.remove(slot).socket, identity));
         } else {
             let (dialer, own) = (self.secret.check_hello(bytes)?, handshake::random().ok()?);
+            if *may_stray && strays(socket, &self.interfaces) == Some(true) {
+                let _ = handshake::write(socket, &Verdict::WrongInterface.refusal());
+                return None;
+            }
             handshake::write(socket, &self.secret.answer(&dialer, &own)).ok()?;
             *nonce = Some(own);
             self.unproven.retain(|&(other, _)| other != slot);
@@ -248,7 +220,8 @@ impl Doorway {
     /// Stops listening, even if a forked child has copies of the sockets.
     pub fn shut(&mut self) {
         let visitors = self.visitors.iter().map(|(_, visitor)| &visitor.socket);
-        for socket in self.listeners.iter().chain(visitors) {
+        let listeners = self.listeners.iter().map(|listener| &listener.socket);
+        for socket in listeners.chain(visitors) {
             let _ = net::shutdown(socket, Shutdown::Both);
         }
     }

@@ -32,6 +32,8 @@ pub enum Verdict {
     /// The hello was slow in coming, and others needed the room.
     TryAgain,
     OutOfDescriptors,
+    /// The connection came by an interface that is not allowed, and would leave by one too.
+    WrongInterface,
 }
 
 impl Verdict {
@@ -40,6 +42,7 @@ impl Verdict {
             Self::Welcome => *b"welcome\0",
             Self::TryAgain => *b"again\0\0\0",
             Self::OutOfDescriptors => *b"nofile\0\0",
+            Self::WrongInterface => *b"device\0\0",
         }
     }
 
@@ -94,6 +97,7 @@ impl Secret {
             Verdict::Welcome,
             Verdict::TryAgain,
             Verdict::OutOfDescriptors,
+            Verdict::WrongInterface,
         ]
         .into_iter()
         .find(|verdict| verdict.tag() == tag)?;

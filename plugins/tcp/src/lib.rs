@@ -14,14 +14,19 @@ mod handshake;
 mod inbox;
 mod interfaces;
 mod link;
+mod listeners;
+mod netlink;
 mod outbox;
 mod poller;
 mod regions;
+mod routes;
 mod send_queue;
 mod settings;
 mod socket;
 mod stream;
 mod transport;
+
+use std::sync::Once;
 
 use memlane_plugin_api::{Counter, Facts, Host, Plugin, Result, export_plugin};
 
@@ -33,6 +38,8 @@ pub struct Tcp {
     settings: Settings,
     strangers: Counter,
     writes: Counter,
+    /// Warns that addresses were left out.
+    left_out: Once,
 }
 
 impl Plugin for Tcp {
@@ -41,13 +48,16 @@ impl Plugin for Tcp {
             settings: Settings::read(&host)?,
             strangers: host.counter("strangers"),
             writes: host.counter("writes"),
+            left_out: Once::new(),
             host,
         })
     }
 
     fn describe(&self, facts: &mut Facts<'_>) {
         let interfaces = interfaces::list(&self.settings).unwrap_or_default();
-        let mut names: Vec<_> = interfaces.iter().map(|found| &found.name).collect();
+        let mut names: Vec<_> = (interfaces.iter())
+            .flat_map(|found| [&found.name, &found.label])
+            .collect();
         names.sort();
         names.dedup();
         for name in names {
@@ -55,6 +65,9 @@ impl Plugin for Tcp {
         }
         for interface in &interfaces {
             facts.add("interface", interface);
+        }
+        for interface in interfaces::advertised(&interfaces).1 {
+            facts.add("not_in_address", interface);
         }
     }
 }

@@ -3,10 +3,12 @@
 //! Only silence of the peer's kernel counts as death. `TCP_USER_TIMEOUT` is not used, because it
 //! also ends connections to a live peer that is not reading.
 
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::fork::Socket;
@@ -19,6 +21,31 @@ pub fn new(address: SocketAddr) -> rustix::io::Result<Socket> {
         SocketAddr::V6(_) => AddressFamily::INET6,
     };
     rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None).map(Socket::new)
+}
+
+/// Makes the socket send by this device only, and receive by no other. Before Linux 5.7, that takes
+/// `CAP_NET_RAW`.
+pub fn bind_to_device(socket: impl AsFd, name: &str) -> rustix::io::Result<()> {
+    // SAFETY: the kernel reads only the name's bytes.
+    let result = unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_BINDTODEVICE,
+            name.as_ptr().cast(),
+            name.len() as libc::socklen_t,
+        )
+    };
+    match result {
+        0 => Ok(()),
+        _ => Err(Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::NODEV)),
+    }
+}
+
+/// Fixes the source address, and leaves the port to `connect`, which can use one for many peers.
+pub fn bind_to_source(socket: &OwnedFd, source: IpAddr) -> rustix::io::Result<()> {
+    set_option(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+    rustix::net::bind(socket, &SocketAddr::new(source, 0))
 }
 
 /// Sets the options of every connection. Accepted sockets inherit them from their listener.

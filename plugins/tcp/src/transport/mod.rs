@@ -9,29 +9,32 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::abi::TRANSPORT_STREAMED_PUT;
 use memlane_plugin_api::{
-    Connection, Cookie, Error, Events, Name, Outcome, Region, Registration, Result, Status, Token,
-    Transfer, Transport, TransportInfo, TransportOffers,
+    Connection, Cookie, Error, Events, LogLevel, Name, Outcome, Region, Registration, Result,
+    Status, Token, Transfer, Transport, TransportInfo, TransportOffers,
 };
 use rustix::event::epoll::{Event, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
 use crate::address::{Address, Identity};
+use crate::candidates::{self, Candidate};
 use crate::dialer::Dialer;
 use crate::doorway::Doorway;
 use crate::frame::{self, Kind, MAX_GETS, MAX_MESSAGE, Span};
 use crate::handshake::{self, Secret};
 use crate::interfaces::{self, Interface};
 use crate::link::{Closing, LAST_WORDS, Link, Shared, State};
+use crate::listeners::Listeners;
 use crate::poller::{Poller, Source};
 use crate::regions::{Key, Regions};
+use crate::routes::Kernel;
 use crate::stream::Stream;
-use crate::{Tcp, candidates, exit, inbox};
+use crate::{Tcp, exit, inbox};
 
 pub struct TcpTransport {
     plugin: Arc<Tcp>,
     address: Address,
-    interfaces: Vec<Interface>,
+    interfaces: Arc<[Interface]>,
     doorway: Doorway,
     links: Slab<Link>,
     shared: Shared,
@@ -84,13 +87,10 @@ impl TcpTransport {
         }
     }
 
-    fn candidates(&self, peer: &Address) -> Result<Vec<std::net::SocketAddr>> {
-        candidates::choose(
-            &self.address.identity,
-            &self.interfaces,
-            peer,
-            candidates::route,
-        )
+    fn candidates(&self, peer: &Address) -> Result<Vec<Candidate>> {
+        let mut routes = Kernel::default();
+        let found = candidates::choose(&self.address.identity, &self.interfaces, peer, &mut routes);
+        routes.check().and(found)
     }
 
     #[inline]
@@ -164,13 +164,15 @@ impl Transport for TcpTransport {
         if index > 0 {
             return Ok(None);
         }
-        let interfaces = interfaces::list(&plugin.settings)?;
-        let advertised = interfaces::advertised(&interfaces);
+        let interfaces: Arc<[_]> = interfaces::list(&plugin.settings)?.into();
+        let (advertised, left_out) = interfaces::advertised(&interfaces);
         if advertised.is_empty() {
             return Ok(None);
         }
         let (poller, secret) = (Poller::new()?, Secret(handshake::random()?));
-        let (doorway, listeners) = Doorway::open(plugin, secret, &advertised, &poller)?;
+        let listeners = Listeners::open(&advertised, &plugin.settings)?;
+        let doorway = Doorway::open(plugin, secret, &interfaces, listeners.sockets, &poller)?;
+        warn_of(plugin, &left_out);
         exit::wait_for_acknowledgements(plugin.settings.peer_timeout);
         let regions = Regions::new(u128::from_ne_bytes(handshake::random()?) as u64);
         Ok(Some(Self {
@@ -178,7 +180,9 @@ impl Transport for TcpTransport {
             address: Address {
                 secret,
                 identity: Identity::own(),
-                listeners,
+                port: listeners.port,
+                is_partial: !left_out.is_empty(),
+                ips: listeners.ips,
             },
             interfaces,
             doorway,
@@ -198,8 +202,7 @@ impl Transport for TcpTransport {
     }
 
     fn info(&self) -> TransportInfo {
-        let advertised = interfaces::advertised(&self.interfaces);
-        let mut names: Vec<_> = advertised
+        let mut names: Vec<_> = interfaces::ranked(&self.interfaces)
             .iter()
             .map(|interface| interface.name.as_str())
             .collect();
@@ -326,6 +329,20 @@ impl Transport for TcpTransport {
             // SAFETY: the caller keeps the buffer readable until the completion.
             unsafe { (stream.outbox).put(&stream.socket, span, source, transfer.token) }
         })
+    }
+}
+
+/// Link-local addresses are a last resort, and hosts of containers have hundreds.
+fn warn_of(plugin: &Tcp, left_out: &[&Interface]) {
+    if (left_out.iter()).any(|interface| !interfaces::is_link_local(interface.ip)) {
+        plugin.left_out.call_once(|| {
+            let message = format!(
+                "a worker's address has no room for {}; if peers need those, name the job's \
+                 interfaces in MEMLANE_NET_DEVICES",
+                candidates::abridged(left_out, ", ")
+            );
+            plugin.host.log(LogLevel::WARN, message);
+        });
     }
 }
 

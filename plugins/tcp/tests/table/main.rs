@@ -7,6 +7,7 @@ mod endings;
 mod harness;
 mod networks;
 mod peers;
+mod routing;
 mod transfers;
 
 use std::net::{Ipv6Addr, SocketAddr};
@@ -21,10 +22,13 @@ const DEFAULTS: &[(&str, &str)] = &[
 ];
 
 impl harness::Node {
-    /// Where it listens first, from the layout of its address.
+    /// The lowest address that it listens on, from the layout of its address.
     fn listener(&self) -> SocketAddr {
-        let entry = &self.address()[53..71];
-        let ip = Ipv6Addr::from(*entry.first_chunk::<16>().unwrap()).to_canonical();
-        SocketAddr::new(ip, u16::from_le_bytes([entry[16], entry[17]]))
+        let address = self.address();
+        let length = address[56..].iter().position(|&byte| byte < 0x80).unwrap() + 1;
+        let groups = address[56..][..length].iter().rev();
+        let ip = groups.fold(0, |bits, byte| bits << 7 | u128::from(byte & 0x7f));
+        let port = u16::from_le_bytes([address[53], address[54]]);
+        SocketAddr::new(Ipv6Addr::from_bits(ip).to_canonical(), port)
     }
 }

@@ -30,11 +30,11 @@ fn tool(namespace: &File, program: &str, arguments: [&str; 2], script: &str) {
     assert!(child.wait().unwrap().success(), "{script}");
 }
 
-fn ip(namespace: &File, script: &str) {
+pub fn ip(namespace: &File, script: &str) {
     tool(namespace, "ip", ["-batch", "-"], script);
 }
 
-fn drop_input(namespace: &File, interface: &str) {
+pub fn drop_input(namespace: &File, interface: &str) {
     let rules = format!(
         "table inet {interface} {{ chain input {{ type filter hook input priority 0; iifname {interface} drop; }}; }}\n"
     );
@@ -42,7 +42,7 @@ fn drop_input(namespace: &File, interface: &str) {
 }
 
 /// Each link is a name and the addresses of its two ends.
-fn nodes(links: &[(&str, &str, &str)]) -> [File; 2] {
+pub fn nodes(links: &[(&str, &str, &str)]) -> [File; 2] {
     let [a, b] = [(); 2].map(|()| {
         assert_eq!(
             unsafe { libc::unshare(libc::CLONE_NEWNET) },
@@ -52,27 +52,30 @@ fn nodes(links: &[(&str, &str, &str)]) -> [File; 2] {
         std::fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
         File::open("/proc/thread-self/ns/net").unwrap()
     });
-    let other = format!("/proc/{}/fd/{}", std::process::id(), b.as_raw_fd());
-    for (name, left, right) in links {
-        ip(
-            &a,
-            &format!("link add {name} type veth peer name {name} netns {other}\n"),
-        );
-        for (node, address) in [(&a, left), (&b, right)] {
-            ip(
-                node,
-                &format!("link set lo up\naddr add {address} dev {name}\nlink set {name} up\n"),
-            );
-        }
-        // Asking has the kernel notice the carrier now, and not up to a second later.
-        for node in [&a, &b] {
-            ip(node, &format!("link show {name}\n"));
-        }
-    }
-    [a, b]
+    let nodes = [a, b];
+    links.iter().for_each(|&link| cable(&nodes, link));
+    nodes
 }
 
-fn open(namespace: &File, devices: &str, timeout: Duration) -> Node {
+pub fn cable([a, b]: &[File; 2], (name, left, right): (&str, &str, &str)) {
+    let other = format!("/proc/{}/fd/{}", std::process::id(), b.as_raw_fd());
+    ip(
+        a,
+        &format!("link add {name} type veth peer name {name} netns {other}\n"),
+    );
+    for (node, address) in [(a, left), (b, right)] {
+        ip(
+            node,
+            &format!("link set lo up\naddr add {address} dev {name}\nlink set {name} up\n"),
+        );
+    }
+    // Asking has the kernel notice the carrier now, and not up to a second later.
+    for node in [a, b] {
+        ip(node, &format!("link show {name}\n"));
+    }
+}
+
+pub fn open(namespace: &File, devices: &str, timeout: Duration) -> Node {
     let timeout = timeout.as_nanos().to_string();
     let settings = [("net_devices", devices), ("peer_timeout", &timeout)];
     // A new IPv6 address cannot be bound for a moment.
@@ -88,7 +91,7 @@ fn open(namespace: &File, devices: &str, timeout: Duration) -> Node {
     node.unwrap()
 }
 
-const LONG: Duration = Duration::from_secs(60);
+pub const LONG: Duration = Duration::from_secs(60);
 const ONE_LINK: [(&str, &str, &str); 1] = [("net0", "10.1.0.1/24", "10.1.0.2/24")];
 
 #[test]

@@ -116,7 +116,8 @@ fn a_killed_peer_is_noticed_although_its_child_keeps_the_socket() {
     let connection = node.connect(&remote.1);
     node.sleep_until(|seen| seen.messages.len() == 2);
     let mut target = [0; 8];
-    node.get(connection, &mut target, std::ptr::null(), &[1; 17], 1);
+    let (_, key) = node.register(&target);
+    node.get(connection, &mut target, std::ptr::null(), &key, 1);
     remote.0.kill().unwrap();
     node.sleep_until(|seen| !seen.failed.is_empty());
     assert_eq!(node.seen.failed, ["the peer's process has ended"]);
