@@ -218,6 +218,12 @@ uint8_t *remote_bytes(struct ibv_pd *, uint32_t rkey, uint64_t address, uint64_t
                       unsigned access, bool *on_card);
 void describe_memory(struct ibv_dm *, struct mlx5dv_dm *);
 
+/* posted.c */
+void post_write(const struct device *, void *place, const void *bytes, size_t length);
+/* Lands the device's writes that take the same way as an access to `place`. */
+void push_writes(const struct device *, const void *place);
+void land_writes(const struct region *);
+
 /* completions.c */
 void offer_completions(struct ibv_context_ops *);
 void complete(struct completions *, struct completion);

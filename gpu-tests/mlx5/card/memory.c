@@ -32,6 +32,7 @@ static struct region *new_region(struct ibv_pd *pd, uint64_t first, void *bytes,
     LIST_INSERT_HEAD(&regions[key % BUCKETS], region, link);
     adopt(pd, 1);
     count("regions", 1);
+    count("readable bytes", access & IBV_ACCESS_REMOTE_READ ? length : 0);
     return region;
 }
 
@@ -50,6 +51,8 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
     LOCKED;
     struct region *region = OUTER(mr, struct region, ibv);
+    land_writes(region);
+    count("readable bytes", region->access & IBV_ACCESS_REMOTE_READ ? -mr->length : 0);
     LIST_REMOVE(region, link);
     if (region->memory)
         region->memory->users--;

@@ -11,9 +11,19 @@ struct pair *find_pair(uint32_t number) {
     return pair && pair->number == number ? pair : NULL;
 }
 
+static uint32_t pairs_left = UINT32_MAX;
+
+EXPORT void mlx5_model_allow_pairs(uint32_t number) {
+    LOCKED;
+    pairs_left = number;
+}
+
 struct pair *new_pair(struct ibv_pd *pd, enum transport transport, struct completions *sent,
                       struct completions *received, struct receives *receives) {
     static uint32_t last, epochs;
+    if (!pairs_left)
+        return refuse(ENOMEM);
+    pairs_left--;
     for (int tries = 1 << PAIR_BITS; numbered[last = (last + 1) % (1 << PAIR_BITS)];)
         if (!--tries)
             return refuse(ENOMEM);

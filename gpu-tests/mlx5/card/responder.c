@@ -9,6 +9,7 @@ static TAILQ_HEAD(, packet) inbox = TAILQ_HEAD_INITIALIZER(inbox);
 void take_request(struct packet *packet) { TAILQ_INSERT_TAIL(&inbox, packet, link); }
 
 static enum verdict receive(struct pair *pair, struct packet *packet) {
+    push_writes(pair->device, NULL);
     if (pair->receives->tags)
         return match(pair, packet);
     uint16_t index;
@@ -48,17 +49,18 @@ static enum verdict access_memory(struct pair *pair, const struct packet *packet
     if (!bytes)
         return NO_ACCESS;
     if (access == IBV_ACCESS_REMOTE_WRITE) {
-        memcpy(bytes, packet->data, packet->length);
+        post_write(pair->device, bytes, packet->data, packet->length);
         return DONE;
     }
+    push_writes(pair->device, bytes);
     memcpy(answer->data, bytes, answer->carried = packet->length);
     if (access == IBV_ACCESS_REMOTE_ATOMIC && !(on_card && breaks("memory"))) {
         /* Atomic only among this card's own, as on hardware. */
-        uint64_t *word = (uint64_t *)bytes;
+        uint64_t word = *(uint64_t *)bytes, sum = word + packet->swap;
         if (packet->opcode == MLX5_OPCODE_ATOMIC_FA)
-            *word += packet->swap;
-        else if (*word == packet->compare)
-            *word = packet->swap;
+            post_write(pair->device, bytes, &sum, sizeof sum);
+        else if (word == packet->compare)
+            post_write(pair->device, bytes, &packet->swap, sizeof packet->swap);
         count("on-card atomics", on_card);
     }
     return DONE;
@@ -100,6 +102,14 @@ EXPORT void mlx5_model_silence(bool silent) {
     silenced = silent ? pair->number : 0;
 }
 
+static bool starving;
+
+EXPORT void mlx5_model_starve(bool starves) {
+    LOCKED;
+    starving = starves;
+    wake_card();
+}
+
 static enum verdict judge(struct packet *packet, struct packet *answer) {
     if (packet->target == silenced)
         return ASKED;
@@ -110,6 +120,8 @@ static enum verdict judge(struct packet *packet, struct packet *answer) {
     RULE(pair->transport != RELIABLE || packet->psn == (pair->attributes.rq_psn & 0xffffff),
          "the two ends of a connection differ in their packet numbers");
     bool sends = packet->opcode == MLX5_OPCODE_SEND || packet->opcode == MLX5_OPCODE_SEND_IMM;
+    if (starving && sends && pair->transport != DATAGRAM)
+        return ASKED;
     enum verdict verdict = pair->transport == TARGET && breaks("dc") ? INVALID
                            : sends ? receive(pair, packet)
                                    : access_memory(pair, packet, answer);

@@ -145,28 +145,54 @@ impl Drop for Card {
     }
 }
 
-/// One of the model's counts for this process: its live `contexts`, `queue pairs` and `regions`, or
-/// its `library requests`, `direct requests`, `on-card atomics`, `matches`, `fillers`
-/// and `card rendezvous`.
-pub fn count(name: &str) -> i64 {
-    let name = CString::new(name).expect("a name");
-    // SAFETY: the library is the model, which has this function and is never unloaded.
+/// One of the model's own functions, whose type is `F`.
+///
+/// # Safety
+/// That is its type.
+unsafe fn function<F: Copy>(name: &str) -> F {
+    // SAFETY: the library is the model, which is never unloaded.
     unsafe {
         let library = libloading::Library::new("libibverbs.so.1").expect("the model");
-        let count =
-            library.get::<unsafe extern "C" fn(*const c_char) -> c_long>(b"mlx5_model_count");
-        count.expect("the model")(name.as_ptr())
+        *library.get::<F>(name.as_bytes()).expect("the model")
     }
+}
+
+/// One of the model's counts for this process: its live `contexts`, `queue pairs`, `regions` and
+/// `readable bytes`, or its `library requests`, `direct requests`, `on-card atomics`, `matches`,
+/// `fillers` and `card rendezvous`.
+pub fn count(name: &str) -> i64 {
+    let name = CString::new(name).expect("a name");
+    // SAFETY: the type is that in `device.c`.
+    unsafe { function::<extern "C" fn(*const c_char) -> c_long>("mlx5_model_count")(name.as_ptr()) }
 }
 
 /// Has this process's newest dynamically connected target leave all requests waiting, or no longer.
 pub fn silence(silent: bool) {
-    // SAFETY: as in `count`.
+    // SAFETY: the type is that in `responder.c`.
+    unsafe { function::<extern "C" fn(bool)>("mlx5_model_silence")(silent) }
+}
+
+/// Has this process's connections find no receive buffer, so that messages to it wait; or no longer.
+pub fn starve(starves: bool) {
+    // SAFETY: the type is that in `responder.c`.
+    unsafe { function::<extern "C" fn(bool)>("mlx5_model_starve")(starves) }
+}
+
+/// Lets this process make only that many more queue pairs.
+pub fn allow_pairs(number: u32) {
+    // SAFETY: the type is that in `pairs.c`.
+    unsafe { function::<extern "C" fn(u32)>("mlx5_model_allow_pairs")(number) }
+}
+
+/// From now on, what peers write into this process stays invisible until a later read or message on
+/// the same port pushes it. `gpu` stands for a GPU's memory, where only a read of that does.
+pub fn hold_writes(gpu: &[u8]) {
+    // SAFETY: the type is that in `posted.c`.
     unsafe {
-        let library = libloading::Library::new("libibverbs.so.1").expect("the model");
-        library
-            .get::<unsafe extern "C" fn(bool)>(b"mlx5_model_silence")
-            .expect("the model")(silent);
+        function::<extern "C" fn(*const u8, usize)>("mlx5_model_hold_writes")(
+            gpu.as_ptr(),
+            gpu.len(),
+        );
     }
 }
 
