@@ -1,6 +1,6 @@
 //! Emulated GPU memory over verbs: staged on plain soft-RoCE, and direct through the wrapper.
 
-use memlane::{Allocation, Buffer, Worker};
+use memlane::{Allocation, Buffer, RemoteAccess, Worker};
 use memlane_emulator::Emulator;
 
 use crate::pair::{Pair, host, pattern, room};
@@ -114,5 +114,36 @@ fn gpudirect_takes_dmabuf_then_peer_memory_and_never_a_stale_key() {
             pair.counts("verbs.rdma_bytes"),
             [2 * LARGE as u64, 6 * LARGE as u64]
         );
+    });
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn an_offer_of_gpu_memory_opens_only_its_message_to_the_nic() {
+    const PART: usize = 100_001;
+    Emulator::cuda().isolate(|_| {
+        let mut pair = Pair::with(&[LANES, ("strict_routes", "true")]);
+        card().dmabuf = true;
+        let bytes = pattern(1, LARGE);
+        let (source, target) = (
+            on_gpu(&pair.a, "cuda", &bytes),
+            on_gpu(&pair.b, "cuda", &vec![0; PART]),
+        );
+        let part = |offset| Buffer::new(source.as_ptr().wrapping_add(offset), PART);
+        let opens = |pair: &mut Pair, buffer, offset: usize| {
+            pair.carry(buffer, target.buffer());
+            assert!(contents(&target) == bytes[offset..][..PART]);
+            std::mem::take(&mut card().readable)
+        };
+        assert_eq!(opens(&mut pair, part(5), 5), [PART]);
+        assert_eq!(opens(&mut pair, part(5), 5), [], "the registration is kept");
+        let handle = unsafe {
+            pair.a
+                .register_restricted(source.as_ptr(), LARGE, RemoteAccess::Write)
+        };
+        let handle = handle.unwrap();
+        for buffer in [part(9).with_handle(handle), part(9), part(9)] {
+            assert_eq!(opens(&mut pair, buffer, 9), [PART]);
+        }
     });
 }

@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard};
 
 type Pointer = *mut c_void;
 
+const REMOTE_READ: u32 = 4;
 const ON_DEMAND: u32 = 64;
 
 pub struct Card {
@@ -20,6 +21,8 @@ pub struct Card {
     pub max_message: Option<u32>,
     /// How each registration of device or unpinned memory was made.
     pub log: Vec<&'static str>,
+    /// The lengths of the dma-bufs that were opened to remote reads.
+    pub readable: Vec<usize>,
     /// The device address and the host's view of the last dma-buf that was offered.
     offered: (u64, usize),
 }
@@ -31,6 +34,7 @@ const PLAIN: Card = Card {
     pin_limit: usize::MAX,
     max_message: None,
     log: Vec::new(),
+    readable: Vec::new(),
     offered: (0, 0),
 };
 static CARD: Mutex<Card> = Mutex::new(PLAIN);
@@ -190,6 +194,8 @@ unsafe extern "C" fn register_dmabuf(
             return refuse(libc::EOPNOTSUPP);
         }
         card.log.push("dma-buf");
+        card.readable
+            .extend((access & REMOTE_READ != 0).then_some(length));
         register_as(domain, card.offered.1, length, address, access)
     }
 }

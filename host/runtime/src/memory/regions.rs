@@ -2,7 +2,7 @@
 //!
 //! A region that is being deregistered takes no new users, and goes when its last one has ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use slotmap::{Key, SlotMap};
@@ -85,6 +85,14 @@ pub fn lies_in(address: u64, length: u64, base: u64, size: u64) -> bool {
 }
 
 impl Region {
+    /// Whether peers may read all of it, whatever is being sent.
+    pub fn is_readable(&self) -> bool {
+        matches!(
+            self.access,
+            None | Some(RemoteAccess::Read | RemoteAccess::ReadWrite)
+        )
+    }
+
     #[inline]
     fn check(&self, address: u64, length: u64) -> Result<()> {
         let size = self.length as u64;
@@ -99,6 +107,8 @@ impl Region {
 pub struct Regions {
     pub table: SlotMap<RegionId, Region>,
     by_base: BTreeMap<(u64, u64), RegionId>,
+    /// The regions on devices that deny peers something, each after the base of its allocation.
+    guarded: BTreeSet<(u64, u64)>,
     /// Regions that are being deregistered while a peer is at their mapping. Each counts as a user.
     pub visited: Vec<RegionId>,
     /// Whether any memory plugin is loaded.
@@ -111,6 +121,7 @@ impl Regions {
         Self {
             table: SlotMap::with_key(),
             by_base: BTreeMap::new(),
+            guarded: BTreeSet::new(),
             visited: Vec::new(),
             detects: !devices.memories.is_empty(),
             devices: devices.clone(),
@@ -145,6 +156,31 @@ impl Regions {
         let region = &mut self.table[id];
         region.access = Some(access);
         self.by_base.remove(&(region.base, id.data().as_ffi()));
+        if let Some(device) = region
+            .device
+            .as_ref()
+            .filter(|_| access != RemoteAccess::ReadWrite)
+        {
+            self.guarded
+                .insert((device.region.base, id.data().as_ffi()));
+        }
+    }
+
+    /// Whether a mapping of the allocation would get round a region's restriction.
+    pub fn guards(&self, device: &Resident) -> bool {
+        let base = device.region.base;
+        self.guarded
+            .range((base, 0)..=(base, u64::MAX))
+            .next()
+            .is_some()
+    }
+
+    /// Forgets a region whose deregistration is done.
+    pub fn remove(&mut self, id: RegionId) {
+        if let Some(device) = self.table.remove(id).and_then(|region| region.device) {
+            self.guarded
+                .remove(&(device.region.base, id.data().as_ffi()));
+        }
     }
 
     /// Starts a deregistration: from now on, nothing finds the region.

@@ -3,6 +3,8 @@
 //! Registrations are kept for memory handles, for the worker's own buffers, and for device
 //! allocations under their identity. Other host memory has no identity, so it is registered for
 //! one operation, or copied if that is cheaper.
+//!
+//! A lease that peers may read opens only its own range, unless its handle lets them read anyway.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -57,6 +59,8 @@ impl Lease {
 struct DeviceKey {
     lane: usize,
     resident: Arc<Resident>,
+    /// The address and length that it opens to peers. Otherwise it is for local use of all of it.
+    offered: Option<(u64, u64)>,
     /// `None` where the lane refused.
     registration: Option<Registration>,
     users: Arc<()>,
@@ -112,7 +116,7 @@ impl Engine {
         }
         match self.regions.holding(buffer.address, buffer.length) {
             Some(region) => self.region_key(lane, region).is_some(),
-            None => self.device_key(lane, device).registration.is_some(),
+            None => self.device_key(lane, device, None).registration.is_some(),
         }
     }
 
@@ -134,18 +138,21 @@ impl Engine {
         }) {
             return None;
         }
+        let is_offered = access & ACCESS_REMOTE_READ != 0;
         let (registration, is_own, user) = match (region, device) {
-            (Some(region), _) => (self.region_key(lane, region), false, None),
-            (None, Some(device)) => {
-                let key = self.device_key(lane, device);
+            (Some(region), _) if !is_offered || self.regions.table[region].is_readable() => {
+                (self.region_key(lane, region), false, None)
+            }
+            (None, Some(device)) if !is_offered || !self.regions.guards(device) => {
+                let key = self.device_key(lane, device, is_offered.then_some((address, length)));
                 (key.registration.clone(), false, Some(key.users.clone()))
             }
-            // SAFETY: the caller's promise.
-            (None, None) => (
-                unsafe { self.register(lane, address, length, None, access) },
-                true,
-                None,
-            ),
+            _ => {
+                let device = device.map(Arc::as_ref);
+                // SAFETY: the caller's promise.
+                let own = unsafe { self.register(lane, address, length, device, access) };
+                (own, true, None)
+            }
         };
         if registration.is_none() {
             self.tally.fall_back(Fallback::Register);
@@ -156,6 +163,11 @@ impl Engine {
             is_own,
             _user: user,
         })
+    }
+
+    /// Whether offering host memory that lies in `region` takes a registration of its own.
+    pub(super) fn offer_registers(&self, region: Option<RegionId>) -> bool {
+        region.is_none_or(|region| !self.regions.table[region].is_readable())
     }
 
     pub(super) fn end_lease(&mut self, lease: Lease) {
@@ -213,9 +225,10 @@ impl Engine {
             && device.as_ref().is_none_or(|device| {
                 device.is_fixed() && self.lanes[lane].has(TRANSPORT_DEVICE_MEMORY)
             });
-        // An offer carries this key too, and its holder must not get round a restriction.
+        // An offer may carry this key, and its holder must not get round a restriction.
         let access = match region.access {
-            Some(_) => ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
+            Some(_) if region.is_readable() => ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
+            Some(_) => ACCESS_LOCAL_WRITE,
             None => FULL_ACCESS,
         };
         // SAFETY: a region's memory is valid until `release_region` has deregistered it.
@@ -242,8 +255,15 @@ impl Engine {
         Some(registration)
     }
 
-    fn device_key(&mut self, lane: usize, device: &Arc<Resident>) -> &DeviceKey {
-        let is_same = |key: &DeviceKey| key.lane == lane && Arc::ptr_eq(&key.resident, device);
+    fn device_key(
+        &mut self,
+        lane: usize,
+        device: &Arc<Resident>,
+        offered: Option<(u64, u64)>,
+    ) -> &DeviceKey {
+        let is_same = |key: &DeviceKey| {
+            (key.lane, key.offered) == (lane, offered) && Arc::ptr_eq(&key.resident, device)
+        };
         let key = match self.device_keys.0.iter().rposition(is_same) {
             Some(known) => self.device_keys.0.remove(known),
             None => {
@@ -259,19 +279,17 @@ impl Engine {
                     excess = excess.saturating_sub(1);
                     is_evicted
                 });
-                // SAFETY: it is device memory.
-                let registration = unsafe {
-                    self.register(
-                        lane,
-                        base,
-                        length,
-                        Some(device),
-                        ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
-                    )
+                let ((base, length), access) = match offered {
+                    Some(range) => (range, ACCESS_REMOTE_READ),
+                    None => ((base, length), ACCESS_LOCAL_WRITE),
                 };
+                // SAFETY: it is device memory.
+                let registration =
+                    unsafe { self.register(lane, base, length, Some(device), access) };
                 DeviceKey {
                     lane,
                     resident: device.clone(),
+                    offered,
                     registration,
                     users: Arc::default(),
                     idle_since: None,
@@ -313,6 +331,8 @@ impl Engine {
             device,
             region.map(|region| &self.regions.table[region].backing),
         ) {
+            // A mapping opens the whole allocation, to reads and writes.
+            (Some(device), _) if self.regions.guards(device) => return None,
             (Some(device), _) => (&device.region, self.devices.export(device)),
             (None, Some(Backing::Mappable(mappable))) => {
                 (&mappable.allocation.region, Some(&mappable.export))
@@ -358,7 +378,7 @@ impl Engine {
                 self.transports[lane].deregister(registration);
             }
         }
-        self.regions.table.remove(id);
+        self.regions.remove(id);
         self.requests.end(request.0, Ok(()));
     }
 }

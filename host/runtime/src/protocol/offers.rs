@@ -34,7 +34,7 @@ impl Engine {
         for (known, rail) in (0..).zip(rails.iter().take(Offer::keys_that_fit(room))) {
             let lane = rail.lane;
             // Each further registration has to pay for itself with its share of the message.
-            if region.is_none()
+            if self.offer_registers(region)
                 && device.is_none()
                 && !self.lanes[lane].registering_pays(offer.length / (known + 1))
             {

@@ -153,7 +153,7 @@ impl Engine {
                     && length <= invitation.max_rendezvous
                     && envelope.extra.is_none()
                     && self.peers[send.peer].rails.len() < 2
-                    && (region.is_some() || self.lanes[lane].registering_pays(length))
+                    && (!self.offer_registers(region) || self.lanes[lane].registering_pays(length))
             }
             BodyKind::Lost => false,
         };
@@ -164,8 +164,13 @@ impl Engine {
         {
             return None;
         }
+        let access = if kind == BodyKind::Offer {
+            ACCESS_REMOTE_READ
+        } else {
+            0
+        };
         // SAFETY: the lease is returned before the send ends.
-        let lease = unsafe { self.lease(lane, address, length, region, None, ACCESS_REMOTE_READ) }?;
+        let lease = unsafe { self.lease(lane, address, length, region, None, access) }?;
         let piece = TagPiece {
             base: address as *mut u8,
             length,

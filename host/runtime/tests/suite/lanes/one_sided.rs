@@ -24,6 +24,10 @@ between_processes! {
     concurrent_additions_are_not_lost: EVERY_MEMORY,
 }
 
+on_lanes! { [shm]
+    an_allocation_is_not_mapped_for_a_message_while_a_handle_on_it_restricts_peers: EVERY_MEMORY,
+}
+
 on_lanes! { [shm tcp]
     the_initiator_refuses_a_range_outside_the_key_in_the_call: HOST_AND_ALLOCATED,
 }
@@ -431,6 +435,42 @@ fn deregistration_waits_for_messages_that_name_a_restricted_handle(
     rank.succeeds(deregistration);
     rank.test(message).unwrap().unwrap();
     block.holds(&pattern(1, SIZE));
+}
+
+fn an_allocation_is_not_mapped_for_a_message_while_a_handle_on_it_restricts_peers(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    const SIZE: usize = 100_000;
+    const TAGS: [u64; 3] = [1, 2, 3];
+    if rank.index == 1 {
+        for tag in TAGS {
+            let receive = rank.receiving(Filter::tag(tag), SIZE);
+            rank.receives(receive, tag, SIZE);
+        }
+        return;
+    }
+    let block = rank.block(2 * SIZE);
+    let handle = unsafe { rank.register_restricted(block.start, 2 * SIZE, RemoteAccess::Write) };
+    let (handle, message) = (handle.unwrap(), block.part(0, SIZE));
+    let [named, unnamed, afterwards] = TAGS.map(|tag| {
+        let mut buffer = message.buffer();
+        if tag == 1 {
+            buffer = buffer.with_handle(handle);
+        } else if tag == 3 {
+            let deregistration = rank.deregister(handle).unwrap();
+            rank.succeeds(deregistration);
+        }
+        message.write(0, &pattern(tag, SIZE));
+        let send = unsafe { rank.post_send(peer, tag, buffer, SendOptions::new()) };
+        rank.succeeds(send.unwrap());
+        rank.counter("sent.rendezvous_mapped.messages")
+    });
+    assert_eq!(named, 0);
+    // Allocated host memory has a handle of its own, which lets peers read all of it.
+    if Memory::current() == [Memory::Cuda; 2] {
+        assert_eq!((unnamed, afterwards), (0, 1));
+    }
 }
 
 fn blocking_and_owned_forms_move_the_same_bytes(rank: &mut Rank, peer: Endpoint) {
