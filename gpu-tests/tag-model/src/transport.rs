@@ -80,7 +80,9 @@ impl Card {
 
 impl Transport for Card {
     type Plugin = Settings;
-    const OFFERS: TransportOffers = TransportOffers::WAKEUP.union(TransportOffers::GET);
+    const OFFERS: TransportOffers = TransportOffers::WAKEUP
+        .union(TransportOffers::GET)
+        .union(TransportOffers::SHUTDOWN);
 
     fn open(settings: &Arc<Settings>, index: u32) -> Result<Option<Self>> {
         let has_two = settings.has("dead_port");
@@ -132,6 +134,12 @@ impl Transport for Card {
     fn disconnect(&mut self, connection: Connection) {
         self.end_traffic(connection.0);
         self.links.remove(&connection.0);
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        if let Some(cable) = &self.links[&connection.0].cable {
+            cable.shut_down();
+        }
     }
 
     fn send(

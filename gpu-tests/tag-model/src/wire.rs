@@ -73,10 +73,17 @@ pub struct Port {
 
 pub struct Cable(OwnedFd);
 
+impl Cable {
+    /// Neither side can send any more. Each still reads what was sent, and then the end.
+    pub fn shut_down(&self) {
+        let _ = net::shutdown(&self.0, net::Shutdown::Both);
+    }
+}
+
 impl Drop for Cable {
     fn drop(&mut self) {
         // A forked child may hold the socket too.
-        let _ = net::shutdown(&self.0, net::Shutdown::Both);
+        self.shut_down();
     }
 }
 
