@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::ports::Kind;
 
 /// The version of addresses, keys, the handshake and credits.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 
 /// Where a process runs. A part that cannot be read is zero, and then matches nothing.
 #[repr(C)]
@@ -24,10 +24,12 @@ pub struct Process {
     boot: U128,
     namespace: U64,
     pid: U32,
+    /// The network namespace of the transport's `Presence`.
+    network: U64,
 }
 
 impl Process {
-    pub fn own() -> Self {
+    pub fn own(network: u64) -> Self {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         Self {
             boot: u128::from_str_radix(&boot.trim().replace('-', ""), 16)
@@ -37,7 +39,14 @@ impl Process {
                 .map_or(0, |file| file.ino())
                 .into(),
             pid: std::process::id().into(),
+            network: network.into(),
         }
+    }
+
+    pub fn shares_network_with(&self, peer: &Self) -> bool {
+        self.boot != 0
+            && self.network != 0
+            && (self.boot, self.network) == (peer.boot, peer.network)
     }
 
     /// A descriptor that becomes readable when the peer ends, if this side can see its process.

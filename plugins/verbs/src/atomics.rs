@@ -1,8 +1,14 @@
-//! All atomics in terms of the NIC's two, 64-bit fetch-add and compare-swap. The others repeat a
-//! compare-swap on the aligned word until it takes, so all are atomic with respect to each other.
+//! All 64-bit atomics in terms of the NIC's two, fetch-add and compare-swap. The others repeat a
+//! compare-swap until it takes, so all are atomic with respect to each other.
+//!
+//! There are none of 32 bits: the NIC writes the whole word back, which could undo a store to the
+//! other half.
 
+use memlane_plugin_api::abi::ACCESS_REMOTE_ATOMIC;
 use memlane_plugin_api::{AtomicOp, Error, Result, Status, Token};
 
+use crate::link::Link;
+use crate::memory::{read_back, remote_key};
 use crate::sys::{self, IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD};
 
 /// A bit for each operation.
@@ -12,42 +18,36 @@ pub struct Update {
     op: AtomicOp,
     operand: u64,
     compare: u64,
-    /// The integer's bits within the word.
-    mask: u64,
     target: sys::Rdma,
+    /// What is read behind each attempt.
+    pub read_back: sys::Rdma,
     /// What the word is believed to hold.
     guess: u64,
     pub token: Token,
 }
 
 impl Update {
-    /// The integer at `remote` has `width` bytes. `authorise` gives the NIC's name for a word.
+    /// `key` is unchecked, and `link` leads to its owner.
     pub fn new(
         (op, width): (AtomicOp, u32),
         (operand, compare): (u64, u64),
-        remote: u64,
+        (remote, key): (u64, &[u8]),
         token: Token,
-        authorise: impl FnOnce(u64) -> Result<sys::Rdma>,
+        link: &Link,
     ) -> Result<Self> {
-        let width = u64::from(width);
-        if !matches!(width, 4 | 8)
-            || !remote.is_multiple_of(width)
-            || op.0 > AtomicOp::COMPARE_SWAP.0
-        {
+        if width != 8 || !remote.is_multiple_of(8) || op.0 > AtomicOp::COMPARE_SWAP.0 {
             return Err(Error::new(
                 Status::INVALID,
-                "an atomic needs a known operation and an aligned integer of 4 or 8 bytes",
+                "an atomic needs a known operation and an aligned integer of 8 bytes",
             ));
         }
-        let (address, shift) = (remote & !7, (remote & 7) * 8);
-        let mask = u64::MAX >> (64 - 8 * width) << shift;
-        let compare = compare << shift & mask;
+        let target = remote_key(key, link.peer_tag, ACCESS_REMOTE_ATOMIC, remote, 8)?;
         Ok(Self {
             op,
-            operand: operand << shift & mask,
+            operand,
             compare,
-            mask,
-            target: authorise(address)?,
+            target,
+            read_back: read_back(key, target, link.peer_door),
             guess: if op == AtomicOp::COMPARE_SWAP {
                 compare
             } else {
@@ -57,22 +57,19 @@ impl Update {
         })
     }
 
-    /// Adding to the top of the word cannot carry into a neighbour.
     fn is_addition(&self) -> bool {
-        self.op == AtomicOp::ADD && self.mask >> 63 == 1
+        self.op == AtomicOp::ADD
     }
 
-    fn applied_to(&self, word: u64) -> u64 {
-        let old = word & self.mask;
-        let new = match self.op {
+    fn applied_to(&self, old: u64) -> u64 {
+        match self.op {
             AtomicOp::ADD => old.wrapping_add(self.operand),
             AtomicOp::AND => old & self.operand,
             AtomicOp::OR => old | self.operand,
             AtomicOp::XOR => old ^ self.operand,
             AtomicOp::COMPARE_SWAP if old != self.compare => old,
             _ => self.operand,
-        };
-        word & !self.mask | new & self.mask
+        }
     }
 
     /// The opcode and arguments of the next attempt.
@@ -97,10 +94,10 @@ impl Update {
         )
     }
 
-    /// Takes the word that an attempt found. Returns the integer's old value if that was the last.
+    /// Takes the word that an attempt found. Returns it if that attempt was the last.
     pub fn finish(&mut self, found: u64) -> Option<u64> {
         let done = self.is_addition() || found == self.guess || self.applied_to(found) == found;
         self.guess = found;
-        done.then(|| (found & self.mask) >> self.mask.trailing_zeros())
+        done.then_some(found)
     }
 }

@@ -8,16 +8,20 @@ use crate::nic::QueuePair;
 use crate::sys::{IBV_SEND_INLINE, IBV_SEND_SIGNALED, ibv_send_wr, ibv_sge};
 
 pub const BATCH: usize = 16;
+/// A full batch still has room for a receipt.
+const ROOM: usize = BATCH + 1;
 /// The most bytes that travel inside a work request. More would slow down the NIC's fetch of each.
 pub const MAX_INLINE: usize = 220;
 
 pub struct Batch {
-    requests: [ibv_send_wr; BATCH],
-    entries: [ibv_sge; BATCH],
-    inline: [[u8; MAX_INLINE]; BATCH],
+    requests: [ibv_send_wr; ROOM],
+    entries: [ibv_sge; ROOM],
+    inline: [[u8; MAX_INLINE]; ROOM],
     /// How much of `inline` goes before a request's entry. Only a ring can post that.
-    preceding: [u8; BATCH],
+    preceding: [u8; ROOM],
     pub count: usize,
+    /// The host waits for the completion of a message in it.
+    pub is_awaited: bool,
     /// The slot of the link that they are for.
     pub link: usize,
 }
@@ -28,11 +32,12 @@ unsafe impl Send for Batch {}
 impl Batch {
     pub fn new() -> Box<Self> {
         Box::new(Self {
-            requests: [ibv_send_wr::ZERO; BATCH],
-            entries: [ibv_sge::ZERO; BATCH],
-            inline: [[0; MAX_INLINE]; BATCH],
-            preceding: [0; BATCH],
+            requests: [ibv_send_wr::ZERO; ROOM],
+            entries: [ibv_sge::ZERO; ROOM],
+            inline: [[0; MAX_INLINE]; ROOM],
+            preceding: [0; ROOM],
             count: 0,
+            is_awaited: false,
             link: 0,
         })
     }

@@ -142,6 +142,10 @@ impl Datagrams {
         Ok(true)
     }
 
+    pub fn is_sending(&self) -> bool {
+        !self.broken && !self.sending.is_empty()
+    }
+
     /// Takes one of its completions, and returns the packet if it brought one.
     pub fn complete(&mut self, completion: &ibv_wc) -> Option<Packet> {
         let (class, number) = Class::of(completion.wr_id);

@@ -12,6 +12,8 @@ pub const REQUEST: u8 = 1;
 pub const ACCEPT: u8 = 2;
 /// The listener could not make a queue pair.
 pub const REFUSE: u8 = 3;
+/// Either side has ended the connection, and cannot say farewell over it. It is sent once.
+pub const ABORT: u8 = 4;
 
 /// One side's half of a connection.
 #[repr(C)]
@@ -28,9 +30,10 @@ pub struct Terms {
     pub label: U64,
     /// If both match tags, the queue pair to send to; the other is the one that it sends from.
     pub receiver: U32,
-    /// Non-zero if `queue_pair` is a dynamically connected target, with this key and door.
+    /// Non-zero if `queue_pair` is a dynamically connected target, with this key.
     pub dynamic: u8,
     pub target_key: U64,
+    /// A word of host memory that the peer may always read.
     pub door: U64,
     pub door_key: U32,
 }

@@ -20,6 +20,7 @@ mod mlx5;
 mod nic;
 mod poller;
 mod ports;
+mod presence;
 mod report;
 mod settings;
 mod sys;

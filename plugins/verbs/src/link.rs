@@ -3,6 +3,9 @@
 //! A link never ends at once. Its queue pair is stopped, the completion queue is drained of what
 //! had arrived, and only after the queue pair is destroyed does unfinished work fail. So no buffer
 //! is returned while the NIC could still touch it.
+//!
+//! A send succeeds only when the peer's NIC has acknowledged it, and so has put it in the peer's
+//! completion queue. Hence no end of a link, on either side, loses a send that succeeded.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -28,8 +31,8 @@ const RETRIES: u8 = 6;
 /// A request that is repeated until it is answered.
 pub struct Dial {
     pub packet: Packet,
-    pub secret: [u8; 16],
-    pub mailbox: u32,
+    /// The peer's `Presence` can be seen from here.
+    pub is_near: bool,
     pub next_try: Instant,
     pub pause: Duration,
     pub deadline: Instant,
@@ -40,9 +43,11 @@ pub enum State {
     /// A request is answered; the dialer has until then to confirm.
     Answered(Instant),
     Open,
-    /// The host has disconnected. It ends when the peer acknowledges the farewell.
+    /// The host has disconnected or shut it down. It ends when the peer acknowledges the farewell.
     Closing {
         deadline: Instant,
+        /// The link's `retired` when the deadline was set.
+        retired: u16,
         said_farewell: bool,
     },
     /// It is destroyed at that time.
@@ -54,9 +59,9 @@ pub enum State {
 /// What a work request holds until it completes.
 pub enum Work {
     Nothing,
-    Buffer(u32),
-    /// A message behind a transfer, and its buffer unless it is inline.
+    /// With its buffer, unless it is inline or the host's.
     Message(Token, Option<u32>),
+    /// The read behind a put's write, which pushes the bytes into the peer's memory.
     Put(Token),
     /// A read that the peer's NIC checks and serves in one step.
     Get(Token),
@@ -70,7 +75,9 @@ pub enum Work {
     },
     /// A read of the peer's door, which confirms that get or else is a keepalive.
     Knock(Option<Token>),
-    /// The update's slot, and the buffer for the old value.
+    /// A read of the peer's door, which tells whether the messages before it found their link.
+    Receipt,
+    /// As `Put`, behind an atomic: the update's slot, and the buffer for the old value.
     Atomic(u32, u32),
     Farewell,
 }
@@ -90,16 +97,22 @@ pub struct Link {
     pub path: ibv_ah_attr,
     pub terms: Terms,
     pub peer_tag: u64,
-    /// The dialer's name for it, if this side answered.
-    pub dialer_link: Option<u64>,
+    /// The number of the peer's datagram queue pair.
+    pub peer_mailbox: u32,
+    pub peer_door: Rdma,
+    /// The dialer's name for it, and the listener's secret.
+    pub name: u64,
+    pub secret: [u8; 16],
+    /// This side is the listener.
+    pub is_answered: bool,
     pub process: Option<OwnedFd>,
     pub credits: Credits,
     /// Oldest first; the oldest has the number `retired`.
     pub work: VecDeque<Work>,
     pub retired: u16,
-    /// The puts and gets in `work`.
-    pub transfers: u32,
-    /// Those that are gets of several packets.
+    /// Messages that a shared target has acknowledged, until their `Receipt`.
+    pub acknowledged: Vec<Token>,
+    /// The gets of several packets in `work`.
     pub long_gets: u32,
     /// The most bytes in one packet.
     pub packet_size: u32,
@@ -133,6 +146,10 @@ impl Link {
         };
         self.wire.join(peer, &attributes)?;
         self.label = (peer.labelled != 0).then_some(peer.label.get());
+        self.peer_door = Rdma {
+            remote_addr: peer.door.get(),
+            rkey: peer.door_key.get(),
+        };
         self.packet_size = 128 << attributes.path_mtu;
         self.credits.available = peer.credits.get().into();
         Ok(())
@@ -144,6 +161,16 @@ impl Link {
             State::Ending(_, error) => Some(error),
             _ => None,
         }
+    }
+
+    /// Whether a put or a get is under way, each of which may take long.
+    pub fn is_transferring(&self) -> bool {
+        self.work.iter().any(|work| {
+            matches!(
+                work,
+                Work::Put(_) | Work::Get(_) | Work::UnconfirmedGet { .. }
+            )
+        })
     }
 
     pub fn is_sending(&self) -> bool {

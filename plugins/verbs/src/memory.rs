@@ -17,6 +17,8 @@ use crate::sys::*;
 
 /// In a key's `access`: the NIC counts addresses from the first byte.
 const ZERO_BASED: u8 = 0x80;
+/// In a key's `access`: the memory lies on a GPU or on the card.
+const ON_DEVICE: u8 = 0x40;
 
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -84,6 +86,19 @@ pub fn remote_key(key: &[u8], owner: u64, access: u32, address: u64, length: u64
     Err(Error::new(Status::ACCESS, cause))
 }
 
+/// What to read behind a write to `target`, whose `key` has been checked.
+///
+/// A NIC acknowledges a write once it has posted the bytes on PCIe, and only a read along the same
+/// path is sure to push them into memory. To the host, that is a read of the peer's `door`, which
+/// outlives every key. To a device, it must be of the memory itself.
+#[inline]
+pub fn read_back(key: &[u8], target: Rdma, door: Rdma) -> Rdma {
+    match Key::read_from_bytes(key) {
+        Ok(key) if key.access & ON_DEVICE != 0 => target,
+        _ => door,
+    }
+}
+
 enum Entry {
     Application {
         region: MemoryRegion,
@@ -132,17 +147,24 @@ impl Registrations {
             .iter()
             .filter(|flag| access & flag.0 != 0)
             .fold(0, |all, flag| all | flag.1);
+        let on_device = !region.is_host_accessible() && region.flags & MEMORY_MANAGED == 0;
+        let writes = access & (ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) != 0;
+        if on_device && writes && access & ACCESS_REMOTE_READ == 0 {
+            return Err(Error::unsupported(
+                "device memory that peers may write but not read back",
+            ));
+        }
         // SAFETY: the caller's promise.
         let registered = unsafe {
-            if region.is_host_accessible() || region.flags & MEMORY_MANAGED != 0 {
-                self.register_host(region, flags)
-            } else {
+            if on_device {
                 self.register_device(region, flags)
+            } else {
+                self.register_host(region, flags)
             }
         }?;
         let key = Key::new(
             self.owner,
-            access as u8,
+            access as u8 | if on_device { ON_DEVICE } else { 0 },
             registered.rkey,
             region.base,
             region.length,
@@ -163,8 +185,9 @@ impl Registrations {
             | IBV_ACCESS_REMOTE_ATOMIC;
         let length = length.clamp(1, u32::MAX.into()).next_multiple_of(8);
         let memory = self.device.allocate(length as usize, flags)?;
-        let access =
-            (ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) as u8 | ZERO_BASED;
+        let access = (ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) as u8
+            | ZERO_BASED
+            | ON_DEVICE;
         let (address, key) = (
             memory.address,
             Key::new(

@@ -11,6 +11,9 @@ fn real_port() -> Option<String> {
     std::env::var("TEST_MLX5_PORT").ok()
 }
 
+/// The settings of `mlx5` that give a connection each kind of wire.
+pub const WIRES: [&str; 4] = ["", "direct", "dc", "tags"];
+
 pub fn on_card(part: impl FnOnce()) {
     match real_port() {
         Some(_) => part(),
@@ -41,7 +44,7 @@ pub fn send(from: &mut Node, to: &mut Node, connection: Connection, bytes: &[u8]
 }
 
 /// Gets all of `local`, and waits for the result without any progress of the peer.
-fn get(
+pub fn get(
     node: &mut Node,
     connection: Connection,
     local: &mut [u8],
@@ -258,10 +261,9 @@ fn ports_with_any_two_sets_of_features_understand_each_other() {
         let sent: Vec<_> = (0..200)
             .map(|at| pattern(at, sizes[at % sizes.len()]))
             .collect();
-        let sets = ["", "direct", "dc", "tags"];
         let (mut left, mut right) = (
-            sets.map(|set| node(set, &[])),
-            sets.map(|set| node(set, &[])),
+            WIRES.map(|set| node(set, &[])),
+            WIRES.map(|set| node(set, &[])),
         );
         for (a, b) in (0..4).flat_map(|a| (0..4).map(move |b| (a, b))) {
             let (a, b) = (&mut left[a], &mut right[b]);

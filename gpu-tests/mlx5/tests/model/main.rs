@@ -6,12 +6,14 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod any_card;
+mod endings;
 #[path = "../../../../plugins/tcp/tests/table/harness.rs"]
 #[allow(dead_code, reason = "some of it serves only other plugins")]
 mod harness;
 mod initiators;
 mod rendezvous;
 mod strictness;
+mod visibility;
 
 use memlane_verbs::LINKED as PLUGIN;
 

@@ -14,7 +14,7 @@ fn alone(worker: &mut Worker, request: Request) -> memlane::Result<u64> {
 #[test]
 #[ignore = "rig: rdma-vm"]
 fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
-    let mut pair = Pair::new();
+    let mut pair = Pair::with(&[("atomics32", "off")]);
     let (mut target, mut word) = (vec![0; 1 << 20], 5_u64);
     let (key, flag) = (
         pair.expose(target.as_mut_ptr(), target.len()),
@@ -34,7 +34,7 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
         alone(a, get).unwrap();
         assert!(back == bytes && target[..length] == bytes);
         let fetch = a
-            .post_fetch_atomic(&flag, flag.address(), Atomic::u32(AtomicOp::Or, 0))
+            .post_fetch_atomic(&flag, flag.address(), Atomic::u64(AtomicOp::Or, 0))
             .unwrap();
         assert_eq!(alone(a, fetch).unwrap(), 6 + round);
     }
@@ -58,22 +58,24 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
 #[test]
 #[ignore = "rig: rdma-vm"]
 fn the_nic_does_all_atomics_on_a_key_even_for_a_peer_on_tcp_or_else_none() {
-    // The last region is half a word, all of which the NIC would rewrite.
-    for (setting, length, nic_atomics) in [("on", 8, true), ("off", 8, false), ("on", 4, false)] {
-        let settings = [("nic_atomics", setting)];
+    let (narrow, wide) = (Atomic::u32(AtomicOp::Add, 1), Atomic::u64(AtomicOp::Add, 1));
+    for (nic, atomics32, atomic, nic_atomics) in [
+        ("on", "off", wide, true),
+        ("off", "off", wide, false),
+        ("on", "on", wide, false),
+        ("on", "on", narrow, false),
+    ] {
+        let settings = [("nic_atomics", nic), ("atomics32", atomics32)];
         let [near, far] = ports();
         let mut owner = worker(&format!("{far},lo"), &settings).unwrap();
         let mut word = 0_u64;
-        let handle = unsafe { owner.register((&raw mut word).cast(), length) }.unwrap();
+        let handle = unsafe { owner.register((&raw mut word).cast(), 8) }.unwrap();
         let packed = owner.pack_key(handle).unwrap();
         let mut peers = [&near, "lo"].map(|device| {
             let mut peer = worker(device, &[]).unwrap();
             let endpoint = peer.connect(owner.address()).unwrap();
             let key = peer.unpack_key(endpoint, &packed).unwrap();
-            let add = |_| {
-                peer.post_fetch_atomic(&key, key.address(), Atomic::u32(AtomicOp::Add, 1))
-                    .unwrap()
-            };
+            let add = |_| peer.post_fetch_atomic(&key, key.address(), atomic).unwrap();
             let requests: Vec<_> = (0..12).map(add).collect();
             (peer, requests)
         });

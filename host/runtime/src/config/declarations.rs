@@ -29,6 +29,8 @@ pub(super) const RUNTIME: &[&str] = &[
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
     "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",
     "nic_atomics bool true Have a NIC carry out the atomics on registered memory, so that they need no progress of its owner.",
+    "atomics32 bool true Let peers use 32-bit atomics on this process's memory. A NIC that has \
+     only those of 64 bits, as every `verbs` one does, is given atomics only if this is off.",
     "staging_size size 512KiB The size of each piece when device memory is staged through the host.",
     "strict_routes bool false Fail instead of staging large device messages through the host.",
     "halo_streams bool false Order halo exchanges of device memory on the application's stream, \

@@ -3,6 +3,9 @@
 //! A NIC's atomics are atomic only among themselves, so the owner of a region names one NIC for it,
 //! or none, once. Peers with a rail to that NIC use it directly. The others send frames as usual,
 //! and the owner passes those to the same NIC, over a connection to itself.
+//!
+//! A NIC without 32-bit atomics could only rewrite the whole word around one, and the CPU cannot do
+//! them beside it. So it is named only for memory that is to have none.
 
 use std::collections::VecDeque;
 
@@ -15,7 +18,7 @@ use super::keys::RemoteKey;
 use super::peer::{Link, LinkId, PeerId};
 use super::requests::{Completion, RequestId};
 use crate::memory::regions::{Applier, Backing, MemoryHandle, RegionId};
-use crate::route::Path;
+use crate::route::{Lane, Path};
 use crate::wire::control::AtomicFrame;
 use crate::{Error, ErrorKind, Result};
 
@@ -68,7 +71,7 @@ impl Engine {
         length: usize,
     ) -> Result<(MemoryHandle, u64)> {
         let mut lanes: Vec<_> = (0..self.lanes.len())
-            .filter(|&lane| self.lanes[lane].has_all_atomics())
+            .filter(|&lane| self.lanes[lane].has_atomics(true))
             .collect();
         match device {
             Some(index) => lanes = lanes.get(index as usize).copied().into_iter().collect(),
@@ -103,18 +106,19 @@ impl Engine {
             // Peers that map the memory use their CPUs, and a copied-out atomic may be under way.
             let is_free =
                 !matches!(region.backing, Backing::Mappable(_)) && self.device_atomics.is_empty();
-            // A NIC rewrites whole words, which at a ragged end would reach outside the region.
-            let is_whole_words = region.base.is_multiple_of(8) && region.length.is_multiple_of(8);
+            let settings = &self.devices.settings;
+            let is_able = |lane: &Lane| {
+                lane.has_atomics(true) && (lane.has_atomics(false) || !settings.flag("atomics32"))
+            };
             let registered = region
                 .registrations
                 .iter()
                 .filter(|(_, registration)| registration.is_some());
             let lanes = registered
                 .map(|&(lane, _)| lane)
-                .filter(|&lane| self.lanes[lane].has_all_atomics());
+                .filter(|&lane| is_able(&self.lanes[lane]));
             let lane = lanes.min_by_key(|&lane| self.lanes[lane].host_distance);
-            let lane = lane
-                .filter(|_| is_free && is_whole_words && self.devices.settings.flag("nic_atomics"));
+            let lane = lane.filter(|_| is_free && settings.flag("nic_atomics"));
             self.regions.table[id].applier = lane.map_or(Applier::Cpu, Applier::Nic);
         }
         match self.regions.table[id].applier {
@@ -127,7 +131,7 @@ impl Engine {
     pub(super) fn atomic_rail(&self, key: &RemoteKey) -> Option<Path> {
         let (entry, peer) = (usize::from(key.atomic_entry?), &self.peers[key.endpoint.0]);
         let mut rails = peer.rails.iter().chain(&peer.crossings).copied();
-        rails.find(|rail| rail.entry == entry && self.lanes[rail.lane].has_all_atomics())
+        rails.find(|rail| rail.entry == entry && self.lanes[rail.lane].has_atomics(true))
     }
 
     /// Starts this side's atomic on the rail from `atomic_rail`.
@@ -213,6 +217,13 @@ impl Engine {
             frame,
             ..
         } = self.nic_atomics.all[id];
+        if !self.lanes[path.lane].has_atomics(frame.wide) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the NIC that does this key's atomics has none of 32 bits; use 64 bits, or memory \
+                 that is not of the kind `nic` at an owner with MEMLANE_ATOMICS32=on",
+            ));
+        }
         let connection = match origin {
             Origin::Request(..) => {
                 self.peers[peer].check_health()?;

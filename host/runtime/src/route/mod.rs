@@ -80,9 +80,15 @@ impl Lane {
         self.has(TRANSPORT_STREAMED_PUT) && self.can_put
     }
 
-    pub fn has_all_atomics(&self) -> bool {
+    /// Whether its NIC does every atomic of 64 bits, or without `wide` of 32.
+    pub fn has_atomics(&self, wide: bool) -> bool {
         const ALL: u32 = (2 << memlane_plugin_api::AtomicOp::COMPARE_SWAP.0) - 1;
-        self.is_one_sided() && self.info.atomics32 & self.info.atomics64 & ALL == ALL
+        let offered = if wide {
+            self.info.atomics64
+        } else {
+            self.info.atomics32
+        };
+        self.is_one_sided() && offered & ALL == ALL
     }
 
     /// The size from which registering host memory for one use costs less than copying it.

@@ -6,7 +6,8 @@
 //!
 //! The target cannot tell links apart, so each message starts with its link's label. Nor can it
 //! refuse one link's reads, so each link has a door: a word that holds its label while it is open,
-//! and that the peer reads after each get and as its keepalive.
+//! and that the peer reads after each get and as its keepalive. The target also acknowledges
+//! messages for links that have ended, so those count only if the door is found open behind them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -33,7 +34,6 @@ pub const CLOSING: u64 = 1 << 63;
 /// What a link has in place of a queue pair.
 pub struct Route {
     pub vector: mlx5_wqe_av,
-    pub peer_door: Rdma,
     pub initiator: Option<usize>,
     /// It is in the queue for an initiator.
     pub waiting: bool,
@@ -45,10 +45,6 @@ impl Route {
     pub fn new(device: &Arc<Device>, path: ibv_ah_attr) -> Result<Box<Self>> {
         Ok(Box::new(Self {
             vector: device.address_vector(path)?,
-            peer_door: Rdma {
-                remote_addr: 0,
-                rkey: 0,
-            },
             initiator: None,
             waiting: false,
             owes_notice: false,
@@ -61,10 +57,6 @@ impl Route {
             peer.queue_pair.get() & 0xff_ffff,
             peer.target_key.get(),
         );
-        self.peer_door = Rdma {
-            remote_addr: peer.door.get(),
-            rkey: peer.door_key.get(),
-        };
     }
 }
 
@@ -98,8 +90,10 @@ pub struct Dynamic {
     /// Those whose keepalives wait, and those whose keepalives are under way.
     pub keepalives: VecDeque<usize>,
     pub probing: Vec<usize>,
-    /// For each slot its door, and room for what it reads from its peer's.
+    /// For each slot its door.
     doors: Buffers,
+    /// For each request that an initiator can have, room for what it reads from a peer's door.
+    landings: Buffers,
 }
 
 impl Dynamic {
@@ -150,7 +144,8 @@ impl Dynamic {
             queue: VecDeque::new(),
             keepalives: VecDeque::new(),
             probing: Vec::new(),
-            doors: Buffers::readable(device, 16, DOORS_AT_ONCE)?,
+            doors: Buffers::readable(device, 8, DOORS_AT_ONCE)?,
+            landings: Buffers::new(device, 8, count * DEPTH)?,
         })
     }
 
@@ -175,18 +170,17 @@ impl Dynamic {
         fence(Ordering::SeqCst);
     }
 
-    /// Where a read of the peer's door lands. A door only ever closes, so reads can share it.
-    pub fn landing(&self, slot: usize) -> ibv_sge {
-        let door = self.doors.entry(slot as u32, 8);
-        ibv_sge {
-            addr: door.addr + 8,
-            ..door
-        }
+    /// Where a read of the peer's door lands, if it is the route's request with that number.
+    pub fn landing(&self, route: &Route, number: u16) -> ibv_sge {
+        let first = route.initiator.unwrap_or_default() * DEPTH;
+        self.landings
+            .entry((first + usize::from(number) % DEPTH) as u32, 8)
     }
 
-    pub fn peer_door(&self, slot: usize) -> u64 {
+    /// What that read has found.
+    pub fn peer_door(&self, route: &Route, number: u16) -> u64 {
         // SAFETY: the word is aligned, and the card writes all of it at once.
-        u64::from_le(unsafe { (self.landing(slot).addr as *const u64).read_volatile() })
+        u64::from_le(unsafe { (self.landing(route, number).addr as *const u64).read_volatile() })
     }
 
     /// How many keepalives can start. Those to dead peers hold their initiators until the time-out,

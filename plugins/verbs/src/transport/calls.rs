@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use memlane_plugin_api::abi::{
-    ACCESS_REMOTE_ATOMIC, TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
+    TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
 };
 use memlane_plugin_api::{
     Atomic, Connection, Cookie, Events, Name, Outcome, Region, Registration, Result, Token,
@@ -19,7 +19,6 @@ use crate::Verbs;
 use crate::address::Address;
 use crate::atomics::{self, Update};
 use crate::counters::Count;
-use crate::memory::remote_key;
 use crate::mlx5::Features;
 use crate::sys::{IBV_ATOMIC_NONE, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE};
 
@@ -59,7 +58,8 @@ impl Transport for VerbsTransport {
         .union(TransportOffers::GET)
         .union(TransportOffers::PUT)
         .union(TransportOffers::ATOMIC)
-        .union(TransportOffers::ALLOCATE);
+        .union(TransportOffers::ALLOCATE)
+        .union(TransportOffers::SHUTDOWN);
 
     fn open(plugin: &Arc<Verbs>, index: u32) -> Result<Option<Self>> {
         let mut ports = (plugin.ports.iter().zip(&plugin.verdicts))
@@ -101,7 +101,6 @@ impl Transport for VerbsTransport {
             register_ns: 20_000,
             max_message: MAX_MESSAGE as u64,
             max_transfer: self.max_transfer() as u64,
-            atomics32: atomics,
             atomics64: atomics,
             note: Name::new(&match self.features {
                 features if features.is_empty() => format!("GID {gid}"),
@@ -126,6 +125,10 @@ impl Transport for VerbsTransport {
 
     fn disconnect(&mut self, connection: Connection) {
         self.hang_up(connection.0 as usize);
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        self.shut_down(connection.0 as usize);
     }
 
     #[inline]
@@ -195,14 +198,13 @@ impl Transport for VerbsTransport {
     }
 
     fn atomic(&mut self, connection: Connection, atomic: &Atomic<'_>) -> Result<Outcome> {
-        self.start_update(connection.0 as usize, |owner| {
-            let authorise = |word| remote_key(atomic.key, owner, ACCESS_REMOTE_ATOMIC, word, 8);
+        self.start_update(connection.0 as usize, |link| {
             Update::new(
                 (atomic.op, atomic.width),
                 (atomic.operand, atomic.compare),
-                atomic.remote,
+                (atomic.remote, atomic.key),
                 atomic.token,
-                authorise,
+                link,
             )
         })
     }

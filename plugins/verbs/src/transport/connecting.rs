@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::VerbsTransport;
 use crate::address::{Address, Mailbox};
 use crate::gids;
-use crate::handshake::{ACCEPT, Packet, REFUSE, REQUEST, Terms};
+use crate::handshake::{ABORT, ACCEPT, Packet, REFUSE, REQUEST, Terms};
 use crate::link::{Dial, Link, State};
 use crate::mlx5::Features;
 use crate::ports::{Gid, Kind};
@@ -101,7 +101,7 @@ impl VerbsTransport {
         let link = &mut self.links[slot];
         let packet = Packet {
             purpose: REQUEST,
-            link: link_name(slot, link.serial).into(),
+            link: link.name.into(),
             sender: self.address.mailbox,
             terms: link.terms,
             gid_kind: gid.kind as u8,
@@ -109,11 +109,10 @@ impl VerbsTransport {
             destination: peer_gid.octets(),
             ..Packet::new_zeroed()
         };
-        link.cookie = Some(cookie);
+        (link.cookie, link.secret) = (Some(cookie), peer.secret);
         link.state = State::Dialing(Box::new(Dial {
             packet: packet.signed(&peer.secret),
-            secret: peer.secret,
-            mailbox: peer.mailbox.queue_pair.get(),
+            is_near: (self.address.mailbox.process).shares_network_with(&peer.mailbox.process),
             next_try: now,
             pause: FIRST_PAUSE,
             deadline,
@@ -129,9 +128,14 @@ impl VerbsTransport {
             return;
         };
         if dial.next_try <= now {
+            if dial.is_near && (self.presence.as_ref()).is_some_and(|own| own.misses(link.peer_tag))
+            {
+                let cause = "the peer's worker has been destroyed";
+                return self.fail(slot, Error::new(Status::PEER_FAILED, cause));
+            }
             match self
                 .datagrams
-                .send(&self.device, link.path, dial.mailbox, &dial.packet)
+                .send(&self.device, link.path, link.peer_mailbox, &dial.packet)
             {
                 Ok(true) => {
                     dial.next_try = now + dial.pause;
@@ -149,9 +153,10 @@ impl VerbsTransport {
 
     pub(super) fn datagram(&mut self, completion: &ibv_wc, listening: bool) {
         match self.datagrams.complete(completion) {
+            Some(packet) if packet.purpose == ABORT => self.take_abort(&packet),
             Some(packet) if packet.purpose != REQUEST => self.take_answer(&packet),
-            Some(packet) if listening && packet.is_signed_with(&self.address.secret) => {
-                self.answer(&packet)
+            Some(packet) if packet.is_signed_with(&self.address.secret) => {
+                self.answer(&packet, listening)
             }
             _ => {}
         }
@@ -160,7 +165,7 @@ impl VerbsTransport {
         }
     }
 
-    fn answer(&mut self, request: &Packet) {
+    fn answer(&mut self, request: &Packet, listening: bool) {
         let addressed = |gid: &&Gid| {
             gid.value.octets() == request.destination && gid.kind as u8 == request.gid_kind
         };
@@ -168,9 +173,10 @@ impl VerbsTransport {
             return;
         };
         let path = self.path(gid, request.source.into(), &request.sender);
-        let (purpose, terms) = match self.accept(request, path) {
-            Ok(slot) => (ACCEPT, self.links[slot].terms),
-            Err(error) => {
+        let (purpose, terms) = match listening.then(|| self.accept(request, path)) {
+            None => (ABORT, Terms::new_zeroed()),
+            Some(Ok(slot)) => (ACCEPT, self.links[slot].terms),
+            Some(Err(error)) => {
                 let level = if error.status() == Status::PEER_FAILED {
                     LogLevel::DEBUG
                 } else {
@@ -212,7 +218,8 @@ impl VerbsTransport {
         )?;
         self.join(slot, &request.terms)
             .inspect_err(|error| self.fail(slot, error.clone()))?;
-        (self.links[slot].dialer_link, self.links[slot].unconfirmed) = (Some(name.1), true);
+        let link = &mut self.links[slot];
+        (link.name, link.is_answered, link.unconfirmed) = (name.1, true, true);
         self.answered.insert(name, slot);
         Ok(slot)
     }
@@ -220,10 +227,12 @@ impl VerbsTransport {
     /// Starts over, because the peer may have given up waiting for the confirmation. The new name
     /// gets a new queue pair from it, and voids the old answers that are still to be polled.
     fn dial_afresh(&mut self, slot: usize, now: Instant) {
-        if let State::Dialing(dial) = &mut self.links[slot].state {
+        let link = &mut self.links[slot];
+        if let State::Dialing(dial) = &mut link.state {
             self.next_serial = self.next_serial.wrapping_add(1);
-            dial.packet.link = link_name(slot, self.next_serial).into();
-            dial.packet = dial.packet.signed(&dial.secret);
+            link.name = link_name(slot, self.next_serial);
+            dial.packet.link = link.name.into();
+            dial.packet = dial.packet.signed(&link.secret);
             (dial.next_try, dial.pause) = (now, FIRST_PAUSE);
             dial.deadline = now + self.plugin.settings.connect_timeout;
             self.redial(slot, now);
@@ -234,12 +243,13 @@ impl VerbsTransport {
         let slot = (answer.link.get() >> 32) as usize;
         let Some(Link {
             state: State::Dialing(dial),
+            secret,
             ..
         }) = self.links.get(slot)
         else {
             return;
         };
-        if dial.packet.link != answer.link || !answer.is_signed_with(&dial.secret) {
+        if dial.packet.link != answer.link || !answer.is_signed_with(secret) {
             return;
         }
         let (now, timeout) = (Instant::now(), self.plugin.settings.connect_timeout);

@@ -1,8 +1,8 @@
-//! What depends on the clock or on rare events: keepalives, incidents, and how links end.
+//! What depends on the clock or on rare events: keepalives, incidents and time-outs.
 
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, Events, LogLevel, Result, Status};
+use memlane_plugin_api::{Error, LogLevel, Result, Status};
 
 use super::turns::dynamic;
 use super::{VerbsTransport, polling};
@@ -12,116 +12,10 @@ use crate::nic::Incident;
 use crate::poller::{COMPLETIONS, INCIDENTS, RING, TIMER};
 use crate::report::Report;
 use crate::sys::*;
-use crate::wire::Wire;
-
-/// The longest wait for the acknowledgement of a closed connection's last messages.
-const LINGER: Duration = Duration::from_secs(10);
 
 impl VerbsTransport {
     pub(super) fn check_by(&mut self, when: Instant) {
         self.next_check = Some(self.next_check.map_or(when, |next| next.min(when)));
-    }
-
-    /// Stops a link's queue pair, and begins its end.
-    #[cold]
-    pub(super) fn fail(&mut self, slot: usize, error: Error) {
-        if !self.wind_down(slot, error) {
-            return;
-        }
-        // If this fails, the device is lost and has stopped anyway.
-        let _ = match (&self.links[slot].wire, dynamic(&mut self.card)) {
-            (Wire::Dynamic(route), Some(dynamic)) => route.initiator.map_or(Ok(()), |held| {
-                dynamic.initiators[held]
-                    .pair
-                    .modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO)
-            }),
-            (wire, _) => wire.modify(IBV_QPS_ERR, 0, &ibv_qp_attr::ZERO),
-        };
-    }
-
-    /// False if the link was ending already.
-    #[cold]
-    pub(super) fn wind_down(&mut self, slot: usize, error: Error) -> bool {
-        if self.batch.link == slot {
-            self.flush();
-        }
-        let link = &mut self.links[slot];
-        if matches!(link.state, State::Ending(..) | State::Failed(_)) {
-            return false;
-        }
-        if let Some(process) = link.process.take() {
-            self.poller.remove(&process);
-        }
-        let when = Instant::now() + SETTLING;
-        link.state = State::Ending(when, error);
-        self.close_door(slot, true);
-        self.spare_initiator(slot);
-        self.check_by(when);
-        true
-    }
-
-    /// The host is done with a link.
-    pub(super) fn hang_up(&mut self, slot: usize) {
-        self.flush();
-        let Some(link) = self.links.get_mut(slot) else {
-            return;
-        };
-        (link.cookie, link.unconfirmed) = (None, false);
-        match link.state {
-            State::Open => {
-                link.state = State::Closing {
-                    deadline: Instant::now() + LINGER,
-                    said_farewell: false,
-                };
-                self.close_door(slot, false);
-                self.list_for_notice(slot);
-                self.send_notices();
-                if let Err(error) = self.links[slot].wire.refuse_reads() {
-                    self.fail(slot, error);
-                }
-            }
-            State::Dialing(_) | State::Answered(_) => self.fail(
-                slot,
-                Error::new(Status::CANCELLED, "the connection was closed"),
-            ),
-            State::Failed(_) => drop(self.links.remove(slot)),
-            State::Closing { .. } | State::Ending(..) => {}
-        }
-    }
-
-    /// Destroys the queue pair of a link that has settled, and only then fails its work.
-    fn bury(&mut self, slot: usize, error: Error, events: &mut impl Report) {
-        let link = &mut self.links[slot];
-        let wire = std::mem::replace(&mut link.wire, Wire::Gone);
-        for number in wire.numbers().into_iter().flatten() {
-            self.by_number.remove(&number);
-        }
-        if let (Wire::Dynamic(route), Some(dynamic)) = (&wire, dynamic(&mut self.card)) {
-            route
-                .initiator
-                .into_iter()
-                .for_each(|held| dynamic.take_back(held));
-        }
-        drop(wire);
-        if let Some(name) = link.dialer_link {
-            self.answered.remove(&(link.peer_tag, name));
-        }
-        link.state = State::Failed(error.clone());
-        link.credits.release(u32::MAX, &mut self.pool);
-        let (cookie, culprit) = (link.cookie, link.culprit);
-        self.live -= 1;
-        self.share_credits();
-        self.listed.retain(|&other| other != slot);
-        self.end_tagged(slot, &error, events);
-        while !self.links[slot].work.is_empty() {
-            let refused = culprit == Some((self.links[slot].retired, IBV_WC_REM_ACCESS_ERR));
-            let refusal = refused.then(|| Error::new(Status::ACCESS, error.message()));
-            self.retire(slot, refusal.as_ref().or(Some(&error)), Some(events));
-        }
-        match cookie {
-            Some(cookie) => events.failed(cookie, &error),
-            None => drop(self.links.remove(slot)),
-        }
     }
 
     pub(super) fn slots(&self) -> Vec<usize> {
@@ -182,7 +76,7 @@ impl VerbsTransport {
         Ok(())
     }
 
-    fn take_events(&mut self) -> Result<()> {
+    pub(super) fn take_events(&mut self) -> Result<()> {
         for source in self.poller.ready() {
             match source {
                 COMPLETIONS => drop(self.completions.acknowledge()),
@@ -284,14 +178,10 @@ impl VerbsTransport {
             self.check_by(deadline);
             return 0;
         }
-        let cause = match self.links[slot].state {
-            State::Closing { .. } => {
-                "the peer did not acknowledge the closed connection's last requests"
-            }
-            _ => {
-                "the peer did not answer within MEMLANE_VERBS_CONNECT_TIMEOUT; it has ended, made no progress, or is on another fabric"
-            }
-        };
+        if matches!(self.links[slot].state, State::Closing { .. }) {
+            return self.check_closing(slot, now);
+        }
+        let cause = "the peer did not answer within MEMLANE_VERBS_CONNECT_TIMEOUT; it has ended, made no progress, or is on another fabric";
         self.fail(slot, Error::new(Status::PEER_FAILED, cause));
         1
     }
@@ -311,31 +201,6 @@ impl VerbsTransport {
         } else if link.work.len() <= link.unsignalled as usize {
             // Nothing else is waiting for an acknowledgement that this side would hear of.
             self.send_keepalive();
-        }
-    }
-
-    /// Closes every link, and waits a bounded time for the peers' NICs to have all messages.
-    pub(super) fn linger(&mut self) {
-        self.slots().into_iter().for_each(|slot| self.hang_up(slot));
-        let deadline = Instant::now() + LINGER;
-        let closing = |this: &Self| {
-            this.links
-                .iter()
-                .any(|(_, link)| matches!(link.state, State::Closing { .. }))
-        };
-        while closing(self) && Instant::now() < deadline {
-            self.round += 1;
-            match self
-                .take_events()
-                .and_then(|()| self.poll_into(None::<&mut Events<'_>>))
-            {
-                Ok(0) => {
-                    self.reclaim_initiators();
-                    std::thread::sleep(Duration::from_micros(200));
-                }
-                Ok(_) => {}
-                Err(_) => return,
-            }
         }
     }
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod connecting;
 mod direct;
+mod ending;
 mod housekeeping;
 mod one_sided;
 mod polling;
@@ -34,6 +35,7 @@ use crate::mlx5::{Card, Features};
 use crate::nic::{Completions, Device, SharedQueue};
 use crate::poller::{self, Poller};
 use crate::ports::{Gid, Port};
+use crate::presence::Presence;
 use crate::report::Report;
 use crate::sys::*;
 use crate::{Verbs, gids};
@@ -63,6 +65,8 @@ pub struct VerbsTransport {
     completions: Arc<Completions>,
     receive_buffers: Buffers,
     send_buffers: Buffers,
+    /// The door of every link that has a queue pair of its own. Its value means nothing.
+    door: Buffers,
     registrations: Registrations,
     device: Arc<Device>,
 
@@ -72,6 +76,7 @@ pub struct VerbsTransport {
     gids: Vec<Gid>,
     partition_index: u16,
     address: Address,
+    presence: Option<Presence>,
     max_inline: usize,
     features: Features,
     refusals: Vec<(Features, Error)>,
@@ -93,10 +98,8 @@ pub struct VerbsTransport {
     outstanding: usize,
     updates: Slab<Update>,
     batch: Box<Batch>,
-    /// The tokens of the sends in the batch.
-    deferred: Vec<Token>,
-    /// Deferred sends that have been posted since, or could not be.
-    owed: Vec<(Token, Option<Error>)>,
+    /// The completions of cancelled rendezvous.
+    owed: Vec<(Token, Error)>,
     /// The links that owe their peer a notice.
     listed: Vec<usize>,
     /// Completions that are polled and not yet handled.
@@ -172,6 +175,7 @@ impl VerbsTransport {
         poller.add(completions.fd(), poller::COMPLETIONS)?;
         poller.add(device.incident_fd(), poller::INCIDENTS)?;
         let tag = u64::from_ne_bytes(random()?);
+        let presence = Presence::announce(tag);
         let mut transport = Self {
             address: Address {
                 secret: random()?,
@@ -183,10 +187,11 @@ impl VerbsTransport {
                     global: port_attributes.flags & IBV_QPF_GRH_REQUIRED,
                     features: verdict.features.bits(),
                     mtu: port_attributes.active_mtu as u8,
-                    process: Process::own(),
+                    process: Process::own(presence.as_ref().map_or(0, |own| own.namespace)),
                 },
                 gids: gids.iter().map(|gid| (gid.value, gid.kind)).collect(),
             },
+            presence,
             links: Slab::new(),
             card: None,
             datagrams,
@@ -194,6 +199,7 @@ impl VerbsTransport {
             completions,
             receive_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
             send_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
+            door: Buffers::readable(&device, 8, 1)?,
             registrations: Registrations::new(device.clone(), settings.paging, tag),
             device,
             plugin: plugin.clone(),
@@ -216,8 +222,7 @@ impl VerbsTransport {
             outstanding: 0,
             updates: Slab::new(),
             batch: Batch::new(),
-            deferred: Vec::with_capacity(crate::batch::BATCH),
-            owed: Vec::with_capacity(crate::link::DEPTH),
+            owed: Vec::new(),
             listed: Vec::with_capacity(polling::AT_ONCE),
             polled: Box::new([ibv_wc::ZERO; polling::AT_ONCE]),
             polled_count: 0,

@@ -1,4 +1,5 @@
-//! The work requests of puts, gets and atomics.
+//! The work requests of puts, gets and atomics. Whatever writes has a read behind it in the same
+//! post, and completes with that, when its bytes are in the peer's memory.
 
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
 use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
@@ -6,8 +7,8 @@ use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
 use super::{SINK, VerbsTransport};
 use crate::atomics::Update;
 use crate::counters::Count;
-use crate::link::Work;
-use crate::memory::remote_key;
+use crate::link::{Link, Work};
+use crate::memory::{read_back, remote_key};
 use crate::sys::*;
 use crate::wire::Wire;
 
@@ -53,14 +54,24 @@ impl VerbsTransport {
         let owner = self.links[slot].peer_tag;
         let source = remote_key(remote.key, owner, access, remote.address, length.into())?;
         let (entry, ordinary) = self.registrations.local(registration, local, length)?;
-        let inline = opcode == IBV_WR_RDMA_WRITE && ordinary && bytes <= self.max_inline;
-        let flags = IBV_SEND_SIGNALED | if inline { IBV_SEND_INLINE } else { 0 };
+        self.counters.add(Count::RdmaBytes, bytes);
+        // The batch is left with room for two, and with no message that this could hold up.
+        self.flush();
         let link = &mut self.links[slot];
+        if opcode == IBV_WR_RDMA_WRITE {
+            let last = Rdma {
+                remote_addr: source.remote_addr + u64::from(length.saturating_sub(1)),
+                ..source
+            };
+            let behind = read_back(remote.key, last, link.peer_door);
+            let inline = ordinary && bytes <= self.max_inline;
+            let flags = if inline { IBV_SEND_INLINE } else { 0 };
+            self.push(opcode, entry, flags, Work::Nothing).wr.rdma = source;
+            self.read_byte(behind, Work::Put(token));
+            return Ok(Outcome::Pending);
+        }
         let long = length > link.packet_size;
-        link.transfers += 1;
-        let work = if opcode == IBV_WR_RDMA_WRITE {
-            Work::Put(token)
-        } else if long || link.long_gets > 0 || matches!(link.wire, Wire::Dynamic(_)) {
+        let work = if long || link.long_gets > 0 || matches!(link.wire, Wire::Dynamic(_)) {
             link.long_gets += u32::from(long);
             Work::UnconfirmedGet {
                 token,
@@ -70,42 +81,47 @@ impl VerbsTransport {
         } else {
             Work::Get(token)
         };
-        self.push(opcode, entry, flags, work).wr.rdma = source;
-        self.counters.add(Count::RdmaBytes, bytes);
+        self.push(opcode, entry, IBV_SEND_SIGNALED, work).wr.rdma = source;
         self.flush();
         Ok(Outcome::Pending)
+    }
+
+    /// Posts the batch with a read whose byte nobody wants.
+    #[inline]
+    fn read_byte(&mut self, source: Rdma, work: Work) {
+        let entry = self.send_buffers.entry(SINK, 1);
+        self.push(IBV_WR_RDMA_READ, entry, IBV_SEND_SIGNALED, work)
+            .wr
+            .rdma = source;
+        self.flush();
     }
 
     /// Reads one byte more, which a peer that has disconnected refuses. The link has room, as it has
     /// just retired the get.
     pub(super) fn confirm_get(&mut self, slot: usize, token: Token, source: Rdma) {
         self.switch_to(slot);
-        self.links[slot].transfers += 1;
-        if self.knock(slot, Some(token)) {
-            return;
+        if self.knock(slot, Work::Knock(Some(token))) {
+            self.flush();
+        } else {
+            self.read_byte(source, Work::Get(token));
         }
-        let entry = self.send_buffers.entry(SINK, 1);
-        self.push(IBV_WR_RDMA_READ, entry, IBV_SEND_SIGNALED, Work::Get(token))
-            .wr
-            .rdma = source;
-        self.flush();
     }
 
-    /// `update` is given the peer's tag.
     pub(super) fn start_update(
         &mut self,
         slot: usize,
-        update: impl FnOnce(u64) -> Result<Update>,
+        update: impl FnOnce(&Link) -> Result<Update>,
     ) -> Result<Outcome> {
         if !self.admits(slot, false)? {
             return Ok(Outcome::Busy);
         }
-        let update = update(self.links[slot].peer_tag)?;
+        let update = update(&self.links[slot])?;
         let Some(buffer) = self.free_buffers.pop() else {
             return Ok(Outcome::Busy);
         };
         let update = self.updates.insert(update) as u32;
         self.counters.add(Count::Atomics, 1);
+        self.flush();
         self.attempt(slot, update, buffer);
         Ok(Outcome::Pending)
     }
@@ -115,14 +131,8 @@ impl VerbsTransport {
         self.switch_to(slot);
         let (opcode, arguments) = self.updates[update as usize].request();
         let entry = self.send_buffers.entry(buffer, 8);
-        self.push(
-            opcode,
-            entry,
-            IBV_SEND_SIGNALED,
-            Work::Atomic(update, buffer),
-        )
-        .wr
-        .atomic = arguments;
-        self.flush();
+        self.push(opcode, entry, 0, Work::Nothing).wr.atomic = arguments;
+        let behind = self.updates[update as usize].read_back;
+        self.read_byte(behind, Work::Atomic(update, buffer));
     }
 }

@@ -20,7 +20,7 @@ impl VerbsTransport {
     pub(super) fn report_owed(&mut self, events: &mut impl Report) -> u32 {
         let count = self.owed.len();
         for (token, error) in self.owed.drain(..) {
-            events.completed(token, error.as_ref().map_or(Ok(0), Err));
+            events.completed(token, Err(&error));
         }
         count as u32
     }
@@ -183,11 +183,7 @@ impl VerbsTransport {
             link.credits.available = link.credits.available.saturating_add(notice.granted);
             link.credits.release(notice.returned, &mut self.pool);
             if notice.farewell {
-                // Not stopped, since the NIC may not have acknowledged the farewell yet.
-                self.wind_down(
-                    slot,
-                    Error::new(Status::PEER_FAILED, "the peer closed the connection"),
-                );
+                self.take_farewell(slot);
             }
         }
     }
@@ -272,26 +268,32 @@ impl VerbsTransport {
         let closed = || Error::new(Status::CANCELLED, "the connection was closed");
         let (token, result) = match work {
             Work::Nothing => return,
-            Work::Buffer(buffer) => return self.free_buffers.push(buffer),
             Work::Farewell => return self.fail(slot, closed()),
             Work::Message(token, buffer) => {
                 self.free_buffers.extend(buffer);
+                if token == Token::NONE {
+                    return;
+                }
+                if matches!(link.wire, Wire::Dynamic(_)) || !link.acknowledged.is_empty() {
+                    return link.acknowledged.push(token);
+                }
                 (token, error.cloned().map_or(Ok(0), Err))
             }
-            Work::Put(token) => {
-                link.transfers -= 1;
-                (token, error.cloned().map_or(Ok(0), Err))
+            Work::Receipt => {
+                let result = (error.cloned()).map_or_else(|| self.door_is_open(slot, true), Err);
+                let tokens = self.links[slot].acknowledged.drain(..);
+                if let Some(events) = events {
+                    tokens.for_each(|token| events.completed(token, result.as_ref().copied()));
+                }
+                return;
             }
-            Work::Get(token) => {
-                link.transfers -= 1;
-                (token, error.or(link.ending()).cloned().map_or(Ok(0), Err))
-            }
+            Work::Put(token) => (token, error.cloned().map_or(Ok(0), Err)),
+            Work::Get(token) => (token, error.or(link.ending()).cloned().map_or(Ok(0), Err)),
             Work::UnconfirmedGet {
                 token,
                 source,
                 long,
             } => {
-                link.transfers -= 1;
                 link.long_gets -= u32::from(long);
                 if error.is_none() && link.is_sending() {
                     return self.confirm_get(slot, token, source);
@@ -302,11 +304,10 @@ impl VerbsTransport {
                 )
             }
             Work::Knock(get) => {
-                link.transfers -= u32::from(get.is_some());
                 let known = error.or(link.ending()).cloned();
                 (
                     get.unwrap_or(Token::NONE),
-                    known.map_or_else(|| self.door_is_open(slot), Err),
+                    known.map_or_else(|| self.door_is_open(slot, false), Err),
                 )
             }
             Work::Atomic(update, buffer) => {

@@ -16,11 +16,12 @@ use crate::mlx5::tag_header::TagHeader;
 use crate::sys::*;
 use crate::wire::Wire;
 
-/// One request in this many asks for a completion, which stands for those before it.
+/// A completion stands for the requests before it. So the last of a post asks for one if the host
+/// waits for a message in it, and otherwise only one in this many.
 const SIGNAL_EVERY: u32 = 16;
 /// This many messages to a peer between two calls of progress go at once; more make a burst.
 const PROMPT: u32 = 4;
-/// The entries of a send queue that are kept for notices.
+/// The entries of a send queue that are kept for notices, receipts and reads behind writes.
 const KEPT: usize = 8;
 
 /// What a message starts with.
@@ -99,25 +100,25 @@ impl VerbsTransport {
         request
     }
 
-    /// Posts the batch. A failure ends its link, and is also returned.
+    /// Posts the batch. A failure ends its link, and with that the requests.
     #[inline]
-    pub(super) fn flush(&mut self) -> Option<Error> {
+    pub(super) fn flush(&mut self) {
         if self.batch.count == 0 {
-            return None;
+            return;
+        }
+        let slot = self.batch.link;
+        if std::mem::take(&mut self.batch.is_awaited) && !self.knock(slot, Work::Receipt) {
+            self.counters
+                .add(Count::Signalled, self.batch.signal_last().into());
+            self.links[slot].unsignalled = 0;
         }
         self.counters.add(Count::WorkRequests, self.batch.count);
         self.counters.add(Count::Posts, 1);
-        let slot = self.batch.link;
         // SAFETY: each request's `Work` keeps its buffer from reuse until it is retired, which
         // takes its completion or the end of the queue pair.
-        let error = unsafe { self.post_batch(slot) }.err();
-        let error = error.map(|error| Error::new(Status::PEER_FAILED, error.message()));
-        self.owed
-            .extend(self.deferred.drain(..).map(|token| (token, error.clone())));
-        if let Some(error) = &error {
-            self.fail(slot, error.clone());
+        if let Err(error) = unsafe { self.post_batch(slot) } {
+            self.fail(slot, Error::new(Status::PEER_FAILED, error.message()));
         }
-        error
     }
 
     /// # Safety
@@ -201,7 +202,7 @@ impl VerbsTransport {
             (Frame::Plain, None) => &[],
         };
         let total = header.len() + length;
-        let (room, entry, mut flags, buffer) = if total <= self.max_inline {
+        let (room, entry, flags, buffer) = if total <= self.max_inline {
             let room = self.batch.inline();
             let entry = ibv_sge {
                 addr: room.as_ptr() as u64,
@@ -227,15 +228,6 @@ impl VerbsTransport {
         }
         fill(&mut room[header.len()..total]);
         let link = &mut self.links[slot];
-        // It may wait long behind a transfer, and is lost if the queue pair fails meanwhile, as it
-        // does when it refuses a read after `disconnect`. So only its completion vouches for it.
-        let held = link.transfers > 0;
-        let work = if held {
-            flags |= IBV_SEND_SIGNALED;
-            Work::Message(token, buffer)
-        } else {
-            buffer.map_or(Work::Nothing, Work::Buffer)
-        };
         link.credits.available -= 1;
         link.busy = true;
         link.burst = (
@@ -261,19 +253,15 @@ impl VerbsTransport {
             },
         };
         let opcode = immediate.map_or(IBV_WR_SEND, |_| IBV_WR_SEND_WITH_IMM);
-        self.push(opcode, entry, flags, work).imm_data = immediate.unwrap_or(0);
+        self.push(opcode, entry, flags, Work::Message(token, buffer))
+            .imm_data = immediate.unwrap_or(0);
+        self.batch.is_awaited |= token != Token::NONE;
         self.counters.add(Count::Messages, 1);
         self.counters.add(Count::CopiedBytes, length);
-        if wait && self.batch.count < BATCH {
-            if !held {
-                self.deferred.push(token);
-            }
-            return Ok(Outcome::Pending);
+        if !wait || self.batch.count == BATCH {
+            self.flush();
         }
-        match self.flush() {
-            _ if held => Ok(Outcome::Pending),
-            error => error.map_or(Ok(Outcome::Done), Err),
-        }
+        Ok(Outcome::Pending)
     }
 
     /// Whether a notice or a keepalive can be queued now. If not, a completion is on its way.
@@ -281,8 +269,9 @@ impl VerbsTransport {
         self.switch_to(slot);
         let link = &self.links[slot];
         link.is_sending()
-            && link.work.len() < DEPTH
-            && self.outstanding < WORK_BUDGET + NOTICE_BUDGET
+            // A receipt may follow it.
+            && link.work.len() + 1 < DEPTH
+            && self.outstanding + 1 < WORK_BUDGET + NOTICE_BUDGET
             && self.has_turn(slot)
     }
 
@@ -306,8 +295,8 @@ impl VerbsTransport {
 
     /// An empty write: the peer's NIC acknowledges it even while the peer is busy or stopped.
     pub(super) fn send_keepalive(&mut self) {
-        if self.knock(self.batch.link, None) {
-            return;
+        if self.knock(self.batch.link, Work::Knock(None)) {
+            return self.flush();
         }
         self.push(
             IBV_WR_RDMA_WRITE,

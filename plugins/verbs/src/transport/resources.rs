@@ -145,6 +145,8 @@ impl VerbsTransport {
             reads: self.device.limits.max_qp_rd_atom.min(16) as u8,
             // To a tag-matching queue, a label of zeroes says that a message has no tag.
             labelled: matches!(wire, Wire::Dynamic(_) | Wire::Matched(_)).into(),
+            door: self.door.entry(0, 8).addr.into(),
+            door_key: self.door.remote_key(0).into(),
             ..Terms::new_zeroed()
         };
         if let Some(dynamic) = dynamic(&mut self.card).filter(|_| by_initiators) {
@@ -170,13 +172,20 @@ impl VerbsTransport {
             serial: self.next_serial,
             path,
             peer_tag: peer.tag.get(),
-            dialer_link: None,
+            peer_mailbox: peer.queue_pair.get(),
+            peer_door: Rdma {
+                remote_addr: 0,
+                rkey: 0,
+            },
+            name: link_name(slot, self.next_serial),
+            secret: self.address.secret,
+            is_answered: false,
             process,
             credits,
             // Most of thousands of peers never have much outstanding.
             work: VecDeque::with_capacity(if by_initiators { 0 } else { DEPTH }),
             retired: 0,
-            transfers: 0,
+            acknowledged: Vec::new(),
             long_gets: 0,
             packet_size: 0,
             unsignalled: 0,

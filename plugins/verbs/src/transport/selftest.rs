@@ -15,7 +15,6 @@ use super::one_sided::Remote;
 use super::{MAX_MESSAGE, VerbsTransport};
 use crate::Verbs;
 use crate::atomics::Update;
-use crate::memory::remote_key;
 use crate::mlx5::Features;
 use crate::mlx5::tag_header::TagHeader;
 use crate::nic::Device;
@@ -293,16 +292,14 @@ impl Trial {
     /// The word at `address` is zero.
     fn atomics(&mut self, address: u64, key: &[u8]) -> Result<()> {
         const VALUE: u64 = 0x0102_0304_0506_0708;
-        let owner = self.transport.address.mailbox.tag.get();
         for (op, operand, old) in [
             (AtomicOp::ADD, VALUE, 0),
             (AtomicOp::COMPARE_SWAP, 9, VALUE),
             (AtomicOp::ADD, 0, 9),
         ] {
             self.start("an atomic", |transport, slot| {
-                let authorise = |word| remote_key(key, owner, ACCESS_REMOTE_ATOMIC, word, 8);
-                transport.start_update(slot, |_| {
-                    Update::new((op, 8), (operand, VALUE), address, TOKEN, authorise)
+                transport.start_update(slot, |link| {
+                    Update::new((op, 8), (operand, VALUE), (address, key), TOKEN, link)
                 })
             })?;
             expect(self.complete("an atomic")? == old, "an atomic")?;

@@ -290,10 +290,7 @@ impl TagOffload for VerbsTransport {
             state.rendezvous.remove(&number);
             self.owed.push((
                 token,
-                Some(Error::new(
-                    Status::CANCELLED,
-                    "the rendezvous was cancelled",
-                )),
+                Error::new(Status::CANCELLED, "the rendezvous was cancelled"),
             ));
         }
     }

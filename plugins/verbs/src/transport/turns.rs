@@ -1,6 +1,6 @@
 //! How links take turns on the initiators, and what they do with their doors.
 
-use memlane_plugin_api::{Error, Status, Token};
+use memlane_plugin_api::{Error, Status};
 
 use super::VerbsTransport;
 use crate::link::Work;
@@ -188,35 +188,38 @@ impl VerbsTransport {
         }
     }
 
-    /// Reads the peer's door, for that get or else as a keepalive. False if the link has no doors.
-    /// The batch is the link's, and has room.
-    pub(super) fn knock(&mut self, slot: usize, get: Option<Token>) -> bool {
-        let (Wire::Dynamic(route), Some(dynamic)) =
-            (&self.links[slot].wire, dynamic(&mut self.card))
-        else {
+    /// Adds a read of the peer's door to the batch, which is the link's and has room. False if the
+    /// link has a queue pair of its own, whose state tells as much.
+    #[inline]
+    pub(super) fn knock(&mut self, slot: usize, work: Work) -> bool {
+        let link = &self.links[slot];
+        let (Wire::Dynamic(route), Some(dynamic)) = (&link.wire, dynamic(&mut self.card)) else {
             return false;
         };
-        let (door, landing) = (route.peer_door, dynamic.landing(slot));
-        self.push(
-            IBV_WR_RDMA_READ,
-            landing,
-            IBV_SEND_SIGNALED,
-            Work::Knock(get),
-        )
-        .wr
-        .rdma = door;
-        self.flush();
+        let number = link.retired.wrapping_add(link.work.len() as u16);
+        let (door, landing) = (link.peer_door, dynamic.landing(route, number));
+        self.push(IBV_WR_RDMA_READ, landing, IBV_SEND_SIGNALED, work)
+            .wr
+            .rdma = door;
         true
     }
 
-    /// Looks at what a knock has found. A link whose peer has let it go is ended.
-    pub(super) fn door_is_open(&mut self, slot: usize) -> Result<u64, Error> {
-        let word = dynamic(&mut self.card).map_or(0, |dynamic| dynamic.peer_door(slot));
-        if self.links[slot].label == Some(word) {
+    /// Looks at what the knock that was just retired has found. A door that is closing counts as
+    /// open `for_messages`. A link whose peer has let it go is ended.
+    pub(super) fn door_is_open(&mut self, slot: usize, for_messages: bool) -> Result<u64, Error> {
+        let link = &self.links[slot];
+        let word = match (&link.wire, dynamic(&mut self.card)) {
+            (Wire::Dynamic(route), Some(dynamic)) => {
+                dynamic.peer_door(route, link.retired.wrapping_sub(1))
+            }
+            _ => 0,
+        };
+        let is_there = link.label == Some(word & !CLOSING);
+        if is_there && (for_messages || word & CLOSING == 0) {
             return Ok(0);
         }
         let error = Error::new(Status::PEER_FAILED, "the peer has ended the connection");
-        if self.links[slot].label != Some(word & !CLOSING) {
+        if !is_there {
             self.fail(slot, error.clone());
         }
         Err(error)

@@ -32,15 +32,15 @@ fn quiet() -> Node {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn a_burst_is_one_work_request_a_message_few_posts_and_one_completion_in_16() {
+fn a_burst_is_one_work_request_a_message_few_posts_and_one_completion_a_post() {
     let (mut a, mut b) = (quiet(), far_node());
     let (out, _) = join(&mut a, &mut b);
     // The first keepalive is out of the way after this.
     run(&mut a, &mut b, |a, _| a.count("signalled") > 0);
     let names = ["work_requests", "signalled", "posts", "registrations"];
     let (before, allocations) = (names.map(|name| a.count(name)), ALLOCATIONS.get());
-    for _ in 0..96 {
-        assert_ne!(a.send(out, &[7; 8], 0), Status::BUSY);
+    for token in 1..=96 {
+        assert_eq!(a.send(out, &[7; 8], token), Status::PENDING);
     }
     assert_eq!(ALLOCATIONS.get(), allocations);
     a.progress();
@@ -49,7 +49,8 @@ fn a_burst_is_one_work_request_a_message_few_posts_and_one_completion_in_16() {
         .zip(before)
         .map(|(name, before)| a.count(name) - before)
         .collect();
-    assert_eq!(grown, [96, 6, 10, 0]);
+    assert_eq!(grown, [96, 10, 10, 0]);
+    a.sleep_until(|seen| seen.completed.len() == 96);
     b.sleep_until(|seen| seen.messages.len() == 96);
 }
 

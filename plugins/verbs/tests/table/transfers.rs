@@ -33,8 +33,11 @@ fn simultaneous_connects_give_two_working_connections() {
         a.seen.accepted.len() + b.seen.accepted.len() == 2
     });
     for (node, own) in [(&a, from_a), (&b, from_b)] {
-        assert_eq!(node.send(own, b"out", 0), Status::OK);
-        assert_eq!(node.send(node.seen.accepted[0], b"back", 0), Status::OK);
+        assert_eq!(node.send(own, b"out", 0), Status::PENDING);
+        assert_eq!(
+            node.send(node.seen.accepted[0], b"back", 0),
+            Status::PENDING
+        );
     }
     a.sleep_until(|seen| seen.messages.len() == 2);
     b.sleep_until(|seen| seen.messages.len() == 2);
@@ -62,31 +65,29 @@ fn puts_and_gets_need_nothing_from_the_target() {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn every_atomic_works_on_words_and_on_either_half() {
+fn every_atomic_works_on_words_and_none_on_half_of_one() {
+    const OLD: u64 = 0xf000_00f1_f000_00f2;
+    const OPERAND: u64 = 0x1000_0133_2000_0135;
     let (mut a, b, out, _) = connected();
     let mut word = Box::new(0_u64);
     let (_, key) = b.register(unsafe { std::slice::from_raw_parts((&raw const *word).cast(), 8) });
-    const START: u64 = 0xf000_00f1_f000_00f2;
-    const OPERAND: u64 = 0x1000_0133_2000_0135;
-    for (width, offset) in [(8, 0), (4, 0), (4, 4)] {
-        let mask = u64::MAX >> (64 - 8 * width);
-        let (old, operand) = (START >> (8 * offset) & mask, OPERAND & mask);
-        for (op, compare, new) in [
-            (AtomicOp::ADD, 0, old.wrapping_add(operand) & mask),
-            (AtomicOp::AND, 0, old & operand),
-            (AtomicOp::OR, 0, old | operand),
-            (AtomicOp::XOR, 0, old ^ operand),
-            (AtomicOp::SWAP, 0, operand),
-            (AtomicOp::COMPARE_SWAP, old, operand),
-            (AtomicOp::COMPARE_SWAP, old + 1, old),
-        ] {
-            *word = START;
+    for (op, compare, new) in [
+        (AtomicOp::ADD, 0, OLD.wrapping_add(OPERAND)),
+        (AtomicOp::AND, 0, OLD & OPERAND),
+        (AtomicOp::OR, 0, OLD | OPERAND),
+        (AtomicOp::XOR, 0, OLD ^ OPERAND),
+        (AtomicOp::SWAP, 0, OPERAND),
+        (AtomicOp::COMPARE_SWAP, OLD, OPERAND),
+        (AtomicOp::COMPARE_SWAP, OLD + 1, OLD),
+    ] {
+        *word = OLD;
+        for (width, status) in [(4, Status::INVALID), (8, Status::PENDING)] {
             let params = AtomicParams {
                 op,
                 width,
-                operand,
+                operand: OPERAND,
                 compare,
-                remote: &raw const *word as u64 + offset,
+                remote: &raw const *word as u64,
                 key: key.as_ptr(),
                 key_length: key.len() as u64,
                 token: Token(1),
@@ -94,16 +95,11 @@ fn every_atomic_works_on_words_and_on_either_half() {
             };
             assert_eq!(
                 unsafe { table().atomic.unwrap()(a.handle(), out, &params) },
-                Status::PENDING
-            );
-            assert_eq!(a.completion(), Status::OK);
-            let expected = START & !(mask << (8 * offset)) | new << (8 * offset);
-            assert_eq!(
-                (a.seen.value, *word),
-                (old, expected),
-                "{op:?} on {width} at {offset}"
+                status
             );
         }
+        assert_eq!(a.completion(), Status::OK);
+        assert_eq!((a.seen.value, *word), (OLD, new), "{op:?}");
     }
 }
 
@@ -167,7 +163,7 @@ fn accepted_messages_arrive_after_disconnect_or_close_but_reads_fail() {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn the_handshake_outlasts_an_outage_and_a_dead_address_times_out() {
+fn the_handshake_outlasts_an_outage_and_a_silent_address_times_out() {
     let mut a = Node::open(None, &[("connect_timeout", "2000000000")]).unwrap();
     let mut b = far_node();
     guest("tc qdisc add dev veth0 root netem loss 100%");
@@ -175,15 +171,62 @@ fn the_handshake_outlasts_an_outage_and_a_dead_address_times_out() {
     guest("tc qdisc del dev veth0 root");
     run(&mut a, &mut b, |_, b| b.seen.accepted.len() == 1);
 
-    let address = b.address();
-    drop(b);
-    a.connect(&address);
-    a.sleep_until(|seen| seen.failed.len() == 2);
+    // It makes no progress.
+    a.connect(&b.address());
+    a.sleep_until(|seen| !seen.failed.is_empty());
     assert!(
-        a.seen.failed[1].contains("MEMLANE_VERBS_CONNECT_TIMEOUT"),
+        a.seen.failed[0].contains("MEMLANE_VERBS_CONNECT_TIMEOUT"),
         "{:?}",
         a.seen.failed
     );
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_first_contact_with_a_closed_transport_on_this_node_fails_at_once() {
+    let (mut a, address) = (Node::new(), far_node().address());
+    a.connect(&address);
+    a.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(a.seen.failed, ["the peer's worker has been destroyed"]);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn no_send_succeeds_that_the_network_has_dropped() {
+    let (mut a, mut b, out, _) = connected();
+    assert_eq!(a.send(out, b"arrives", 1), Status::PENDING);
+    assert_eq!(a.completion(), Status::OK);
+    guest("tc qdisc add dev veth0 root netem loss 100%");
+    let started = a.send(out, b"lost", 1);
+    a.disconnect(out);
+    let ended = (started == Status::PENDING).then(|| a.completion());
+    drop(a);
+    guest("tc qdisc del dev veth0 root");
+    assert!(ended.is_some_and(|status| status != Status::OK));
+    b.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(b.seen.messages, [b"arrives"]);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_shutdown_delivers_every_message_whose_send_succeeds() {
+    let (mut a, mut b, out, back) = connected();
+    let send = |a: &Node, number: u8| a.send(out, &[number], number.into());
+    (1..=4).for_each(|number| assert_eq!(send(&a, number), Status::PENDING));
+    a.sleep_until(|seen| seen.completed.len() == 4);
+    (5..=8).for_each(|number| assert_eq!(send(&a, number), Status::PENDING));
+    unsafe { table().shutdown.unwrap()(b.handle(), back) };
+    b.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(send(&a, 9), Status::PENDING);
+    a.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(a.seen.completed.len(), 9);
+    for &(number, status) in &a.seen.completed {
+        let has_arrived = b.seen.messages.contains(&vec![number as u8]);
+        assert!(
+            has_arrived || status != Status::OK && number > 4,
+            "{number}"
+        );
+    }
 }
 
 #[test]
@@ -251,7 +294,7 @@ fn a_dialer_that_was_away_until_its_answer_expired_asks_again() {
     let start = std::time::Instant::now();
     until(|| b.progress() >= 0 && start.elapsed().as_millis() > 2200);
     run(&mut a, &mut b, |_, b| !b.seen.accepted.is_empty());
-    assert_eq!(a.send(out, b"late", 0), Status::OK);
+    assert_eq!(a.send(out, b"late", 0), Status::PENDING);
     b.sleep_until(|seen| seen.messages == [b"late"]);
 }
 
@@ -262,7 +305,7 @@ fn an_atomic_whose_word_reaches_outside_the_registration_is_refused() {
     let word = Box::new(0_u64);
     let (_, key) = b.register(unsafe { std::slice::from_raw_parts((&raw const *word).cast(), 4) });
     let params = AtomicParams {
-        width: 4,
+        width: 8,
         remote: &raw const *word as u64,
         key: key.as_ptr(),
         key_length: key.len() as u64,

@@ -18,8 +18,7 @@ fn suite_passes(features: &str, filters: &[&str]) {
     let names = listing
         .lines()
         .filter_map(|line| line.strip_suffix(": test"));
-    // The model's card ends with its process, and can miss a doorbell that rang just before.
-    let fits = |name: &&str| name.ends_with("::chosen") && !name.contains("sender_has_exited");
+    let fits = |name: &&str| name.ends_with("::chosen");
     let names: Vec<_> = names.filter(fits).collect();
     assert!(names.len() >= filters.len());
     let output = Command::new(&program)
@@ -76,7 +75,7 @@ fn worker(transports: &str, features: &str) -> Worker {
 }
 
 /// Waits for a request of `own`, and returns its value.
-fn wait(own: &mut Worker, other: &mut Worker, request: Result<Request>) -> Result<u64> {
+pub fn wait(own: &mut Worker, other: &mut Worker, request: Result<Request>) -> Result<u64> {
     let (request, start) = (request?, Instant::now());
     loop {
         if let Some(result) = own.test(request) {

@@ -13,6 +13,7 @@ mod locks;
 mod methods;
 mod one_sided;
 mod pushes;
+mod rdma;
 mod shapes;
 mod tagged;
 mod threads;

@@ -1,0 +1,171 @@
+//! What a NIC does to the memory of the peer, seen on the model of the card.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use memlane::{
+    Atomic, AtomicOp, Buffer, Config, Context, Endpoint, ErrorKind, Filter, RemoteAccess,
+    RemoteKey, SendOptions, Signal, Worker,
+};
+use memlane_mlx5_model::{Card, INFINIBAND, ROCE, count, hold_writes};
+
+use super::card::wait;
+use crate::harness::{fails, pattern, same};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Two connected workers on these ports, and the first one's endpoint.
+fn pair(ports: &str, settings: &[(&str, &str)]) -> (Worker, Worker, Endpoint) {
+    let mut config = Config::new();
+    config.set("transports", "verbs").set("net_devices", ports);
+    for (name, value) in settings {
+        config.set(name, value);
+    }
+    let [mut a, mut b] = [(); 2].map(|()| Context::with_config(&config).unwrap().worker().unwrap());
+    let peer = a.connect(b.address()).unwrap();
+    let sent = unsafe { a.post_send(peer, 0, Buffer::new(b"".as_ptr(), 0), SendOptions::new()) };
+    wait(&mut a, &mut b, sent).unwrap();
+    (a, b, peer)
+}
+
+fn expose<T>(a: &mut Worker, b: &mut Worker, peer: Endpoint, memory: &[T]) -> RemoteKey {
+    let handle = unsafe { b.register(memory.as_ptr().cast_mut().cast(), size_of_val(memory)) };
+    let packed = b.pack_key(handle.unwrap()).unwrap();
+    a.unpack_key(peer, &packed).unwrap()
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_signal_and_a_flush_wait_for_the_bytes_of_every_rail() {
+    const SIZE: usize = 1 << 20;
+    Card::new().isolate(|| {
+        // The second has the NIC give the signal.
+        for settings in [&[][..], &[("atomics32", "off")]] {
+            let (target, flag) = (vec![0_u8; SIZE], vec![0_u64]);
+            let (mut a, mut b, peer) = pair(&format!("{INFINIBAND},{ROCE}"), settings);
+            let key = expose(&mut a, &mut b, peer, &target);
+            let flag_key = expose(&mut a, &mut b, peer, &flag);
+            for (round, is_signalled) in (0..).zip([false, false, true]) {
+                // The first round connects the second rail.
+                if round == 1 {
+                    hold_writes(&[]);
+                }
+                let bytes = pattern(round, SIZE);
+                let buffer = Buffer::new(bytes.as_ptr(), SIZE);
+                let signal = Signal {
+                    key: &flag_key,
+                    address: flag_key.address(),
+                    atomic: Atomic::u64(AtomicOp::Add, 1),
+                };
+                if is_signalled {
+                    unsafe { a.post_put_signal(&key, key.address(), buffer, signal) }.unwrap();
+                    let start = Instant::now();
+                    while unsafe { flag.as_ptr().read_volatile() } == 0 {
+                        _ = a.progress() + b.progress();
+                        assert!(start.elapsed() < PATIENCE, "the signal never shows");
+                        std::thread::yield_now();
+                    }
+                } else {
+                    unsafe { a.post_put(&key, key.address(), buffer) }.unwrap();
+                    let flush = a.post_flush(peer);
+                    wait(&mut a, &mut b, flush).unwrap();
+                }
+                same(&target, &bytes);
+            }
+            let counters = a.counters();
+            for port in [INFINIBAND, ROCE] {
+                assert!(counters[&format!("lane.verbs/{port}.bytes")] >= SIZE as u64 / 2);
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn an_atomic_on_32_bits_undoes_no_store_to_the_other_half_of_the_word() {
+    #[repr(align(8))]
+    struct Word([AtomicU32; 2]);
+
+    Card::new().isolate(|| {
+        let (Word(halves), is_done) = (&Word(Default::default()), AtomicBool::new(false));
+        let (mut a, mut b, peer) = pair(INFINIBAND, &[]);
+        let key = expose(&mut a, &mut b, peer, halves);
+        hold_writes(&[]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for stored in (0..).take_while(|_| !is_done.load(Relaxed)) {
+                    assert_eq!(halves[0].swap(stored + 1, Relaxed), stored);
+                    std::thread::yield_now();
+                }
+            });
+            let olds = (0..100).map(|_| {
+                let add =
+                    a.post_fetch_atomic(&key, key.address() + 4, Atomic::u32(AtomicOp::Add, 1));
+                wait(&mut a, &mut b, add).ok()
+            });
+            let is_exact = olds.eq((0..100).map(Some));
+            is_done.store(true, Relaxed);
+            assert!(is_exact);
+        });
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn without_32_bit_atomics_the_nic_does_the_others_alone() {
+    Card::new().isolate(|| {
+        let word = vec![7_u64];
+        let (mut a, mut b, peer) = pair(INFINIBAND, &[("atomics32", "off")]);
+        let key = expose(&mut a, &mut b, peer, &word);
+        let mut add = |atomic| {
+            let request = a.post_fetch_atomic(&key, key.address(), atomic)?;
+            a.wait_timeout(request, PATIENCE)
+        };
+        assert_eq!(add(Atomic::u64(AtomicOp::Add, 1)).unwrap().value, 7);
+        let refusal = fails(add(Atomic::u32(AtomicOp::Add, 1)), ErrorKind::Unsupported);
+        assert!(refusal.to_string().contains("MEMLANE_ATOMICS32"));
+        assert_eq!(add(Atomic::u64(AtomicOp::Add, 1)).unwrap().value, 8);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn an_offer_opens_only_its_message_unless_peers_may_read_the_handle() {
+    const SIZE: usize = 1 << 20;
+    let by_card = [
+        ("verbs.mlx5", "tags"),
+        ("tag_offload", "on"),
+        ("tag_offload_min_size", "0"),
+    ];
+    Card::new().isolate(|| {
+        for settings in [&[][..], &by_card] {
+            let (memory, mut room) = (pattern(1, 3 * SIZE), vec![0; SIZE]);
+            let (mut a, mut b, peer) = pair(INFINIBAND, settings);
+            // The peer invites to its card in the meantime.
+            for _ in 0..10 {
+                let options = SendOptions::new();
+                let sent = unsafe { a.post_send(peer, 0, Buffer::new(b"".as_ptr(), 0), options) };
+                wait(&mut a, &mut b, sent).unwrap();
+            }
+            for (access, during, after) in [
+                (RemoteAccess::Write, SIZE, 0),
+                (RemoteAccess::None, SIZE, 0),
+                (RemoteAccess::Read, 3 * SIZE, 3 * SIZE),
+            ] {
+                let before = count("readable bytes");
+                let opened = || (count("readable bytes") - before) as usize;
+                let start = memory.as_ptr().cast_mut();
+                let handle = unsafe { a.register_restricted(start, 3 * SIZE, access) }.unwrap();
+                let message = Buffer::new(&memory[SIZE], SIZE).with_handle(handle);
+                let sent = unsafe { a.post_send(peer, 1, message, SendOptions::new()) };
+                assert_eq!(opened(), during, "{access:?}");
+                let room_buffer = Buffer::new(room.as_mut_ptr(), SIZE);
+                let received = unsafe { b.post_receive(Filter::tag(1), room_buffer) };
+                wait(&mut b, &mut a, received).unwrap();
+                wait(&mut a, &mut b, sent).unwrap();
+                same(&room, &memory[SIZE..2 * SIZE]);
+                assert_eq!(opened(), after, "{access:?}");
+            }
+        }
+    });
+}
