@@ -9,12 +9,13 @@ use super::sources::FILE_VARIABLE;
 use super::{Config, SettingSource, Settings, Sources};
 use crate::discovery::linked::FIRST_PARTY;
 
-/// The file of this name from each release.
+/// The file of this name from each release that has one.
 fn files(name: &str) -> Vec<PathBuf> {
     let releases = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored"));
     (releases
         .unwrap()
         .map(|release| release.unwrap().path().join(name)))
+    .filter(|file| file.exists())
     .collect()
 }
 
