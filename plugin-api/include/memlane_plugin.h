@@ -890,8 +890,8 @@ typedef struct memlane_plugin_transport_table_t {
   /**
    * Ends a connection as `disconnect` does, except that this side goes on receiving. Every
    * message whose `send` succeeds at the peer is still delivered, and then `failed` comes. The
-   * only later call on the connection is `disconnect`. Without this entry, the peer's messages
-   * that are under way when this side closes its endpoint are lost. Since ABI 1.1.
+   * only later call on the connection is `disconnect`. Without this entry, a forced close with
+   * operations pending loses the peer's messages that are under way. Since ABI 1.1.
    */
   void (*shutdown)(void *transport, memlane_plugin_connection_t connection);
 } memlane_plugin_transport_table_t;

@@ -98,7 +98,8 @@ fn connected() -> (ShmTransport, Segment<Pair>) {
         epoll: inert(),
         timer: inert(),
         hub_fd,
-        spare: None,
+        spares: Vec::new(),
+        is_starved: false,
         ready: Vec::new(),
         plugin,
     };

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use crate::ring::{CELL, Cells, Record, payload_offset};
 use crate::segment::Shared;
 
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 
 /// A multiple of every page size.
 const RING_BYTES: usize = 64 << 10;

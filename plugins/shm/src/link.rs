@@ -38,10 +38,19 @@ pub enum Greeting {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     Open,
+    /// Nothing more is sent, and the peer's messages are read until it has ended its side.
+    Draining,
     /// The host was told that the peer has failed.
     Failed,
     /// The host has let go. The link stays until its gets have ended.
     Disconnected,
+}
+
+impl Stage {
+    #[inline(always)]
+    pub fn is_read(self) -> bool {
+        matches!(self, Self::Open | Self::Draining)
+    }
 }
 
 /// The two directions of a pair, as one side sees them.
@@ -134,6 +143,9 @@ impl Link {
             serving: Serving::new(single_copy),
         };
         link.outgoing().attention.0.fetch_or(HELD, Relaxed);
+        if matches!(link.greeting, Some(Greeting::Dial(..))) {
+            link.incoming().attention.0.fetch_or(HELD, Relaxed);
+        }
         link
     }
 
@@ -325,13 +337,15 @@ impl Link {
         self.trusted_until = self.peer_is_there().then_some(now + MOMENT);
     }
 
-    /// Tells the peer that nothing more will be read, and that what it read since is void.
-    pub fn close(&mut self) {
+    /// Tells the peer to write nothing more, and that what it read since is void. Returns whether it
+    /// may have written anything: it cannot before it has greeted, and then sees the mark.
+    pub fn close(&mut self) -> bool {
         // Pairs with the fence in `peer_has_closed`.
-        self.incoming().attention.0.fetch_or(CLOSED, SeqCst);
+        let before = self.incoming().attention.0.fetch_or(CLOSED, SeqCst);
         // Unlike closing it, this also works while a forked child holds the socket. The reading
         // half stays, so that the peer's end is still noticed.
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+        before & HELD == 0
     }
 }
 

@@ -1,7 +1,9 @@
 //! How connections come and go, all of it during housekeeping and through one epoll set.
 //!
 //! The side that connects makes the rings, sends them with the address's secret, and may write at
-//! once: a message that is in the ring arrives even if its sender exits before the peer accepts.
+//! once: a message that is in the ring arrives even if its sender exits before the peer accepts. So a
+//! caller that knows the secret is never dropped. Without the descriptors or the memory for a link it
+//! is refused, which stops its sends, and its ring is still read, at once or as soon as possible.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +12,8 @@ use memlane_plugin_api::{Connection, Cookie, Error, Events, LogLevel, Result, St
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use crate::layout::HELD;
-use crate::link::{Greeting, Link, Stage};
+use crate::layout::{HELD, Hub, Pair};
+use crate::link::{Greeting, Link, Stage, peer_gone, violation};
 use crate::segment::Segment;
 use crate::socket::{self, Address, Process, Received};
 use crate::transport::ShmTransport;
@@ -23,8 +25,24 @@ const CALLER: u64 = 2 << 32;
 const SOCKET: u64 = 3 << 32;
 const PIDFD: u64 = 4 << 32;
 
-/// An accepted socket of the same user, whose greeting has not come yet.
-pub struct Caller(OwnedFd, Process);
+/// A refused caller's socket and ring take this many descriptors.
+const SPARES: usize = 2;
+/// One housekeeping accepts no more after this many connections that have already ended, so that a
+/// long backlog of them needs few descriptors and mappings at a time.
+const MAX_ENDED: usize = 16;
+
+/// An accepted socket that is not a link yet.
+pub struct Caller {
+    socket: OwnedFd,
+    is_refused: bool,
+}
+
+/// A caller's rings, and unless it is refused, its hub and its process.
+type Greeted = (Segment<Pair>, Option<Segment<Hub>>, Process);
+
+fn is_shortage(error: &Error) -> bool {
+    [Status::LIMIT, Status::NO_MEMORY].contains(&error.status())
+}
 
 impl ShmTransport {
     pub fn watch(&self, fd: BorrowedFd<'_>, data: u64) -> Result<()> {
@@ -89,7 +107,7 @@ impl ShmTransport {
             && address.connect(link.socket.as_fd())?
             && let Some(Greeting::Dial(address, pair)) = link.greeting.take()
         {
-            link.process = Process::behind(link.socket.as_fd())?;
+            link.process = Process::behind(link.socket.as_fd(), true)?;
             link.greeting = Some(Greeting::Introduce(address, pair));
             self.find_twin(index);
             self.watch_link(index)?;
@@ -113,88 +131,126 @@ impl ShmTransport {
         Ok(())
     }
 
-    fn accept(&mut self, events: &mut Events<'_>) {
-        loop {
-            match rustix::net::accept_with(&self.listener, socket::FLAGS) {
-                Ok(socket) => {
-                    let caller = Process::behind(socket.as_fd()).and_then(|process| {
-                        self.watch(socket.as_fd(), CALLER | self.callers.vacant_key() as u64)?;
-                        Ok(self.callers.insert(Caller(socket, process)))
-                    });
-                    match caller {
-                        Ok(caller) => self.admit(caller, events),
-                        Err(error) => self.turned_away(&error),
-                    }
-                }
-                // The caller is turned away with the spare descriptor, so that it fails and does
-                // not wait for ever.
-                Err(error @ (Errno::MFILE | Errno::NFILE)) if self.spare.take().is_some() => {
-                    let was_waiting =
-                        rustix::net::accept_with(&self.listener, socket::FLAGS).is_ok();
-                    self.spare = self.hub_fd.try_clone().ok();
-                    if !was_waiting {
-                        return;
-                    }
-                    self.turned_away(&Error::system("accept a peer", error));
-                }
-                Err(_) => return,
-            }
+    pub fn keep_spares(&mut self) {
+        while self.spares.len() < SPARES
+            && let Ok(spare) = self.hub_fd.try_clone()
+        {
+            self.spares.push(spare);
         }
     }
 
-    fn turned_away(&self, error: &Error) {
-        let level = if [Status::LIMIT, Status::NO_MEMORY].contains(&error.status()) {
-            LogLevel::WARN
-        } else {
-            LogLevel::DEBUG
-        };
-        self.plugin
-            .host
-            .log(level, format_args!("a connection was refused: {error}"));
+    /// Takes callers from the listener, in the order in which they came.
+    fn accept(&mut self, events: &mut Events<'_>) {
+        let mut ended = 0;
+        while !self.is_starved && ended < MAX_ENDED {
+            let socket = match rustix::net::accept_with(&self.listener, socket::FLAGS) {
+                Ok(socket) => socket,
+                Err(Errno::MFILE | Errno::NFILE) if self.spares.pop().is_some() => continue,
+                Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => {
+                    return self.starve();
+                }
+                Err(_) => return,
+            };
+            ended += usize::from(socket::has_hung_up(socket.as_fd()));
+            let is_refused = false;
+            let caller = self.callers.insert(Caller { socket, is_refused });
+            self.admit(caller, events);
+        }
+    }
+
+    /// Leaves the listener to the timer, since it stays readable.
+    fn starve(&mut self) {
+        self.is_starved = true;
+        let _ = epoll::delete(&self.epoll, &self.listener);
+    }
+
+    fn retry_starved(&mut self, events: &mut Events<'_>) {
+        self.is_starved = false;
+        for caller in Vec::from_iter(self.callers.iter().map(|(caller, _)| caller)) {
+            self.admit(caller, events);
+        }
+        self.accept(events);
+        if !self.is_starved {
+            self.is_starved = self.watch(self.listener.as_fd(), LISTENER).is_err();
+        }
     }
 
     /// Makes a link of a caller, if its greeting has come and is right.
-    fn admit(&mut self, caller: usize, events: &mut Events<'_>) {
-        let Some(Caller(socket, _)) = self.callers.get(caller) else {
+    fn admit(&mut self, index: usize, events: &mut Events<'_>) {
+        let Some(caller) = self.callers.get(index) else {
             return;
         };
-        let received = socket::receive(socket.as_fd());
-        if matches!(received, Ok(Received::Nothing)) {
-            return;
+        let _ = epoll::delete(&self.epoll, &caller.socket);
+        let was_refused = caller.is_refused;
+        if was_refused {
+            self.spares.clear();
         }
-        let Caller(socket, process) = self.callers.remove(caller);
-        let _ = epoll::delete(&self.epoll, &socket);
-        let link = received.and_then(|received| match received {
-            Received::Greeting(secret, fds)
-                if u128::from_ne_bytes(secret) == u128::from_ne_bytes(self.address.secret)
-                    && fds.len() == 2 =>
+        let (pair, hub, process) = match self.read_greeting(index) {
+            Ok(Some(parts)) => parts,
+            Ok(None) => return,
+            Err(error) if is_shortage(&error) && was_refused => return self.starve(),
+            Err(error) => {
+                let level = if is_shortage(&error) {
+                    LogLevel::WARN
+                } else {
+                    LogLevel::DEBUG
+                };
+                let host = &self.plugin.host;
+                host.log(level, format_args!("a connection was refused: {error}"));
+                if !is_shortage(&error) {
+                    return drop(self.callers.remove(index));
+                }
+                let caller = &mut self.callers[index];
+                let _ = rustix::net::shutdown(&caller.socket, rustix::net::Shutdown::Write);
+                caller.is_refused = true;
+                return self.admit(index, events);
+            }
+        };
+        let socket = self.callers.remove(index).socket;
+        socket::skip(socket.as_fd());
+        let link = Link::new(pair, socket, Greeting::Answer, hub, &self.plugin);
+        let index = self.links.insert(Link { process, ..link });
+        self.find_twin(index);
+        self.polled.push(index);
+        self.links[index].trouble = self.watch_link(index).err();
+        if was_refused || self.links[index].trouble.is_some() || self.greet(index).is_err() {
+            self.stop(index, Stage::Draining, peer_gone());
+        }
+        // The ring of a caller that has gone is read in this housekeeping.
+        self.links[index].read_socket();
+        self.links[index].cookie = events.accepted(Connection(index as u64));
+    }
+
+    /// `None` if the caller's greeting has not come; it is then watched for that.
+    fn read_greeting(&self, index: usize) -> Result<Option<Greeted>> {
+        let Caller { socket, is_refused } = &self.callers[index];
+        let process = Process::behind(socket.as_fd(), !is_refused)?;
+        let (fds, is_cut) = match socket::peek(socket.as_fd()) {
+            (Received::Nothing, _) => {
+                return self
+                    .watch(socket.as_fd(), CALLER | index as u64)
+                    .map(|()| None);
+            }
+            (Received::Greeting(secret, fds), is_cut)
+                if u128::from_ne_bytes(secret) == u128::from_ne_bytes(self.address.secret) =>
             {
-                let (pair, hub) = (
-                    Segment::open(fds[0].as_fd())?,
-                    Segment::open(fds[1].as_fd())?,
-                );
-                Ok(Link {
-                    process,
-                    ..Link::new(pair, socket, Greeting::Answer, Some(hub), &self.plugin)
-                })
+                (fds, is_cut)
             }
-            _ => Err(Error::new(
-                Status::ACCESS,
-                "it does not know this worker's address",
-            )),
-        });
-        match link {
-            Ok(link) => {
-                let index = self.links.insert(link);
-                self.find_twin(index);
-                self.polled.push(index);
-                self.links[index].trouble = self
-                    .watch_link(index)
-                    .and_then(|()| self.greet(index))
-                    .err();
-                self.links[index].cookie = events.accepted(Connection(index as u64));
+            _ => {
+                return Err(Error::new(
+                    Status::ACCESS,
+                    "it does not know this worker's address",
+                ));
             }
-            Err(error) => self.turned_away(&error),
+        };
+        match &fds[..] {
+            [pair, ..] if *is_refused => Ok(Some((Segment::open(pair.as_fd())?, None, process))),
+            [pair, hub] if self.spares.len() == SPARES => {
+                let (pair, hub) = (Segment::open(pair.as_fd())?, Segment::open(hub.as_fd())?);
+                Ok(Some((pair, Some(hub), process)))
+            }
+            _ if is_cut || fds.len() == 2 => Err(socket::no_descriptors()),
+            _ => Err(violation("a greeting without its memory")),
         }
     }
 
@@ -210,6 +266,10 @@ impl ShmTransport {
             Some(&Timespec::default()),
         );
         let known = self.links.len();
+        self.keep_spares();
+        if self.is_starved {
+            self.retry_starved(events);
+        }
         for data in ready.iter().map(|event| event.data.u64()) {
             let index = data as u32 as usize;
             match (data & !0 << 32, self.links.get_mut(index)) {
@@ -222,6 +282,7 @@ impl ShmTransport {
             }
         }
         self.ready = ready;
+        self.keep_spares();
         let mut count = (self.links.len() - known) as u32;
         for index in 0..self.links.capacity() {
             if self
@@ -237,7 +298,7 @@ impl ShmTransport {
             let Some(link) = self
                 .links
                 .get_mut(index)
-                .filter(|link| link.stage == Stage::Open)
+                .filter(|link| link.stage.is_read())
             else {
                 continue;
             };

@@ -49,7 +49,7 @@ impl ShmTransport {
     #[inline]
     pub fn unpark(&mut self, index: usize) {
         let link = &mut self.links[index];
-        if std::mem::take(&mut link.parking.is_parked) && link.stage == Stage::Open {
+        if std::mem::take(&mut link.parking.is_parked) && link.stage.is_read() {
             link.incoming().attention.0.fetch_and(!PARKED, Relaxed);
             link.parking.was_active = true;
             self.polled.push(index);
@@ -69,7 +69,7 @@ impl ShmTransport {
                 (bits.trailing_zeros() as usize..self.links.capacity()).step_by(u64::BITS as usize)
             {
                 if !self.links.get(index).is_some_and(|link| {
-                    link.parking.is_parked && link.stage == Stage::Open && link.has_record()
+                    link.parking.is_parked && link.stage.is_read() && link.has_record()
                 }) {
                     continue;
                 }
@@ -103,18 +103,22 @@ impl ShmTransport {
 
     /// True if the worker may sleep.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        let has_work =
-            |link: &Link| link.has_record() || link.gets.can_advance() || link.trouble.is_some();
+        let has_work = |link: &Link| {
+            link.has_record()
+                || link.stage == Stage::Open && link.gets.can_advance()
+                || link.trouble.is_some()
+        };
         if self
             .polled
             .iter()
             .chain(&self.working)
-            .any(|&index| self.links[index].stage == Stage::Open && has_work(&self.links[index]))
+            .any(|&index| self.links[index].stage.is_read() && has_work(&self.links[index]))
         {
             return false;
         }
         // Measured before the rings are looked at, so that the last look comes after the grace.
-        let mut needs_timer = !self.polled.is_empty() || self.last_parking.elapsed() < GRACE;
+        let mut needs_timer =
+            self.is_starved || !self.polled.is_empty() || self.last_parking.elapsed() < GRACE;
         if !self.polled.is_empty() {
             self.polled
                 .drain(..)
@@ -137,6 +141,7 @@ impl ShmTransport {
             link.parking.bells = 0;
             if link.stage != Stage::Open {
                 needs_timer |= !link.gets.is_empty();
+                has_news |= link.stage.is_read() && has_work(link);
                 continue;
             }
             if link.waiting_at.is_some() {

@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use memlane_plugin_api::{Error, Result, Status};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, *};
 use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
@@ -141,8 +142,8 @@ unsafe fn socket_option<T>(socket: BorrowedFd<'_>, option: libc::c_int) -> std::
 }
 
 impl Process {
-    /// Refuses another user's process.
-    pub fn behind(socket: BorrowedFd<'_>) -> Result<Self> {
+    /// Refuses another user's process. Without `watch` it takes no descriptor.
+    pub fn behind(socket: BorrowedFd<'_>, watch: bool) -> Result<Self> {
         // SAFETY: the option is a `ucred`.
         let credentials: libc::ucred = unsafe { socket_option(socket, libc::SO_PEERCRED) }
             .map_err(|error| Error::system("identify the peer", error))?;
@@ -151,6 +152,9 @@ impl Process {
                 Status::UNREACHABLE,
                 "the peer belongs to another user",
             ));
+        }
+        if !watch {
+            return Ok(Self::default());
         }
         // SAFETY: the option is a new descriptor, which nothing else owns.
         let pidfd =
@@ -202,6 +206,28 @@ pub enum Received {
 }
 
 pub fn receive(socket: BorrowedFd<'_>) -> Result<Received> {
+    match receive_with(socket, RecvFlags::empty()) {
+        (_, true) => Err(no_descriptors()),
+        (received, false) => Ok(received),
+    }
+}
+
+/// Leaves the packet where it is, so that nothing is lost if it cannot be used yet. A greeting has
+/// only the descriptors for which there was room; the flag says that some are missing.
+pub fn peek(socket: BorrowedFd<'_>) -> (Received, bool) {
+    receive_with(socket, RecvFlags::PEEK)
+}
+
+/// Drops the next packet and its descriptors.
+pub fn skip(socket: BorrowedFd<'_>) {
+    let _ = recv(socket, &mut [0; 16], RecvFlags::empty());
+}
+
+pub fn no_descriptors() -> Error {
+    Error::system("take the peer's shared memory", Errno::MFILE)
+}
+
+fn receive_with(socket: BorrowedFd<'_>, flags: RecvFlags) -> (Received, bool) {
     let (mut secret, mut space) = (
         [0; 16],
         [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))],
@@ -211,11 +237,11 @@ pub fn receive(socket: BorrowedFd<'_>) -> Result<Received> {
         socket,
         &mut [IoSliceMut::new(&mut secret)],
         &mut control,
-        RecvFlags::CMSG_CLOEXEC,
+        RecvFlags::CMSG_CLOEXEC | flags,
     ) {
         Ok(message) => message,
-        Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
-        Err(_) => return Ok(Received::Closed),
+        Err(Errno::AGAIN | Errno::INTR) => return (Received::Nothing, false),
+        Err(_) => return (Received::Closed, false),
     };
     let fds = control.drain().filter_map(|message| {
         if let RecvAncillaryMessage::ScmRights(fds) = message {
@@ -225,17 +251,21 @@ pub fn receive(socket: BorrowedFd<'_>) -> Result<Received> {
         }
     });
     let fds = fds.flatten().collect();
-    if message.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(Error::system("take the peer's shared memory", Errno::MFILE));
-    }
-    Ok(match message.bytes {
+    let received = match message.bytes {
         0 => Received::Closed,
         16 => Received::Greeting(secret, fds),
         _ => Received::Wakeup,
-    })
+    };
+    (received, message.flags.contains(ReturnFlags::CTRUNC))
 }
 
 /// If the socket is full, earlier wake-ups are waiting in it.
 pub fn send_wakeup(socket: BorrowedFd<'_>) {
     let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+}
+
+/// Whether the peer has ended its side.
+pub fn has_hung_up(socket: BorrowedFd<'_>) -> bool {
+    let mut fds = [PollFd::from_borrowed_fd(socket, PollFlags::RDHUP)];
+    poll(&mut fds, Some(&Timespec::default())) == Ok(1)
 }

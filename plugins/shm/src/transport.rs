@@ -43,7 +43,9 @@ pub struct ShmTransport {
     pub epoll: OwnedFd,
     pub timer: OwnedFd,
     /// Given up when descriptors run out.
-    pub spare: Option<OwnedFd>,
+    pub spares: Vec<OwnedFd>,
+    /// The listener or a caller waits for descriptors or memory, and is tried at each housekeeping.
+    pub is_starved: bool,
     pub ready: Vec<epoll::Event>,
     pub plugin: Arc<Shm>,
 }
@@ -117,11 +119,19 @@ impl ShmTransport {
         count + 1
     }
 
-    fn stop(&mut self, index: usize, stage: Stage, cause: Error) {
-        if std::mem::replace(&mut self.links[index].stage, stage) == Stage::Open {
+    /// Moves a link on to a later stage.
+    pub fn stop(&mut self, index: usize, stage: Stage, cause: Error) {
+        let before = std::mem::replace(&mut self.links[index].stage, stage);
+        if before.is_read() && !stage.is_read() {
             self.unwatch(&self.links[index]);
             self.polled.retain(|&polled| polled != index);
-            self.links[index].close();
+        }
+        if before == Stage::Open {
+            let link = &mut self.links[index];
+            link.greeting = None;
+            if !link.close() {
+                link.trouble.get_or_insert_with(|| cause.clone());
+            }
             self.stop_bulk(index, cause);
         }
     }
@@ -143,7 +153,8 @@ impl Transport for ShmTransport {
     type Plugin = Shm;
     const OFFERS: TransportOffers = TransportOffers::RESERVE
         .union(TransportOffers::WAKEUP)
-        .union(TransportOffers::GET);
+        .union(TransportOffers::GET)
+        .union(TransportOffers::SHUTDOWN);
 
     fn open(plugin: &Arc<Shm>, index: u32) -> Result<Option<Self>> {
         if index > 0 {
@@ -154,7 +165,7 @@ impl Transport for ShmTransport {
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         );
-        let transport = Self {
+        let mut transport = Self {
             links: Slab::new(),
             polled: Vec::new(),
             working: Vec::new(),
@@ -168,11 +179,13 @@ impl Transport for ShmTransport {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)
                 .map_err(|error| Error::system("make an epoll set", error))?,
             timer: timer.map_err(|error| Error::system("make a timer", error))?,
-            spare: hub_fd.try_clone().ok(),
+            spares: Vec::new(),
+            is_starved: false,
             hub_fd,
             ready: Vec::new(),
             plugin: plugin.clone(),
         };
+        transport.keep_spares();
         transport.watch(transport.listener.as_fd(), LISTENER)?;
         transport.watch(transport.timer.as_fd(), TIMER)?;
         Ok(Some(transport))
@@ -204,6 +217,14 @@ impl Transport for ShmTransport {
 
     fn connect(&mut self, address: &[u8], cookie: Cookie) -> Result<Connection> {
         self.dial(self.address.reachable(address)?, cookie)
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        let index = connection.0 as usize;
+        if self.links[index].stage == Stage::Open {
+            let cause = Error::new(Status::CANCELLED, "the connection was closed");
+            self.stop(index, Stage::Draining, cause);
+        }
     }
 
     fn disconnect(&mut self, connection: Connection) {

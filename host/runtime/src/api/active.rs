@@ -103,8 +103,10 @@ impl Worker {
 
     /// Removes a handler.
     pub fn clear_active_handler(&mut self, id: u16) {
-        let slot = self.0.handlers.slot(id);
+        let inner = &mut **self.0;
+        let slot = inner.handlers.slot(id);
         (slot.handler, slot.version) = (None, slot.version.wrapping_add(1));
+        slot.backlog.extend(inner.engine.unqueue_for_header(id));
     }
 
     /// Keeps an active message beyond its handler, to receive, read or release it later.
@@ -194,6 +196,25 @@ impl Worker {
     #[inline(always)]
     pub(super) fn run_handler(&mut self, arrival: Arrival) {
         let index = self.0.handlers.index(arrival.channel());
+        if self.0.engine.waits_for_header(&arrival)
+            && self.0.handlers.slots[index].handler.is_some()
+        {
+            return self.0.engine.queue_for_header(arrival);
+        }
+        self.call_handler(index, arrival);
+    }
+
+    /// Runs the handlers of the messages that waited for their headers.
+    #[cold]
+    pub(super) fn resume_handlers(&mut self, from: Endpoint) {
+        while let Some(arrival) = self.0.engine.next_with_header(from) {
+            let index = self.0.handlers.index(arrival.channel());
+            self.call_handler(index, arrival);
+        }
+    }
+
+    #[inline(always)]
+    fn call_handler(&mut self, index: usize, arrival: Arrival) {
         let slot = &mut self.0.handlers.slots[index];
         let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
             return slot.backlog.push(arrival);

@@ -345,6 +345,7 @@ impl Worker {
         for _ in 0..notices {
             match self.0.engine.notices.pop_front() {
                 Some(Notice::Active(arrival)) => self.run_handler(arrival),
+                Some(Notice::Headers(from)) => self.resume_handlers(from),
                 Some(Notice::Endpoint(event)) => {
                     let Some(mut callback) = self.0.on_endpoint.take() else {
                         continue;

@@ -18,8 +18,9 @@ pub(super) const RUNTIME: &[&str] = &[
      bandwidth=SIZE eager_limit=SIZE`, with commas between lanes.",
     "tuned_machine text - The kind of machine that `tuned_lanes` was measured on. On another, that \
      is ignored with a warning.",
-    "unexpected_limit size 1MiB The unreceived payload that is held for each peer before it \
-     sends only envelopes.",
+    "unexpected_budget size|auto auto The unreceived data that a worker holds for all its peers \
+     before they send only envelopes. With `auto`, a quarter of the memory that the process may use.",
+    "unexpected_limit size|auto auto The same for each peer, in place of the budget.",
     "endpoint_limit integer 1048576 The most endpoints that one worker may have.",
     "request_limit integer 16777216 The most requests that one worker may have, pending or with a \
      result that has not been taken.",

@@ -8,6 +8,7 @@ mod index;
 mod list;
 mod posted;
 mod queue;
+mod sources;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -9,10 +9,13 @@ use std::hash::BuildHasher;
 
 use super::list::{Link, List};
 use super::queue::Queue;
+use super::sources::Sources;
 use super::tree::Tree;
 use super::{Class, Label, Pattern};
 
 const HASHED_CLASSES: usize = 8;
+/// A queue that is no longer than this is searched for a source, and not filed.
+const SHORT_QUEUE: usize = 128;
 
 /// What names a posted receive.
 pub trait Numbered: Copy + Default {
@@ -41,6 +44,8 @@ pub struct Posted<T> {
     /// With the number of hashed receives in each.
     classes: Vec<(Class, usize)>,
     tree: Tree,
+    /// Kept from the first time that a source is looked for among filed receives.
+    sources: Option<Box<Sources>>,
     /// The filed receives.
     count: usize,
     sequence: u64,
@@ -56,6 +61,7 @@ impl<T: Numbered> Default for Posted<T> {
             buckets: vec![List::EMPTY; 16],
             classes: Vec::new(),
             tree: Tree::default(),
+            sources: None,
             count: 0,
             sequence: 0,
             hasher: Default::default(),
@@ -125,6 +131,40 @@ impl<T: Numbered> Posted<T> {
         } else if !self.queue.remove_back_if(|&(_, last)| is_it(last)) {
             self.take_queued(|_, other| is_it(other));
         }
+    }
+
+    /// Removes the receives that name `source`, the oldest first.
+    pub fn take_from(&mut self, source: u64) -> Vec<T> {
+        if self.queue.len() > SHORT_QUEUE {
+            self.take_queued(|_, _| false);
+        }
+        let mut taken = Vec::new();
+        while self.count > 0
+            && let Some(number) = self.sources().oldest(source)
+        {
+            taken.push(self.unfile(number));
+        }
+        for _ in 0..self.queue.len() {
+            match self.queue.pop_front() {
+                Some((pattern, value)) if pattern.label.source == source => taken.push(value),
+                other => other
+                    .into_iter()
+                    .for_each(|kept| self.queue.push_back(kept)),
+            }
+        }
+        taken
+    }
+
+    fn sources(&mut self) -> &Sources {
+        self.sources.get_or_insert_with(|| {
+            let in_use = self.filed.iter().filter(|filed| filed.sequence != 0);
+            let (mut in_use, mut sources) = (Vec::from_iter(in_use), Box::<Sources>::default());
+            in_use.sort_unstable_by_key(|filed| filed.sequence);
+            for filed in in_use {
+                sources.insert(filed.pattern.label.source, filed.value.number());
+            }
+            sources
+        })
     }
 
     /// Removes the first queued receive that is wanted, and files those before it.
@@ -204,6 +244,9 @@ impl<T: Numbered> Posted<T> {
             sequence: self.sequence,
             value,
         };
+        if let Some(sources) = &mut self.sources {
+            sources.insert(key.source, number);
+        }
         if let Some((_, count)) = self.classes.get_mut(class) {
             *count += 1;
             let bucket = self.bucket(&key, class);
@@ -217,6 +260,9 @@ impl<T: Numbered> Posted<T> {
     fn unfile(&mut self, number: usize) -> T {
         (self.filed[number].sequence, self.count) = (0, self.count - 1);
         let filed = &self.filed[number];
+        if let Some(sources) = &mut self.sources {
+            sources.remove(filed.pattern.label.source, number);
+        }
         if let Some((_, count)) = self.classes.get_mut(filed.class) {
             *count -= 1;
             let bucket = self.bucket(&filed.pattern.label, filed.class);

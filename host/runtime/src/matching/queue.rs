@@ -38,8 +38,13 @@ impl<T: Copy + Default> Queue<T> {
     }
 
     #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.tail.wrapping_sub(self.head)
+    }
+
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.tail.wrapping_sub(self.head) <= self.mask
+        self.len() <= self.mask
     }
 
     #[cold]

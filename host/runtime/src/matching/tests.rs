@@ -12,6 +12,7 @@ enum Step {
     Probe(Pattern),
     Arrive(Label),
     Cancel(usize),
+    Close(u64),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -50,6 +51,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
             arrivals => label(1..4).prop_map(Step::Arrive),
             1 => pattern().prop_map(Step::Probe),
             1 => any::<usize>().prop_map(Step::Cancel),
+            1 => (1..40u64).prop_map(Step::Close),
         ];
         prop::collection::vec(step, 0..300)
     });
@@ -97,6 +99,10 @@ proptest! {
                     posted.remove(receives.remove(choice % receives.len()).1);
                 }
                 Step::Cancel(_) => {}
+                Step::Close(source) => {
+                    let wanted: Vec<_> = receives.extract_if(.., |(pattern, _)| pattern.label.source == source).map(|(_, receive)| receive).collect();
+                    prop_assert_eq!(posted.take_from(source), wanted);
+                }
             }
             prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
         }

@@ -10,6 +10,7 @@ pub mod copies;
 pub mod devices;
 mod host_ranges;
 pub mod imports;
+pub mod limit;
 pub mod mappable;
 pub mod pages;
 mod process;

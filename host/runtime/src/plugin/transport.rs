@@ -123,6 +123,10 @@ impl Transport {
         self.table.put.is_some() && self.table.register_memory.is_some()
     }
 
+    pub fn can_shut_down(&self) -> bool {
+        self.table.shutdown.is_some()
+    }
+
     pub fn can_send_in_place(&self) -> bool {
         self.in_place.is_some()
     }
@@ -197,6 +201,14 @@ impl Transport {
         if let Ok(raw) = self.raw() {
             // SAFETY: the handle is open, and the engine forgets a link when it disconnects it.
             unsafe { required(self.table.disconnect)(raw, connection) }
+        }
+    }
+
+    /// Only `disconnect` follows it.
+    pub fn shutdown(&mut self, connection: Connection) {
+        if let (Ok(raw), Some(shutdown)) = (self.raw(), self.table.shutdown) {
+            // SAFETY: the handle is open, and the engine sends nothing more on the connection.
+            unsafe { shutdown(raw, connection) }
         }
     }
 

@@ -4,9 +4,10 @@
 use memlane_plugin_api::{Connection, Cookie};
 use slotmap::Key;
 
-use super::engine::{Engine, Notice};
+use super::engine::{Engine, Notice, Task};
 use super::peer::{
-    Endpoint, EndpointEvent, Health, Link, LinkId, Peer, PeerId, closed_endpoint, violation,
+    Closing, Endpoint, EndpointEvent, Health, Link, LinkId, Peer, PeerId, closed_endpoint,
+    violation,
 };
 use crate::log::log;
 use crate::route::{Path, Paths, RouteReport, Thresholds};
@@ -31,28 +32,26 @@ impl Engine {
         if paths.reachable.is_empty() {
             return Err(self.unreachable(address, &paths));
         }
-        let id = self.add_peer(address.clone(), self.next_epoch(address))?;
+        let id = self.add_peer(
+            address.clone(),
+            self.epochs.next(&address.contents().worker),
+        )?;
         self.peers[id].paths = Some(paths);
         Ok(Endpoint(id))
     }
 
-    fn next_epoch(&self, address: &Address) -> u32 {
-        self.epochs
-            .get(&address.contents().worker)
-            .copied()
-            .unwrap_or(0)
-    }
-
     fn add_peer(&mut self, address: Address, epoch: u32) -> Result<PeerId> {
         self.check_endpoint_limit()?;
-        let (worker, same_node) = (
-            address.contents().worker,
-            address.contents().node == self.address.contents().node,
-        );
-        let id = self.peers.insert(Peer::new(address, epoch, same_node));
+        let worker = address.contents().worker;
+        let id = self.insert_peer(address, epoch);
         self.by_worker.insert(worker, id);
-        self.epochs.remove(&worker);
         Ok(id)
+    }
+
+    fn insert_peer(&mut self, address: Address, epoch: u32) -> PeerId {
+        let same_node = address.contents().node == self.address.contents().node;
+        self.peers
+            .insert(Peer::new(address, epoch, same_node, self.limits.window))
     }
 
     fn unreachable(&self, address: &Address, paths: &Paths) -> Error {
@@ -222,6 +221,7 @@ impl Engine {
         );
         (peer.link, peer.lane, peer.connection) = (Some(link), path.lane, connection);
         self.ask_for_card(id);
+        self.wake_peer(id);
         Some(link)
     }
 
@@ -264,45 +264,56 @@ impl Engine {
         {
             return Err(violation("a hello for another worker or lane"));
         }
-        let peer = self.greeted_peer(address, &hello)?.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Cancelled,
-                "it belongs to an endpoint that has ended",
-            )
-        })?;
+        let peer = self.greeted_peer(address, &hello)?;
         let (link, known) = (&mut self.links[id], &mut self.peers[peer]);
         (link.peer, link.path.entry, link.envelopes) = (Some(peer), entry, hello.envelopes);
         known.links.push(id);
         (known.was_linked, known.has_met) = (true, true);
+        if matches!(known.health, Health::Failed(_)) {
+            self.tasks.push_back(Task::TurnAway(id));
+        }
         // If a rail came first, frames may be waiting for this connection.
         self.wake_peer(peer);
         Ok(())
     }
 
-    /// The peer that a hello belongs to, unless it is left over from an endpoint that has ended.
-    fn greeted_peer(&mut self, address: Address, hello: &Hello) -> Result<Option<PeerId>> {
-        let next_epoch = self.next_epoch(&address);
-        match self
-            .by_worker
-            .get(&address.contents().worker)
-            .map(|&id| (id, &mut self.peers[id]))
-        {
-            Some((_, peer)) if peer.address.as_bytes() != address.as_bytes() => return Ok(None),
+    /// The peer that a hello belongs to. One whose endpoint has ended, or that cannot have one, gets a
+    /// closed endpoint, since some of its sends may have completed already.
+    fn greeted_peer(&mut self, address: Address, hello: &Hello) -> Result<PeerId> {
+        let worker = address.contents().worker;
+        let known = self.by_worker.get(&worker).copied();
+        let is_new = match known.map(|id| (id, &mut self.peers[id])) {
+            Some((_, peer)) if peer.address.as_bytes() != address.as_bytes() => {
+                return Err(violation("a hello with another worker's name"));
+            }
             Some((id, peer))
                 if hello.epoch == peer.epoch || hello.epoch > peer.epoch && !peer.was_linked =>
             {
                 peer.epoch = hello.epoch;
-                return Ok((!matches!(peer.health, Health::Failed(_))).then_some(id));
+                return Ok(id);
             }
-            Some((_, peer)) if hello.epoch < peer.epoch => return Ok(None),
-            None if hello.epoch < next_epoch => return Ok(None),
-            _ => {}
+            Some((_, peer)) => hello.epoch > peer.epoch,
+            None => hello.epoch >= self.epochs.next(&worker),
+        };
+        if is_new {
+            if let Some(old) = known {
+                let cause = format!("peer {} has closed this endpoint", address.name());
+                self.start_dying(old, Error::new(ErrorKind::PeerFailed, cause));
+            }
+            match self.add_peer(address.clone(), hello.epoch) {
+                Ok(id) => {
+                    let event = EndpointEvent::Connected(Endpoint(id));
+                    self.notices.push_back(Notice::Endpoint(event));
+                    return Ok(id);
+                }
+                Err(error) => log!(WARN, "a peer is turned away: {error}"),
+            }
         }
-        let id = (self.add_peer(address, hello.epoch))
-            .inspect_err(|error| log!(WARN, "a peer is turned away: {error}"))?;
-        self.notices
-            .push_back(Notice::Endpoint(EndpointEvent::Connected(Endpoint(id))));
-        Ok(Some(id))
+        let id = self.insert_peer(address, hello.epoch);
+        let peer = &mut self.peers[id];
+        (peer.health, peer.closing) = (Health::Failed(closed_endpoint()), Some(Closing::Done));
+        self.closed_peers += 1;
+        Ok(id)
     }
 
     /// Why the endpoint cannot be used, if it cannot.

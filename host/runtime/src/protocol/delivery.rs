@@ -136,9 +136,6 @@ impl Engine {
         completion: Completion,
         offer: Offer,
     ) -> DeliveryId {
-        if let Some(peer) = self.peers.get_mut(peer) {
-            peer.operations += 1;
-        }
         let id = self.deliveries.insert(Delivery {
             peer,
             length: completion.length.min(buffer.length),
@@ -163,6 +160,11 @@ impl Engine {
             import: None,
             staged: None,
         });
+        if let Some(peer) = self.peers.get_mut(peer) {
+            peer.operations += 1;
+            peer.deliveries
+                .push(id, |id| self.deliveries.contains_key(id));
+        }
         self.tasks.push_back(Task::Deliver(id));
         id
     }
@@ -495,12 +497,10 @@ impl Engine {
     /// Fails the deliveries that still need the peer. Those whose bytes are all here go on.
     pub(super) fn fail_deliveries(&mut self, peer: PeerId, cause: &Error) {
         self.give_up_fetches(peer);
-        for (id, delivery) in self
-            .deliveries
-            .iter_mut()
-            .filter(|(_, delivery)| delivery.peer == peer && !delivery.is_finishing)
-        {
-            if delivery.arrival.is_none()
+        for id in self.peers[peer].deliveries.take() {
+            if let Some(delivery) = self.deliveries.get_mut(id)
+                && !delivery.is_finishing
+                && delivery.arrival.is_none()
                 && (delivery.method.is_none()
                     || !delivery.todo.is_empty()
                     || !delivery.pulls.is_empty())

@@ -11,15 +11,18 @@ use memlane_plugin_api::abi::TRANSPORT_REGISTER_LOCAL;
 use slotmap::SlotMap;
 
 use super::arrival::{Arrival, Spares};
+use super::budget::Budget;
 use super::delivery::{Delivery, DeliveryId};
+use super::epochs::Epochs;
 use super::fetch::{Fetch, FetchId};
+use super::headers::Headers;
 use super::initiator::PushId;
 use super::leases::{DeviceKeys, OwnKeys};
 use super::limits::Limits;
 use super::nic_atomics::{NicAtomicId, NicAtomics};
 use super::offload::Offload;
 use super::parts::{Part, PartId};
-use super::peer::{EndpointEvent, Link, LinkId, Peer, PeerId};
+use super::peer::{Endpoint, EndpointEvent, Link, LinkId, Peer, PeerId};
 use super::rails::GpuDistances;
 use super::receive::MessageId;
 use super::requests::{RequestId, Requests};
@@ -56,6 +59,8 @@ pub enum Waiter {
     Nobody,
     /// An operation that is complete once its one frame is sure to arrive.
     Request(PeerId, RequestId),
+    /// The first frame to a peer.
+    Start(PeerId),
     Send(SendId),
     /// A send that the peer's card may read by itself.
     Rendezvous(SendId),
@@ -84,6 +89,10 @@ pub enum Task {
     Read(PeerId, u64),
     /// Ends one use of the region.
     Release(RegionId),
+    /// Takes in the peer's backlog.
+    Replay(PeerId),
+    /// Ends a connection that came for a failed or closed endpoint.
+    TurnAway(LinkId),
     LinkFailed(LinkId, Error),
     LaneFailed(usize, Error),
     Offload,
@@ -100,6 +109,8 @@ pub enum Gated {
 /// What the worker passes on to the application's callbacks.
 pub enum Notice {
     Active(Arrival),
+    /// Active messages from this peer have got their headers.
+    Headers(Endpoint),
     Endpoint(EndpointEvent),
 }
 
@@ -121,9 +132,16 @@ pub struct Engine {
     pub(super) peers: SlotMap<PeerId, Peer>,
     pub(super) links: SlotMap<LinkId, Link>,
     pub(super) by_worker: HashMap<WorkerId, PeerId>,
-    /// The next epoch of peers whose endpoint was closed.
-    pub(super) epochs: HashMap<WorkerId, u32>,
+    /// The peers that are in the table only until their last messages have come.
+    pub(super) closed_peers: usize,
+    pub(super) epochs: Epochs,
     pub(super) dying: Vec<PeerId>,
+    /// A connection has come since the dying were last looked at.
+    pub(super) has_accepted: bool,
+    /// Connections whose lane was too busy to tell the peer of their end.
+    pub(super) goodbyes: Vec<LinkId>,
+    pub(super) budget: Budget,
+    pub(super) headers: Headers,
 
     pub requests: Requests,
     pub notices: VecDeque<Notice>,
@@ -177,7 +195,7 @@ impl Engine {
         tuning: &Tuning,
     ) -> Result<Self> {
         let settings = &devices.settings;
-        let limits = Limits::new(settings);
+        let (limits, budget) = (Limits::new(settings), Budget::new(settings));
         let (mut transports, mut lanes, mut entries) = (Vec::new(), Vec::new(), Vec::new());
         for (mut transport, info) in opened.into_iter().take(Self::MAX_LANES) {
             entries.push(Entry {
@@ -205,14 +223,20 @@ impl Engine {
                 worker,
                 node,
                 window: limits.window,
+                lends: budget.lends(),
                 entries,
             })?,
             limits,
             peers: SlotMap::with_key(),
             links: SlotMap::with_key(),
             by_worker: HashMap::default(),
-            epochs: HashMap::default(),
+            closed_peers: 0,
+            epochs: Epochs::default(),
             dying: Vec::new(),
+            has_accepted: false,
+            goodbyes: Vec::new(),
+            budget,
+            headers: Headers::default(),
             requests: Requests::default(),
             notices: VecDeque::new(),
             posted: Posted::default(),
@@ -334,6 +358,11 @@ impl Engine {
         self.wants_housekeeping = false;
         let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
         let count = count + self.release_vacated();
+        for link in std::mem::take(&mut self.goodbyes) {
+            self.say_goodbye(link);
+        }
+        self.age_backlogs(now);
+        self.lend_to_the_refused();
         self.age_rails(now);
         self.revive_rails(now);
         self.retry_nic_atomics();
@@ -404,6 +433,8 @@ impl Engine {
                     Task::Control(peer, control) => self.obey(peer, control),
                     Task::Read(peer, ticket) => self.was_read(peer, ticket),
                     Task::Release(region) => self.release_region(Some(region)),
+                    Task::Replay(peer) => self.replay(peer),
+                    Task::TurnAway(link) => self.turn_away(link),
                     Task::LinkFailed(link, error) => self.link_failed(link, error),
                     Task::LaneFailed(lane, error) => self.lane_failed(lane, error),
                     Task::Offload => self.tend_card(),
@@ -427,6 +458,7 @@ impl Engine {
                 self.requests.end(request, result);
                 self.operation_ended(peer);
             }
+            Waiter::Start(peer) => self.start_sent(peer, result),
             Waiter::Send(id) => self.send_hold_ended(id, result),
             Waiter::Rendezvous(id) => self.rendezvous_ended(id, result),
             Waiter::Push(peer, id) => self.push_hold_ended(peer, id, result),
@@ -459,6 +491,7 @@ impl Engine {
         if !self.copies.is_idle() || !self.gated.is_empty() {
             Some(DEVICE_POLL)
         } else if !self.dying.is_empty()
+            || self.epochs.is_waiting()
             || self.nic_atomics.is_waiting()
             || !self.regions.visited.is_empty()
             || self

@@ -154,7 +154,7 @@ impl Engine {
         match inserted {
             Ok(send) => {
                 self.requests.slots[request].state = State::Sending(send);
-                self.peers[id].operations += 1;
+                self.add_send(id, send);
                 let send = &mut self.sends[send];
                 send.phase = Phase::Offered;
                 send.leases.push(Lease::own(lane, registration, key));

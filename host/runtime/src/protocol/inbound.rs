@@ -5,15 +5,19 @@ use memlane_plugin_api::{Connection, Cookie, Token};
 use slotmap::{Key, KeyData};
 
 use super::arrival::Arrival;
+use super::budget::window_charge;
+use super::closing::Ending;
 use super::engine::{Engine, Notice, Task, Waiter};
 use super::peer::{Endpoint, Link, LinkId, PeerId, charge, violation};
 use super::requests::Completion;
 use crate::plugin::transport::Events;
 use crate::route::Path;
 use crate::wire::control::{Control, Method};
-use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame, parse_read};
+use crate::wire::frame::{
+    BodyKind, Class, Envelope, Frame, GOODBYE_FRAME, MAX_HEADER, MessageFrame, parse_read,
+};
 use crate::wire::key::Offer;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 #[inline(always)]
 pub(super) fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
@@ -50,6 +54,8 @@ impl Events for Engine {
             entry: 0,
         };
         self.busy_lanes |= 1 << path.lane;
+        // The lane may have more.
+        (self.has_accepted, self.wants_housekeeping) = (true, true);
         let link = Link::new(None, path, connection, false, Vec::new());
         Cookie(self.links.insert(link).data().as_ffi())
     }
@@ -109,10 +115,7 @@ impl Engine {
     #[inline(always)]
     fn direct_frame_arrived(&mut self, id: LinkId, peer: PeerId, bytes: &[u8]) -> Result<()> {
         if let Some(frame) = MessageFrame::parse_small(bytes, Class::Active) {
-            let length = self.checked_length(peer, &frame)?;
-            let arrival = self.keep_checked(peer, &frame, length);
-            self.notices.push_back(Notice::Active(arrival));
-            Ok(())
+            self.active_arrived(peer, &frame)
         } else if let Some(frame) = MessageFrame::parse_small(bytes, Class::Tagged) {
             self.tagged_arrived(peer, &frame)
         } else if let Some(ticket) = parse_read(bytes) {
@@ -127,8 +130,16 @@ impl Engine {
 
     #[inline(never)]
     fn frame_arrived(&mut self, id: LinkId, bytes: &[u8]) -> Result<()> {
-        let link = &mut self.links[id];
+        let link = &self.links[id];
         let peer = link.peer.filter(|_| link.envelopes);
+        if let Some(peer) =
+            peer.filter(|&peer| link.direct_from.is_none() && self.is_diverted(peer))
+            && bytes != GOODBYE_FRAME
+        {
+            self.links[id].heard = true;
+            return self.diverted_frame_arrived(peer, bytes);
+        }
+        let link = &mut self.links[id];
         let (Some(peer), Some(frame)) = (peer, MessageFrame::parse(bytes)) else {
             return self.other_frame_arrived(id, peer, bytes);
         };
@@ -142,10 +153,45 @@ impl Engine {
             Class::Tagged => self.tagged_arrived(peer, &frame),
             Class::Put => self.put_arrived(peer, &frame),
             Class::Reply => self.reply_arrived(peer, &frame),
-            Class::Active => self
-                .keep(peer, &frame)
-                .map(|arrival| self.notices.push_back(Notice::Active(arrival))),
+            Class::Active => self.active_arrived(peer, &frame),
         }
+    }
+
+    #[cold]
+    fn diverted_frame_arrived(&mut self, peer: PeerId, bytes: &[u8]) -> Result<()> {
+        match &mut self.peers[peer].backlog {
+            Some(backlog) => backlog.frames.push(bytes.into()),
+            None => return self.late_frame_arrived(peer, bytes),
+        }
+        Ok(())
+    }
+
+    /// Takes a frame from a peer that can no longer be answered. Only a message that needs no answer
+    /// can have completed at its sender, so the rest is dropped.
+    pub(super) fn late_frame_arrived(&mut self, peer: PeerId, bytes: &[u8]) -> Result<()> {
+        let Some(frame) = MessageFrame::parse(bytes) else {
+            return match Frame::parse(bytes) {
+                Some(Frame::Control(Control::Start { after, credit })) => {
+                    self.start_arrived(peer, after, credit)
+                }
+                _ => Ok(()),
+            };
+        };
+        match frame.envelope.class {
+            _ if frame.kind != BodyKind::Eager || frame.envelope.ticket.is_some() => Ok(()),
+            Class::Tagged if self.offload.is_on => self.passed_the_card(peer, &frame),
+            Class::Tagged => self.tagged_arrived(peer, &frame),
+            Class::Active => self.active_arrived(peer, &frame),
+            Class::Put | Class::Reply => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    fn active_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
+        let length = self.checked_length(peer, frame)?;
+        let arrival = self.keep_checked(peer, frame, length);
+        self.notices.push_back(Notice::Active(arrival));
+        Ok(())
     }
 
     fn other_frame_arrived(
@@ -157,15 +203,24 @@ impl Engine {
         let frame = Frame::parse(bytes)
             .ok_or_else(|| violation("a malformed frame, or one of another wire version"))?;
         let link = &mut self.links[id];
-        link.heard |= peer.is_some();
+        link.heard |= peer.is_some() && !matches!(frame, Frame::Goodbye);
         match (frame, peer) {
+            (Frame::Goodbye, _) => {
+                let cause = Error::new(ErrorKind::PeerFailed, "it has disconnected");
+                self.tasks.push_back(Task::LinkFailed(id, cause));
+            }
+            (Frame::Control(Control::Start { after, credit }), Some(peer)) => {
+                link.direct_from = None;
+                return self.start_arrived(peer, after, credit);
+            }
             (Frame::Hello { last, bytes }, _) => return self.hello_arrived(id, last, bytes),
             (Frame::Data { part, bytes }, Some(peer)) => {
                 return self.data_arrived(peer, part, bytes);
             }
             (Frame::Control(Control::Credit(credit)), Some(peer)) => {
-                self.peers[peer].credit = self.peers[peer].credit.saturating_add(credit)
+                self.credit_arrived(peer, Some(credit))
             }
+            (Frame::Control(Control::NoCredit), Some(peer)) => self.credit_arrived(peer, None),
             (Frame::Control(control), Some(peer)) => {
                 self.tasks.push_back(Task::Control(peer, control))
             }
@@ -184,7 +239,10 @@ impl Engine {
             return;
         }
         let result = match control {
-            Control::Credit(_) => Ok(()),
+            Control::Start { .. } | Control::Credit(_) | Control::NoCredit => Ok(()),
+            Control::AskCredit => self.credit_asked(peer),
+            Control::AskHeader { ticket } => self.header_asked(peer, ticket),
+            Control::Header { ticket, header } => self.header_arrived(peer, ticket, &header),
             Control::Finish { ticket, result } => self.finished(peer, ticket, result),
             Control::Pull {
                 ticket,
@@ -213,17 +271,23 @@ impl Engine {
         };
         if let Err(error) = result {
             let cause = format!("peer {} failed: {error}", self.peers[peer].address.name());
-            self.fail_peer(peer, Error::new(error.kind(), cause));
+            self.fail_peer(peer, Error::new(error.kind(), cause), Ending::Disconnect);
         }
     }
 
     /// The length of a message's payload, if the message is in order.
     #[inline(always)]
     pub(super) fn checked_length(&self, id: PeerId, frame: &MessageFrame<'_>) -> Result<usize> {
-        let size = frame.header.len() + frame.body.len();
+        let (peer, charged) = (&self.peers[id], window_charge(frame));
         match frame.kind {
-            BodyKind::Eager if self.peers[id].held + charge(size) > self.limits.window => {
+            _ if peer.held + charged > peer.window => {
                 Err(violation("it sent more than its window allows"))
+            }
+            _ if (frame.envelope.withheld_header()).is_some_and(|length| {
+                frame.kind != BodyKind::Offer || !(1..=MAX_HEADER as u64).contains(&length)
+            }) =>
+            {
+                Err(violation("it withheld a header that it cannot have"))
             }
             BodyKind::Eager => Ok(frame.body.len()),
             BodyKind::Offer => offered_length(frame),
@@ -244,9 +308,9 @@ impl Engine {
         frame: &MessageFrame<'_>,
         length: usize,
     ) -> Arrival {
-        let size = frame.header.len() + frame.body.len();
-        if frame.kind == BodyKind::Eager {
-            self.peers[id].held += charge(size);
+        self.budget.held += charge(frame.header.len() + frame.body.len());
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.held += window_charge(frame);
         }
         self.spares.copy(id, frame, length)
     }
@@ -262,8 +326,12 @@ impl Engine {
 
     #[inline(always)]
     fn free(&mut self, arrival: Arrival) {
-        if arrival.kind == BodyKind::Eager {
-            let charged = charge(arrival.size());
+        self.budget.held -= charge(arrival.size());
+        let charged = match arrival.kind {
+            BodyKind::Eager => charge(arrival.size()),
+            _ => window_charge(&arrival.frame()),
+        };
+        if charged != 0 {
             self.reopen_window(arrival.peer, charged, charged);
         }
         self.spares.give_back(arrival);
@@ -308,11 +376,5 @@ impl Engine {
         if peer.owed >= self.limits.credit_step() {
             self.return_credit(id);
         }
-    }
-
-    #[cold]
-    pub(super) fn return_credit(&mut self, id: PeerId) {
-        let credit = std::mem::take(&mut self.peers[id].owed);
-        self.queue_control(id, Control::Credit(credit), Waiter::Nobody);
     }
 }

@@ -1,5 +1,6 @@
 //! What the settings allow one worker, and the refusals past that. `docs/limits.md` lists them.
 
+use super::budget::USUAL_WINDOW;
 use super::engine::Engine;
 use super::halt::Halt;
 use crate::config::Settings;
@@ -22,7 +23,8 @@ impl Limits {
     pub fn new(settings: &Settings) -> Self {
         let count = |name| settings.integer(name).min(MOST_ENTRIES) as usize;
         Self {
-            window: settings.size("unexpected_limit").min(1 << 40),
+            window: (settings.optional_size("unexpected_limit"))
+                .map_or(USUAL_WINDOW, |size| size.min(1 << 40)),
             eager: settings.optional_size("eager_limit"),
             staging: settings.size("staging_size").clamp(4 << 10, 1 << 30) as usize,
             strict: settings.flag("strict_routes"),
@@ -60,7 +62,7 @@ impl Engine {
     }
 
     pub(super) fn check_endpoint_limit(&self) -> Result<()> {
-        if self.peers.len() < self.limits.endpoints {
+        if self.peers.len() - self.closed_peers < self.limits.endpoints {
             return Ok(());
         }
         Err(self.refusal("endpoint", "close some"))

@@ -9,8 +9,10 @@
 //! |---|---|
 //! | `engine` | The state, and the loop that drives it |
 //! | `peer`, `connect`, `closing` | Peers, their connections, and how they end |
+//! | `epochs` | Order across reconnects |
+//! | `budget`, `headers` | Flow control: windows and credits, and the headers that wait for their handler |
 //! | `outbox`, `send`, `offers`, `serve` | What goes out: frames in order, messages, their offers, pulled ranges |
-//! | `requests`, `slots` | Requests, and their table |
+//! | `requests`, `slots`, `pending` | Requests, their table, and each peer's operations |
 //! | `direct`, `fetch` | The short cuts for small host messages, and for long ones |
 //! | `inbound`, `arrival`, `receive` | What comes in, and its matching |
 //! | `delivery`, `parts`, `rails` | Moving a matched payload into its buffer |
@@ -24,14 +26,17 @@
 
 mod arrival;
 mod atomic;
+mod budget;
 mod closing;
 mod connect;
 mod delivery;
 mod direct;
 mod engine;
+mod epochs;
 mod fetch;
 mod halt;
 mod handles;
+mod headers;
 mod inbound;
 mod initiator;
 mod keys;
@@ -43,6 +48,7 @@ mod offload;
 mod outbox;
 mod parts;
 mod peer;
+mod pending;
 mod rails;
 mod receive;
 mod requests;

@@ -1,4 +1,4 @@
-//! Getting a peer's frames onto its lane: hellos, then control frames, then the outbox in order,
+//! Getting a peer's frames onto its lane: hellos, `Start`, control frames, then the outbox in order,
 //! then pulled data. What the lane has no room for waits for the next progress.
 
 use std::collections::VecDeque;
@@ -84,12 +84,18 @@ impl Engine {
                 self.peers[id].link
             };
             if let Some(link) = link.filter(|&link| self.links[link].hello.is_empty()) {
-                let _ = drain(self, &|engine| {
-                    engine.push_control(id, link, |peer| &mut peer.control)
-                }) && drain(self, &|engine| engine.push_outbox(id, link))
+                let _ = drain(self, &|engine| engine.push_start(id, link))
+                    && drain(self, &|engine| {
+                        engine.push_control(id, link, |peer| &mut peer.control)
+                    })
+                    && drain(self, &|engine| engine.push_outbox(id, link))
                     && drain(self, &|engine| engine.push_data(id, link));
                 let peer = &mut self.peers[id];
-                if peer.outbox.is_empty() && peer.closing.is_none() && !self.links[link].broken {
+                if peer.has_started
+                    && peer.outbox.is_empty()
+                    && peer.closing.is_none()
+                    && !self.links[link].broken
+                {
                     peer.direct_end = peer.thresholds.eager_end;
                 }
             }
@@ -159,6 +165,10 @@ impl Engine {
     fn push_outbox(&mut self, id: PeerId, link: LinkId) -> Turn {
         let turn = match self.peers[id].outbox.front() {
             None => Turn::Idle,
+            Some(item) if self.is_cancelled(item) => {
+                self.peers[id].cancelled -= 1;
+                Turn::Sent
+            }
             Some(&Outgoing::Message(send)) => self.push_message(send, link),
             Some(&Outgoing::Push(push)) => self.push_put(id, push, link),
             Some(Outgoing::Control) => self.push_control(id, link, |peer| &mut peer.ordered),
@@ -171,7 +181,7 @@ impl Engine {
     }
 
     /// Sends the control frame that is in `scratch`.
-    fn transmit_control(&mut self, link: LinkId, waiter: Waiter) -> Turn {
+    pub(super) fn transmit_control(&mut self, link: LinkId, waiter: Waiter) -> Turn {
         let body = std::mem::take(&mut self.scratch);
         let outcome = self.transmit(
             link,

@@ -6,11 +6,14 @@ use std::time::Duration;
 use memlane_plugin_api::Connection;
 use smallvec::SmallVec;
 
+use super::budget::Credit;
 use super::delivery::DeliveryId;
 use super::engine::Waiter;
+use super::epochs::Backlog;
 use super::fetch::FetchId;
 use super::initiator::{Initiator, PushId};
 use super::offload::Terms;
+use super::pending::Pending;
 use super::rails::Connecting;
 use super::requests::RequestId;
 use super::send::SendId;
@@ -58,6 +61,13 @@ pub enum Health {
     Failed(Error),
 }
 
+#[derive(Clone, Copy)]
+pub enum Closing {
+    Requested(RequestId),
+    /// The application has no such endpoint, but messages may still come from it.
+    Done,
+}
+
 /// What must keep its place among the envelopes.
 pub enum Outgoing {
     Message(SendId),
@@ -72,6 +82,11 @@ pub struct Peer {
     pub direct_end: usize,
     /// What is left of the peer's window.
     pub credit: u64,
+    pub more_credit: Credit,
+    /// Its window at this worker.
+    pub window: u64,
+    /// It was told that the budget is used up.
+    pub is_refused: bool,
     /// What was consumed of our window and is not yet handed back.
     pub owed: u64,
     /// What the peer's unconsumed messages hold of our window.
@@ -84,13 +99,19 @@ pub struct Peer {
     pub link: Option<LinkId>,
     pub thresholds: Thresholds,
     pub health: Health,
-    pub closing: Option<RequestId>,
+    pub closing: Option<Closing>,
+    /// The application has been told of its failure.
+    pub is_reported: bool,
     pub address: Address,
     pub epoch: u32,
     pub same_node: bool,
     pub was_linked: bool,
     /// A hello has gone one way or the other, so that the peer may have an endpoint of this epoch.
     pub has_met: bool,
+    /// This side's `Start` has left, and the peer's has come.
+    pub has_started: bool,
+    pub was_heard: bool,
+    pub backlog: Option<Box<Backlog>>,
     pub links: SmallVec<[LinkId; 2]>,
     /// Found at first use.
     pub paths: Option<Paths>,
@@ -98,6 +119,8 @@ pub struct Peer {
     pub crossings: Vec<Path>,
 
     pub outbox: VecDeque<Outgoing>,
+    /// How many of its entries are sends that were cancelled.
+    pub cancelled: usize,
     /// The control frames in the outbox. They lie apart so that its entries stay small.
     pub ordered: VecDeque<(Control, Waiter)>,
     /// Frames that overtake the outbox, so that they never wait for a stream or a copy.
@@ -113,16 +136,23 @@ pub struct Peer {
     pub listed: bool,
     /// Its sends and deliveries that have not ended.
     pub operations: usize,
+    pub sends: Pending<SendId>,
+    pub deliveries: Pending<DeliveryId>,
+    /// Gets and atomics that wait for its answer.
+    pub questions: Pending<RequestId>,
     pub initiator: Initiator,
     pub target: Target,
     pub offload: Terms,
 }
 
 impl Peer {
-    pub fn new(address: Address, epoch: u32, same_node: bool) -> Self {
+    pub fn new(address: Address, epoch: u32, same_node: bool, window: u64) -> Self {
         Self {
             direct_end: 0,
             credit: address.contents().window,
+            more_credit: Credit::Unasked,
+            window,
+            is_refused: false,
             owed: 0,
             held: 0,
             lane: 0,
@@ -131,16 +161,21 @@ impl Peer {
             thresholds: Thresholds::default(),
             health: Health::Open,
             closing: None,
+            is_reported: false,
             address,
             epoch,
             same_node,
             was_linked: false,
             has_met: false,
+            has_started: false,
+            was_heard: false,
+            backlog: None,
             links: SmallVec::new(),
             paths: None,
             rails: Vec::new(),
             crossings: Vec::new(),
             outbox: VecDeque::new(),
+            cancelled: 0,
             ordered: VecDeque::new(),
             control: VecDeque::new(),
             serves: VecDeque::new(),
@@ -150,6 +185,9 @@ impl Peer {
             staged_parts: 0,
             listed: false,
             operations: 0,
+            sends: Pending::default(),
+            deliveries: Pending::default(),
+            questions: Pending::default(),
             initiator: Initiator::default(),
             target: Target::default(),
             offload: Terms::default(),
@@ -168,6 +206,20 @@ impl Peer {
             Health::Open => Ok(()),
             Health::Dying { cause, .. } | Health::Failed(cause) => Err(cause.clone()),
         }
+    }
+
+    /// Why nothing more can come from it, if that is so.
+    #[inline]
+    pub fn silence(&self) -> Option<&Error> {
+        match &self.health {
+            Health::Failed(cause) if self.links.is_empty() && self.backlog.is_none() => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// Whether no operation is under way with it.
+    pub fn is_idle(&self) -> bool {
+        self.operations == 0 && self.initiator.is_idle()
     }
 
     pub fn has_frames(&self) -> bool {
@@ -194,6 +246,8 @@ pub struct Link {
     pub owed: u64,
     /// A call on it failed, and its failure is about to be handled.
     pub broken: bool,
+    /// This side sends no more on it, and reads it to its end.
+    pub is_shut: bool,
     /// Something malformed came on it, so nothing more is read.
     pub distrusted: bool,
     /// What is still to be sent of our hello, or what has come of the peer's.
@@ -218,6 +272,7 @@ impl Link {
             direct_from: None,
             owed: 0,
             broken: false,
+            is_shut: false,
             distrusted: false,
             hello,
             connecting: Connecting::Begun,

@@ -6,7 +6,7 @@ use super::arrival::Arrival;
 use super::delivery::Purpose;
 use super::engine::{Engine, Waiter};
 use super::inbound::completion;
-use super::peer::{Endpoint, Health, PeerId};
+use super::peer::{Endpoint, PeerId};
 use super::requests::{Completion, Request, RequestId, State, unknown_request};
 use crate::matching::{ANY_SOURCE, Label, Pattern};
 use crate::memory::buffer::{Buffer, copy_bytes};
@@ -244,10 +244,10 @@ impl Engine {
     /// Fails if the filter names a peer from which nothing more can come.
     #[inline(always)]
     fn check_source(&self, filter: &Filter) -> Result<()> {
-        match filter.source.map(|source| &self.peers[source.0].health) {
-            Some(Health::Failed(cause)) => Err(cause.clone()),
-            _ => Ok(()),
-        }
+        let silence = filter
+            .source
+            .and_then(|source| self.peers[source.0].silence());
+        silence.map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
     /// # Safety
@@ -309,6 +309,7 @@ impl Engine {
     }
 
     pub fn hold(&mut self, arrival: Arrival) -> Message {
+        let arrival = self.without_fetched_header(arrival);
         Message(self.claimed.insert(arrival))
     }
 

@@ -349,12 +349,19 @@ impl Engine {
             self.requests.slots[request].state = State::Sending(id);
         }
         self.gated.extend(is_gated.then_some(Gated::Send(id)));
-        self.peers[peer].operations += 1;
+        self.add_send(peer, id);
         self.queue_in_order(peer, Outgoing::Message(id));
         if self.peers[peer].outbox.len() <= STAGE_AHEAD {
             self.stage(id);
         }
         id
+    }
+
+    #[inline]
+    pub(super) fn add_send(&mut self, peer: PeerId, id: SendId) {
+        let peer = &mut self.peers[peer];
+        peer.operations += 1;
+        peer.sends.push(id, |id| self.sends.contains_key(id));
     }
 
     pub(super) fn poll_gated_send(&mut self, id: SendId) -> bool {
@@ -382,7 +389,9 @@ impl Engine {
 
     /// Starts to copy a small device message to the host, unless that is done or not needed.
     fn stage(&mut self, id: SendId) {
-        let send = &mut self.sends[id];
+        let Some(send) = self.sends.get_mut(id) else {
+            return;
+        };
         let Some(device) = send.buffer.device().filter(|device| device.can_stage) else {
             return;
         };
@@ -427,12 +436,26 @@ impl Engine {
             && invitation
                 .is_none_or(|terms| envelope.ticket.is_none() || bytes <= terms.max_body())
             && (send.buffer.device().is_none() || send.staged.is_some());
-        let kind = match send.error {
-            Some(_) => BodyKind::Lost,
-            None if is_small && peer.credit >= charge(bytes) && send.offer.is_empty() => {
-                BodyKind::Eager
-            }
-            None => BodyKind::Offer,
+        let (may_be_eager, header) = (is_small && send.offer.is_empty(), send.header.len());
+        let for_header = if header == 0 { 0 } else { charge(header) };
+        let wanted = if may_be_eager {
+            charge(bytes)
+        } else {
+            for_header
+        };
+        let (credit, is_lost) = (peer.credit, send.error.is_some());
+        if !is_lost && credit < wanted && self.awaits_credit(peer_id) {
+            return Turn::Idle;
+        }
+        let (kind, charged) = if is_lost {
+            (BodyKind::Lost, 0)
+        } else if may_be_eager && credit >= wanted {
+            (BodyKind::Eager, wanted)
+        } else if credit >= for_header {
+            (BodyKind::Offer, for_header)
+        } else {
+            envelope.withhold_header(header);
+            (BodyKind::Offer, 0)
         };
         let is_offered =
             kind == BodyKind::Offer || kind == BodyKind::Eager && envelope.ticket.is_some();
@@ -453,9 +476,9 @@ impl Engine {
         };
         send.holds += usize::from(outcome == Outcome::Pending);
         self.copies.staging.give_back(send.staged.take());
+        let peer = &mut self.peers[peer_id];
+        peer.credit -= charged;
         if kind == BodyKind::Eager {
-            let peer = &mut self.peers[peer_id];
-            peer.credit -= charge(bytes);
             self.tally.sent[Method::Eager as usize].add(length);
             self.tally.lanes[peer.lane].add(length);
         }
@@ -480,8 +503,12 @@ impl Engine {
         );
         // SAFETY: it is the send's own buffer or its staged copy, in host memory.
         let payload = in_place.map_or(&body[..], |address| unsafe { host_bytes(address, length) });
-        let outcome =
-            self.transmit_message(link, envelope, kind, &header, payload, Waiter::Send(id));
+        let sent = if envelope.withheld_header().is_some() {
+            &[]
+        } else {
+            &header[..]
+        };
+        let outcome = self.transmit_message(link, envelope, kind, sent, payload, Waiter::Send(id));
         self.scratch = body;
         let send = &mut self.sends[id];
         send.header = header;
@@ -567,13 +594,10 @@ impl Engine {
     }
 
     pub(super) fn fail_sends(&mut self, peer: PeerId, cause: &Error) {
-        let failed = self
-            .sends
-            .iter_mut()
-            .filter(|(_, send)| send.peer == peer && send.phase != Phase::Ending);
-        let failed: Vec<SendId> = failed.map(|(id, _)| id).collect();
-        for id in failed {
-            self.abandon_send(id, cause.clone());
+        for id in self.peers[peer].sends.take() {
+            if (self.sends.get(id)).is_some_and(|send| send.phase != Phase::Ending) {
+                self.abandon_send(id, cause.clone());
+            }
         }
     }
 
@@ -582,6 +606,11 @@ impl Engine {
         send.phase = Phase::Ending;
         send.error.get_or_insert(cause);
         self.settle_send(id);
+    }
+
+    pub(super) fn is_cancelled(&self, item: &Outgoing) -> bool {
+        matches!(*item, Outgoing::Message(id)
+            if self.sends.get(id).is_none_or(|send| send.phase == Phase::Ending))
     }
 
     /// Withdraws a send whose envelope has not left yet.
@@ -594,17 +623,17 @@ impl Engine {
         else {
             return false;
         };
-        let outbox = &mut self.peers[peer].outbox;
-        if let Some(place) = outbox
-            .iter()
-            .rposition(|item| matches!(*item, Outgoing::Message(queued) if queued == id))
-        {
-            outbox.remove(place);
-        }
         self.abandon_send(
             id,
             Error::new(ErrorKind::Cancelled, "the send was cancelled"),
         );
+        // Its entry stays in the outbox until its turn, or until such entries are the majority.
+        self.peers[peer].cancelled += 1;
+        if 2 * self.peers[peer].cancelled > self.peers[peer].outbox.len() {
+            let mut outbox = std::mem::take(&mut self.peers[peer].outbox);
+            outbox.retain(|item| !self.is_cancelled(item));
+            (self.peers[peer].outbox, self.peers[peer].cancelled) = (outbox, 0);
+        }
         self.wake_peer(peer);
         true
     }

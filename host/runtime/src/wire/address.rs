@@ -20,6 +20,8 @@ pub struct Contents {
     pub node: [u8; 16],
     /// How much eager payload each peer may have outstanding at this worker.
     pub window: u64,
+    /// A peer that has used up its window may ask for more.
+    pub lends: bool,
     pub entries: Vec<Entry>,
 }
 

@@ -9,7 +9,7 @@ const MAX_CAUSE: usize = 512;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Control {
-    /// This much eager payload was consumed.
+    /// The sender may have this much more on its way.
     Credit(u64),
     /// The receiver is done with the send that `ticket` names.
     Finish {
@@ -52,6 +52,23 @@ pub enum Control {
         address: u64,
         length: u64,
         signal: Option<AtomicFrame>,
+    },
+    /// A side's first frame. What follows comes `after` its frames of that epoch.
+    Start {
+        after: Option<u32>,
+        /// The part of the window that it starts with.
+        credit: u64,
+    },
+    /// Asks for `Credit` or `NoCredit`.
+    AskCredit,
+    NoCredit,
+    /// Asks for the `Header` that an offer came without.
+    AskHeader {
+        ticket: u64,
+    },
+    Header {
+        ticket: u64,
+        header: Box<[u8]>,
     },
 }
 

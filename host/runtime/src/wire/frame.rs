@@ -32,6 +32,7 @@ const DATA: u8 = 4;
 const CONTROL: u8 = 5;
 const HELLO: u8 = 6;
 const READ: u8 = 7;
+const GOODBYE: u8 = 8;
 
 const HAS_EXTRA: u16 = 1;
 const HAS_TICKET: u16 = 2;
@@ -42,7 +43,7 @@ const ENDS_ON_ARRIVAL: u16 = 4;
 pub enum Class {
     /// `word` is the tag, and `extra` the immediate data.
     Tagged,
-    /// `channel` names the handler.
+    /// `channel` names the handler, and `extra` is the length of a header that is withheld.
     Active,
     /// `word` is the region, and `extra` the address.
     Put,
@@ -133,6 +134,17 @@ impl Envelope {
             ticket: None,
             ends_on_arrival: false,
         }
+    }
+
+    /// The length of an active message's header, if that stays with the sender until it is asked for.
+    #[inline(always)]
+    pub fn withheld_header(&self) -> Option<u64> {
+        self.extra
+            .filter(|_| self.class == Class::Active && self.ticket.is_some())
+    }
+
+    pub fn withhold_header(&mut self, length: usize) {
+        self.extra = Some(length as u64);
     }
 
     /// Reads the words that follow the first one.
@@ -280,6 +292,8 @@ pub enum Frame<'a> {
         bytes: &'a [u8],
     },
     Control(Control),
+    /// Ends a connection whose lane cannot shut down one direction.
+    Goodbye,
     /// The next bytes of the connection's `Hello`.
     Hello {
         last: bool,
@@ -298,6 +312,7 @@ impl<'a> Frame<'a> {
                 })
             }
             [CONTROL, rest @ ..] => postcard::from_bytes(rest).ok().map(Self::Control),
+            [GOODBYE] => Some(Self::Goodbye),
             [HELLO, super::VERSION, last, bytes @ ..] => Some(Self::Hello {
                 last: *last != 0,
                 bytes,
@@ -333,6 +348,7 @@ pub fn hello_prefix(last: bool) -> [u8; 3] {
 }
 
 pub const CONTROL_PREFIX: [u8; 1] = [CONTROL];
+pub const GOODBYE_FRAME: [u8; 1] = [GOODBYE];
 
 /// Replaces the contents of `out` by `value`.
 pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) {

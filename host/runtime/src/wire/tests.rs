@@ -21,6 +21,7 @@ fn with_part(length: usize) -> crate::Result<Address> {
         worker: [1; 16],
         node: [2; 16],
         window: 1 << 20,
+        lends: true,
         entries,
     })
 }

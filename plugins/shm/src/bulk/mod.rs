@@ -113,6 +113,10 @@ impl ShmTransport {
         events: &mut Events<'_>,
     ) -> Result<()> {
         let link = &mut self.links[index];
+        if link.stage == Stage::Draining {
+            link.consumer.advance(record);
+            return Ok(());
+        }
         // SAFETY: the record is consumed only after its last use.
         let payload = unsafe { link.incoming().bytes(record) };
         match record.kind {

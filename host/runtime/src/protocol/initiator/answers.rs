@@ -12,6 +12,21 @@ use crate::wire::frame::{BodyKind, MessageFrame};
 use crate::{Error, Result};
 
 impl Engine {
+    /// Leaves a get, or without a buffer an atomic, to the peer's answer.
+    pub(super) fn await_answer(
+        &mut self,
+        peer: PeerId,
+        request: RequestId,
+        buffer: Option<Buffer>,
+    ) {
+        self.requests.slots[request].state = State::Asked { peer, buffer };
+        let is_asked = |request| {
+            (self.requests.slots.get(request))
+                .is_some_and(|slot| matches!(slot.state, State::Asked { .. }))
+        };
+        self.peers[peer].questions.push(request, is_asked);
+    }
+
     /// The buffer of the get, or `None` for the atomic, that an answer from `peer` names.
     fn answered(
         &mut self,

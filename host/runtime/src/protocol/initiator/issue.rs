@@ -11,7 +11,7 @@ use crate::protocol::atomic::apply_atomic;
 use crate::protocol::delivery::{DeliveryId, Purpose};
 use crate::protocol::engine::{Engine, Waiter};
 use crate::protocol::keys::RemoteKey;
-use crate::protocol::requests::{Completion, RequestId, State};
+use crate::protocol::requests::{Completion, RequestId};
 use crate::route::Path;
 use crate::wire::control::{AtomicFrame, Control};
 use crate::wire::key::Offer;
@@ -64,10 +64,7 @@ impl Engine {
                     length: buffer.length as u64,
                 };
                 self.regions.keep_for(&mut buffer);
-                self.requests.slots[request].state = State::Asked {
-                    peer: id,
-                    buffer: Some(buffer),
-                };
+                self.await_answer(id, request, Some(buffer));
                 self.peers[id].initiator.outstanding += 1;
                 self.queue_control_in_order(id, get, Waiter::Nobody);
             }
@@ -142,10 +139,7 @@ impl Engine {
         self.tally.lanes[peer.lane].add(frame.width());
         let waiter = if fetch {
             frame.request = Some(request.data().as_ffi());
-            self.requests.slots[request].state = State::Asked {
-                peer: id,
-                buffer: None,
-            };
+            self.await_answer(id, request, None);
             Waiter::Nobody
         } else {
             peer.operations += 1;

@@ -27,7 +27,7 @@ fn names<T: std::fmt::Debug>(result: memlane::Result<T>, kind: memlane::ErrorKin
 }
 
 /// The address with a changed body, and the length and checksum of that.
-fn resealed(address: &Address, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+pub fn resealed(address: &Address, change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     let bytes = address.as_bytes();
     let mut body = bytes[9..bytes.len() - 4].to_vec();
     change(&mut body);

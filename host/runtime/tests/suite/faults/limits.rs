@@ -34,7 +34,7 @@ fn nothing_needs_locked_memory(rank: &mut Rank, peer: Endpoint) {
     );
 }
 
-fn first_free_descriptor() -> u64 {
+pub fn first_free_descriptor() -> u64 {
     fs::File::open("/proc/self/status").unwrap().as_raw_fd() as u64
 }
 
@@ -96,9 +96,12 @@ fn a_peer_without_descriptors_refuses_and_later_accepts(rank: &mut Rank, _: Endp
         return rank.barrier();
     }
     let mut answers = Vec::new();
+    // A refusal that comes before the first frame would send it to the next lane.
+    let context =
+        Context::with_config(cases::config().set("transports", &rank.lane.carrier())).unwrap();
     for _ in 0..7 {
         rank.barrier();
-        let mut worker = rank.context().worker().unwrap();
+        let mut worker = context.worker().unwrap();
         let peer = worker.connect(&rank.peer_address).unwrap();
         let answer = worker.start_receive(Filter::ANY.source(peer), vec![0; 4]);
         let _ = worker.start_active(peer, 0, b"", vec![0]);

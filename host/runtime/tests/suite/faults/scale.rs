@@ -14,10 +14,15 @@ use crate::harness::*;
 const MILLION: u64 = 1_000_000;
 /// They take seconds on idle cores. On busy ones, each yield would cost a whole time slice.
 const SLOW: cases::Case = HOST.with(&[("TEST_TIME_LIMIT", "600"), ("MEMLANE_YIELD_TIME", "0")]);
+const WITH_A_LIMIT: cases::Case = HOST.with(&[
+    ("TEST_TIME_LIMIT", "600"),
+    ("MEMLANE_YIELD_TIME", "0"),
+    ("MEMLANE_UNEXPECTED_LIMIT", "1MiB"),
+]);
 
 on_lanes! { [shm]
-    a_blocking_sender_of_a_million_messages_waits_for_its_receiver: SLOW,
-    a_million_pending_sends_are_received_last_first: SLOW,
+    a_blocking_sender_of_a_million_messages_waits_for_its_receiver: WITH_A_LIMIT,
+    a_million_pending_sends_are_received_last_first: WITH_A_LIMIT,
     two_ranks_on_one_core_hand_it_over_quickly: HOST.after(take_one_core),
 }
 

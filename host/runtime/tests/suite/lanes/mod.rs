@@ -3,9 +3,11 @@
 
 mod active;
 mod bad_input;
+mod budget;
 mod card;
 mod costs;
 mod crowds;
+mod deliveries;
 mod endpoints;
 mod flow;
 #[cfg(target_arch = "x86_64")]

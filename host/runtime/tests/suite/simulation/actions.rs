@@ -49,8 +49,8 @@ impl Scenario {
                 self.register(node);
             }
             39 if self.mix.closes => {
-                self.has_closed[node][to] = true;
                 let force = self.dice.one_in(2);
+                self.has_closed[node][to] |= force;
                 self.close(node, endpoint, force);
                 // There is a new endpoint at once, even if a lane still works for the old one.
                 if force && let Some(next) = self.endpoint(node, to) {

@@ -3,12 +3,15 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
+use memlane::Config;
 use memlane_plugin_api::abi::{
     ACCESS_LOCAL_WRITE, Growable, MIN_MESSAGE, TRANSPORT_REGISTER_LOCAL,
 };
 use memlane_plugin_api::*;
 
-use super::network::{self, Action, Device, End, NETWORK, Network, Registered, broken, covers};
+use super::network::{
+    self, Action, Conditions, Device, Dice, End, NETWORK, Network, Registered, broken, covers,
+};
 
 const MAX_TRANSFER: usize = 30_000;
 
@@ -20,7 +23,7 @@ impl Plugin for Simulated {
     }
 }
 
-pub struct Rail {
+pub struct Rail<const HAS_SHUTDOWN: bool> {
     device: usize,
     index: u32,
     reserved: Vec<u8>,
@@ -35,11 +38,13 @@ fn require(promise: bool, what: &str) {
     }
 }
 
-impl Rail {
+impl<const HAS_SHUTDOWN: bool> Rail<HAS_SHUTDOWN> {
     fn on<T>(&self, connection: Connection, call: impl FnOnce(&mut Network, usize) -> T) -> T {
         NETWORK.with_borrow_mut(|network| {
             let end = network.ends.get(connection.0 as usize);
-            let is_valid = end.is_some_and(|end| end.device == self.device && !end.is_disconnected);
+            let is_valid = end.is_some_and(|end| {
+                end.device == self.device && !end.is_disconnected && !end.is_shut
+            });
             require(
                 is_valid,
                 "a connection is used after its end, or on another device",
@@ -102,12 +107,17 @@ impl Rail {
     }
 }
 
-impl Transport for Rail {
+impl<const HAS_SHUTDOWN: bool> Transport for Rail<HAS_SHUTDOWN> {
     type Plugin = Simulated;
     const OFFERS: TransportOffers = TransportOffers::RESERVE
         .union(TransportOffers::GET)
         .union(TransportOffers::PUT)
-        .union(TransportOffers::ATOMIC);
+        .union(TransportOffers::ATOMIC)
+        .union(if HAS_SHUTDOWN {
+            TransportOffers::SHUTDOWN
+        } else {
+            TransportOffers::empty()
+        });
 
     fn open(_plugin: &Arc<Simulated>, index: u32) -> Result<Option<Self>> {
         NETWORK.with_borrow_mut(|network| {
@@ -172,7 +182,12 @@ impl Transport for Rail {
     }
 
     fn disconnect(&mut self, connection: Connection) {
+        NETWORK.with_borrow_mut(|network| network.ends[connection.0 as usize].is_shut = false);
         self.on(connection, Network::disconnect);
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        self.on(connection, Network::shutdown);
     }
 
     fn send(
@@ -284,7 +299,7 @@ impl Transport for Rail {
     }
 }
 
-impl Drop for Rail {
+impl<const HAS_SHUTDOWN: bool> Drop for Rail<HAS_SHUTDOWN> {
     fn drop(&mut self) {
         NETWORK.with_borrow_mut(|network| {
             for end in 0..network.ends.len() {
@@ -304,5 +319,34 @@ export_plugin! {
     name: "simulated",
     manifest: ["lane=simulated"],
     plugin: Simulated,
-    transport: Rail,
+    transport: Rail<true>,
+}
+
+mod basic {
+    memlane_plugin_api::export_plugin! {
+        name: "basic",
+        manifest: ["lane=simulated"],
+        plugin: super::Simulated,
+        transport: super::Rail<false>,
+    }
+}
+
+/// Lays out a new network for this thread, and returns the settings of its workers.
+pub fn network(seed: u64, conditions: Conditions) -> Config {
+    NETWORK.set(Network {
+        dice: Dice(!seed),
+        conditions,
+        ..Network::default()
+    });
+    let (plugin, name) = match conditions.has_shutdown {
+        true => (LINKED, "simulated"),
+        false => (basic::LINKED, "basic"),
+    };
+    let mut config = Config::new();
+    config
+        .link(plugin)
+        .set("plugins", name)
+        .set("transports", name)
+        .set("net_devices", "");
+    config
 }

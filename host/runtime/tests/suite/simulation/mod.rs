@@ -5,6 +5,7 @@
 //! table entry or heap is left. `TEST_SEEDS=FIRST..END` runs other seeds.
 
 mod actions;
+mod deliveries;
 mod lane;
 mod ledger;
 mod network;
@@ -43,6 +44,7 @@ fn lane(seed: u64) -> Conditions {
         flags: dice.pick(&[0, TRANSPORT_ONE_SIDED, one_sided, one_sided]),
         has_atomics: dice.one_in(2),
         register_ns: dice.pick(&[0, 2000]),
+        has_shutdown: !dice.one_in(3),
         ..Conditions::default()
     }
 }
@@ -107,6 +109,13 @@ simulations! {
         for seed in seeds(200) {
             let [cancels, closes, deregisters] = [1, 2, 4].map(|bit| (seed % 7 + 1) & bit != 0);
             play(seed, lane(seed), Mix { cancels, closes, deregisters }, 150);
+        }
+    }
+
+    a_completed_send_arrives_once_and_in_order_across_closes_exits_and_limits {
+        for seed in seeds(200) {
+            PLAYING.set(Some((seed, lane(seed), Mix::default())));
+            deliveries::play(seed, lane(seed));
         }
     }
 

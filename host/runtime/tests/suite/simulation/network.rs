@@ -39,6 +39,7 @@ pub struct Conditions {
     pub flags: u64,
     pub has_atomics: bool,
     pub register_ns: u64,
+    pub has_shutdown: bool,
     /// The odds that a registration or transfer is refused, which other routes make up for.
     pub refusals: usize,
     /// The odds that a step breaks its connection or, more rarely, its device.
@@ -47,6 +48,13 @@ pub struct Conditions {
     pub break_at: Option<usize>,
     /// The odds that a frame is damaged, lost or repeated.
     pub damage: usize,
+}
+
+impl Conditions {
+    /// Whether no connection breaks.
+    pub fn is_reliable(&self) -> bool {
+        self.breaks == 0 && self.break_at.is_none() && self.damage == 0
+    }
 }
 
 #[derive(Default)]
@@ -67,6 +75,8 @@ pub struct End {
     pub unsent: VecDeque<(Vec<u8>, Token)>,
     /// Nothing more will come.
     pub is_cut: bool,
+    /// It sends no more, but still receives.
+    pub is_shut: bool,
     pub has_failed: bool,
     pub is_disconnected: bool,
     has_delivered: bool,
@@ -144,7 +154,8 @@ impl Network {
             return;
         }
         let (dice, inbox) = (&mut self.dice, &mut self.ends[from ^ 1].inbox);
-        if dice.one_in(self.conditions.damage) {
+        // Nothing can make up for the one byte that ends a connection on a lane without `shutdown`.
+        if frame.len() > 1 && dice.one_in(self.conditions.damage) {
             // The fields that matter are at the front.
             let reach = dice.pick(&[4, 16, 48]);
             let at = dice.below(frame.len().min(reach));
@@ -177,8 +188,20 @@ impl Network {
         true
     }
 
+    /// The pending sends go or fail at once. The other end may send until it has noticed.
+    pub fn shutdown(&mut self, end: usize) {
+        while self.dice.below(4) != 0 && self.release(end) {}
+        let end = &mut self.ends[end];
+        end.is_shut = true;
+        let failed = end
+            .unsent
+            .drain(..)
+            .map(|(_, token)| (token, Err(broken())));
+        self.devices[end.device].owed.extend(failed);
+    }
+
     pub fn disconnect(&mut self, end: usize) {
-        while self.release(end) {}
+        self.shutdown(end);
         self.ends[end].is_disconnected = true;
         (self.ends[end].inbox, self.ends[end].unsent) = Default::default();
         self.ends[end].is_cut = true;
@@ -201,7 +224,8 @@ impl Network {
             Action::Put => ACCESS_REMOTE_WRITE,
             Action::Atomic(..) => ACCESS_REMOTE_ATOMIC,
         };
-        if !self.step(transfer.end) {
+        let is_shut = self.ends[transfer.end].is_shut || self.ends[transfer.end ^ 1].is_shut;
+        if !self.step(transfer.end) || is_shut {
             return Err(broken());
         }
         if self.refuses() {
@@ -242,6 +266,7 @@ impl Network {
                 continue;
             }
             while self.dice.below(3) != 0 && self.release(index) {}
+            let has_ended = self.ends[index].is_cut || self.ends[index ^ 1].is_shut;
             let end = &mut self.ends[index];
             // Like a listening socket, it starts on connections in the order in which they came.
             let is_new = index % 2 == 1 && !end.has_delivered;
@@ -253,7 +278,7 @@ impl Network {
                     events.message(cookie, &frame);
                     (count, end.has_delivered) = (count + 1, true);
                 }
-                if end.is_cut
+                if has_ended
                     && end.inbox.is_empty()
                     && !std::mem::replace(&mut end.has_failed, true)
                 {
@@ -293,16 +318,19 @@ impl Network {
 
     /// Whether nothing is under way.
     pub fn is_quiet(&self) -> bool {
-        let is_quiet = |end: &End| {
+        let is_quiet = |(index, end): (usize, &End)| {
             end.is_disconnected
                 || !self.devices[end.device].is_open
-                || end.inbox.is_empty() && end.unsent.is_empty() && !end.is_cut
+                || end.inbox.is_empty()
+                    && end.unsent.is_empty()
+                    && !end.is_cut
+                    && !self.ends[index ^ 1].is_shut
         };
         let is_idle = |device: &Device| {
             !device.is_open
                 || !device.is_dead && device.owed.is_empty() && device.transfers.is_empty()
         };
-        self.ends.iter().all(is_quiet) && self.devices.iter().all(is_idle)
+        self.ends.iter().enumerate().all(is_quiet) && self.devices.iter().all(is_idle)
     }
 
     /// The connections that either side has not ended, as the device that made each and the other.

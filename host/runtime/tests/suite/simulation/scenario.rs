@@ -5,8 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use memlane::{
-    Completion, Config, Context, Endpoint, EndpointEvent, ErrorKind, Message, Request, Result,
-    Worker,
+    Completion, Context, Endpoint, EndpointEvent, ErrorKind, Message, Request, Result, Worker,
 };
 
 use super::ledger::{Kind, Ledger, Memory, Operation};
@@ -42,7 +41,7 @@ pub struct Scenario {
     polled: BTreeSet<usize>,
     pub endpoints: BTreeSet<(usize, Endpoint)>,
     pub unflushed: BTreeMap<(usize, Endpoint), Vec<usize>>,
-    /// Whether one node has closed its endpoint for another that had not failed.
+    /// Whether one node has closed its endpoint for another by force.
     pub has_closed: [[bool; NODES]; NODES],
     news: (Sender<News>, Receiver<News>),
 }
@@ -50,20 +49,14 @@ pub struct Scenario {
 impl Scenario {
     pub fn new(seed: u64, conditions: Conditions, mix: Mix) -> Self {
         let mut dice = Dice(seed);
-        NETWORK.set(Network {
-            dice: Dice(!seed),
-            conditions,
-            ..Network::default()
-        });
-        let mut config = Config::new();
-        config
-            .link(super::lane::LINKED)
-            .set("plugins", "simulated")
-            .set("transports", "simulated");
-        config.set("net_devices", "").set(
-            "unexpected_limit",
-            dice.pick(&["0", "4KiB", "16KiB", "1MiB"]),
-        );
+        let mut config = super::lane::network(seed, conditions);
+        match dice.pick(&["0", "4KiB", "16KiB", "1MiB", "auto"]) {
+            "auto" => config.set("unexpected_budget", dice.pick(&["0", "auto"])),
+            limit => config.set("unexpected_limit", limit),
+        };
+        if !conditions.is_reliable() {
+            config.set("peer_timeout", "10ms");
+        }
         let (context, news) = (Context::with_config(&config).unwrap(), channel());
         let worker = |node| {
             let (mut worker, actives, events) =
@@ -93,17 +86,6 @@ impl Scenario {
             has_closed: Default::default(),
             news,
         }
-    }
-
-    /// Whether no connection breaks.
-    pub fn is_reliable(&self) -> bool {
-        let Conditions {
-            breaks,
-            break_at,
-            damage,
-            ..
-        } = self.conditions;
-        breaks == 0 && break_at.is_none() && damage == 0
     }
 
     /// The number of the next operation.
@@ -263,11 +245,12 @@ impl Scenario {
         }
         (0..self.ledger.areas.len()).for_each(|area| self.deregister(area));
         self.settle(|this| this.pending.is_empty());
-        self.settle(|_| true);
+        self.settle(|this| {
+            this.workers
+                .iter()
+                .all(|worker| format!("{worker:?}") == "Worker { .. }")
+        });
         self.ledger.check_end();
-        for worker in &self.workers {
-            assert_eq!(format!("{worker:?}"), "Worker { .. }");
-        }
         NETWORK.with_borrow(|network| {
             // A connection whose hello was lost belongs to no endpoint, nor does a NIC's to itself.
             assert!(
@@ -294,7 +277,7 @@ impl Scenario {
             .operations
             .iter()
             .enumerate()
-            .filter(|_| self.is_reliable())
+            .filter(|_| self.conditions.is_reliable())
         {
             let may_fail = match operation.kind {
                 _ if closes || operation.is_cancelled => true,
@@ -307,7 +290,9 @@ impl Scenario {
                     "{number} {kind:?}: {error:?}"
                 ),
                 (Ok(_), &Kind::Send { to, .. })
-                    if !self.has_closed[to][operation.node] || to == operation.node =>
+                    if self.conditions.has_shutdown
+                        || !self.has_closed[to][operation.node]
+                        || to == operation.node =>
                 {
                     assert!(
                         operation.witness.is_some(),
