@@ -1,6 +1,6 @@
 //! The soak's processes: what each is like, starting and killing them, and hearing their reports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
@@ -14,11 +14,14 @@ use memlane_emulator::Emulator;
 use rustix::process::Signal;
 
 use crate::Args;
+use crate::deliveries::Oracle;
 use crate::orders::{self, Closing, Counts, Order, Report};
 use crate::usage::Usage;
 
 /// The slots whose processes are never killed, so that what leaks in them adds up.
 pub const SURVIVORS: usize = 4;
+/// The slot that has too few endpoints for its peers, and turns some away.
+const CROWDED: usize = 5;
 
 /// A third of the pairs close their endpoints. The others lose them only to a kill.
 fn closing(from: usize, to: usize) -> Closing {
@@ -39,7 +42,9 @@ struct Process {
     address: Vec<u8>,
     heard: Instant,
     has_answered: bool,
-    is_killed: bool,
+    /// It was killed, or with `has_exited` told to exit.
+    is_replaced: bool,
+    has_exited: bool,
     has_ended: bool,
     counts: Counts,
 }
@@ -52,6 +57,7 @@ pub struct Crew<'a> {
     reports: (Sender<News>, Receiver<News>),
     /// What all were last told.
     phase: Order,
+    oracle: Oracle,
     pub longest: Duration,
     /// The most that any process has held at rest, beyond a new worker.
     pub growth: Usage,
@@ -65,17 +71,22 @@ impl<'a> Crew<'a> {
             slots: BTreeMap::new(),
             reports: mpsc::channel(),
             phase: Order::Finish,
+            oracle: Oracle::default(),
             longest: Duration::ZERO,
             growth: Usage::NONE,
         }
     }
 
-    /// Starts a process in a slot, and kills the one that was there.
+    /// Starts a process in a slot, and kills the one that was there or tells it to exit.
     pub fn start(&mut self, slot: usize, seed: u64) -> Result<()> {
         let index = self.processes.len();
         if let Some(old) = self.slots.insert(slot, index) {
-            self.processes[old].is_killed = true;
-            self.processes[old].child.kill()?;
+            self.processes[old].is_replaced = true;
+            self.processes[old].has_exited = seed.is_multiple_of(3);
+            match self.processes[old].has_exited {
+                true => self.tell(old, &Order::Exit),
+                false => self.processes[old].child.kill()?,
+            }
         }
         let mut command = Command::new(env::current_exe()?);
         command.args(["--rank", "--seed", &seed.to_string()]);
@@ -98,6 +109,9 @@ impl<'a> Crew<'a> {
         if slot % 5 == 3 {
             command.env("MEMLANE_TRANSPORTS", "^shm");
         }
+        if slot == CROWDED {
+            command.envs([("MEMLANE_ENDPOINT_LIMIT", "3"), ("MEMLANE_LOG", "error")]);
+        }
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -114,7 +128,8 @@ impl<'a> Crew<'a> {
             address: Vec::new(),
             heard: Instant::now(),
             has_answered: false,
-            is_killed: false,
+            is_replaced: false,
+            has_exited: false,
             has_ended: false,
             counts: Counts::new(),
         });
@@ -142,6 +157,33 @@ impl<'a> Crew<'a> {
             self.watch(Duration::from_millis(10))?;
         }
         Ok(())
+    }
+
+    /// Only the end of its receiver or a kill of its sender excuses a send that completed.
+    pub fn await_deliveries(&mut self) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            let pids = |is_chosen: fn(&&Process) -> bool| {
+                BTreeSet::from_iter(
+                    self.processes
+                        .iter()
+                        .filter(is_chosen)
+                        .map(|one| one.child.id()),
+                )
+            };
+            let (living, exited) = (pids(|one| !one.is_replaced), pids(|one| one.has_exited));
+            let missing = (self.oracle).missing(|to, from| {
+                !living.contains(&to) || !(living.contains(&from) || exited.contains(&from))
+            });
+            if missing == 0 {
+                return Ok(());
+            }
+            ensure!(
+                start.elapsed() < self.args.patience(),
+                "{missing} sends completed, and are lost"
+            );
+            self.watch(Duration::from_millis(10))?;
+        }
     }
 
     /// Takes reports for a while.
@@ -177,6 +219,17 @@ impl<'a> Crew<'a> {
                 self.longest = self.longest.max(Duration::from_millis(longest_ms));
             }
             Some(Report::Lost { address, cause }) => self.judge_loss(index, &address, &cause)?,
+            Some(Report::Numbers {
+                completed,
+                received,
+            }) => {
+                completed
+                    .into_iter()
+                    .for_each(|message| self.oracle.completed(message));
+                for tag in received {
+                    self.oracle.received(process.child.id(), tag)?;
+                }
+            }
             Some(Report::Idle) => process.has_answered = true,
             Some(Report::Rested(growth)) => {
                 process.has_answered = true;
@@ -186,9 +239,10 @@ impl<'a> Crew<'a> {
             None => {
                 let status = process.child.wait()?;
                 (process.has_ended, process.has_answered) = (true, true);
-                let has_left = matches!(self.phase, Order::Leave) && status.success();
+                let has_left =
+                    (matches!(self.phase, Order::Leave) || process.has_exited) && status.success();
                 let was_killed =
-                    process.is_killed && status.signal() == Some(Signal::KILL.as_raw());
+                    process.is_replaced && status.signal() == Some(Signal::KILL.as_raw());
                 ensure!(has_left || was_killed, "its process ended with {status}");
             }
         }
@@ -200,13 +254,14 @@ impl<'a> Crew<'a> {
         for other in self.slots.clone().into_values() {
             for (to, about) in [(new, other), (other, new)] {
                 let (listener, peer) = (&self.processes[to], &self.processes[about]);
-                if listener.slot != peer.slot && !peer.address.is_empty() && !peer.is_killed {
-                    let (slot, address) = (peer.slot, peer.address.clone());
+                if listener.slot != peer.slot && !peer.address.is_empty() && !peer.is_replaced {
+                    let (slot, pid, address) = (peer.slot, peer.child.id(), peer.address.clone());
                     let closing = closing(listener.slot, slot);
                     self.tell(
                         to,
                         &Order::Meet {
                             slot,
+                            pid,
                             address,
                             closing,
                         },
@@ -220,7 +275,8 @@ impl<'a> Crew<'a> {
         let peer = self.processes.iter().find(|peer| peer.address == address);
         let peer = peer.context("it lost a peer that never was")?;
         ensure!(
-            peer.is_killed
+            peer.is_replaced
+                || [self.processes[index].slot, peer.slot].contains(&CROWDED)
                 || closing(self.processes[index].slot, peer.slot) != Closing::Never
                 || matches!(self.phase, Order::Rest | Order::Leave),
             "unexplained loss of slot {}, which lives: {cause}",
@@ -235,8 +291,15 @@ impl<'a> Crew<'a> {
         for (name, count) in self.processes.iter().flat_map(|process| &process.counts) {
             *sums.entry(name.clone()).or_default() += count;
         }
-        let kills = self.processes.iter().filter(|process| process.is_killed);
-        sums.insert("kills".into(), kills.count() as u64);
+        for (name, has_exited) in [("kills", false), ("exits", true)] {
+            let ended =
+                |process: &&Process| process.is_replaced && process.has_exited == has_exited;
+            sums.insert(
+                name.into(),
+                self.processes.iter().filter(ended).count() as u64,
+            );
+        }
+        sums.insert("deliveries".into(), self.oracle.checked);
         sums
     }
 }

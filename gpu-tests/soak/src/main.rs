@@ -1,5 +1,5 @@
 //! The soak: processes that use every operation on each other while some are killed and restarted.
-//! It fails on a wrong byte, a hang, a leak, or a failure that no kill or close explains.
+//! It fails on a wrong byte, a lost message, a hang, a leak, or a failure that no kill or close explains.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -7,11 +7,13 @@
 //! | `orders` | What the supervisor and a rank tell each other |
 //! | `rank`, `node` | One process: its loop, and what its tasks share |
 //! | `exchange`, `messages`, `windows` | One checked operation between two ranks |
+//! | `deliveries` | Whether every send that completed was received |
 //! | `block` | Guarded buffers of each kind |
 //! | `usage` | What a process holds |
 
 mod block;
 mod crew;
+mod deliveries;
 mod exchange;
 mod messages;
 mod node;

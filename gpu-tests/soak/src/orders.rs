@@ -15,6 +15,10 @@ pub type Counts = BTreeMap<String, u64>;
 pub enum Sabotage {
     /// Send a wrong bit in each long payload.
     Byte,
+    /// Overlook numbered messages.
+    Loss,
+    /// Take them in the wrong order.
+    Order,
     /// Never answer one exchange.
     Hang,
     /// Close endpoints that must stay open.
@@ -46,6 +50,7 @@ pub enum Order {
     /// The rank in this slot has a new address.
     Meet {
         slot: usize,
+        pid: u32,
         address: Vec<u8>,
         closing: Closing,
     },
@@ -56,6 +61,8 @@ pub enum Order {
     Rest,
     /// End the worker and the context, check that nothing is left, and exit.
     Leave,
+    /// Send to every peer, and exit without any clean-up.
+    Exit,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +77,11 @@ pub enum Report {
     Lost {
         address: Vec<u8>,
         cause: String,
+    },
+    /// Those since its last report: see `deliveries`.
+    Numbers {
+        completed: Vec<(u32, u64)>,
+        received: Vec<u64>,
     },
     Idle,
     Rested(Usage),

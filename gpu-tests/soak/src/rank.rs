@@ -7,10 +7,11 @@ use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 use std::{fs, io, mem, panic, process, thread};
 
-use memlane::{Address, Endpoint, EndpointEvent, Filter, Message};
+use memlane::{Address, Endpoint, EndpointEvent, ErrorKind, Filter, Message};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use crate::Args;
+use crate::deliveries::Numbers;
 use crate::exchange::{ANNOUNCEMENT, Exchange, INDEX, NOTES, Operation};
 use crate::node::Node;
 use crate::orders::{self, Closing, Order, Report, Sabotage};
@@ -74,7 +75,8 @@ struct Rank<'a> {
     node: &'a Node,
     patience: Duration,
     phase: Phase,
-    peers: BTreeMap<usize, (Address, Closing)>,
+    peers: BTreeMap<usize, (Address, u32, Closing)>,
+    numbers: Numbers,
     endpoints: BTreeSet<Endpoint>,
     tasks: Vec<Task<'a>>,
     longest: Duration,
@@ -100,6 +102,7 @@ pub fn run(args: &Args, seed: u64) {
         patience: args.patience(),
         phase: Phase::Waiting,
         peers: BTreeMap::new(),
+        numbers: Numbers::new(),
         endpoints: BTreeSet::new(),
         tasks: Vec::new(),
         longest: Duration::ZERO,
@@ -142,19 +145,22 @@ impl<'a> Rank<'a> {
                 match order {
                     Order::Meet {
                         slot,
+                        pid,
                         address,
                         closing,
                     } => {
                         let address = Address::from_bytes(&address).unwrap();
-                        self.peers.insert(slot, (address, closing));
+                        self.peers.insert(slot, (address, pid, closing));
                     }
                     Order::Work => self.phase = Phase::Working,
                     Order::Finish => self.phase = Phase::Finishing,
                     Order::Rest => self.phase = Phase::Resting(Instant::now()),
                     Order::Leave => return,
+                    Order::Exit => self.exit(),
                 }
             }
             events.try_iter().for_each(|event| self.hear(event));
+            self.numbers.receive(self.node);
             let own = self.tasks.iter().filter(|task| task.is_own).count();
             match self.phase {
                 Phase::Working if own < IN_FLIGHT => self.start(),
@@ -172,7 +178,19 @@ impl<'a> Rank<'a> {
         }
     }
 
-    fn report(&self) {
+    fn exit(&mut self) -> ! {
+        for (address, pid, _) in self.peers.values() {
+            let peer = self.node.worker().connect(address);
+            peer.into_iter()
+                .for_each(|peer| self.numbers.send(self.node, peer, *pid, 100));
+        }
+        self.node.worker().progress();
+        self.report();
+        process::exit(0)
+    }
+
+    fn report(&mut self) {
+        self.numbers.report();
         let (counts, longest_ms) = (self.node.counts(), self.longest.as_millis() as u64);
         Report::Counts { counts, longest_ms }.send();
     }
@@ -239,15 +257,17 @@ impl<'a> Rank<'a> {
     fn start(&mut self) {
         let node = self.node;
         let choice = node.below(self.peers.len().max(1) as u64) as usize;
-        let Some((&slot, (address, closing))) = self.peers.iter().nth(choice) else {
+        let Some((&slot, (address, pid, closing))) = self.peers.iter().nth(choice) else {
             return;
         };
         // It refuses while the last endpoint is closing, and that has a time limit of its own.
         let peer = match node.worker().connect(address) {
             Err(error) if error.message().contains("still closing") => return,
+            Err(error) if error.kind() == ErrorKind::Limit => return,
             peer => peer.unwrap(),
         };
         self.endpoints.insert(peer);
+        self.numbers.send(node, peer, *pid, 4);
         let closes = match closing {
             Closing::Never => {
                 node.below(EXCHANGES_PER_CLOSE) == 0 && node.commits(Sabotage::Disconnect)

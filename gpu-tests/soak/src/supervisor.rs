@@ -19,6 +19,8 @@ const KILL_INTERVAL_MS: u64 = 2000;
 fn missing(counts: &Counts, processes: u16) -> Vec<String> {
     let mut needed = vec![
         "kills",
+        "exits",
+        "deliveries",
         "done.close",
         "done.forced_close",
         "done.withdrawn",
@@ -78,7 +80,7 @@ pub fn run(args: &Args, seed: u64) -> Result<()> {
     for (name, count) in crew.counts() {
         println!("{name:28} {count:14}");
     }
-    println!("No wrong byte, hang or leak.");
+    println!("No wrong byte, loss, hang or leak.");
     Ok(())
 }
 
@@ -105,5 +107,5 @@ fn round(crew: &mut Crew, random: &mut Rng, slots: usize, length: Duration) -> R
         crew.order(order);
         crew.await_answers()?;
     }
-    Ok(())
+    crew.await_deliveries()
 }

@@ -15,10 +15,10 @@ fn soak(arguments: &str) -> (bool, String) {
 }
 
 #[test]
-fn twenty_seconds_bring_no_wrong_byte_hang_or_leak() {
+fn twenty_seconds_bring_no_wrong_byte_loss_hang_or_leak() {
     let (passed, text) = soak("--seconds 20 --seed 1");
     assert!(
-        passed && text.ends_with("No wrong byte, hang or leak.\n"),
+        passed && text.ends_with("No wrong byte, loss, hang or leak.\n"),
         "{text}"
     );
 }
@@ -35,6 +35,16 @@ fn a_wrong_byte_an_unexplained_failure_and_a_hang_are_found() {
     finds("--seconds 120", "byte", "wrong byte in");
     finds("--seconds 120", "disconnect", "unexplained loss of slot 0");
     finds("--seconds 120 --patience 2", "hang", "hang: ");
+}
+
+#[test]
+fn a_lost_message_and_one_out_of_order_are_found() {
+    finds(
+        "--seconds 3 --patience 4",
+        "loss",
+        "completed, and are lost",
+    );
+    finds("--seconds 120", "order", "twice or out of order");
 }
 
 #[test]
