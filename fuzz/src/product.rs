@@ -98,6 +98,8 @@ impl Shm {
     }
 }
 
+pub use sharing as backing;
+
 /// A real handle names a file of another process. This one names new memory of 1 to 16 pages.
 pub mod sharing {
     use zerocopy::{FromBytes, Immutable, IntoBytes};
