@@ -58,7 +58,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         }
     }
     frames.sort();
-    frames.dedup_by_key(|frame| (frame[1], frame[2]));
+    frames.dedup_by_key(|frame| (frame[1], frame.get(2).copied()));
     [seeds, frames].concat()
 }
 

@@ -254,7 +254,8 @@ impl<'a> Crew<'a> {
         for other in self.slots.clone().into_values() {
             for (to, about) in [(new, other), (other, new)] {
                 let (listener, peer) = (&self.processes[to], &self.processes[about]);
-                if listener.slot != peer.slot && !peer.address.is_empty() && !peer.is_replaced {
+                let are_born = !listener.address.is_empty() && !peer.address.is_empty();
+                if listener.slot != peer.slot && are_born && !peer.is_replaced {
                     let (slot, pid, address) = (peer.slot, peer.child.id(), peer.address.clone());
                     let closing = closing(listener.slot, slot);
                     self.tell(
