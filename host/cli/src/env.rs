@@ -27,8 +27,6 @@ const VARIABLES: &[(Option<Mpi>, &str, &str)] = &[
     // Open MPI hands libfabric every integer as unsigned, so MPI_MIN and MPI_MAX would be wrong.
     (Some(Mpi::Openmpi), "OMPI_MCA_osc_rdma_acc_use_amo", "0"),
     (Some(Mpi::Mpich), "MPIR_CVAR_CH4_NETMOD", "ofi"),
-    // Ranks on one node would otherwise use MPICH's own shared memory.
-    (Some(Mpi::Mpich), "MPIR_CVAR_NOLOCAL", "1"),
 ];
 
 fn provider_folder() -> Result<PathBuf> {
