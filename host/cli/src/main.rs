@@ -1,5 +1,6 @@
 //! The `memlane` command. It exits with 0 on success, 1 on failure, and 2 for bad usage or settings.
 
+mod child;
 mod doctor;
 mod env;
 mod info;

@@ -2,8 +2,8 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,7 +13,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// The command, with only `lane` allowed if there is one.
 pub fn command(lane: Option<&str>) -> Result<Command> {
-    let mut perf = Command::new(env::current_exe()?);
+    let mut perf = crate::child::command()?;
     perf.args(["perf", "--pair", "--json"])
         .env("MEMLANE_LOG", "error");
     perf.envs(lane.map(|lane| ("MEMLANE_TRANSPORTS", lane)));

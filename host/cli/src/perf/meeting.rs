@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
@@ -76,7 +76,7 @@ pub struct Partner(Child);
 impl Partner {
     pub fn start(cpu: Option<usize>) -> Result<(Self, Control)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = crate::child::command()?;
         command
             .args(["perf", "--partner"])
             .args(cpu.map(|cpu| format!("-c{cpu}")));

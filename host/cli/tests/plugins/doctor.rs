@@ -168,3 +168,28 @@ fn a_port_that_is_down_is_named() {
     );
     expect_finding(&report, "lane verbs", "ok", "intact");
 }
+
+#[test]
+fn commands_with_children_work_when_sigchld_is_ignored() {
+    let site = Site::new(&["shm"]);
+    let check = format!(
+        "plugin check --case transport/messages {}",
+        site.plugin("shm").display()
+    );
+    for words in [
+        "perf --pair -t tag_lat -n 10 -w 1",
+        "doctor",
+        "tune --rounds 1 -o tuned.toml",
+        &check,
+    ] {
+        let mut command = site.program("env");
+        command
+            .arg("--ignore-signal=CHLD")
+            .arg(site.path("bin/memlane"));
+        succeed(
+            command
+                .args(words.split(' '))
+                .env("MEMLANE_TRANSPORTS", "shm"),
+        );
+    }
+}

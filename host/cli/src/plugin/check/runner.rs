@@ -4,9 +4,9 @@
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command};
+use std::process::Child;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use super::child::{Answer, Order};
 
@@ -21,7 +21,7 @@ impl Running {
     fn start(order: &Order, partner: UnixStream) -> io::Result<Self> {
         let (output, theirs) = UnixStream::pair()?;
         output.set_nonblocking(true)?;
-        let child = Command::new(env::current_exe()?)
+        let child = crate::child::command()?
             .args(["plugin", "case", &serde_json::to_string(order)?])
             .stdin(OwnedFd::from(partner))
             .stdout(OwnedFd::from(theirs))
