@@ -5,10 +5,11 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use super::office::{Office, Topic};
+use super::progress::ProgressThread;
 use crate::api::sleep::{Backoff, Next, Patience, sleep_on, yield_core};
 use crate::fork::Origin;
 use crate::{Context, Error, Result};
@@ -24,11 +25,14 @@ pub struct Hub {
     pub rank: usize,
     pub size: usize,
     pub context: Context,
+    pub progress_thread: Mutex<Weak<ProgressThread>>,
     office: Mutex<Office>,
     wakeup: OwnedFd,
     patience: Patience,
     /// A plan's thread uses the worker too. It orders nothing, so access is relaxed.
     has_thread: AtomicBool,
+    /// The threads that are in `wait`. The lock orders it, so access is relaxed.
+    waiters: AtomicU32,
     pub origin: Origin,
 }
 
@@ -52,7 +56,9 @@ impl Hub {
             wakeup: wakeup.map_err(|error| Error::system("copy a descriptor", error))?,
             patience: Patience::new(&context.detector().settings),
             context,
+            progress_thread: Mutex::default(),
             office: Mutex::new(office),
+            waiters: AtomicU32::new(0),
             has_thread: AtomicBool::new(false),
             origin: Origin::here(),
         }))
@@ -123,6 +129,27 @@ impl Hub {
     /// time ran out first.
     #[inline(never)]
     pub fn wait(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let result = self.pump_until(pace, step);
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
+    /// Makes progress, or sleeps for at most `nap`. It leaves the worker to a thread that waits,
+    /// whose wake-up it would otherwise take.
+    pub fn stand_in(&self, nap: Duration) {
+        let is_unattended = || self.waiters.load(Ordering::Relaxed) == 0;
+        let office = is_unattended().then(|| self.lock());
+        let Some(mut office) = office.filter(|_| is_unattended()) else {
+            return std::thread::sleep(nap);
+        };
+        if office.pump() == 0 && office.worker.arm() {
+            drop(office);
+            sleep_on([self.wakeup.as_fd()], Some(nap));
+        }
+    }
+
+    fn pump_until(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
         let (mut backoff, mut napped) = (Backoff::new(self.patience, pace.limit), Duration::ZERO);
         loop {
             let activity = self.lock().pump();

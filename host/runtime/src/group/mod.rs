@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `office` | The worker, its endpoints by rank, and the notes that ranks send each other |
 //! | `hub` | The lock around that, and how to wait for a flag or a message |
+//! | `progress` | The thread that moves puts while the application is elsewhere |
 //! | `team` | The ranks of one plan: how they agree, fail and part |
 //! | `block` | Host memory that neighbours map |
 //! | `reduce`, `element` | Allreduce and barrier |
@@ -17,6 +18,7 @@ mod element;
 mod halo;
 mod hub;
 mod office;
+mod progress;
 mod reduce;
 mod team;
 

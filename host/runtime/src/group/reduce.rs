@@ -325,7 +325,7 @@ impl Pass<'_> {
             let mut office = hub.lock();
             for request in pending.into_iter().flatten() {
                 let _ = office.worker.cancel(request);
-                office.orphans.push(request);
+                office.adopt(request);
             }
             let has_gone = office.worker.endpoint_status(endpoint).is_err();
             drop(office);

@@ -103,7 +103,10 @@ impl Links {
             link.outbox.flag.store(round.number, Ordering::Release);
         }
         self.wake();
-        self.puts.as_ref().map_or(Ok(()), |puts| puts.post(round))
+        self.puts.as_ref().map_or(Ok(()), |puts| {
+            puts.post(round)?;
+            puts.background().begin(&self.team.hub)
+        })
     }
 
     #[inline(always)]
@@ -124,10 +127,12 @@ impl Links {
     }
 
     pub fn await_puts(&self, round: Round) -> Result<()> {
-        match &self.puts {
-            Some(puts) => self.wait(round, &mut || puts.is_done(round)),
-            None => Ok(()),
-        }
+        let Some(puts) = &self.puts else {
+            return Ok(());
+        };
+        let result = self.wait(round, &mut || puts.is_done(round));
+        puts.background().end();
+        result
     }
 
     fn wait(&self, round: Round, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()> {

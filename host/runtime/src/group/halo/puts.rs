@@ -10,6 +10,7 @@ use super::pattern::{Move, Spans, fit};
 use super::round::{Round, conflict, sizes_differ};
 use crate::group::block::{Block, Place, Shared, open_key};
 use crate::group::office::Office;
+use crate::group::progress::Background;
 use crate::group::team::{Team, malformed};
 use crate::{Atomic, AtomicOp, Error, RemoteKey, Request, Result, Signal};
 
@@ -66,6 +67,7 @@ pub struct Puts {
     pub incoming: Halves,
     /// The requests of the round that was posted last, each with its target.
     pending: Mutex<Vec<(usize, Request)>>,
+    background: Mutex<Background>,
     _stamps: Block,
     team: Arc<Team>,
 }
@@ -119,6 +121,7 @@ impl Puts {
             outgoing,
             incoming,
             pending: Mutex::default(),
+            background: Mutex::default(),
             _stamps: stamps,
             team: team.clone(),
         })
@@ -126,6 +129,13 @@ impl Puts {
 
     fn pending(&self) -> MutexGuard<'_, Vec<(usize, Request)>> {
         self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For rounds that the host starts. Those on a stream have their plan's own thread.
+    pub fn background(&self) -> MutexGuard<'_, Background> {
+        self.background
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Sends a round, once the one before it is done.
@@ -194,7 +204,9 @@ impl Target {
     /// The hub's lock must be held: that orders this after the worker's stores.
     pub fn has_arrived(&self, number: u32) -> bool {
         let turn = number as usize % 2;
-        (self.stamps.iter()).all(|stamps| stamps.0[turn].load(Ordering::Relaxed) as u32 >= number)
+        // They mostly come in order, so a poll in vain looks at only the last.
+        (self.stamps.iter().rev())
+            .all(|stamps| stamps.0[turn].load(Ordering::Relaxed) as u32 >= number)
     }
 
     /// A neighbour that has gone needs nothing more. If it owes something, the wait for that fails.
@@ -209,7 +221,7 @@ impl Target {
 impl Drop for Puts {
     fn drop(&mut self) {
         let pending = std::mem::take(&mut *self.pending());
-        let requests = pending.into_iter().map(|(_, request)| request);
-        self.team.hub.lock().orphans.extend(requests);
+        let mut office = self.team.hub.lock();
+        (pending.into_iter()).for_each(|(_, request)| office.adopt(request));
     }
 }

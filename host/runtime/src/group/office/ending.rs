@@ -3,6 +3,9 @@
 //! put to memory that was freed would fail every later signal between the two ranks.
 
 use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering;
+
+use foldhash::{HashMap, HashSet};
 
 use super::{Office, Topic};
 use crate::{Allocation, MemoryHandle};
@@ -15,10 +18,12 @@ pub struct Kept {
     exported: Option<ManuallyDrop<Allocation>>,
 }
 
-pub struct Ending {
-    pub plan: u32,
-    pub others: Vec<usize>,
-    has_sent_receipts: bool,
+#[derive(Default)]
+pub struct Endings {
+    /// By plan, the ranks whose receipts have not come.
+    awaited: HashMap<u32, HashSet<usize>>,
+    /// The plans whose own receipts have not been sent, each with its other ranks.
+    unsent: HashMap<u32, Vec<usize>>,
 }
 
 impl Office {
@@ -44,32 +49,51 @@ impl Office {
     /// Ends a plan. `has_spoken` says whether the others know of it.
     pub fn close(&mut self, plan: u32, has_spoken: bool) {
         let others = self.plans.remove(&plan).filter(|_| has_spoken);
-        self.endings.push(Ending {
-            plan,
-            others: others.unwrap_or_default(),
-            has_sent_receipts: false,
-        });
-        self.refuse_strays();
+        let others = others.unwrap_or_default();
+        (self.endings.awaited).insert(plan, others.iter().copied().collect());
+        self.endings.unsent.insert(plan, others);
+        self.sort_mail(plan);
         self.advance_endings();
     }
 
     pub(super) fn advance_endings(&mut self) {
-        for mut ending in std::mem::take(&mut self.endings) {
-            let receipt = Topic::receipt(ending.plan);
-            // A receipt must not overtake the plan's last puts.
-            if self.orphans.is_empty() && !std::mem::replace(&mut ending.has_sent_receipts, true) {
-                (ending.others).retain(|&rank| self.send(receipt, rank, Vec::new()).is_ok());
+        // A receipt must not overtake the plan's last puts.
+        if self.orphans == 0 && !self.endings.unsent.is_empty() {
+            for (plan, others) in std::mem::take(&mut self.endings.unsent) {
+                for rank in others {
+                    let sent = self.send(Topic::receipt(plan), rank, Vec::new());
+                    if sent.is_err() || self.death(rank).is_some() {
+                        self.stop_awaiting(plan, rank);
+                    }
+                }
+                self.release_if_ended(plan);
             }
-            if ending.has_sent_receipts {
-                ending.others.retain(|&rank| {
-                    self.take_note(receipt, rank).is_none() && self.death(rank).is_none()
-                });
+        }
+        if self.has_new_failure.load(Ordering::Relaxed) {
+            self.has_new_failure.store(false, Ordering::Relaxed);
+            let plans = self.endings.awaited.iter();
+            let awaited =
+                plans.flat_map(|(&plan, ranks)| ranks.iter().map(move |&rank| (plan, rank)));
+            let dead = awaited.filter(|&(_, rank)| self.death(rank).is_some());
+            for (plan, rank) in Vec::from_iter(dead) {
+                self.stop_awaiting(plan, rank);
             }
-            if ending.has_sent_receipts && ending.others.is_empty() {
-                self.release(ending.plan);
-            } else {
-                self.endings.push(ending);
-            }
+        }
+    }
+
+    /// The rank has sent its receipt, or has died. False if the plan was not waiting for that.
+    pub(super) fn stop_awaiting(&mut self, plan: u32, rank: usize) -> bool {
+        let ranks = self.endings.awaited.get_mut(&plan);
+        let was_awaited = ranks.is_some_and(|ranks| ranks.remove(&rank));
+        self.release_if_ended(plan);
+        was_awaited
+    }
+
+    fn release_if_ended(&mut self, plan: u32) {
+        let Endings { awaited, unsent } = &mut self.endings;
+        if awaited.get(&plan).is_some_and(HashSet::is_empty) && !unsent.contains_key(&plan) {
+            awaited.remove(&plan);
+            self.release(plan);
         }
     }
 }

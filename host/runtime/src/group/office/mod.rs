@@ -5,14 +5,18 @@
 
 mod ending;
 
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
+use slab::Slab;
 
-use self::ending::{Ending, Kept};
+use self::ending::{Endings, Kept};
 use crate::{
-    Address, Allocation, Endpoint, EndpointEvent, Error, ErrorKind, Filter, MemoryHandle, Request,
-    Result, SendOptions, Transfer, Worker,
+    Address, Allocation, Buffer, Endpoint, EndpointEvent, Error, ErrorKind, Filter, MemoryHandle,
+    Request, Result, SendOptions, Worker,
 };
 
 const NOTES: u16 = 0xff00;
@@ -23,7 +27,7 @@ pub const OPERANDS: u16 = 0xff01;
 const LONGEST_NOTE: usize = 1 << 30;
 
 /// What a note is about. Plans have the same number on every rank.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Topic {
     pub plan: u32,
     pub step: u32,
@@ -57,8 +61,18 @@ pub struct Directory {
     pub stride: usize,
 }
 
-type Letter = (Topic, usize, Transfer<Vec<u8>>);
+/// What a request in the worker's completion queue stands for.
+enum Pending {
+    Arriving(Topic, usize, Vec<u8>),
+    Leaving {
+        topic: Topic,
+        rank: usize,
+        _note: Vec<u8>,
+    },
+    Orphan,
+}
 
+/// Fields drop in order: the worker stops before the notes that it may use are freed.
 pub struct Office {
     pub worker: Worker,
     pub rank: usize,
@@ -66,16 +80,19 @@ pub struct Office {
     endpoints: HashMap<usize, Endpoint>,
     /// An endpoint is entered only after all that its peer had sent was taken in.
     failures: Arc<Mutex<HashMap<Endpoint, Error>>>,
-    mail: HashMap<(Topic, usize), Vec<u8>>,
-    arriving: Vec<Letter>,
-    leaving: Vec<Letter>,
-    /// The other ranks of each open plan.
+    /// One was entered since the endings last looked. The hub's lock orders it.
+    has_new_failure: Arc<AtomicBool>,
+    mail: BTreeMap<(Topic, usize), Vec<u8>>,
+    pending: Slab<Pending>,
+    /// How many of those are notes of each topic to each rank.
+    leaving: HashMap<(Topic, usize), usize>,
+    /// The other ranks of each open plan, in ascending order.
     plans: HashMap<u32, Vec<usize>>,
     next_plan: u32,
-    /// Requests of plans that have ended. Memory in `retired` is freed once there are none.
-    pub orphans: Vec<Request>,
+    /// Counts the requests of plans that have ended. Memory in `retired` is freed once there are none.
+    orphans: usize,
     retired: Vec<MemoryHandle>,
-    endings: Vec<Ending>,
+    endings: Endings,
     kept: HashMap<u32, Kept>,
     /// Device memory that an application's thread is to free, outside the hub's lock.
     pub released: Vec<Allocation>,
@@ -84,11 +101,13 @@ pub struct Office {
 impl Office {
     pub fn new(mut worker: Worker, rank: usize, directory: Directory) -> Self {
         let failures = Arc::<Mutex<HashMap<_, _>>>::default();
-        let record = failures.clone();
+        let has_new_failure = Arc::<AtomicBool>::default();
+        let (record, is_new) = (failures.clone(), has_new_failure.clone());
         worker.on_endpoint_event(move |_, event| {
             if let EndpointEvent::Failed(endpoint, error) = event {
                 let mut failures = record.lock().unwrap_or_else(PoisonError::into_inner);
                 failures.insert(endpoint, error);
+                is_new.store(true, Ordering::Relaxed);
             }
         });
         Self {
@@ -97,14 +116,15 @@ impl Office {
             directory,
             endpoints: HashMap::default(),
             failures,
-            mail: HashMap::default(),
-            arriving: Vec::new(),
-            leaving: Vec::new(),
+            has_new_failure,
+            mail: BTreeMap::new(),
+            pending: Slab::new(),
+            leaving: HashMap::default(),
             plans: HashMap::default(),
             next_plan: 0,
-            orphans: Vec::new(),
+            orphans: 0,
             retired: Vec::new(),
-            endings: Vec::new(),
+            endings: Endings::default(),
             kept: HashMap::default(),
             released: Vec::new(),
         }
@@ -140,7 +160,7 @@ impl Office {
         let plan = self.next_plan;
         self.next_plan += 1;
         self.plans.insert(plan, others);
-        self.refuse_strays();
+        self.sort_mail(plan);
         plan
     }
 
@@ -153,10 +173,42 @@ impl Office {
         let options = SendOptions::new()
             .channel(NOTES)
             .immediate(self.rank as u64);
-        let transfer = self.worker.start_send(to, tag, note, options);
-        self.leaving.push((topic, rank, transfer));
-        self.reap_sent();
+        let buffer = Buffer::new(note.as_ptr(), note.len()).in_host_memory();
+        // SAFETY: the note is kept until the request has ended.
+        if let Ok(request) = unsafe { self.worker.post_send(to, tag, buffer, options) }
+            && self.worker.test(request).is_none()
+            && self.follow(
+                request,
+                Pending::Leaving {
+                    topic,
+                    rank,
+                    _note: note,
+                },
+            )
+        {
+            *self.leaving.entry((topic, rank)).or_default() += 1;
+        }
         Ok(())
+    }
+
+    /// False if the worker does not know the request, which so has ended.
+    fn follow(&mut self, request: Request, pending: Pending) -> bool {
+        let entry = self.pending.vacant_entry();
+        let is_known = self
+            .worker
+            .queue_completion(request, entry.key() as u64)
+            .is_ok();
+        if is_known {
+            entry.insert(pending);
+        }
+        is_known
+    }
+
+    /// Takes over a request whose plan has ended.
+    pub fn adopt(&mut self, request: Request) {
+        if self.worker.test(request).is_none() && self.follow(request, Pending::Orphan) {
+            self.orphans += 1;
+        }
     }
 
     pub fn ring(&mut self, rank: usize) {
@@ -164,7 +216,7 @@ impl Office {
     }
 
     pub fn is_sending(&self, topic: Topic, rank: usize) -> bool {
-        (self.leaving.iter()).any(|letter| (letter.0, letter.1) == (topic, rank))
+        self.leaving.contains_key(&(topic, rank))
     }
 
     pub fn note(&self, topic: Topic, rank: usize) -> Option<&[u8]> {
@@ -193,76 +245,84 @@ impl Office {
             let sender = about.immediate.filter(|&rank| rank < self.size() as u64);
             match sender {
                 Some(rank) if topic != Topic::BELL && about.length <= LONGEST_NOTE => {
-                    let room = vec![0; about.length];
-                    let transfer = self.worker.start_receive_message(message, room);
-                    self.arriving.push((topic, rank as usize, transfer));
+                    let mut room = vec![0; about.length];
+                    let buffer = Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory();
+                    // SAFETY: the room is kept until the request has ended.
+                    match unsafe { self.worker.post_receive_message(message, buffer) } {
+                        Ok(request) => {
+                            _ = self.follow(request, Pending::Arriving(topic, rank as usize, room))
+                        }
+                        Err(_) => drop(self.worker.release_message(message)),
+                    }
                 }
                 _ => drop(self.worker.release_message(message)),
             }
         }
-        if !self.arriving.is_empty() {
-            self.reap_received();
+        while let Some((key, result)) = self.worker.next_completion() {
+            self.ended(key as usize, result.is_ok());
+            count += 1;
         }
-        self.reap_sent();
         self.reap_retired();
-        if !self.endings.is_empty() {
-            self.advance_endings();
-        }
+        self.advance_endings();
         count
     }
 
-    fn reap_received(&mut self) {
-        for (topic, rank, transfer) in std::mem::take(&mut self.arriving) {
-            if self.worker.is_pending(transfer.request()) {
-                self.arriving.push((topic, rank, transfer));
-            } else if let (Ok(_), note) = self.worker.finish(transfer) {
+    fn ended(&mut self, key: usize, is_success: bool) {
+        match self.pending.remove(key) {
+            Pending::Arriving(topic, rank, note) if is_success => {
                 // Of two farewells, the first has the better cause.
                 self.mail.entry((topic, rank)).or_insert(note);
+                self.sort_note(topic, rank);
             }
-        }
-        self.refuse_strays();
-    }
-
-    fn reap_sent(&mut self) {
-        let has_ended = |worker: &Worker, letter: &Letter| !worker.is_pending(letter.2.request());
-        while let Some(index) = (self.leaving.iter()).position(|one| has_ended(&self.worker, one)) {
-            let _ = self.worker.finish(self.leaving.swap_remove(index).2);
+            Pending::Arriving(..) => {}
+            Pending::Leaving { topic, rank, .. } => {
+                if let Entry::Occupied(mut count) = self.leaving.entry((topic, rank)) {
+                    *count.get_mut() -= 1;
+                    if *count.get() == 0 {
+                        count.remove();
+                    }
+                }
+            }
+            Pending::Orphan => self.orphans -= 1,
         }
     }
 
     fn reap_retired(&mut self) {
-        self.orphans
-            .retain(|&request| self.worker.test(request).is_none());
-        while self.orphans.is_empty()
+        while self.orphans == 0
             && let Some(handle) = self.retired.pop()
         {
             let _ = (self.worker.deregister(handle)).and_then(|ended| self.worker.detach(ended));
         }
     }
 
-    fn refuse_strays(&mut self) {
-        let is_stray = |&(topic, rank): &(Topic, usize)| {
-            let awaits = |ending: &Ending| {
-                topic == Topic::receipt(ending.plan) && ending.others.contains(&rank)
-            };
-            topic.plan < self.next_plan
-                && !self.endings.iter().any(awaits)
-                && (self.plans.get(&topic.plan)).is_none_or(|others| !others.contains(&rank))
-        };
-        for (topic, rank) in Vec::from_iter(self.mail.keys().copied().filter(is_stray)) {
-            let note = self.take_note(topic, rank).unwrap_or_default();
-            let (farewell, me) = (Topic::farewell(topic.plan), self.rank);
-            if topic == Topic::receipt(topic.plan) {
-                if note.is_empty() {
-                    let _ = self.send(topic, rank, vec![1]);
-                }
-            } else if topic != farewell {
-                let cause = match self.plans.contains_key(&topic.plan) {
-                    true => format!("rank {me} does not list rank {rank} as a neighbour"),
-                    false => format!("rank {me} has destroyed its plan, or could not make it"),
-                };
-                let _ = self.send(farewell, rank, cause.into());
+    /// Looks again at the notes of a plan that has opened or closed.
+    fn sort_mail(&mut self, plan: u32) {
+        let range = (Topic { plan, step: 0 }, 0)..=(Topic::farewell(plan), usize::MAX);
+        for (topic, rank) in Vec::from_iter(self.mail.range(range).map(|(&key, _)| key)) {
+            self.sort_note(topic, rank);
+        }
+    }
+
+    /// Leaves a note in the mail if its plan may yet want it. Otherwise it is counted or refused.
+    fn sort_note(&mut self, topic: Topic, rank: usize) {
+        let others = self.plans.get(&topic.plan);
+        if topic.plan >= self.next_plan
+            || others.is_some_and(|others| others.binary_search(&rank).is_ok())
+        {
+            return;
+        }
+        let note = self.take_note(topic, rank).unwrap_or_default();
+        let (farewell, me) = (Topic::farewell(topic.plan), self.rank);
+        if topic == Topic::receipt(topic.plan) {
+            if !self.stop_awaiting(topic.plan, rank) && note.is_empty() {
+                let _ = self.send(topic, rank, vec![1]);
             }
+        } else if topic != farewell {
+            let cause = match self.plans.contains_key(&topic.plan) {
+                true => format!("rank {me} does not list rank {rank} as a neighbour"),
+                false => format!("rank {me} has destroyed its plan, or could not make it"),
+            };
+            let _ = self.send(farewell, rank, cause.into());
         }
     }
 }

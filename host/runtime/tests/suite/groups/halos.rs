@@ -211,6 +211,90 @@ fn a_neighbour_that_is_late_does_not_hold_up_the_others() {
     });
 }
 
+/// Rank 0 waits between start and wait, as in MPI, for the ranks that first end the round.
+#[test]
+fn a_round_goes_on_while_a_rank_waits_elsewhere() {
+    isolated(|_| {
+        for layout in [Layout::Apart, Layout::Mixed] {
+            let elsewhere = Barrier::new(3);
+            ranks(3, layout, |mut group| {
+                for count in [1, 3000, 1_000_000] {
+                    let part = Part::in_ring(&group, count);
+                    let mut halo = part.plan(&mut group, &HaloOptions::new());
+                    for round in 0..4 {
+                        // The last round follows a pause, in which all has come to rest.
+                        sleep(Duration::from_millis(if round == 3 { 100 } else { 0 }));
+                        let is_away = part.rank == round % 3;
+                        part.start(&mut halo, round, 8).unwrap();
+                        is_away.then(|| elsewhere.wait());
+                        halo.wait().unwrap();
+                        (!is_away).then(|| elsewhere.wait());
+                        part.verify(&halo, round, 8);
+                    }
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn only_plans_that_put_have_a_thread_and_those_of_a_group_share_it() {
+    isolated(|_| {
+        for (layout, expected) in [(Layout::OneNode, 0), (Layout::Apart, 2)] {
+            threads(2, |rank, meeting| {
+                let mut group = meeting.join(&layout.context(rank), rank);
+                let count = || {
+                    meeting.barrier.wait();
+                    // A thread that was joined is listed for a moment more.
+                    sleep(Duration::from_millis(100));
+                    let count = std::fs::read_dir("/proc/self/task").unwrap().count();
+                    meeting.barrier.wait();
+                    count
+                };
+                let (before, part) = (count(), Part::in_ring(&group, 100));
+                let mut halos = both_ways().map(|options| part.plan(&mut group, &options));
+                for halo in &mut halos {
+                    part.round(halo, 0, 8).unwrap();
+                }
+                assert_eq!(count(), before + expected);
+                drop(halos);
+                assert_eq!(count(), before);
+            });
+        }
+    });
+}
+
+/// One rank destroys its plans while the other makes no call, so every farewell and receipt waits.
+#[test]
+fn destroying_many_plans_costs_in_proportion() {
+    isolated(|_| {
+        let cost = |plans: usize, is_reversed: bool| {
+            let costs = threads(2, |rank, meeting| {
+                let mut group = meeting.join(&Layout::Apart.context(rank), rank);
+                let part = Part::in_ring(&group, 1);
+                let plan = |_| part.plan(&mut group, &HaloOptions::new());
+                let mut halos = Vec::from_iter((0..plans).map(plan));
+                if is_reversed {
+                    halos.reverse();
+                }
+                meeting.barrier.wait();
+                (rank == 1).then(|| meeting.barrier.wait());
+                let before = counting::cpu_time();
+                drop(halos);
+                let cost = counting::cpu_time() - before;
+                (rank == 0).then(|| meeting.barrier.wait());
+                meeting.barrier.wait();
+                cost
+            });
+            costs.into_iter().sum::<Duration>()
+        };
+        for is_reversed in [false, true] {
+            let (few, many) = (cost(300, is_reversed), cost(3000, is_reversed));
+            assert!(many < 30 * few, "{few:?}, then {many:?}");
+        }
+    });
+}
+
 #[test]
 fn groups_and_plans_are_independent_of_each_other() {
     isolated(|_| {
