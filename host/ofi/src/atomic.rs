@@ -182,7 +182,7 @@ impl Endpoint {
             FI_EINVAL,
         )?;
         require(target.address.is_multiple_of(width as u64), FI_EINVAL)?;
-        let peer = self.peers.get(&mut self.worker, resources, target.peer)?;
+        let peer = self.target(resources, target.peer)?;
         let key = remote_key(peer, target.key, access)?;
 
         let pieces = |array: Option<&[fi_ioc]>| -> Vec<iovec> {
@@ -207,14 +207,16 @@ impl Endpoint {
         };
         let parts = Parts {
             left: count,
-            is_injected: call.flags & FI_INJECT != 0,
+            injected_to: (call.flags & FI_INJECT != 0).then_some(target.peer),
             then: Then::Store(update),
             ..Parts::default()
         };
         let flags = FI_ATOMIC | way | call.flags & FI_COMPLETION;
         let index = self.begin(Operation::new(call.context, flags), parts);
         self.start_update(resources, index);
-        self.limit_injections(resources, call.flags);
+        if call.flags & FI_INJECT != 0 {
+            self.limit_injections(resources, target.peer);
+        }
         Ok(())
     }
 }
@@ -226,7 +228,7 @@ transfers! {
         addr: *mut c_void, count: usize, _region: usize, peer: u64, address: u64, key: u64,
         datatype: i32, op: i32, context: usize,
     ) {
-        let (operands, flags) = (&[fi_ioc { addr, count }], endpoint.access_flags());
+        let (operands, flags) = (&[fi_ioc { addr, count }], endpoint.default_flags());
         endpoint.atomics(resources, Call::new(operands, (peer, address, key), (datatype, op), context, flags))
     }
 
@@ -234,7 +236,7 @@ transfers! {
         operands: *const fi_ioc, _regions: usize, count: usize, peer: u64, address: u64, key: u64,
         datatype: i32, op: i32, context: usize,
     ) {
-        let (operands, flags) = (items(operands, count)?, endpoint.access_flags());
+        let (operands, flags) = (items(operands, count)?, endpoint.default_flags());
         endpoint.atomics(resources, Call::new(operands, (peer, address, key), (datatype, op), context, flags))
     }
 
@@ -244,7 +246,7 @@ transfers! {
 
     fn inject(addr: *mut c_void, count: usize, peer: u64, address: u64, key: u64, datatype: i32, op: i32) {
         let operands = &[fi_ioc { addr, count }];
-        endpoint.atomics(resources, Call::new(operands, (peer, address, key), (datatype, op), 0, FI_INJECT))
+        endpoint.atomics(resources, Call::new(operands, (peer, address, key), (datatype, op), endpoint.context, FI_INJECT))
     }
 
     fn fetch(
@@ -252,7 +254,7 @@ transfers! {
         peer: u64, address: u64, key: u64, datatype: i32, op: i32, context: usize,
     ) {
         let [operands, results] = &[operands, results].map(|addr| [fi_ioc { addr, count }]);
-        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.access_flags());
+        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.default_flags());
         endpoint.atomics(resources, call.fetching(results))
     }
 
@@ -262,7 +264,7 @@ transfers! {
         peer: u64, address: u64, key: u64, datatype: i32, op: i32, context: usize,
     ) {
         let operands = items(operands, if op == FI_ATOMIC_READ { 0 } else { count })?;
-        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.access_flags());
+        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.default_flags());
         endpoint.atomics(resources, call.fetching(items(results, result_count)?))
     }
 
@@ -280,7 +282,7 @@ transfers! {
         peer: u64, address: u64, key: u64, datatype: i32, op: i32, context: usize,
     ) {
         let [operands, expected, results] = &[operands, expected, results].map(|addr| [fi_ioc { addr, count }]);
-        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.access_flags());
+        let call = Call::new(operands, (peer, address, key), (datatype, op), context, endpoint.default_flags());
         endpoint.atomics(resources, call.comparing(expected).fetching(results))
     }
 
@@ -290,7 +292,7 @@ transfers! {
         results: *const fi_ioc, _result_regions: usize, result_count: usize,
         peer: u64, address: u64, key: u64, datatype: i32, op: i32, context: usize,
     ) {
-        let (operands, flags) = (items(operands, count)?, endpoint.access_flags());
+        let (operands, flags) = (items(operands, count)?, endpoint.default_flags());
         let (expected, results) = (items(expected, expected_count)?, items(results, result_count)?);
         let call = Call::new(operands, (peer, address, key), (datatype, op), context, flags);
         endpoint.atomics(resources, call.comparing(expected).fetching(results))

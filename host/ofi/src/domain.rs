@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use memlane::Context;
 use slab::Slab;
 
+use crate::background::Background;
 use crate::counter::{self, Counter};
 use crate::endpoint::{self, Endpoint};
 use crate::entries::Queue;
@@ -55,6 +56,7 @@ pub struct Resources {
     pub regions: Slab<Region>,
     /// Polls in a row that have found nothing.
     pub idle_polls: u32,
+    pub background: Background,
 }
 
 impl State {
@@ -125,6 +127,11 @@ pub unsafe extern "C" fn open(
             makes_keys: info.domain.mr_mode & FI_MR_PROV_KEY != 0,
             _fabric: fabric.users.clone(),
         }));
+        // SAFETY: the box stays until `close`, which drops the thread first.
+        unsafe {
+            let state = &(**out).state;
+            state.for_control().resources.background = Background::new(state);
+        }
         Ok(())
     })
 }
@@ -142,7 +149,7 @@ extern "C" fn bind(_: &Domain, other: Option<&fid>, flags: u64) -> isize {
 unsafe extern "C" fn close(domain: *mut Domain) -> isize {
     // SAFETY: it came from `open`, and without objects nothing else points to it.
     status(|| unsafe {
-        let state = (*domain).state.for_control();
+        let mut state = (*domain).state.for_control();
         let Resources {
             queues,
             counters,
@@ -152,7 +159,9 @@ unsafe extern "C" fn close(domain: *mut Domain) -> isize {
         } = &state.resources;
         let objects = queues.len() + counters.len() + vectors.len() + regions.len();
         require(objects + state.endpoints.len() == 0, FI_EBUSY)?;
+        let background = std::mem::take(&mut state.resources.background);
         drop(state);
+        drop(background);
         drop(Box::from_raw(domain));
         Ok(())
     })

@@ -7,9 +7,13 @@ use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, Request, Worker}
 use slab::Slab;
 
 use crate::buffer::give_bytes;
+use crate::cancel::Contexts;
+use crate::deferred::Deferred;
 use crate::domain::{Domain, Resources, State};
 use crate::error::{Code, Result, given, only, place, require, status};
-use crate::info::{Info, ONE_SIDED, RX_FLAGS, TX_FLAGS};
+use crate::info::{Info, RX_FLAGS, TX_FLAGS};
+use crate::injection::Injections;
+use crate::multi::MultiReceives;
 use crate::object::Object;
 use crate::operation::Operation;
 use crate::peers::Peers;
@@ -58,7 +62,11 @@ pub struct Side {
 pub struct Endpoint {
     pub worker: Worker,
     pub operations: Slab<Operation>,
+    pub contexts: Contexts,
+    pub deferred: Deferred,
     pub peers: Peers,
+    /// The application's, which stands in for that of an operation that has none.
+    pub context: usize,
     pub tx: Side,
     pub rx: Side,
     /// For each of [`COUNTED`].
@@ -66,13 +74,11 @@ pub struct Endpoint {
     pub has_counters: bool,
     pub caps: u64,
     pub receives: Receives,
+    pub multi: MultiReceives,
     pub writes: Writes,
     /// The atomics that wait for an earlier one to the same peer.
     pub held_updates: BTreeMap<Peer, VecDeque<usize>>,
-    /// Injected transfers that go on from a copy.
-    pub injected: usize,
-    /// How many of those are messages to each peer.
-    pub injected_to: BTreeMap<Peer, usize>,
+    pub injections: Injections,
     /// Regions that are being closed.
     pub deregistering: Vec<(usize, Request)>,
     /// By region.
@@ -120,7 +126,7 @@ macro_rules! transfers {
 pub(crate) use transfers;
 
 impl Endpoint {
-    fn new(domain: &Domain, info: &Info) -> Result<Self> {
+    fn new(domain: &Domain, info: &Info, context: usize) -> Result<Self> {
         let mut worker = domain.context.worker()?;
         let side = |op_flags| Side {
             op_flags,
@@ -128,6 +134,9 @@ impl Endpoint {
         };
         Ok(Self {
             operations: Slab::new(),
+            contexts: Contexts::default(),
+            deferred: Deferred::default(),
+            context,
             peers: Peers::new(&mut worker),
             tx: side(info.tx.op_flags),
             rx: side(info.rx.op_flags),
@@ -135,10 +144,10 @@ impl Endpoint {
             has_counters: false,
             caps: info.caps,
             receives: Receives::default(),
+            multi: MultiReceives::default(),
             writes: Writes::new(&mut worker),
             held_updates: BTreeMap::new(),
-            injected: 0,
-            injected_to: BTreeMap::new(),
+            injections: Injections::default(),
             deregistering: Vec::new(),
             handles: Vec::new(),
             has_devices: domain.context.memory_kinds().len() > 1,
@@ -146,18 +155,10 @@ impl Endpoint {
         })
     }
 
-    /// The flags of a message that is sent without any.
-    ///
-    /// MPICH makes `FI_DELIVERY_COMPLETE` the default for the sake of its writes. The runtime can
-    /// confirm a message only by its match, and that would make every `MPI_Send` synchronous.
+    /// The flags of a send, read, write or atomic whose call takes none.
     #[inline(always)]
-    pub fn send_flags(&self) -> u64 {
-        let meant_for_writes = if self.caps & ONE_SIDED != 0 {
-            FI_DELIVERY_COMPLETE
-        } else {
-            0
-        };
-        self.tx.op_flags & !meant_for_writes | self.tx.implied
+    pub fn default_flags(&self) -> u64 {
+        self.tx.op_flags | self.tx.implied
     }
 }
 
@@ -174,7 +175,7 @@ pub unsafe extern "C" fn open(
             require(info.is_possible(), FI_EINVAL)?;
             let index = state
                 .endpoints
-                .insert(Box::new(Endpoint::new(domain, &info)?));
+                .insert(Box::new(Endpoint::new(domain, &info, context)?));
             let ops = table!(fi_ops {
                 close: close,
                 bind: bind,
@@ -229,15 +230,15 @@ unsafe extern "C" fn close(handle: *mut Handle) -> isize {
     let has_sent_all = |state: &mut State, index: usize| {
         let endpoint = &mut state.endpoints[index];
         (endpoint.tx.queue, endpoint.rx.queue) = (None, None);
-        if endpoint.injected < fewest {
-            (fewest, since) = (endpoint.injected, Instant::now());
+        if endpoint.injections.total < fewest {
+            (fewest, since) = (endpoint.injections.total, Instant::now());
         }
         fewest == 0 || since.elapsed() > LINGER
     };
     // SAFETY: libfabric's contract.
     unsafe {
         Object::close_when(handle, has_sent_all, |state, index| {
-            if let left @ 1.. = state.endpoints.remove(index).injected {
+            if let left @ 1.. = state.endpoints.remove(index).injections.total {
                 let text = format!(
                     "an endpoint closes with {left} injected transfers that no peer has taken in {LINGER:?}"
                 );
@@ -341,7 +342,7 @@ unsafe extern "C" fn get_option(
     length: *mut usize,
 ) -> isize {
     status(|| {
-        let minimum = handle.control().endpoints[handle.index].receives.minimum;
+        let minimum = handle.control().endpoints[handle.index].multi.minimum;
         let value: &[u8] = match (level, name) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => &minimum.to_ne_bytes(),
             (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P) => &FI_HMEM_P2P_ENABLED.to_ne_bytes(),
@@ -370,7 +371,7 @@ unsafe extern "C" fn set_option(
         match (level, name) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
                 let minimum = usize::from_ne_bytes(value.try_into().map_err(wrong_size)?);
-                handle.control().endpoints[handle.index].receives.minimum = minimum;
+                handle.control().endpoints[handle.index].multi.minimum = minimum;
                 Ok(())
             }
             // Memlane's settings choose the routes, and it takes direct ones where it can.

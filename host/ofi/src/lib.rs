@@ -6,17 +6,23 @@
 //! | `sys`, `error` | libfabric's ABI and codes |
 //! | `info` | What is offered, and to whom |
 //! | `fabric`, `domain`, `object`, `lock` | Objects, and the one way into a domain's state |
-//! | `name`, `directory`, `vector`, `peers` | From an endpoint's name to a connection |
+//! | `name`, `vector`, `peers` | From an endpoint's name to a connection |
+//! | `directory`, `lookup`, `interfaces` | Handing out and fetching the addresses that names cannot hold |
 //! | `endpoint`, `operation` | An endpoint, and what is in flight on it |
-//! | `send`, `receive`, `rma`, `atomic`, `update` | The transfers |
+//! | `send`, `receive`, `multi`, `rma`, `atomic`, `update` | The transfers |
+//! | `deferred`, `cancel` | Transfers that the runtime does not have yet, and withdrawing any |
+//! | `injection`, `background`, `thread` | Injections that outlast their call, and the provider's threads |
 //! | `entries`, `queue`, `counter`, `wait` | Completions |
 //! | `region`, `buffer` | The application's memory |
 //!
 //! Every `extern "C"` function has the contract of the libfabric call whose table entry it is.
 
 mod atomic;
+mod background;
 mod buffer;
+mod cancel;
 mod counter;
+mod deferred;
 mod directory;
 mod domain;
 mod endpoint;
@@ -24,7 +30,11 @@ mod entries;
 mod error;
 mod fabric;
 mod info;
+mod injection;
+mod interfaces;
 mod lock;
+mod lookup;
+mod multi;
 mod name;
 mod object;
 mod operation;
@@ -35,6 +45,7 @@ mod region;
 mod rma;
 mod send;
 mod sys;
+mod thread;
 mod update;
 mod vector;
 mod wait;

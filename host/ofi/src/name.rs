@@ -17,7 +17,7 @@ pub const HEAD: usize = 8;
 const MAGIC: [u8; 3] = [b'M', b'L', 1];
 
 /// A hash of an address. It identifies the worker, and is as secret as the address.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 16]);
 
 impl Digest {

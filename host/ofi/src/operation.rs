@@ -5,6 +5,7 @@
 
 use memlane::{Completion, Endpoint as Peer, Error, ErrorKind, Request};
 
+use crate::cancel::Place;
 use crate::domain::Resources;
 use crate::endpoint::{COUNTED, Endpoint, Side};
 use crate::entries::{Entry, Failure};
@@ -33,9 +34,10 @@ pub struct Parts {
     /// Its requests and flushes that have not ended.
     pub left: usize,
     pub error: Option<Error>,
-    /// An injected payload.
-    pub bytes: Vec<u8>,
-    pub is_injected: bool,
+    /// Keeps an injected payload.
+    pub _bytes: Vec<u8>,
+    /// The row of an injection's peer.
+    pub injected_to: Option<u64>,
     pub then: Then,
 }
 
@@ -44,10 +46,8 @@ pub struct Parts {
 pub enum Then {
     #[default]
     Report,
-    /// One injected message fewer waits for this peer.
-    Leave(Peer),
-    /// Report one message, and offer the rest of a multi-receive buffer to the next.
-    ReceiveMore,
+    /// Report a message in a multi-receive buffer, after its sender's earlier ones.
+    ReportInMulti(crate::multi::Key),
     /// Tell the peer of a write's length and data.
     Notify(Peer, usize, u64),
     /// Copy an atomic's old values to the application's memory.
@@ -67,6 +67,10 @@ impl Operation {
             request: Request::done(),
             parts: None,
         }
+    }
+
+    pub fn is_injected(&self) -> bool {
+        (self.parts.as_ref()).is_some_and(|parts| parts.injected_to.is_some())
     }
 
     /// The entry of a success.
@@ -101,16 +105,27 @@ impl Endpoint {
     /// Reports `operation` when its one request ends.
     #[inline(always)]
     pub fn follow(&mut self, request: Request, operation: Operation) -> Result<()> {
+        let context = operation.context;
         let index = self.operations.insert(Operation {
             request,
             ..operation
         });
+        self.contexts.note(context, Place::Posted(index));
         Ok(self.worker.queue_completion(request, index as u64)?)
+    }
+
+    /// The same for one that has its request, and whose call has returned.
+    #[inline(always)]
+    pub fn follow_posted(&mut self, resources: &mut Resources, operation: Operation) {
+        let (context, request) = (operation.context, operation.request);
+        let index = self.operations.insert(operation);
+        self.contexts.note(context, Place::Posted(index));
+        self.follow_part(resources, (index, 0), Ok(request));
     }
 
     /// Adds an operation that has `parts.left` parts to come, and returns its index.
     pub fn begin(&mut self, operation: Operation, parts: Parts) -> usize {
-        self.injected += usize::from(parts.is_injected);
+        parts.injected_to.inspect(|&to| self.injections.add(to));
         self.operations.insert(Operation {
             parts: Some(Box::new(parts)),
             ..operation
@@ -136,7 +151,11 @@ impl Endpoint {
         if !self.writes.unconfirmed.is_empty() {
             self.confirm_writes(resources);
         }
-        self.worker.progress()
+        let count = self.worker.progress();
+        if self.deferred.is_due {
+            return count + self.serve_deferred(resources);
+        }
+        count
     }
 
     /// The same, and reports the completions.
@@ -192,11 +211,10 @@ impl Endpoint {
         let Some(mut parts) = operation.parts.take() else {
             return self.report(resources, &operation, result);
         };
-        self.injected -= usize::from(parts.is_injected);
+        parts.injected_to.inspect(|&to| self.injections.remove(to));
         let result = parts.error.take().map_or(result, Err);
         match (std::mem::take(&mut parts.then), &result) {
-            (Then::Leave(peer), _) => *self.injected_to.entry(peer).or_insert(1) -= 1,
-            (Then::ReceiveMore, _) => return self.receive_more(resources, operation, result),
+            (Then::ReportInMulti(key), _) => return self.ended_in_multi(resources, key, result),
             (Then::Confirm(writes), _) => {
                 let ended = |write| self.ended(resources, write as u64, result.clone());
                 return writes.into_iter().for_each(ended);

@@ -1,50 +1,81 @@
 //! One endpoint's own name, and its way from a row of its address vector to a Memlane endpoint.
+//!
+//! A peer whose name does not hold its address is found by a look-up, or by its own connection,
+//! whichever comes first. Nothing here waits for either.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
 
-use memlane::{Address, Endpoint as Peer, EndpointEvent, Worker};
+use memlane::{Address, Endpoint as Peer, EndpointEvent, Error, Worker};
 
-use crate::directory::{self, Directory};
+use crate::directory::Directory;
 use crate::domain::Resources;
 use crate::error::{Code, Result, require};
+use crate::lookup::Resolver;
 use crate::name::{self, Body, Digest, Name};
 use crate::sys::*;
+use crate::vector::Row;
 
-/// How long to look for the connection of a peer whose directory has gone.
-const LAST_LOOK: Duration = Duration::from_millis(100);
+/// A peer whose directory has gone may have sent its messages and ended. Its connection is waited
+/// for this long, and for at least this many rounds of progress.
+const LAST_LOOK: (Duration, u64) = (Duration::from_millis(100), 8);
+
+enum News {
+    Connected(Peer),
+    Fetched(memlane::Result<Address>),
+}
+
+/// A look-up that has failed, and when.
+struct Miss {
+    digest: Digest,
+    error: Error,
+    time: Instant,
+    round: u64,
+}
 
 pub struct Peers {
     /// By row. Empty until the endpoint is enabled.
     rows: Vec<Option<Peer>>,
     pub vector: Option<usize>,
     pub is_enabled: bool,
-    /// Those that connected first. Their addresses need no fetching, and they may have ended.
-    callers: Arc<Mutex<HashMap<Digest, Peer>>>,
+    own: Digest,
+    /// Those that have connected or were looked up.
+    settled: HashMap<Digest, memlane::Result<Peer>>,
+    /// Those that are being looked up.
+    sought: HashSet<Digest>,
+    misses: VecDeque<Miss>,
+    /// Rounds of progress during look-ups.
+    pub rounds: u64,
+    news: Receiver<(Digest, News)>,
+    resolver: Resolver,
     /// Started for the first name that cannot hold the address.
     directory: Option<Directory>,
 }
 
 impl Peers {
     pub fn new(worker: &mut Worker) -> Self {
-        let callers = Arc::<Mutex<HashMap<_, _>>>::default();
-        let noted = callers.clone();
+        let (fetched, news) = channel();
+        let connected = fetched.clone();
         worker.on_endpoint_event(move |worker, event| {
             if let EndpointEvent::Connected(peer) = event
                 && let Ok(address) = worker.endpoint_address(peer)
             {
-                noted
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .insert(Digest::of(address), peer);
+                let _ = connected.send((Digest::of(address), News::Connected(peer)));
             }
         });
+        let report = move |digest, address| _ = fetched.send((digest, News::Fetched(address)));
         Self {
             rows: Vec::new(),
             vector: None,
             is_enabled: false,
-            callers,
+            own: Digest::of(worker.address()),
+            settled: HashMap::new(),
+            sought: HashSet::new(),
+            misses: VecDeque::new(),
+            rounds: 0,
+            news,
+            resolver: Resolver::new(worker.context(), Box::new(report)),
             directory: None,
         }
     }
@@ -67,50 +98,86 @@ impl Peers {
         Name { body, length }.to_bytes().ok_or(Code(FI_EOTHER))
     }
 
+    /// The peer of a row that has been used before.
     #[inline(always)]
-    pub fn get(
-        &mut self,
-        worker: &mut Worker,
-        resources: &Resources,
-        address: u64,
-    ) -> Result<Peer> {
-        match self.rows.get(address as usize) {
-            Some(&Some(peer)) => Ok(peer),
-            _ => self.connect(worker, resources, address),
-        }
+    pub fn cached(&self, address: u64) -> Option<Peer> {
+        *self.rows.get(address as usize)?
     }
 
-    #[cold]
-    fn connect(
+    pub fn row<'a>(&self, resources: &'a Resources, address: u64) -> Result<&'a Row> {
+        require(self.is_enabled, FI_EOPBADSTATE)?;
+        resources.vectors[self.vector.ok_or(Code(FI_ENOAV))?].row(address)
+    }
+
+    /// The peer of any row. `None` while its address is being looked up, which this starts.
+    pub fn connect(
         &mut self,
         worker: &mut Worker,
         resources: &Resources,
         address: u64,
-    ) -> Result<Peer> {
-        require(self.is_enabled, FI_EOPBADSTATE)?;
-        let row = resources.vectors[self.vector.ok_or(Code(FI_ENOAV))?].row(address)?;
-        let caller = || {
-            self.callers
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .get(&row.digest)
-                .copied()
-        };
-        let peer = match (&row.name.body, caller()) {
-            (_, Some(peer)) => peer,
+    ) -> Result<Option<Peer>> {
+        let row = self.row(resources, address)?;
+        let peer = match (&row.name.body, self.outcome(row.digest)) {
+            (_, Some(outcome)) => outcome?,
             (Body::Address(bytes), _) => worker.connect(&Address::from_bytes(bytes)?)?,
-            (Body::Directory(digest, ports), _) => match directory::fetch(*digest, ports) {
-                Ok(address) => worker.connect(&address)?,
-                // It may have sent its messages and ended.
-                Err(error) => {
-                    worker.wait_until(Some(LAST_LOOK), |_| caller().is_some());
-                    caller().ok_or(error)?
+            _ if row.digest == self.own => worker.connect(&worker.address().clone())?,
+            (Body::Directory(_, ports), _) => {
+                if !self.sought.contains(&row.digest) {
+                    self.resolver.ask(row.digest, ports)?;
+                    self.sought.insert(row.digest);
                 }
-            },
+                return Ok(None);
+            }
         };
         let index = address as usize;
         self.rows.resize(self.rows.len().max(index + 1), None);
-        Ok(*self.rows[index].insert(peer))
+        self.rows[index] = Some(peer);
+        Ok(Some(peer))
+    }
+
+    pub fn is_seeking(&self) -> bool {
+        !self.sought.is_empty()
+    }
+
+    /// What has become of a look-up, if it has ended.
+    pub fn outcome(&self, digest: Digest) -> Option<memlane::Result<Peer>> {
+        self.settled.get(&digest).cloned()
+    }
+
+    /// Takes in the news up to the next look-up that has ended, and returns that.
+    pub fn next_outcome(&mut self, worker: &mut Worker) -> Option<(Digest, memlane::Result<Peer>)> {
+        loop {
+            let (digest, outcome) = match self.news.try_recv() {
+                Ok((digest, News::Connected(peer))) => (digest, Ok(peer)),
+                Ok((digest, _)) if !self.sought.contains(&digest) => continue,
+                Ok((digest, News::Fetched(Ok(address)))) => (digest, worker.connect(&address)),
+                Ok((digest, News::Fetched(Err(error)))) => {
+                    let (time, round) = (Instant::now(), self.rounds);
+                    self.misses.push_back(Miss {
+                        digest,
+                        error,
+                        time,
+                        round,
+                    });
+                    continue;
+                }
+                Err(_) => {
+                    self.misses.front().filter(|miss| {
+                        self.rounds - miss.round >= LAST_LOOK.1
+                            && miss.time.elapsed() >= LAST_LOOK.0
+                    })?;
+                    let Miss { digest, error, .. } = self.misses.pop_front()?;
+                    if !self.sought.contains(&digest) {
+                        continue;
+                    }
+                    (digest, Err(error))
+                }
+            };
+            self.settled.insert(digest, outcome.clone());
+            if self.sought.remove(&digest) {
+                return Some((digest, outcome));
+            }
+        }
     }
 
     /// A row of a vector was freed. The connection stays, with the messages that came on it.

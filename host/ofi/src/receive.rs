@@ -1,22 +1,20 @@
-//! Receiving messages: plain and multi-receive buffers, peeks, claims and cancellation.
-//!
-//! A multi-receive buffer is one receive at a time, into the room that is left. It accepts every
-//! untagged message, so untagged receives that come after it wait their turn here.
+//! Receiving messages: tagged and untagged receives, peeks and claims.
 
 use std::collections::{HashMap, VecDeque};
 
 use libc::iovec;
-use memlane::{Buffer, Completion, Error, ErrorKind, Filter, Message};
+use memlane::{Completion, Filter, Message};
 
 use crate::buffer::Memory;
+use crate::deferred::Receive;
 use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint, transfers};
 use crate::entries::Failure;
 use crate::error::{Code, Result, given, only, require};
-use crate::operation::{Operation, Parts, Then};
+use crate::operation::Operation;
 use crate::sys::*;
 
-const ANY_UNTAGGED: Filter = Filter::ANY.channel(Channel::Untagged as u16);
+pub const ANY_UNTAGGED: Filter = Filter::ANY.channel(Channel::Untagged as u16);
 
 #[derive(Default)]
 pub struct Receives {
@@ -26,22 +24,64 @@ pub struct Receives {
     pub newest: VecDeque<Operation>,
     /// A tagged receive was posted since a read last lingered for one.
     pub is_answer_due: bool,
-    /// A multi-receive buffer is released when it has less room than this, or none.
-    pub minimum: usize,
-    has_multi: bool,
-    /// Without a buffer, a multi-receive.
-    waiting: VecDeque<(Operation, Option<(Filter, Buffer)>)>,
     /// By the context of the peek.
     claimed: HashMap<usize, (Message, Completion)>,
 }
 
 impl Endpoint {
+    /// `None` while the source's address is being looked up.
     #[inline(always)]
-    fn filter(&mut self, resources: &Resources, any: Filter, from: u64) -> Result<Filter> {
+    fn filter(
+        &mut self,
+        resources: &mut Resources,
+        any: Filter,
+        from: u64,
+    ) -> Result<Option<Filter>> {
         if from == FI_ADDR_UNSPEC || self.caps & FI_DIRECTED_RECV == 0 {
-            return Ok(any);
+            return Ok(Some(any));
         }
-        Ok(any.source(self.peers.get(&mut self.worker, resources, from)?))
+        Ok(self.peer(resources, from)?.map(|peer| any.source(peer)))
+    }
+
+    #[inline(always)]
+    fn has_deferred(&self, channel: Channel) -> bool {
+        !self.deferred.receives[channel as usize].is_empty()
+    }
+
+    /// Puts a receive in its channel's line. `any` is its filter without the source.
+    #[cold]
+    fn receive_later(
+        &mut self,
+        resources: &mut Resources,
+        memory: Memory<'_>,
+        (channel, any, from): (Channel, Filter, u64),
+        context: usize,
+        flags: u64,
+    ) -> Result<()> {
+        let (filter, sought) = match self.filter(resources, any, from)? {
+            Some(filter) => (filter, None),
+            None => (any, Some(self.peers.row(resources, from)?.digest)),
+        };
+        let buffer = self.buffer(resources, memory)?;
+        let operation = self.reception(channel, (memory.address(), buffer.len()), context, flags);
+        let is_multi = channel == Channel::Untagged && flags & FI_MULTI_RECV != 0;
+        if is_multi {
+            let is_plain = matches!(memory, Memory::One(address, length, _) if !address.is_null() || length == 0);
+            require(is_plain, FI_EINVAL)?;
+            require(filter == any && sought.is_none(), FI_EOPNOTSUPP)?;
+        }
+        let buffer = (!is_multi).then_some(buffer);
+        self.defer_receive(
+            resources,
+            channel,
+            Receive {
+                operation,
+                filter,
+                sought,
+                buffer,
+            },
+        );
+        Ok(())
     }
 
     #[inline(always)]
@@ -65,13 +105,25 @@ impl Endpoint {
     #[inline(always)]
     unsafe fn receive_tagged(
         &mut self,
-        resources: &Resources,
+        resources: &mut Resources,
         memory: Memory<'_>,
         (from, tag, ignore): (u64, u64, u64),
         context: usize,
         flags: u64,
     ) -> Result<()> {
-        let filter = self.filter(resources, Filter::tag(tag).mask(!ignore), from)?;
+        let any = || Filter::tag(tag).mask(!ignore);
+        let (Some(filter), false) = (
+            self.filter(resources, any(), from)?,
+            self.has_deferred(Channel::Tagged),
+        ) else {
+            return self.receive_later(
+                resources,
+                memory,
+                (Channel::Tagged, any(), from),
+                context,
+                flags,
+            );
+        };
         let buffer = self.buffer(resources, memory)?;
         let room = (memory.address(), buffer.len());
         // SAFETY: the caller's promise.
@@ -97,9 +149,7 @@ impl Endpoint {
     #[inline(never)]
     pub fn queue_newest(&mut self, resources: &mut Resources) -> usize {
         while let Some(operation) = self.receives.newest.pop_front() {
-            let request = operation.request;
-            let index = self.operations.insert(operation);
-            self.follow_part(resources, (index, 0), Ok(request));
+            self.follow_posted(resources, operation);
         }
         self.report_queued(resources)
     }
@@ -114,99 +164,19 @@ impl Endpoint {
         context: usize,
         flags: u64,
     ) -> Result<()> {
-        let (filter, buffer) = (
-            self.filter(resources, ANY_UNTAGGED, from)?,
-            self.buffer(resources, memory)?,
-        );
-        let operation = self.reception(
-            Channel::Untagged,
-            (memory.address(), buffer.len()),
-            context,
-            flags,
-        );
-        let is_multi = flags & FI_MULTI_RECV != 0;
-        if is_multi {
-            require(matches!(memory, Memory::One(..)), FI_EINVAL)?;
-            require(filter == ANY_UNTAGGED, FI_EOPNOTSUPP)?;
-        } else if !self.receives.has_multi {
-            // SAFETY: the caller's promise.
-            let request = unsafe { self.worker.post_receive(filter, buffer) }?;
-            return self.follow(request, operation);
-        }
-        self.receives
-            .waiting
-            .push_back((operation, (!is_multi).then_some((filter, buffer))));
-        self.post_waiting(resources);
-        Ok(())
-    }
-
-    /// Posts the receives that no multi-receive buffer is ahead of.
-    fn post_waiting(&mut self, resources: &mut Resources) {
-        while !self.receives.has_multi
-            && let Some((mut operation, plain)) = self.receives.waiting.pop_front()
-        {
-            let is_multi = plain.is_none();
-            let rest = || {
-                (
-                    ANY_UNTAGGED,
-                    Buffer::new(operation.address as *const u8, operation.length),
-                )
-            };
-            let (filter, buffer) = plain.unwrap_or_else(rest);
-            // SAFETY: whoever queued the receive keeps its memory valid.
-            match unsafe { self.worker.post_receive(filter, buffer) } {
-                Ok(request) => {
-                    let then = if is_multi {
-                        Then::ReceiveMore
-                    } else {
-                        Then::Report
-                    };
-                    let parts = Parts {
-                        left: 1,
-                        then,
-                        ..Parts::default()
-                    };
-                    let index = self.begin(
-                        Operation {
-                            request,
-                            ..operation
-                        },
-                        parts,
-                    );
-                    self.receives.has_multi = is_multi;
-                    self.follow_part(resources, (index, 0), Ok(request));
-                }
-                Err(error) => {
-                    operation.flags |= if is_multi { FI_MULTI_RECV } else { 0 };
-                    self.report(resources, &operation, Err(error));
-                }
-            }
-        }
-    }
-
-    /// The receive into a multi-receive buffer has ended. Any failure releases the buffer.
-    pub fn receive_more(
-        &mut self,
-        resources: &mut Resources,
-        mut operation: Operation,
-        result: memlane::Result<Completion>,
-    ) {
-        let used = result.as_ref().map_or(operation.length, |done| done.length);
-        let (address, length) = (operation.address + used, operation.length - used);
-        if length < self.receives.minimum.max(1) || operation.flags & FI_MULTI_RECV != 0 {
-            // The application must hear of the release, even if it wants no other completions.
-            operation.flags |= FI_MULTI_RECV | FI_COMPLETION;
-        } else {
-            let rest = Operation {
-                address,
-                length,
-                ..Operation::new(operation.context, operation.flags)
-            };
-            self.receives.waiting.push_front((rest, None));
-        }
-        self.report(resources, &operation, result);
-        self.receives.has_multi = false;
-        self.post_waiting(resources);
+        let must_wait = flags & FI_MULTI_RECV != 0 || self.has_deferred(Channel::Untagged);
+        let (Some(filter), false) = (self.filter(resources, ANY_UNTAGGED, from)?, must_wait) else {
+            let wanted = (Channel::Untagged, ANY_UNTAGGED, from);
+            return self.receive_later(resources, memory, wanted, context, flags);
+        };
+        let buffer = self.buffer(resources, memory)?;
+        let room = (memory.address(), buffer.len());
+        // SAFETY: the caller's promise.
+        let request = unsafe { self.worker.post_receive(filter, buffer) }?;
+        self.follow(
+            request,
+            self.reception(Channel::Untagged, room, context, flags),
+        )
     }
 
     fn peek(&mut self, resources: &mut Resources, call: &fi_msg_tagged, flags: u64) -> Result<()> {
@@ -214,17 +184,23 @@ impl Endpoint {
             flags & FI_CLAIM == 0 || !self.receives.claimed.contains_key(&call.context),
             FI_EINVAL,
         )?;
-        let filter = self.filter(
+        let mut filter = self.filter(
             resources,
             Filter::tag(call.tag).mask(!call.ignore),
             call.addr,
         )?;
+        if let (Some(known), true) = (filter, self.has_deferred(Channel::Tagged)) {
+            // Earlier receives have the first choice. As in the search, no probe may connect after it.
+            self.worker.probe(known)?;
+            filter = self.search(resources, Channel::Tagged).map(|_| known);
+        }
         // No progress here; reading the answer makes some. MPICH looks for a rank's messages to itself
         // before it has polled for them, and MPI_Dist_graph_create goes wrong nearly always if this
         // overtakes them.
-        let found = match flags & (FI_CLAIM | FI_DISCARD) {
-            0 => self.worker.probe(filter)?,
-            _ => match self.worker.claim(filter)? {
+        let found = match (filter, flags & (FI_CLAIM | FI_DISCARD)) {
+            (None, _) => None,
+            (Some(filter), 0) => self.worker.probe(filter)?,
+            (Some(filter), _) => match self.worker.claim(filter)? {
                 Some((message, found)) if flags & FI_DISCARD != 0 => {
                     self.worker.release_message(message).map(|()| Some(found))?
                 }
@@ -291,38 +267,6 @@ impl Endpoint {
             request,
             self.reception(Channel::Tagged, room, call.context, flags),
         )
-    }
-
-    /// Withdraws one receive that has not matched, or one send that has not left.
-    fn cancel(&mut self, resources: &mut Resources, context: usize) {
-        let others = self.operations.iter_mut().map(|(_, operation)| operation);
-        let operations = others.chain(&mut self.receives.newest);
-        for operation in operations.filter(|operation| operation.context == context) {
-            if matches!(
-                operation.parts.as_deref(),
-                Some(Parts {
-                    then: Then::ReceiveMore,
-                    ..
-                })
-            ) {
-                // If a message has matched, it is the buffer's last.
-                operation.flags |= FI_MULTI_RECV;
-                let _ = self.worker.cancel(operation.request);
-                return;
-            }
-            if self.worker.cancel(operation.request).unwrap_or(false) {
-                return;
-            }
-        }
-        let waiting = &mut self.receives.waiting;
-        let place = waiting
-            .iter()
-            .position(|(operation, _)| operation.context == context);
-        if let Some((mut operation, plain)) = place.and_then(|place| waiting.remove(place)) {
-            operation.flags |= if plain.is_none() { FI_MULTI_RECV } else { 0 };
-            let error = Error::new(ErrorKind::Cancelled, "the receive was cancelled");
-            self.report(resources, &operation, Err(error));
-        }
     }
 }
 

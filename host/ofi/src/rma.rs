@@ -13,7 +13,7 @@ use crate::buffer::Memory;
 use crate::domain::Resources;
 use crate::endpoint::{Endpoint, transfers};
 use crate::error::{Result, given, only, require};
-use crate::info::{INJECT_SIZE, TX_FLAGS};
+use crate::info::TX_FLAGS;
 use crate::operation::{NOTICE, Operation, Parts, Then};
 use crate::region::remote_key;
 use crate::sys::*;
@@ -70,11 +70,6 @@ pub struct Target {
 }
 
 impl Endpoint {
-    /// The flags of a one-sided call that takes none.
-    pub fn access_flags(&self) -> u64 {
-        self.tx.op_flags | self.tx.implied
-    }
-
     /// # Safety
     /// The memory is valid until the read completes.
     unsafe fn read(
@@ -85,7 +80,7 @@ impl Endpoint {
         context: usize,
         flags: u64,
     ) -> Result<()> {
-        let peer = self.peers.get(&mut self.worker, resources, target.peer)?;
+        let peer = self.target(resources, target.peer)?;
         let (key, buffer) = (
             remote_key(peer, target.key, FI_REMOTE_READ)?,
             self.buffer(resources, memory)?,
@@ -108,20 +103,11 @@ impl Endpoint {
         context: usize,
         (data, flags): (Option<u64>, u64),
     ) -> Result<()> {
-        let peer = self.peers.get(&mut self.worker, resources, target.peer)?;
+        let peer = self.target(resources, target.peer)?;
         let key = remote_key(peer, target.key, FI_REMOTE_WRITE)?;
-        let mut parts = Parts {
-            left: 2,
-            is_injected: flags & FI_INJECT != 0,
-            ..Parts::default()
-        };
-        let buffer = if parts.is_injected {
-            // SAFETY: the caller's promise.
-            parts.bytes = unsafe { self.gather(memory, INJECT_SIZE) }?;
-            Buffer::new(parts.bytes.as_ptr(), parts.bytes.len()).in_host_memory()
-        } else {
-            self.buffer(resources, memory)?
-        };
+        // SAFETY: the caller's promise.
+        let (buffer, mut parts) = unsafe { self.outgoing(resources, memory, target.peer, flags) }?;
+        parts.left = 2;
         parts.then = data.map_or(Then::Report, |data| Then::Notify(peer, buffer.len(), data));
         // SAFETY: the caller's promise, and the operation keeps a copy until it ends.
         let request = unsafe { self.worker.post_put(&key, target.address, buffer) }?;
@@ -131,7 +117,9 @@ impl Endpoint {
         );
         self.follow_part(resources, (index, 0), Ok(request));
         self.writes.unconfirmed.entry(peer).or_default().push(index);
-        self.limit_injections(resources, flags);
+        if flags & FI_INJECT != 0 {
+            self.limit_injections(resources, target.peer);
+        }
         Ok(())
     }
 
@@ -214,7 +202,7 @@ transfers! {
     fn read(
         room: *mut u8, length: usize, region: usize, peer: u64, address: u64, key: u64, context: usize,
     ) {
-        let (memory, flags) = (Memory::One(room, length, region), endpoint.access_flags());
+        let (memory, flags) = (Memory::One(room, length, region), endpoint.default_flags());
         endpoint.read(resources, memory, Target { peer, address, key }, context, flags)
     }
 
@@ -222,7 +210,7 @@ transfers! {
         pieces: *const iovec, regions: *const usize, count: usize, peer: u64, address: u64, key: u64,
         context: usize,
     ) {
-        let (memory, flags) = (Memory::of(pieces, regions, count)?, endpoint.access_flags());
+        let (memory, flags) = (Memory::of(pieces, regions, count)?, endpoint.default_flags());
         endpoint.read(resources, memory, Target { peer, address, key }, context, flags)
     }
 
@@ -237,7 +225,7 @@ transfers! {
         bytes: *const u8, length: usize, region: usize, peer: u64, address: u64, key: u64,
         context: usize,
     ) {
-        let (memory, flags) = (Memory::One(bytes, length, region), endpoint.access_flags());
+        let (memory, flags) = (Memory::One(bytes, length, region), endpoint.default_flags());
         endpoint.write(resources, memory, Target { peer, address, key }, context, (None, flags))
     }
 
@@ -245,7 +233,7 @@ transfers! {
         bytes: *const u8, length: usize, region: usize, data: u64, peer: u64, address: u64, key: u64,
         context: usize,
     ) {
-        let (memory, flags) = (Memory::One(bytes, length, region), endpoint.access_flags());
+        let (memory, flags) = (Memory::One(bytes, length, region), endpoint.default_flags());
         endpoint.write(resources, memory, Target { peer, address, key }, context, (Some(data), flags))
     }
 
@@ -253,7 +241,7 @@ transfers! {
         pieces: *const iovec, regions: *const usize, count: usize, peer: u64, address: u64, key: u64,
         context: usize,
     ) {
-        let (memory, flags) = (Memory::of(pieces, regions, count)?, endpoint.access_flags());
+        let (memory, flags) = (Memory::of(pieces, regions, count)?, endpoint.default_flags());
         endpoint.write(resources, memory, Target { peer, address, key }, context, (None, flags))
     }
 
@@ -265,11 +253,11 @@ transfers! {
 
     fn inject(bytes: *const u8, length: usize, peer: u64, address: u64, key: u64) {
         let memory = Memory::One(bytes, length, 0);
-        endpoint.write(resources, memory, Target { peer, address, key }, 0, (None, FI_INJECT))
+        endpoint.write(resources, memory, Target { peer, address, key }, endpoint.context, (None, FI_INJECT))
     }
 
     fn injectdata(bytes: *const u8, length: usize, data: u64, peer: u64, address: u64, key: u64) {
         let memory = Memory::One(bytes, length, 0);
-        endpoint.write(resources, memory, Target { peer, address, key }, 0, (Some(data), FI_INJECT))
+        endpoint.write(resources, memory, Target { peer, address, key }, endpoint.context, (Some(data), FI_INJECT))
     }
 }

@@ -1,22 +1,16 @@
 //! Sending messages, with and without tags.
 
-use std::time::{Duration, Instant};
-
 use libc::iovec;
 use memlane::{Buffer, Endpoint as Peer, SendOptions};
 
 use crate::buffer::Memory;
+use crate::deferred::Send;
 use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint, transfers};
 use crate::error::{Result, given, only, require};
 use crate::info::{INJECT_SIZE, TX_FLAGS};
-use crate::operation::{Operation, Parts, Then};
+use crate::operation::{Operation, Parts};
 use crate::sys::*;
-
-/// An injection that cannot leave at once waits if it is the first to its peer, or one in this many.
-const INJECTIONS_PER_WAIT: usize = 1024;
-/// It waits for as long as some injection leaves this often.
-const PATIENCE: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy)]
 struct Message {
@@ -53,9 +47,12 @@ impl Message {
     #[inline(always)]
     fn options(self, flags: u64) -> SendOptions {
         let mut options = SendOptions::new().channel(self.channel as u16);
-        // A match is all that the runtime confirms, and libfabric allows a stronger level.
-        if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) != 0 {
+        if flags & FI_MATCH_COMPLETE != 0 {
             options = options.synchronous();
+        } else if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0 {
+            // Only the peer's worker can tell that a message has reached it, and by then it has
+            // also processed it.
+            options = options.confirm();
         }
         self.data.map_or(options, |data| options.immediate(data))
     }
@@ -80,7 +77,10 @@ impl Endpoint {
         message: Message,
         flags: u64,
     ) -> Result<()> {
-        let peer = self.peers.get(&mut self.worker, resources, message.to)?;
+        let Some(peer) = self.peer(resources, message.to)? else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.send_later(resources, memory, message, flags) };
+        };
         let (buffer, options) = (self.buffer(resources, memory)?, message.options(flags));
         // SAFETY: the caller's promise.
         unsafe {
@@ -120,58 +120,82 @@ impl Endpoint {
         flags: u64,
     ) -> Result<()> {
         // SAFETY: the caller's promise. The operation keeps the copy until the request ends.
-        let (bytes, request) = unsafe {
-            let bytes = self.gather(memory, INJECT_SIZE)?;
-            let buffer = Buffer::new(bytes.as_ptr(), bytes.len()).in_host_memory();
-            let request =
+        let (request, parts) = unsafe {
+            let (buffer, parts) = self.outgoing(resources, memory, message.to, flags)?;
+            (
                 self.worker
-                    .post_send(peer, message.tag, buffer, message.options(flags))?;
-            (bytes, request)
+                    .post_send(peer, message.tag, buffer, message.options(flags))?,
+                parts,
+            )
         };
         if let Some(result) = self.worker.test(request) {
             self.report(resources, &message.operation(flags), result);
             return Ok(());
         }
-        let parts = Parts {
-            left: 1,
-            bytes,
-            is_injected: true,
-            then: Then::Leave(peer),
-            ..Parts::default()
-        };
-        let ahead = self.injected_to.entry(peer).or_default();
-        let is_due = ahead.is_multiple_of(INJECTIONS_PER_WAIT);
-        *ahead += 1;
-        let index = self.begin(message.operation(flags), parts);
+        let index = self.begin(message.operation(flags), Parts { left: 1, ..parts });
         self.follow_part(resources, (index, 0), Ok(request));
-        // The application may make no other call for long, or may be outrunning its peer, so this
-        // waits. But the peer may want a later message first, so not for ever: `-FI_EAGAIN` would
-        // leave MPICH in `MPI_Isend`.
-        if is_due && flags & FI_COMPLETION == 0 {
-            self.hold_back(resources, |endpoint| endpoint.worker.is_pending(request));
+        self.push_injected_message(resources, message.to);
+        Ok(())
+    }
+
+    /// Accepts a message to a peer whose address is being looked up.
+    ///
+    /// # Safety
+    /// As for `send`.
+    #[cold]
+    unsafe fn send_later(
+        &mut self,
+        resources: &mut Resources,
+        memory: Memory<'_>,
+        message: Message,
+        flags: u64,
+    ) -> Result<()> {
+        let digest = self.peers.row(resources, message.to)?.digest;
+        // SAFETY: the caller's promise.
+        let (buffer, parts) = unsafe { self.outgoing(resources, memory, message.to, flags) }?;
+        let index = self.begin(message.operation(flags), Parts { left: 1, ..parts });
+        let (tag, options) = (message.tag, message.options(flags));
+        self.defer_send(
+            digest,
+            Send {
+                index,
+                tag,
+                buffer,
+                options,
+            },
+        );
+        if flags & FI_INJECT != 0 {
+            self.push_injected_message(resources, message.to);
         }
         Ok(())
     }
 
-    /// Makes progress while `must_wait` holds and injected transfers keep leaving.
-    fn hold_back(&mut self, resources: &mut Resources, must_wait: impl Fn(&Self) -> bool) {
-        let (mut fewest, mut since) = (self.injected, Instant::now());
-        while must_wait(self) && since.elapsed() < PATIENCE {
-            if self.progress(resources) == 0 {
-                self.worker.wait_for_activity(Some(PATIENCE));
-                self.progress(resources);
-            }
-            if self.injected < fewest {
-                (fewest, since) = (self.injected, Instant::now());
-            }
+    /// The buffer of a transfer that outlasts its call. With `FI_INJECT` it is a copy, which the
+    /// parts keep.
+    ///
+    /// # Safety
+    /// The memory is valid during the call.
+    pub unsafe fn outgoing(
+        &mut self,
+        resources: &Resources,
+        memory: Memory<'_>,
+        to: u64,
+        flags: u64,
+    ) -> Result<(Buffer, Parts)> {
+        if flags & FI_INJECT == 0 {
+            return Ok((self.buffer(resources, memory)?, Parts::default()));
         }
-    }
-
-    /// Keeps injected writes and atomics from piling up while the application reads no completions.
-    pub fn limit_injections(&mut self, resources: &mut Resources, flags: u64) {
-        if flags & FI_INJECT != 0 && self.injected.is_multiple_of(INJECTIONS_PER_WAIT) {
-            self.hold_back(resources, |endpoint| endpoint.injected > 0);
-        }
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { self.gather(memory, INJECT_SIZE) }?;
+        let buffer = Buffer::new(bytes.as_ptr(), bytes.len()).in_host_memory();
+        Ok((
+            buffer,
+            Parts {
+                _bytes: bytes,
+                injected_to: Some(to),
+                ..Parts::default()
+            },
+        ))
     }
 
     /// The data and the flags of a call that takes flags.
@@ -190,21 +214,21 @@ transfers! {
 
     fn tsend(bytes: *const u8, length: usize, region: usize, to: u64, tag: u64, context: usize) {
         let message = Message::tagged(to, tag, None, context);
-        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.send_flags())
+        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.default_flags())
     }
 
     fn tsenddata(
         bytes: *const u8, length: usize, region: usize, data: u64, to: u64, tag: u64, context: usize,
     ) {
         let message = Message::tagged(to, tag, Some(data), context);
-        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.send_flags())
+        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.default_flags())
     }
 
     fn tsendv(
         pieces: *const iovec, regions: *const usize, count: usize, to: u64, tag: u64, context: usize,
     ) {
         let message = Message::tagged(to, tag, None, context);
-        endpoint.send(resources, Memory::of(pieces, regions, count)?, message, endpoint.send_flags())
+        endpoint.send(resources, Memory::of(pieces, regions, count)?, message, endpoint.default_flags())
     }
 
     fn tsendmsg(call: *const fi_msg_tagged, flags: u64) {
@@ -215,28 +239,28 @@ transfers! {
     }
 
     fn tinject(bytes: *const u8, length: usize, to: u64, tag: u64) {
-        let message = Message::tagged(to, tag, None, 0);
+        let message = Message::tagged(to, tag, None, endpoint.context);
         endpoint.send(resources, Memory::One(bytes, length, 0), message, FI_INJECT)
     }
 
     fn tinjectdata(bytes: *const u8, length: usize, data: u64, to: u64, tag: u64) {
-        let message = Message::tagged(to, tag, Some(data), 0);
+        let message = Message::tagged(to, tag, Some(data), endpoint.context);
         endpoint.send(resources, Memory::One(bytes, length, 0), message, FI_INJECT)
     }
 
     fn send(bytes: *const u8, length: usize, region: usize, to: u64, context: usize) {
         let message = Message::untagged(to, None, context);
-        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.send_flags())
+        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.default_flags())
     }
 
     fn senddata(bytes: *const u8, length: usize, region: usize, data: u64, to: u64, context: usize) {
         let message = Message::untagged(to, Some(data), context);
-        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.send_flags())
+        endpoint.send(resources, Memory::One(bytes, length, region), message, endpoint.default_flags())
     }
 
     fn sendv(pieces: *const iovec, regions: *const usize, count: usize, to: u64, context: usize) {
         let message = Message::untagged(to, None, context);
-        endpoint.send(resources, Memory::of(pieces, regions, count)?, message, endpoint.send_flags())
+        endpoint.send(resources, Memory::of(pieces, regions, count)?, message, endpoint.default_flags())
     }
 
     fn sendmsg(call: *const fi_msg, flags: u64) {
@@ -247,12 +271,12 @@ transfers! {
     }
 
     fn inject(bytes: *const u8, length: usize, to: u64) {
-        let message = Message::untagged(to, None, 0);
+        let message = Message::untagged(to, None, endpoint.context);
         endpoint.send(resources, Memory::One(bytes, length, 0), message, FI_INJECT)
     }
 
     fn injectdata(bytes: *const u8, length: usize, data: u64, to: u64) {
-        let message = Message::untagged(to, Some(data), 0);
+        let message = Message::untagged(to, Some(data), endpoint.context);
         endpoint.send(resources, Memory::One(bytes, length, 0), message, FI_INJECT)
     }
 }

@@ -53,3 +53,20 @@ CASE(closing_is_not_needed_for_injected_atomics_to_drain) {
     while (target < 5000) progress();
     OK(fi_close(&region->fid));
 }
+
+CASE(closing_an_endpoint_fails_injections_to_it_under_their_endpoints_context) {
+    uint64_t target = 0, one = 1;
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&b, &target, 8, FI_REMOTE_WRITE);
+    OK(fi_write(a.ep, &one, 8, NULL, B, AT(&target), fi_mr_key(region), NULL));
+    success(&a, 0);
+    OK(fi_inject_write(a.ep, &one, 8, B, AT(&target), fi_mr_key(region)));
+    OK(fi_inject_atomic(a.ep, &one, 1, B, AT(&target), fi_mr_key(region), FI_UINT64, FI_MAX));
+    OK(fi_close(&region->fid));
+    close_side(&b);
+    for (int i = 0; i < 2; i++) {
+        struct fi_cq_err_entry error = {0};
+        EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 10000), -FI_EAVAIL);
+        CHECK(fi_cq_readerr(a.cq, &error, 0) == 1 && error.op_context == CONTEXT(ENDPOINT));
+    }
+}

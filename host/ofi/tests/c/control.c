@@ -240,5 +240,64 @@ CASE(peers_one_that_ended_unheard_is_unreachable) {
     pid_t child = split();
     if (!child) _exit(0);
     EQUAL(waitpid(child, NULL, 0), child);
+    OK(fi_tinject(a.ep, "?", 1, 0, 0) || fi_trecv(a.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(1)));
+    failure(&a, ENDPOINT, FI_EHOSTUNREACH), failure(&a, 1, FI_EHOSTUNREACH);
     EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_EHOSTUNREACH);
+}
+
+CASE(peers_injections_leave_without_a_further_call) {
+    enum { MESSAGES = 3000 };
+    int message[256] = {0};
+    pid_t child = split();
+    if (!child) {
+        for (; message[0] < MESSAGES; message[0]++) OK(fi_tinject(b.ep, message, sizeof message, 0, 1));
+        for (;;) pause();
+    }
+    usleep(100000);
+    for (int i = 0; i < MESSAGES; i++) {
+        OK(fi_trecv(a.ep, message, sizeof message, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+        EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 20000), 1);
+        EQUAL(message[0], i);
+    }
+    OK(kill(child, SIGKILL));
+    EQUAL(waitpid(child, NULL, 0), child);
+}
+
+/* The child's directory does not answer while the child is stopped. Then it sends back what it gets. */
+CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
+    char got[5] = "";
+    pid_t child = split();
+    if (!child) {
+        raise(SIGSTOP);
+        for (int i = 0; i < 3; i++) {
+            OK(fi_trecv(b.ep, got, 1, NULL, 0, 1, 0, NULL));
+            success(&b, 0);
+            OK(fi_tinject(b.ep, got, 1, 0, 1));
+        }
+        close_side(&b);
+        _exit(0);
+    }
+    EQUAL(waitpid(child, NULL, WUNTRACED), child);
+    OK(fi_trecv(a.ep, got, 1, NULL, 0, 1, 0, NULL) || fi_trecv(a.ep, NULL, 0, NULL, 0, 1, 0, CONTEXT(4)));
+    for (int i = 1; i < 4; i++) OK(fi_trecv(a.ep, got + i, 1, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+    OK(fi_tinject(a.ep, "x", 1, 0, 1) || fi_tsend(a.ep, "y", 1, NULL, 0, 1, NULL) || fi_tinject(a.ep, "z", 1, 0, 1));
+    EQUAL(fi_inject_write(a.ep, "?", 1, 0, 0, 0), -FI_EAGAIN);
+    OK(fi_cancel(&a.ep->fid, CONTEXT(4)));
+    failure(&a, 4, FI_ECANCELED);
+
+    /* The first receive from any source gets this, and a peek must not. */
+    OK(fi_tinject(a.ep, "s", 1, insert(&a, a.name), 1));
+    OK(fi_trecvmsg(a.ep, &(struct fi_msg_tagged){.addr = FI_ADDR_UNSPEC, .tag = 1, .context = CONTEXT(5)}, FI_PEEK | FI_CLAIM));
+    for (int i = 0; i < 2; i++) {
+        ssize_t status = fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 10000);
+        if (status != 1) EQUAL(status, -FI_EAVAIL), failure(&a, 5, FI_ENOMSG);
+    }
+    EQUAL(got[1], 's');
+
+    OK(kill(child, SIGCONT));
+    for (int i = 0; i < 4; i++) success(&a, 0);
+    OK(strcmp(got, "xsyz"));
+    int status;
+    while (!waitpid(child, &status, WNOHANG)) progress();
+    OK(status);
 }

@@ -5,7 +5,7 @@ side_t a, b;
 static struct {
     const char *name;
     void (*run)(void);
-} cases[64];
+} cases[128];
 static size_t case_count;
 
 void add_case(const char *name, void (*run)(void)) {
@@ -40,7 +40,7 @@ void open_side(side_t *side, options_t options) {
     OK(fi_av_open(side->domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &side->av, NULL));
     struct fi_cq_attr queue = {.size = 2, .format = options.format ? options.format : FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
     OK(fi_cq_open(side->domain, &queue, &side->cq, NULL));
-    OK(fi_endpoint(side->domain, side->info, &side->ep, NULL));
+    OK(fi_endpoint(side->domain, side->info, &side->ep, CONTEXT(ENDPOINT)));
     EQUAL(fi_enable(side->ep), -FI_ENOAV);
     OK(fi_ep_bind(side->ep, &side->av->fid, 0));
     EQUAL(fi_enable(side->ep), -FI_ENOCQ);

@@ -44,6 +44,8 @@ typedef struct {
 /* `open_pair` opens them, and both vectors then have A at 0 and B at 1. */
 extern side_t a, b;
 enum { A, B };
+/* The context of their endpoints. */
+enum { ENDPOINT = 0x7e57 };
 
 void add_case(const char *name, void (*run)(void));
 struct fi_info *new_hints(void);

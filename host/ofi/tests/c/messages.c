@@ -200,7 +200,7 @@ CASE(messages_are_counted_and_reported_selectively) {
 }
 
 CASE(messages_wait_for_their_match_if_asked_to) {
-    uint64_t levels[] = {FI_MATCH_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT, FI_TRANSMIT_COMPLETE};
+    uint64_t levels[] = {FI_MATCH_COMPLETE, FI_MATCH_COMPLETE | FI_INJECT};
     open_pair((options_t){0});
     for (size_t i = 0; i < COUNT(levels); i++) {
         char byte = 'x', got = 0;
@@ -211,6 +211,69 @@ CASE(messages_wait_for_their_match_if_asked_to) {
         success(&b, 1), success(&a, 0);
         EQUAL(got, 'x');
     }
+}
+
+/* Only this side works meanwhile. */
+static void expect_nothing_alone(side_t *side) {
+    for (int i = 0; i < 20; i++) usleep(1000), EQUAL(fi_cq_read(side->cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EAGAIN);
+}
+
+static void send_at_level(side_t *side, bool tagged, char *byte, uint64_t flags) {
+    fi_addr_t to = side == &a ? B : A;
+    struct iovec piece = {byte, 1};
+    if (!flags) OK(tagged ? fi_tsend(side->ep, byte, 1, NULL, to, TAG, CONTEXT(1)) : fi_send(side->ep, byte, 1, NULL, to, CONTEXT(1)));
+    else if (tagged) OK(fi_tsendmsg(side->ep, &(struct fi_msg_tagged){&piece, NULL, 1, to, TAG, 0, CONTEXT(1), 0}, flags));
+    else OK(fi_sendmsg(side->ep, &(struct fi_msg){&piece, NULL, 1, to, CONTEXT(1), 0}, flags));
+}
+
+CASE(messages_wait_for_their_arrival_but_not_their_match_if_asked_to) {
+    uint64_t levels[] = {FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE, FI_DELIVERY_COMPLETE | FI_INJECT};
+    for (size_t i = 0; i < 4 * COUNT(levels); i++) {
+        bool tagged = i % 2, is_default = i / 2 % 2;
+        uint64_t level = levels[i / 4], flags = is_default ? 0 : level;
+        char byte = 'x', got = 0;
+        open_pair((options_t){.tx_flags = is_default ? level : 0});
+        send_at_level(&a, tagged, &byte, flags), send_at_level(&b, tagged, &byte, flags);
+        success(&a, 1), success(&b, 1);
+        OK(receive_in_form(0, tagged, &got, 1));
+        success(&b, 2);
+        EQUAL(got, 'x');
+
+        byte = 'y';
+        OK(receive_in_form(0, tagged, &got, 1));
+        send_at_level(&a, tagged, &byte, flags);
+        expect_nothing_alone(&a);
+        /* Having its message, the receiver need make no further call. */
+        success(&b, 2);
+        EQUAL(got, 'y');
+        EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 10000), 1);
+        close_side(&a), close_side(&b);
+    }
+}
+
+/* Over TCP, the long message cannot arrive while its sender makes no call. */
+CASE(messages_pass_a_stalled_one_in_a_multi_receive_buffer) {
+    enum { LONG = 4 << 20 };
+    char *bytes = pattern(LONG, 1), *room = malloc(LONG + 4);
+    struct fi_cq_tagged_entry entries[3];
+    int count = 0;
+    open_pair((options_t){0});
+    OK(offer(room, LONG + 4, 1) || fi_inject(a.ep, "a", 1, B));
+    success(&b, 1);
+    OK(fi_send(a.ep, bytes, LONG, NULL, B, NULL) || fi_inject(a.ep, "a", 1, B));
+    for (int i = 0; i < 20; i++) usleep(1000), fi_cq_read(b.cq, NULL, 0);
+    OK(fi_inject(b.ep, "bb", 2, B));
+    do EQUAL(fi_cq_sread(b.cq, &entries[count], 1, NULL, 10000), 1);
+    while (entries[count++].len != 2);
+    while (count < 3) entries[count++] = success(&b, 1);
+    for (int i = 0, from_a = 0; i < 3; i++) {
+        if (entries[i].len == 2) OK(memcmp(entries[i].buf, "bb", 2));
+        else if (from_a++) CHECK(entries[i].len == 1 && *(char *)entries[i].buf == 'a');
+        else CHECK(entries[i].len == LONG && has_pattern(entries[i].buf, LONG, 1));
+        EQUAL(!!(entries[i].flags & FI_MULTI_RECV), i == 2);
+    }
+    success(&a, 0);
+    free(bytes), free(room);
 }
 
 /* The peer makes no progress, so the last ones cannot leave. */

@@ -52,6 +52,24 @@ static void windows(void) {
     free(memory), free(out);
 }
 
+/* All ranks know that they share this machine, and see one window of shared memory. */
+static void node(void) {
+    MPI_Comm local;
+    MPI_Win window;
+    MPI_Aint length;
+    int size, unit, *word;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &local);
+    MPI_Comm_size(local, &size);
+    EQUAL(size, ranks);
+    MPI_Win_allocate_shared(sizeof *word, 1, MPI_INFO_NULL, local, &word, &window);
+    *word = 42 + rank;
+    MPI_Win_fence(0, window);
+    MPI_Win_shared_query(window, 0, &length, &unit, &word);
+    EQUAL(*word, 42);
+    MPI_Win_free(&window);
+    MPI_Comm_free(&local);
+}
+
 /* More small sends than the peers' windows hold, before either posts a receive. */
 static void flood(void) {
     enum { MESSAGES = 10000 };
@@ -59,8 +77,35 @@ static void flood(void) {
     static MPI_Status statuses[MESSAGES];
     static int numbers[MESSAGES];
     for (int i = 0; i < MESSAGES; i++) numbers[i] = i, MPI_Isend(&numbers[i], 1, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, &requests[i]);
+    MPI_Barrier(MPI_COMM_WORLD);
     for (int i = 0, number; i < MESSAGES; i++) MPI_Recv(&number, 1, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE), EQUAL(number, i);
     MPI_Waitall(MESSAGES, requests, statuses);
+}
+
+/* Both ranks send 128 MiB before either receives: as injections, and as messages too long for that. */
+static void send_first(void) {
+    static int message[1024];
+    for (int length = 256; length <= 1024; length *= 4) {
+        int count = (128 << 20) / (length * sizeof *message);
+        for (int i = 0; i < count; i++) message[0] = i, message[length - 1] = rank, MPI_Send(message, length, MPI_INT, !rank, 0, MPI_COMM_WORLD);
+        for (int i = 0; i < count; i++) {
+            MPI_Recv(message, length, MPI_INT, !rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            CHECK(message[0] == i && message[length - 1] == !rank);
+        }
+    }
+}
+
+/* In a network namespace of its own, a rank listens twice: for TCP, and as its directory. Both are
+ * at 10.1.0.*, on the ports from 20000 to 20001. */
+static void listeners(void) {
+    char line[256];
+    unsigned address, port, state, count = 0;
+    FILE *sockets = fopen("/proc/net/tcp", "r");
+    while (fgets(line, sizeof line, sockets))
+        if (sscanf(line, "%*d: %x:%x %*x:%*x %x", &address, &port, &state) == 3 && state == 10)
+            EQUAL(address & 0xffffff, 0x00010a), EQUAL(port / 2, 10000), count++;
+    EQUAL(count, 2);
+    fclose(sockets);
 }
 
 enum { THREADS = 3, ROUNDS = 1000 };
@@ -129,7 +174,7 @@ int main(int argc, char **argv) {
     struct {
         const char *name;
         void (*run)(void);
-    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"flood", flood}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
+    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"node", node}, {"flood", flood}, {"send-first", send_first}, {"listeners", listeners}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
     if (argc > 1 && !strncmp(argv[1], "device", 6)) open_device(atoi(getenv("OMPI_COMM_WORLD_RANK")));
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);

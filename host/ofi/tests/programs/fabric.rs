@@ -17,6 +17,7 @@ fn build(name: &str, headers: &str, library: &str) -> PathBuf {
         "messages",
         "one_sided",
         "devices",
+        "scale",
     ];
     succeed(
         Command::new("cc")
@@ -58,6 +59,16 @@ fn the_cases_pass_under_libfabric_2_over_shared_memory_and_tcp() {
     let program = build("cases-2", "libfabric2-headers", "openmpi");
     pass_on(&program, "shm");
     pass_on(&program, "tcp");
+}
+
+#[test]
+#[ignore = "rig: libfabric1"]
+fn long_queues_cost_in_proportion() {
+    succeed(
+        selected(cases_on_libfabric_1(), 300)
+            .arg("scale")
+            .env("MEMLANE_TRANSPORTS", "shm"),
+    );
 }
 
 #[test]

@@ -68,7 +68,7 @@ pub fn unselected(program: impl AsRef<OsStr>, seconds: u32) -> Command {
     command
 }
 
-/// The same with the variables of `memlane env`.
+/// The same with the variables of `memlane env`. MPICH takes each rank for a node, and so uses them.
 pub fn selected(program: impl AsRef<OsStr>, seconds: u32) -> Command {
     let mut command = unselected(program, seconds);
     command.env("FI_PROVIDER_PATH", &*PROVIDER_PATH).envs([

@@ -35,11 +35,13 @@ fn threads_of_one_rank_share_a_window_and_send_messages() {
 #[ignore = "rig: openmpi, mpich"]
 fn sends_past_the_window_do_not_block_each_other() {
     for mpi in [Mpi::Open, Mpi::Mpich] {
-        succeed(mpi.job(2, 120).arg(mpi.program()).arg("flood")).assert_each(
-            2,
-            "fallback.window",
-            1,
-        );
+        succeed(
+            mpi.job(2, 120)
+                .arg(mpi.program())
+                .arg("flood")
+                .env("MEMLANE_UNEXPECTED_LIMIT", "1MiB"),
+        )
+        .assert_each(2, "fallback.window", 1);
     }
 }
 
@@ -82,6 +84,10 @@ ip link add net0 netns rank0 type veth peer name net0 netns rank1
 for rank in 0 1; do
     ip -n rank$rank address add 10.1.0.1$rank/24 dev net0
     ip -n rank$rank link set net0 up
+    ip -n rank$rank link add excluded type veth peer name nowhere
+    ip -n rank$rank address add 10.2.0.1$rank/24 dev excluded
+    ip -n rank$rank link set excluded up
+    ip -n rank$rank link set nowhere up
 done
 for rank in 0 1; do
     until ip -n rank$rank link show net0 | grep -q 'state UP'; do sleep 0.05; done
@@ -91,15 +97,16 @@ exec "$@"
 
 #[test]
 #[ignore = "rig: mpich, network-tools, root"]
-fn ranks_in_separate_network_namespaces_use_tcp() {
+fn ranks_in_separate_network_namespaces_use_tcp_on_the_given_interface_and_ports() {
     let tools = rig("network-tools").join("bin");
     let mut job = selected("unshare", 120);
     job.args(["--net", "--mount", "sh", "-c", APART, "sh"])
         .args(Mpi::Mpich.launcher(2))
         .args(["sh", "-c", r#"exec ip netns exec rank$PMI_RANK "$@""#, "sh"])
         .arg(Mpi::Mpich.program())
-        .args(["all-pairs", "windows"])
+        .args(["listeners", "all-pairs", "windows"])
         .env("MEMLANE_NET_DEVICES", "net0")
+        .env("MEMLANE_TCP_PORT_RANGE", "20000-20001")
         .env(
             "PATH",
             format!("{}:{}", tools.display(), env::var("PATH").unwrap()),
@@ -177,13 +184,18 @@ fn memlane_env_selects_an_installed_provider_which_finds_its_plugins() {
         let script = format!(
             r#"eval "$("$0" env {name})" && FI_PROVIDER_PATH=${{ELSEWHERE:-$FI_PROVIDER_PATH}} exec "$@""#
         );
-        let mut job = unselected("sh", 120);
-        job.args(["-c", &script]).arg(prefix.join("bin/memlane"));
-        job.args(mpi.launcher(2))
-            .arg(mpi.program())
-            .args(["all-pairs", "windows"]);
-        // Open MPI has its own choice for windows, apart from those that would leave loopback.
-        job.env("OMPI_MCA_btl", "^tcp,uct");
+        let job = || {
+            let mut job = unselected("sh", 120);
+            job.args(["-c", &script]).arg(prefix.join("bin/memlane"));
+            job.args(mpi.launcher(2)).arg(mpi.program());
+            // Open MPI has its own choice for windows, apart from those that would leave loopback.
+            job.env("OMPI_MCA_btl", "^tcp,uct");
+            job
+        };
+        succeed(job().args(["node", "all-pairs"]));
+        let mut job = job();
+        job.args(["all-pairs", "windows"]);
+        job.env("MPIR_CVAR_NOLOCAL", "1");
         let outcome = succeed(job.envs(elsewhere.map(|folder| ("ELSEWHERE", folder))));
         outcome.assert_each(2, "lane.shm.bytes", TO_EACH + 300_001 + 100_000);
     }
