@@ -13,13 +13,14 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use if_addrs::Interface;
 use memlane::{Address, Context, Error, ErrorKind, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
-use rustix::net::{SendFlags, SocketFlags};
+use rustix::net::{SendFlags, SocketFlags, sockopt};
 use siphasher::sip128::SipHasher24;
 
-use crate::interfaces::{Interfaces, setting};
+use crate::interfaces::{Interfaces, bind_to_device, setting, socket_for};
 use crate::name::{Body, Digest, Name, SHORT};
 
 pub struct Directory {
@@ -83,6 +84,23 @@ fn listen_on(ip: IpAddr, range: &RangeInclusive<u16>) -> io::Result<Option<TcpLi
     )))
 }
 
+/// A second socket at the listener's address, which takes what arrives by the interface and answers
+/// by it too. The first is left with what arrives by another, as under asymmetric routes.
+fn twin_on_device(listener: &TcpListener, interface: &Interface) -> io::Result<Option<OwnedFd>> {
+    let twin = socket_for(interface.ip())?;
+    if !bind_to_device(&twin, interface) {
+        return Ok(None);
+    }
+    sockopt::set_socket_reuseaddr(&twin, true)?;
+    // The port is shared only for this moment, so no other directory joins it.
+    sockopt::set_socket_reuseport(listener, true)?;
+    sockopt::set_socket_reuseport(&twin, true)?;
+    rustix::net::bind(&twin, &listener.local_addr()?)?;
+    rustix::net::listen(&twin, 1)?;
+    sockopt::set_socket_reuseport(listener, false)?;
+    Ok(Some(twin))
+}
+
 impl Directory {
     pub fn start(context: &Context, address: &Address) -> Result<Self> {
         Self::listen(context, address).map_err(|error| {
@@ -97,7 +115,8 @@ impl Directory {
             digest,
         )?)?)];
         let (mut ports, range) = (Vec::new(), port_range(&setting(context, "tcp.port_range"))?);
-        for interface in Interfaces::list(&setting(context, "net_devices"))?.allowed {
+        let interfaces = Interfaces::list(&setting(context, "net_devices"))?;
+        for interface in &interfaces.allowed {
             let more = [&ports[..], &[SocketAddr::new(interface.ip(), u16::MAX)]].concat();
             let name = Name {
                 body: Body::Directory(digest, more),
@@ -107,6 +126,9 @@ impl Directory {
                 && let Some(listener) = listen_on(interface.ip(), &range)?
             {
                 ports.push(listener.local_addr()?);
+                if interfaces.is_limited {
+                    listeners.extend(twin_on_device(&listener, interface)?);
+                }
                 listeners.push(listener.into());
             }
         }

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use if_addrs::{IfAddr, Interface};
 use memlane::Context;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 pub struct Interfaces {
     /// IPv4 first, and without loopback, since the Unix socket reaches as far as that does.
@@ -21,8 +23,39 @@ pub fn setting(context: &Context, name: &str) -> String {
 }
 
 /// The interface itself, for an alias label such as `eth0:1`.
-pub fn device_name(interface: &Interface) -> &str {
+fn device_name(interface: &Interface) -> &str {
     interface.name.split(':').next().unwrap_or_default()
+}
+
+/// A TCP socket for addresses of this one's family.
+pub fn socket_for(ip: IpAddr) -> io::Result<OwnedFd> {
+    let family = if ip.is_ipv4() {
+        AddressFamily::INET
+    } else {
+        AddressFamily::INET6
+    };
+    Ok(socket_with(
+        family,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?)
+}
+
+/// Makes a socket use only this interface, whatever the routing table prefers. False if that is not
+/// allowed: before Linux 5.7 it takes a privilege, and only the socket's address steers.
+pub fn bind_to_device(socket: &OwnedFd, interface: &Interface) -> bool {
+    let (name, option) = (device_name(interface), libc::SO_BINDTODEVICE);
+    // SAFETY: the name has this length.
+    unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            option,
+            name.as_ptr().cast(),
+            name.len() as _,
+        ) == 0
+    }
 }
 
 pub fn is_on_subnet(interface: &Interface, ip: IpAddr) -> bool {

@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -12,10 +11,10 @@ use std::time::Duration;
 use if_addrs::Interface;
 use memlane::{Address, Context, Error, ErrorKind, Result};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, sockopt};
 
 use crate::directory::{local_name, read_answer};
-use crate::interfaces::{Interfaces, device_name, is_on_subnet, setting};
+use crate::interfaces::{Interfaces, bind_to_device, is_on_subnet, setting, socket_for};
 use crate::name::Digest;
 
 /// How long each round waits for each route. The first is short, since a port may be on a network
@@ -26,7 +25,7 @@ const ROUNDS: [Duration; 3] = [
     Duration::from_secs(25),
 ];
 const MAX_THREADS: usize = 16;
-/// How many of this node's addresses are tried as the source for a port on another subnet.
+/// How many of this node's addresses are tried as the source for a port that is not on their subnet.
 const MAX_SOURCES: usize = 4;
 
 type Report = Box<dyn Fn(Digest, Result<Address>) + Send + Sync>;
@@ -112,12 +111,16 @@ fn routes<'a>(
     for &port in ports.iter().filter(|port| !interfaces.has(port.ip())) {
         let sources =
             (interfaces.allowed.iter()).filter(|own| own.ip().is_ipv4() == port.is_ipv4());
-        if let Some(source) = sources.clone().find(|own| is_on_subnet(own, port.ip())) {
-            near.push((port, Some(source)));
-        } else {
-            routed.extend((!interfaces.is_limited).then_some((port, None)));
-            by_source.extend(sources.take(MAX_SOURCES).map(|source| (port, Some(source))));
-        }
+        let (on_subnet, others): (Vec<_>, Vec<_>) =
+            sources.partition(|own| is_on_subnet(own, port.ip()));
+        near.extend(on_subnet.first().map(|&source| (port, Some(source))));
+        routed.extend((on_subnet.is_empty() && !interfaces.is_limited).then_some((port, None)));
+        by_source.extend(
+            others
+                .into_iter()
+                .take(MAX_SOURCES)
+                .map(|source| (port, Some(source))),
+        );
     }
     [near, routed, by_source].concat()
 }
@@ -129,24 +132,9 @@ fn connect(
     is_limited: bool,
     limit: Duration,
 ) -> io::Result<TcpStream> {
-    let family = if port.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
-    };
-    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    if let Some(name) = source.filter(|_| is_limited).map(device_name) {
-        // Before Linux 5.7 this takes a privilege, and only the source address steers.
-        // SAFETY: the name has this length.
-        unsafe {
-            libc::setsockopt(
-                socket.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_BINDTODEVICE,
-                name.as_ptr().cast(),
-                name.len() as _,
-            )
-        };
+    let socket = socket_for(port.ip())?;
+    if let (Some(source), true) = (source, is_limited) {
+        bind_to_device(&socket, source);
     }
     if let Some(source) = source {
         net::bind(&socket, &SocketAddr::new(source.ip(), 0))?;

@@ -95,16 +95,16 @@ static void send_first(void) {
     }
 }
 
-/* In a network namespace of its own, a rank listens twice: for TCP, and as its directory. Both are
- * at 10.1.0.*, on the ports from 20000 to 20001. */
+/* In a network namespace of its own, a rank listens for TCP and as its directory: at 10.1.0.*, on
+ * the ports 20000 and 20001. */
 static void listeners(void) {
     char line[256];
-    unsigned address, port, state, count = 0;
+    unsigned address, port, state, seen = 0;
     FILE *sockets = fopen("/proc/net/tcp", "r");
     while (fgets(line, sizeof line, sockets))
         if (sscanf(line, "%*d: %x:%x %*x:%*x %x", &address, &port, &state) == 3 && state == 10)
-            EQUAL(address & 0xffffff, 0x00010a), EQUAL(port / 2, 10000), count++;
-    EQUAL(count, 2);
+            EQUAL(address & 0xffffff, 0x00010a), EQUAL(port / 2, 10000), seen |= 1 << port % 2;
+    EQUAL(seen, 3);
     fclose(sockets);
 }
 

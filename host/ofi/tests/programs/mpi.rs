@@ -47,6 +47,15 @@ fn sends_past_the_window_do_not_block_each_other() {
 
 #[test]
 #[ignore = "rig: openmpi, mpich"]
+fn both_ranks_send_128_mebibytes_before_they_receive() {
+    for mpi in [Mpi::Open, Mpi::Mpich] {
+        let outcome = succeed(mpi.job(2, 300).arg(mpi.program()).arg("send-first"));
+        outcome.assert_each(2, "lane.shm.bytes", 2 * (128 << 20));
+    }
+}
+
+#[test]
+#[ignore = "rig: openmpi, mpich"]
 fn a_killed_rank_ends_the_job() {
     // With these options the launcher does not end rank 0, so the provider has to tell it.
     for (mpi, leave_alone) in [
@@ -73,7 +82,8 @@ fn a_killed_rank_ends_the_job() {
     }
 }
 
-/// Two namespaces with a link between them. MPICH's ranks keep their launcher's descriptor.
+/// Two namespaces with a link between them, and routes that prefer a dead end. MPICH's ranks keep
+/// their launcher's descriptor.
 const APART: &str = r#"
 set -e
 mount -t tmpfs tmpfs /run
@@ -88,6 +98,7 @@ for rank in 0 1; do
     ip -n rank$rank address add 10.2.0.1$rank/24 dev excluded
     ip -n rank$rank link set excluded up
     ip -n rank$rank link set nowhere up
+    ip -n rank$rank route add 10.1.0.1$((1 - rank))/32 dev excluded
 done
 for rank in 0 1; do
     until ip -n rank$rank link show net0 | grep -q 'state UP'; do sleep 0.05; done
