@@ -781,7 +781,7 @@ memlane_status_t memlane_active_hold(memlane_worker_t *worker, memlane_message_t
 // atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 // it is host memory.
 //
-// The kind "nic" is a little zeroed memory on a network card, as a target for atomics. It is no
+// The kind "nic" is a little zeroed memory on a network card, for 64-bit atomics. It is no
 // buffer for other calls, and the CPU may only load and store aligned words of it.
 memlane_status_t memlane_mem_alloc(memlane_worker_t *worker,
                                    size_t length,

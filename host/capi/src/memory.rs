@@ -94,7 +94,7 @@ pub fn key_of(keys: &SlotMap<DefaultKey, RemoteKey>, key: memlane_key_t) -> Resu
 /// atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 /// it is host memory.
 ///
-/// The kind "nic" is a little zeroed memory on a network card, as a target for atomics. It is no
+/// The kind "nic" is a little zeroed memory on a network card, for 64-bit atomics. It is no
 /// buffer for other calls, and the CPU may only load and store aligned words of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_mem_alloc(

@@ -54,7 +54,7 @@ impl Worker {
     /// map `host` memory, so that their puts, gets and atomics are plain loads and stores, and a
     /// large send from it is one copy. It starts zeroed if it is `host` memory.
     ///
-    /// The kind `nic` is a little zeroed memory on a network card, as a target for atomics. It is
+    /// The kind `nic` is a little zeroed memory on a network card, for 64-bit atomics. It is
     /// no buffer for other calls, and the CPU may only load and store aligned words of it.
     pub fn allocate(
         &mut self,
