@@ -49,6 +49,14 @@ fn endpoints_and_one_sided_operations_work_over_the_dynamic_transport() {
 
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
+fn completed_sends_arrive_over_the_rings_and_the_dynamic_transport() {
+    for features in ["direct", "dc"] {
+        suite_passes(features, &["lanes::deliveries::"]);
+    }
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
 fn tagged_messages_work_with_tags_matched_in_the_card() {
     suite_passes("tags", &["lanes::tagged::"]);
 }

@@ -10,7 +10,7 @@ use crate::harness::*;
 
 const QUIET: cases::Case = HOST.with(&[("MEMLANE_LOG", "off")]);
 
-on_lanes! { [shm tcp minimal verbs]
+on_lanes! { [shm tcp minimal verbs chosen]
     messages_keep_their_order_across_reconnects_to_a_busy_receiver: HOST,
     a_receivers_close_loses_no_completed_send: HOST,
     a_full_worker_delivers_what_it_let_complete: QUIET,
