@@ -18,6 +18,9 @@ pub mod layout;
 #[doc(hidden)]
 pub mod loader;
 pub mod manifest;
+#[cfg(any(feature = "loader", feature = "unstable"))]
+#[doc(hidden)]
+pub mod process;
 mod sdk;
 
 pub use abi::{

@@ -16,7 +16,9 @@
 //! | `device` | any | A device file |
 //! | `setting` | any | `NAME TYPE DEFAULT HELP…`; a default of `-` is empty |
 //!
-//! A plugin that names libraries or devices is skipped when none of them is present.
+//! A plugin that names libraries or devices is skipped when none of them is present. While a plugin
+//! with a Memory table is rejected or excluded, and the process has one of its libraries, buffers
+//! that the CPU cannot reach are refused in its name.
 //!
 //! Setting types are `bool`, `integer`, `size`, `duration`, `text`, `list` and
 //! `choice:A|B|C`. The setting `port_range` of the plugin `tcp` is `MEMLANE_TCP_PORT_RANGE` in the

@@ -1,74 +1,43 @@
-//! Finds the copy of a vendor library that the application loaded, whenever it does so. Looking
-//! never loads anything, and a library that was found stays mapped for the life of the process.
+//! A vendor library and its functions, bound to the copy that the application loaded.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::ptr;
+use std::ffi::{CStr, CString, c_void};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use super::Function;
-use crate::{Error, Facts, Result, Status};
+use crate::process::libraries::link_map;
+use crate::process::{LibraryWatch, is_readable};
+use crate::{Allocation, Error, Facts, Result, Status};
 
 /// A library that is never unloaded.
 #[derive(Clone, Copy)]
-pub struct Library(*mut c_void);
+pub struct Library(NonNull<c_void>);
 
 // SAFETY: the loader's handles may be used from any thread.
 unsafe impl Send for Library {}
 // SAFETY: as above.
 unsafe impl Sync for Library {}
 
-/// The public head of the loader's `struct link_map`.
-#[repr(C)]
-struct LinkMap {
-    bias: usize,
-    name: *const c_char,
-    dynamic: *const c_void,
-    next: AtomicPtr<c_void>,
-}
-
 impl Library {
-    fn open(name: &CStr, flags: c_int) -> Option<Self> {
-        // SAFETY: `name` is a C string, and callers name only libraries that are fit to run.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags) };
-        (!handle.is_null()).then_some(Self(handle))
-    }
-
-    /// The library of that file name or soname, if the process has it.
-    fn resident(name: &CStr) -> Option<Self> {
-        Self::open(name, libc::RTLD_NOLOAD).or_else(|| {
-            // The application must not find our error in its next `dlerror`.
-            loader_error();
-            None
-        })
-    }
-
     /// Loads the first of `names` that can be loaded.
     pub fn load(names: &[&CStr]) -> Result<Self> {
         let mut causes = Vec::new();
         for name in names {
-            match Self::open(name, libc::RTLD_LOCAL) {
-                Some(library) => return Ok(library),
+            // SAFETY: `name` is a C string, and callers name only libraries that are fit to run.
+            let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
+            match NonNull::new(handle) {
+                Some(handle) => return Ok(Self(handle)),
                 None => causes.push(loader_error()),
             }
         }
         Err(Error::new(Status::NOT_FOUND, causes.join("; ")))
     }
 
-    fn link_map(self) -> Option<&'static LinkMap> {
-        let mut map: *const LinkMap = ptr::null();
-        // SAFETY: the request stores one pointer, to a record that lives as long as the library.
-        unsafe {
-            libc::dlinfo(self.0, libc::RTLD_DI_LINKMAP, (&raw mut map).cast());
-            map.as_ref()
-        }
-    }
-
     /// The file that it was loaded from.
     pub fn path(self) -> String {
-        // SAFETY: the loader keeps the name as long as the library.
-        let name = |map: &LinkMap| unsafe { CStr::from_ptr(map.name) }.to_string_lossy();
-        self.link_map().map(name).unwrap_or_default().into_owned()
+        // SAFETY: the handle is never closed, and the loader keeps the name as long as the library.
+        let name = unsafe { link_map(self.0).map(|map| CStr::from_ptr(map.name)) };
+        name.unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// The function `name`, if the library has it.
@@ -79,7 +48,7 @@ impl Library {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         let name = CString::new(name).ok()?;
         // SAFETY: the handle is open and `name` is a C string.
-        let address = unsafe { libc::dlsym(self.0, name.as_ptr()) };
+        let address = unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) };
         if address.is_null() {
             loader_error();
             return None;
@@ -141,11 +110,7 @@ pub trait Binding: Sized + Send + Sync + 'static {
 /// A [`Binding`] that is made once the process has the library.
 pub struct Late<B> {
     bound: OnceLock<Result<B>>,
-    /// The record that ended the loader's list at the last miss, if it can never be freed. The
-    /// loader appends, so nothing new is loaded while its link is null.
-    last: AtomicPtr<LinkMap>,
-    /// The loader's count of loads at the last miss.
-    loads: AtomicU64,
+    watch: LibraryWatch,
 }
 
 impl<B: Binding> Late<B> {
@@ -154,8 +119,7 @@ impl<B: Binding> Late<B> {
     pub const fn new() -> Self {
         Self {
             bound: OnceLock::new(),
-            last: AtomicPtr::new(ptr::null_mut()),
-            loads: AtomicU64::new(0),
+            watch: LibraryWatch::new(),
         }
     }
 
@@ -165,14 +129,7 @@ impl<B: Binding> Late<B> {
         if let Some(bound) = self.bound.get() {
             return Some(bound);
         }
-        // Pairs with the store in `look`.
-        // SAFETY: `look` stores only records of libraries that it holds open.
-        let last = unsafe { self.last.load(Ordering::Acquire).as_ref() };
-        // Whoever has a pointer from a new library has synchronised with its loading.
-        if last.is_some_and(|last| last.next.load(Ordering::Relaxed).is_null()) {
-            return None;
-        }
-        self.look_if_changed()
+        Some(self.bind(Library(self.watch.find(B::NAMES)?)))
     }
 
     /// The binding to the application's copy of the library, or else to one that this loads.
@@ -184,49 +141,7 @@ impl<B: Binding> Late<B> {
         bound.as_ref().map_err(Error::clone)
     }
 
-    #[inline(never)]
-    fn look_if_changed(&self) -> Option<&Result<B>> {
-        let loads = load_count();
-        // The count is only ever that of a miss, so it orders nothing.
-        if loads == self.loads.load(Ordering::Relaxed) {
-            return None;
-        }
-        self.look(loads)
-    }
-
     #[cold]
-    fn look(&self, loads: u64) -> Option<&Result<B>> {
-        let paths = loaded_paths();
-        // Python packages ship the libraries under other names, so file names count as well.
-        let renamed = paths.iter().map(CString::as_c_str);
-        let renamed = renamed.filter(|path| B::NAMES.iter().any(|name| same_stem(path, name)));
-        if let Some(library) = (B::NAMES.iter().copied().chain(renamed)).find_map(Library::resident)
-        {
-            return Some(self.bind(library));
-        }
-        // Holding one of the application's own libraries open would defeat its `dlclose`.
-        let permanent = |path: &&CString| {
-            let starts = |prefix: &&str| file_name(path).starts_with(prefix.as_bytes());
-            [
-                "libmemlane",
-                "libc.so",
-                "libgcc_s.so",
-                "libm.so",
-                "ld-linux",
-            ]
-            .iter()
-            .any(starts)
-        };
-        let last = paths.last().filter(permanent);
-        if let Some(last) = last.and_then(|path| Library::resident(path)?.link_map()) {
-            // Pairs with the load in `resident`.
-            let last = ptr::from_ref(last).cast_mut();
-            self.last.store(last, Ordering::Release);
-        }
-        self.loads.store(loads, Ordering::Relaxed);
-        None
-    }
-
     fn bind(&self, library: Library) -> &Result<B> {
         // Binding takes the loader's lock, which a thread that waits for this cell may hold.
         let bound = B::bind(library);
@@ -234,39 +149,17 @@ impl<B: Binding> Late<B> {
     }
 }
 
-fn file_name(path: &CStr) -> &[u8] {
-    let mut parts = path.to_bytes().rsplit(|&byte| byte == b'/');
-    parts.next().unwrap_or_default()
-}
-
-/// Whether both are the same library, whatever their version suffixes.
-fn same_stem(a: &CStr, b: &CStr) -> bool {
-    let stem = |path| file_name(path).split(|&byte| byte == b'.').next();
-    stem(a) == stem(b)
-}
-
-fn load_count() -> u64 {
-    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, and `out` is the count below.
-        unsafe { out.cast::<u64>().write((*info).dlpi_adds) };
-        1
+/// What a plugin can say about an address when its vendor's library could not be bound. Memory that
+/// the CPU cannot reach may be the vendor's, and must not pass for host memory.
+#[cold]
+pub fn classify_unbound(plugin: &str, address: u64, cause: &Error) -> Result<Option<Allocation>> {
+    if is_readable(address) {
+        return Ok(None);
     }
-    let mut count = 0u64;
-    // SAFETY: the callback matches its argument.
-    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
-    count
-}
-
-fn loaded_paths() -> Vec<CString> {
-    unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record with a name, and `out` is the list below.
-        unsafe { (*out.cast::<Vec<CString>>()).push(CStr::from_ptr((*info).dlpi_name).into()) };
-        0
-    }
-    let mut paths = Vec::<CString>::new();
-    // SAFETY: the callback matches its argument.
-    unsafe { libc::dl_iterate_phdr(Some(each), (&raw mut paths).cast()) };
-    paths
+    let message = format!(
+        "the CPU cannot reach {address:#x}, and the plugin {plugin} cannot use its driver: {cause}"
+    );
+    Err(Error::new(Status::UNSUPPORTED, message))
 }
 
 #[cfg(test)]
@@ -293,12 +186,5 @@ mod tests {
         assert!(late.resident().is_none());
         Library::load(Resolver::NAMES).unwrap();
         assert!(late.resident().is_some());
-    }
-
-    #[test]
-    fn only_the_same_library_has_the_same_stem() {
-        assert!(same_stem(c"/x/libamdhip64.so", c"libamdhip64.so.6"));
-        assert!(!same_stem(c"/x/libcudart.so.12", c"libcuda.so.1"));
-        assert!(!same_stem(c"", c"libcuda.so.1"));
     }
 }

@@ -17,7 +17,7 @@ pub use descriptors::adopt;
 pub use driver::{
     DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VendorHandle,
 };
-pub use library::{Binding, Late, Library};
+pub use library::{Binding, Late, Library, classify_unbound};
 pub use queue::Queue;
 pub use symbols::{Codes, Function};
 

@@ -1,6 +1,7 @@
 //! Takes the manifest out of a plugin file with plain reads. Nothing is mapped, so a truncated
 //! file cannot raise SIGBUS.
 
+use std::ffi::CStr;
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -20,6 +21,8 @@ const MACHINE: u16 = elf::EM_AARCH64;
 
 /// The longest note segment that is read.
 const MAX_NOTES: u64 = 1 << 20;
+/// How much of a damaged file is searched for its note.
+const SALVAGED: u64 = 64 << 10;
 
 /// The text of the file's manifest, or why the file cannot be a plugin here.
 pub fn read_note(path: &Path) -> Result<String, String> {
@@ -59,6 +62,18 @@ pub fn read_note(path: &Path) -> Result<String, String> {
         [] => Err("the file has no manifest note, so it is not a Memlane plugin".into()),
         _ => Err("the file has several manifest notes; a file holds one plugin".into()),
     }
+}
+
+/// The text of the manifest of a file that `read_note` refuses. Linkers put notes first, so one
+/// usually survives a cut.
+pub fn salvage_note(path: &Path) -> Option<String> {
+    let (file, length) = open(path).ok()?;
+    let mut bytes = vec![0; length.min(SALVAGED) as usize];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let head = [&NOTE_TYPE.to_ne_bytes(), NOTE_OWNER.as_bytes(), &[0]].concat();
+    let start = bytes.windows(head.len()).position(|part| part == head)? + head.len();
+    let text = CStr::from_bytes_until_nul(&bytes[start..]).ok()?;
+    Some(text.to_str().ok()?.into())
 }
 
 /// Whether the dynamic linker would consider this file, as it does not one for another CPU.

@@ -22,11 +22,7 @@ pub struct Manifest {
 impl Manifest {
     /// The manifest, or why this host cannot use it.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let pairs: Vec<_> = text.lines().filter_map(|l| l.split_once('=')).collect();
-        let all = |key: &str| -> Vec<String> {
-            let values = pairs.iter().filter(|pair| pair.0 == key);
-            values.map(|pair| pair.1.trim().to_owned()).collect()
-        };
+        let all = |key: &str| values(text, key);
         let once = |key: &str| match <[String; 1]>::try_from(all(key)) {
             Ok([value]) if !value.is_empty() => Ok(value),
             _ => Err(format!("its manifest must have exactly one `{key}`")),
@@ -49,11 +45,9 @@ impl Manifest {
             version: once("version")?,
             entry: once("entry")?,
             lanes: all("lane"),
-            has_memory: all("table").iter().any(|table| table == "memory"),
             cpu_features: all("cpu"),
-            libraries: all("library"),
-            devices: all("device"),
             settings: settings.collect::<Result<_, _>>()?,
+            ..Self::driver_only(text)
         };
         let names = (manifest.settings.iter().map(|setting| &setting.name))
             .chain(&manifest.lanes)
@@ -66,6 +60,17 @@ impl Manifest {
             return Err(format!("its manifest declares `{}` twice", twice.name));
         }
         Ok(manifest)
+    }
+
+    /// Only whether it knows a kind of memory, and the driver that it needs. These can be had from
+    /// a text that `parse` refuses.
+    pub fn driver_only(text: &str) -> Self {
+        Self {
+            has_memory: values(text, "table").iter().any(|table| table == "memory"),
+            libraries: values(text, "library"),
+            devices: values(text, "device"),
+            ..Self::default()
+        }
     }
 
     /// Names of plugins, lanes and settings become parts of symbols and variables.
@@ -82,4 +87,10 @@ impl Manifest {
              underscores, starting with a letter"
         ))
     }
+}
+
+fn values(text: &str, key: &str) -> Vec<String> {
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    let pairs = pairs.filter(|pair| pair.0 == key);
+    pairs.map(|pair| pair.1.trim().to_owned()).collect()
 }

@@ -8,7 +8,7 @@ mod setting;
 mod tables;
 mod text;
 
-pub use elf::{is_native_library, read_note};
+pub use elf::{is_native_library, read_note, salvage_note};
 pub use manifest::Manifest;
 pub use setting::{Declaration, SettingType};
 pub use tables::{Tables, read_tables};

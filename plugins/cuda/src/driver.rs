@@ -7,7 +7,7 @@ use std::ptr;
 use memlane_plugin_api::abi::Growable;
 use memlane_plugin_api::gpu::{
     Binding, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
-    Shared, Stream, adopt,
+    Shared, Stream, adopt, classify_unbound,
 };
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result, Status,
@@ -128,7 +128,8 @@ unsafe impl Driver for Cuda {
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         match CUDA.resident() {
             Some(Ok(cuda)) => cuda.extent(address, length),
-            _ => Ok(None),
+            Some(Err(cause)) => classify_unbound("cuda", address, cause),
+            None => Ok(None),
         }
     }
 

@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
-use memlane_plugin_api::gpu::{Binding, DEVICE, Driver, Late, Library, MANAGED, PINNED};
+use memlane_plugin_api::gpu::{
+    Binding, DEVICE, Driver, Late, Library, MANAGED, PINNED, classify_unbound,
+};
 use memlane_plugin_api::{Allocation, Error, Result, Status, vendor_call as call};
 
 use crate::driver::Hip;
@@ -52,7 +54,8 @@ fn is_our_managed(address: u64) -> bool {
 pub fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
     match HSA.resident() {
         Some(Ok(hsa)) => ask(hsa, address, length),
-        _ => Ok(None),
+        Some(Err(cause)) => classify_unbound("rocm", address, cause),
+        None => Ok(None),
     }
 }
 

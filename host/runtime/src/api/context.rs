@@ -80,18 +80,19 @@ impl Context {
     pub fn with_config(config: &Config) -> Result<Self> {
         let discovery = discover(config)?;
         let Discovery {
+            instances,
+            unserved,
             settings,
             counters,
-            instances,
             ..
         } = &discovery;
-        let devices = Arc::new(Devices::new(instances, settings, counters));
+        let devices = Arc::new(Devices::new(instances, unserved, settings, counters));
         let loopback = Arc::new(crate::plugin::open_loopback(settings, counters)?);
         let stats = settings.flag("stats").then(|| Stats::new(counters));
         Ok(Self(Arc::new(Shared {
             allocator: Allocator::new(&devices),
             tuning: Tuning::new(settings),
-            no_devices: Arc::new(Devices::new(&[], settings, counters)),
+            no_devices: Arc::new(Devices::new(&[], &[], settings, counters)),
             origin: Origin::here(),
             config: config.clone(),
             successor: OnceLock::new(),
@@ -182,7 +183,15 @@ impl Context {
         Ok((0..).zip(devices).map(describe).collect())
     }
 
-    /// Finds out what memory the range lies in. The pointer is not followed.
+    /// Whether [`query_memory`](Self::query_memory) can say anything but `host` at present. It is
+    /// cheap, and can become true when the process loads a vendor's library.
+    #[inline]
+    pub fn detects_device_memory(&self) -> bool {
+        self.0.devices.detects()
+    }
+
+    /// Finds out what memory the range lies in. Any pointer is safe to ask about. Device memory
+    /// whose plugin is rejected or excluded is an error.
     pub fn query_memory(&self, address: *const u8, length: usize) -> Result<MemoryInfo> {
         let resident = self.own()?.0.devices.query(address as u64, length.max(1))?;
         Ok(match resident.as_ref().map(|resident| &resident.region) {

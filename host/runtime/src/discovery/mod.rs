@@ -10,6 +10,7 @@ mod requested;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod unserved;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use self::find::{Candidate, Origin};
 use self::machine::Driver;
 use self::report::Refusal;
 pub use self::report::{PluginReport, PluginState};
+pub(crate) use self::unserved::UnservedPlugin;
 use crate::config::{Config, Settings, Sources};
 use crate::counters::Counters;
 use crate::log::{self, log};
@@ -37,6 +39,8 @@ pub(crate) struct Discovery {
     pub(crate) reports: Vec<PluginReport>,
     /// Those that loaded, in the same order.
     pub(crate) instances: Vec<Arc<Instance>>,
+    /// Those that did not, and whose memory the application may still pass.
+    pub(crate) unserved: Vec<UnservedPlugin>,
 }
 
 /// Resolves the settings and opens every plugin that they want and that can run here.
@@ -56,6 +60,7 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
         counters: Arc::default(),
         reports: Vec::new(),
         instances: Vec::new(),
+        unserved: Vec::new(),
     };
     for candidate in &candidates {
         let mut report = PluginReport::new(candidate);
@@ -73,6 +78,8 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
             PluginState::Rejected => log!(WARN, "{report}"),
             _ => log!(INFO, "{report}"),
         }
+        let unserved = UnservedPlugin::of(candidate, &report, &discovery.settings);
+        discovery.unserved.extend(unserved);
         discovery.reports.push(report);
     }
     requested::check_transports(&discovery)?;

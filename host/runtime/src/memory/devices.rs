@@ -14,8 +14,10 @@ use memlane_plugin_api::abi::MEMORY_COMPOSITE;
 
 use super::host_ranges::is_certainly_host;
 use super::resident::{Pin, Resident};
+use super::unserved::Unserved;
 use crate::config::Settings;
 use crate::counters::Counters;
+use crate::discovery::UnservedPlugin;
 use crate::log::log;
 use crate::plugin::copier::CopierPlugin;
 use crate::plugin::instance::Instance;
@@ -42,6 +44,7 @@ pub struct Devices {
     pub sharings: Vec<Arc<SharingPlugin>>,
     pub(crate) settings: Arc<Settings>,
     pub(crate) counters: Arc<Counters>,
+    unserved: Unserved,
     /// By plugin and identity.
     cache: Map<Arc<Resident>>,
     /// The identity last seen at each base, so that an entry goes as soon as its address is reused.
@@ -58,6 +61,7 @@ pub struct Devices {
 impl Devices {
     pub(crate) fn new(
         instances: &[Arc<Instance>],
+        unserved: &[UnservedPlugin],
         settings: &Arc<Settings>,
         counters: &Arc<Counters>,
     ) -> Self {
@@ -67,6 +71,7 @@ impl Devices {
             sharings: Vec::new(),
             settings: settings.clone(),
             counters: counters.clone(),
+            unserved: Unserved::default(),
             cache: Map::default(),
             identities: Map::default(),
             capacity: settings.integer("allocation_cache_entries").max(1) as usize,
@@ -76,13 +81,18 @@ impl Devices {
             pinned: Arc::default(),
             pin_budget: settings.size("pin_cache_size"),
         };
+        for plugin in unserved {
+            devices.unserved.add(plugin);
+        }
         for instance in instances {
+            let known = devices.memories.len();
             if let Err(error) = devices.add(instance) {
-                log!(
-                    WARN,
-                    "the plugin {} is not fully used: {error}",
-                    instance.name()
-                );
+                let reason = format!("the plugin {} is not fully used: {error}", instance.name());
+                log!(WARN, "{reason}");
+                if !instance.table().memory.is_null() && devices.memories.len() == known {
+                    let libraries = Vec::new();
+                    devices.unserved.add(&UnservedPlugin { reason, libraries });
+                }
             }
         }
         devices
@@ -106,6 +116,17 @@ impl Devices {
         Ok(())
     }
 
+    /// Whether `detects` can ever be true.
+    pub fn may_detect(&self) -> bool {
+        !self.memories.is_empty() || !self.unserved.is_empty()
+    }
+
+    /// Whether a buffer can be anything but host memory now.
+    #[inline]
+    pub fn detects(&self) -> bool {
+        !self.memories.is_empty() || !self.unserved.is_empty() && self.unserved.is_possible()
+    }
+
     /// The device allocation that holds the range, or `None` if the CPU can use it.
     #[inline]
     pub fn device_holding(&self, address: u64, length: usize) -> Result<Option<Arc<Resident>>> {
@@ -127,7 +148,7 @@ impl Devices {
                     .map(Some);
             }
         }
-        Ok(None)
+        self.unserved.check(address).map(|()| None)
     }
 
     #[inline(never)]

@@ -17,3 +17,4 @@ mod process;
 pub mod regions;
 pub mod resident;
 pub mod staging;
+mod unserved;

@@ -111,8 +111,8 @@ pub struct Regions {
     guarded: BTreeSet<(u64, u64)>,
     /// Regions that are being deregistered while a peer is at their mapping. Each counts as a user.
     pub visited: Vec<RegionId>,
-    /// Whether any memory plugin is loaded.
-    detects: bool,
+    /// False where every buffer is host memory, whatever the application loads.
+    may_detect: bool,
     devices: Arc<Devices>,
 }
 
@@ -123,7 +123,7 @@ impl Regions {
             by_base: BTreeMap::new(),
             guarded: BTreeSet::new(),
             visited: Vec::new(),
-            detects: !devices.memories.is_empty(),
+            may_detect: devices.may_detect(),
             devices: devices.clone(),
         }
     }
@@ -292,6 +292,11 @@ impl Regions {
         Ok(buffer)
     }
 
+    #[inline(always)]
+    fn detects(&self) -> bool {
+        self.may_detect && self.devices.detects()
+    }
+
     /// The first step of `locate`, which says whether it was also the last. It leaves what it has
     /// learnt in the buffer, so that no driver is asked twice.
     #[inline(always)]
@@ -300,7 +305,8 @@ impl Regions {
             return Ok(false);
         }
         check_range(buffer.address, buffer.length)?;
-        if matches!(buffer.hint, Hint::Host) || matches!(buffer.hint, Hint::None) && !self.detects {
+        if matches!(buffer.hint, Hint::Host) || matches!(buffer.hint, Hint::None) && !self.detects()
+        {
             return Ok(true);
         }
         match self.device_of(buffer.hint, buffer.address, buffer.length)? {
@@ -316,7 +322,7 @@ impl Regions {
     pub fn is_known_as_host(&self, buffer: &Buffer) -> bool {
         buffer.is_plain()
             && (buffer.address.wrapping_sub(1) | buffer.length as u64) < isize::MAX as u64
-            && (buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects)
+            && (buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects())
     }
 
     /// Checks a buffer from the application and finds out where it lives.
@@ -394,7 +400,7 @@ impl Regions {
     ) -> Result<Option<Arc<Resident>>> {
         let id = match hint {
             Hint::Handle(id) if length > 0 => id,
-            Hint::None if self.detects && length > 0 => match self.holding(address, length) {
+            Hint::None if self.detects() && length > 0 => match self.holding(address, length) {
                 Some(id) => id,
                 None => return self.devices.device_holding(address, length),
             },
