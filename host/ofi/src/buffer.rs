@@ -104,7 +104,7 @@ impl Endpoint {
         let is_host = |address: *const u8| -> memlane::Result<bool> {
             // The runtime words the refusal of a null pointer.
             Ok(!address.is_null()
-                && (!self.has_devices
+                && (!worker.context().detects_device_memory()
                     || worker
                         .context()
                         .query_memory(address, length)?

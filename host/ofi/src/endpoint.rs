@@ -83,8 +83,6 @@ pub struct Endpoint {
     pub deregistering: Vec<(usize, Request)>,
     /// By region.
     pub handles: Vec<Option<MemoryHandle>>,
-    /// Whether any memory plugin is loaded.
-    pub has_devices: bool,
 }
 
 /// The kinds of operation that a counter can be bound to.
@@ -150,7 +148,6 @@ impl Endpoint {
             injections: Injections::default(),
             deregistering: Vec::new(),
             handles: Vec::new(),
-            has_devices: domain.context.memory_kinds().len() > 1,
             worker,
         })
     }

@@ -144,7 +144,7 @@ impl Group {
     pub fn allreduce<T: Reducible>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
         self.hub.origin.check("group")?;
         let detector = self.hub.context.detector();
-        if !detector.memories.is_empty()
+        if detector.detects()
             && let Some(device) =
                 detector.device_holding(values.as_ptr() as u64, size_of_val(values))?
         {
