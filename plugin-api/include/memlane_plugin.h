@@ -1308,6 +1308,13 @@ typedef struct memlane_plugin_sharing_table_t {
    * Frees what `allocate` returned. Imports stay valid. Comes with it.
    */
   void (*free)(void *instance, const memlane_plugin_region_t *region);
+  /**
+   * Like `close_import`, for drivers whose close waits for the device: it returns at once, and
+   * the mapping goes later. Until then, `import_region` may answer `LIMIT`, which the host does
+   * not remember. Since ABI 1.1.
+   */
+  void (*retire_import)(void *instance,
+      const memlane_plugin_region_t *mapped);
 } memlane_plugin_sharing_table_t;
 
 /**

@@ -68,4 +68,8 @@ pub struct SharingTable {
     >,
     /// Frees what `allocate` returned. Imports stay valid. Comes with it.
     pub free: Option<unsafe extern "C" fn(instance: *mut c_void, region: *const Region)>,
+    /// Like `close_import`, for drivers whose close waits for the device: it returns at once, and
+    /// the mapping goes later. Until then, `import_region` may answer `LIMIT`, which the host does
+    /// not remember. Since ABI 1.1.
+    pub retire_import: Option<unsafe extern "C" fn(instance: *mut c_void, mapped: *const Region)>,
 }

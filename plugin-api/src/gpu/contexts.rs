@@ -2,13 +2,19 @@
 //! and nothing that was made in a context is passed to the driver once that life has ended.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, Once, TryLockError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::{DEVICE, Driver, Event, Place, lock};
 use crate::{DeviceInfo, Error, Result, Status};
 
 /// Set when the process starts to exit, after which a driver's own state may be gone.
 static EXITING: AtomicBool = AtomicBool::new(false);
+
+/// Held by a thread of ours while it is in the driver. An exit waits this long for it to come out.
+static IN_BACKGROUND: Mutex<()> = Mutex::new(());
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Every context that was ever seen. A context's name is its index plus one.
 pub struct Contexts(Mutex<Vec<&'static Context>>);
@@ -90,12 +96,13 @@ impl Context {
 
     /// Enters the context to free something in it. `None` if that has gone already.
     pub fn enter_to_free<D: Driver>(&self) -> Option<Entered<D>> {
-        // The flag guards no data.
-        if EXITING.load(Ordering::Relaxed) {
-            return None;
-        }
-        let driver = D::running().ok().filter(|driver| self.exists(*driver))?;
-        Entered::at(driver, self.place).ok()
+        Entered::at(self.driver_if_alive()?, self.place).ok()
+    }
+
+    /// The driver, unless the context has gone, and all its work with it.
+    pub fn driver_if_alive<D: Driver>(&self) -> Option<&'static D> {
+        let driver = D::running().ok()?;
+        (!is_exiting() && self.exists(driver)).then_some(driver)
     }
 
     /// An event of this context, which is entered.
@@ -154,10 +161,27 @@ impl<D: Driver> Drop for Entered<D> {
     }
 }
 
+pub fn is_exiting() -> bool {
+    // The flag guards no data.
+    EXITING.load(Ordering::Relaxed)
+}
+
+/// Runs driver calls on a thread of ours, and holds the driver's exit handlers back meanwhile.
+pub fn delaying_exit(work: impl FnOnce()) {
+    let _held = lock(&IN_BACKGROUND);
+    work();
+}
+
 /// The driver has registered its own exit handlers by now, so this one runs before them.
 fn watch_for_exit() {
     extern "C" fn exiting() {
         EXITING.store(true, Ordering::Relaxed);
+        let start = Instant::now();
+        while matches!(IN_BACKGROUND.try_lock(), Err(TryLockError::WouldBlock))
+            && start.elapsed() < EXIT_PATIENCE
+        {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
     static REGISTER: Once = Once::new();
     // SAFETY: plugins stay loaded for the life of the process.

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
-use super::lock;
+use super::{lock, spawn};
 use crate::{Error, Result};
 
 /// How long either side waits for the other, which may be stopped.
@@ -98,8 +98,7 @@ impl Offers {
                 }
             }
         };
-        let builder = thread::Builder::new().name("memlane-export".into());
-        without_signals(|| builder.spawn(serve))
+        spawn("memlane-export", serve)
             .map_err(|error| Error::system("start the thread that exports GPU memory", error))?;
         Ok(socket)
     }
@@ -131,19 +130,6 @@ impl Ticket {
 
 fn address(socket: u64) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("memlane-export-{socket:016x}"))
-}
-
-/// Threads inherit the mask, and the application's signals must not land on ours.
-fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: both sets are valid places, and the old mask is put back.
-    unsafe {
-        let (mut all, mut old) = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let spawned = spawn();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
-        spawned
-    }
 }
 
 /// Checks the other end's user, and bounds the wait for it.
@@ -288,7 +274,7 @@ mod tests {
                 assert_eq!(libc::sigismember(&pending, libc::SIGPIPE), 0);
             }
         };
-        without_signals(|| thread::spawn(importer)).join().unwrap();
+        spawn("importer", importer).unwrap().join().unwrap();
     }
 
     #[test]

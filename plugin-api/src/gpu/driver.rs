@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
-use super::Process;
+use super::{Calls, Process};
 use crate::{Allocation, CopyParams, DeviceInfo, Facts, Region, Result};
 
 /// The index of the kind that only devices can touch.
@@ -83,6 +83,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     const LATENCY_NS: [u64; 3];
     /// Bytes per second, by direction.
     const BANDWIDTH: [u64; 3];
+    /// Whether `close` waits for every stream of the device.
+    const CLOSE_WAITS: bool = false;
 
     /// The vendor's own `static` [`Process`].
     fn process() -> &'static Process;
@@ -94,6 +96,10 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>>;
     /// See [`Plugin::describe`](crate::Plugin::describe).
     fn facts(facts: &mut Facts<'_>);
+    /// Whether the running driver holds a last error for this thread that `calls` could replace.
+    fn would_erase_error(_calls: Calls) -> bool {
+        false
+    }
 
     /// How many devices are visible.
     fn device_count(&self) -> Result<i32>;
@@ -113,6 +119,12 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Restores what was current.
     fn leave(&self, saved: u64);
 
+    /// Has the application's synchronous copies to the allocation at `base`, earlier ones included,
+    /// end before Memlane can touch it, if the driver has a way. It enters contexts itself.
+    fn synchronize_copies(&self, _owner: Place, _base: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// Allocates memory of a kind.
     fn allocate(&self, kind: u32, length: u64) -> Result<u64>;
     /// Frees it.
@@ -123,13 +135,16 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn device_address(&self, address: u64) -> Result<u64>;
     /// Undoes `pin`.
     unsafe fn unpin(&self, address: u64) -> Result<()>;
-    /// Lets the entered context reach the memory of `peer`, which it may do already.
-    fn enable_access(&self, peer: Place) -> Result<()>;
+    /// Lets the entered context, which is `near`, reach an allocation or a mapping that `holder`
+    /// has on another device. It may do so already.
+    fn enable_access(&self, near: Place, holder: Place, base: u64, length: u64) -> Result<()>;
 
     /// Makes a stream that does not synchronise with the null stream.
     fn create_stream(&self) -> Result<Stream>;
     /// Waits for one stream.
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()>;
+    /// Whether a stream's work has ended, without waiting. False if the driver will not say now.
+    unsafe fn is_idle(&self, stream: Stream) -> Result<bool>;
     /// Frees a stream.
     unsafe fn destroy_stream(&self, stream: Stream);
     /// Makes an event without timing.
@@ -161,7 +176,7 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// since freed is in the way.
     fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>>;
     /// Whether `open` by this method says nothing about such a mapping, and returns it instead.
-    fn aliases_freed(_method: u32) -> bool {
+    fn aliases_freed(&self, _method: u32) -> bool {
         false
     }
     /// The first byte and the length of the allocation or mapping at `address`.

@@ -3,26 +3,15 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
-use std::sync::Mutex;
 
 use super::contexts::Context;
 use super::queue::enqueue;
-use super::{DEVICE, Driver, Event, Gpu, MANAGED, PINNED, Stream, lock};
+use super::shield::shield_stream;
+use super::{Calls, DEVICE, Driver, Event, Gpu, MANAGED, PINNED, Stream, pins, shield};
 use crate::abi::{MEMORY_HOST_ACCESSIBLE, MEMORY_MANAGED};
 use crate::{
     Allocation, CopyParams, DeviceInfo, Error, Memory, MemoryOffers, Region, Result, Status,
 };
-
-/// Host memory that this process pinned. Drivers pin a range once, for all contexts.
-pub type Pins = Mutex<Vec<Pin>>;
-
-pub struct Pin {
-    address: u64,
-    length: u64,
-    users: usize,
-    /// The context whose end undoes the pin. `None` if the application made it.
-    owner: Option<&'static Context>,
-}
 
 thread_local! {
     /// What each `enter` that has not been left replaced.
@@ -55,12 +44,18 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
     }
 
     fn describe_region(&self, region: &mut Region) -> Result<()> {
-        let driver = D::running()?;
-        let context = Context::at(driver, driver.owner(region.base)?)?;
-        region.context = context.name;
-        region.device = context.device.uuid;
-        region.pci_address = context.device.pci_address;
-        Ok(())
+        shield::<D, _>(Calls::Refusable, || {
+            let driver = D::running()?;
+            let context = Context::at(driver, driver.owner(region.base)?)?;
+            // The host's copies, and its peers', run on streams that do not wait for the application's.
+            if !region.is_host_accessible() {
+                driver.synchronize_copies(context.place, region.base)?;
+            }
+            region.context = context.name;
+            region.device = context.device.uuid;
+            region.pci_address = context.device.pci_address;
+            Ok(())
+        })
     }
 
     fn device(&self, index: u32) -> Result<Option<DeviceInfo>> {
@@ -88,67 +83,27 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
     }
 
     unsafe fn free(&self, region: &Region) -> Result<()> {
-        let kind = (D::KINDS.iter()).position(|&name| name == region.kind.as_str());
-        let kind = kind.ok_or_else(|| Error::new(Status::INVALID, "there is no such kind"))?;
-        match Context::named::<D>(region.context)?.enter_to_free::<D>() {
-            // SAFETY: see the impl.
-            Some(driver) => unsafe { driver.free(kind as u32, region.base) },
-            None => Ok(()),
-        }
+        shield::<D, _>(Calls::Routine, || {
+            let kind = (D::KINDS.iter()).position(|&name| name == region.kind.as_str());
+            let kind = kind.ok_or_else(|| Error::new(Status::INVALID, "there is no such kind"))?;
+            match Context::named::<D>(region.context)?.enter_to_free::<D>() {
+                // SAFETY: see the impl.
+                Some(driver) => unsafe { driver.free(kind as u32, region.base) },
+                None => Ok(()),
+            }
+        })
     }
 
     unsafe fn pin(&self, context: u64, address: u64, length: u64) -> Result<u64> {
-        let context = Context::named::<D>(context)?;
-        let driver = context.enter::<D>()?;
-        let mut pins = lock(&D::process().pins);
-        let known = pins.iter().position(|pin| pin.address == address);
-        let index = known.unwrap_or(pins.len());
-        let mut pin = Pin {
-            address,
-            length,
-            users: pins.get(index).map_or(0, |pin| pin.users) + 1,
-            owner: None,
-        };
-        let standing = |pin: &&Pin| pin.owner.is_some_and(|owner| owner.exists(&*driver));
-        let mut made = false;
-        if let Some(old) = pins.get(index).filter(standing) {
-            if length > old.length {
-                let message = "a shorter range is pinned at the same address";
-                return Err(Error::new(Status::INVALID, message));
-            }
-            (pin.length, pin.owner) = (old.length, old.owner);
-        } else {
-            // SAFETY: see the impl.
-            made = unsafe { driver.pin(address, length) }?;
-            pin.owner = made.then_some(context);
-        }
-        let seen_at = driver.device_address(address).inspect_err(|_| {
-            if made {
-                // SAFETY: the range was pinned just now, and nothing uses it.
-                _ = unsafe { driver.unpin(address) };
-            }
-        })?;
-        match pins.get_mut(index) {
-            Some(old) => *old = pin,
-            None => pins.push(pin),
-        }
-        Ok(seen_at)
+        // SAFETY: see the impl.
+        shield::<D, _>(Calls::Refusable, || unsafe {
+            pins::pin::<D>(context, address, length)
+        })
     }
 
     unsafe fn unpin(&self, _context: u64, address: u64) -> Result<()> {
-        let mut pins = lock(&D::process().pins);
-        let index = pins.iter().position(|pin| pin.address == address);
-        let index = index.ok_or_else(|| Error::new(Status::INVALID, "the range is not pinned"))?;
-        pins[index].users -= 1;
-        if pins[index].users > 0 {
-            return Ok(());
-        }
-        let owner = pins.swap_remove(index).owner;
-        match owner.and_then(Context::enter_to_free::<D>) {
-            // SAFETY: see the impl.
-            Some(driver) => unsafe { driver.unpin(address) },
-            None => Ok(()),
-        }
+        // SAFETY: see the impl.
+        shield::<D, _>(Calls::Routine, || unsafe { pins::unpin::<D>(address) })
     }
 
     fn enter(&self, context: u64) -> Result<()> {
@@ -164,19 +119,22 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
     }
 
     unsafe fn mark(&self, context: u64, stream: *mut c_void) -> Result<u64> {
-        let context = Context::named::<D>(context)?;
-        let driver = context.enter::<D>()?;
-        let event = context.take_event(&*driver)?;
-        // SAFETY: see the impl.
-        unsafe { driver.record(event, Stream(stream)) }
-            .inspect_err(|_| context.return_event(event))?;
-        Ok(event.0 as u64)
+        shield_stream::<D, _>(Stream(stream), |stream| {
+            let context = Context::named::<D>(context)?;
+            let driver = context.enter::<D>()?;
+            let event = context.take_event(&*driver)?;
+            // SAFETY: see the impl.
+            unsafe { driver.record(event, stream) }.inspect_err(|_| context.return_event(event))?;
+            Ok(event.0 as u64)
+        })
     }
 
     unsafe fn poll_mark(&self, context: u64, mark: u64) -> Result<bool> {
-        let driver = Context::named::<D>(context)?.enter::<D>()?;
-        // SAFETY: see the impl.
-        unsafe { driver.reached(Event(mark as _)) }
+        shield::<D, _>(Calls::Routine, || {
+            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            // SAFETY: see the impl.
+            unsafe { driver.reached(Event(mark as _)) }
+        })
     }
 
     unsafe fn release_mark(&self, context: u64, mark: u64) {
@@ -186,16 +144,20 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
     }
 
     fn prepare_dma(&self, region: &Region) -> Result<Option<(OwnedFd, u64)>> {
-        if region.kind.as_str() != D::KINDS[DEVICE as usize] {
-            return Ok(None);
-        }
-        let context = Context::named::<D>(region.context)?;
-        context.enter::<D>()?.prepare_dma(context.place, region)
+        shield::<D, _>(Calls::Routine, || {
+            if region.kind.as_str() != D::KINDS[DEVICE as usize] {
+                return Ok(None);
+            }
+            let context = Context::named::<D>(region.context)?;
+            context.enter::<D>()?.prepare_dma(context.place, region)
+        })
     }
 
     fn flush_dma(&self, context: u64) -> Result<()> {
-        let context = Context::named::<D>(context)?;
-        context.enter::<D>()?.flush_dma(context.place)
+        shield::<D, _>(Calls::Routine, || {
+            let context = Context::named::<D>(context)?;
+            context.enter::<D>()?.flush_dma(context.place)
+        })
     }
 
     unsafe fn stream_copy(
@@ -204,9 +166,11 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         stream: *mut c_void,
         params: &CopyParams,
     ) -> Result<()> {
-        let driver = Context::named::<D>(context)?.enter::<D>()?;
-        // SAFETY: see the impl.
-        unsafe { enqueue(&*driver, Stream(stream), params) }
+        shield_stream::<D, _>(Stream(stream), |stream| {
+            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            // SAFETY: see the impl.
+            unsafe { enqueue(&*driver, stream, params) }
+        })
     }
 
     unsafe fn stream_write(
@@ -216,9 +180,11 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         flag: u64,
         value: u32,
     ) -> Result<()> {
-        let driver = Context::named::<D>(context)?.enter::<D>()?;
-        // SAFETY: see the impl.
-        unsafe { driver.write_flag(Stream(stream), flag, value) }
+        shield_stream::<D, _>(Stream(stream), |stream| {
+            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            // SAFETY: see the impl.
+            unsafe { driver.write_flag(stream, flag, value) }
+        })
     }
 
     unsafe fn stream_wait(
@@ -228,8 +194,10 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         flag: u64,
         value: u32,
     ) -> Result<()> {
-        let driver = Context::named::<D>(context)?.enter::<D>()?;
-        // SAFETY: see the impl.
-        unsafe { driver.wait_flag(Stream(stream), flag, value) }
+        shield_stream::<D, _>(Stream(stream), |stream| {
+            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            // SAFETY: see the impl.
+            unsafe { driver.wait_flag(stream, flag, value) }
+        })
     }
 }

@@ -4,14 +4,19 @@
 mod contexts;
 mod descriptors;
 mod driver;
+mod imports;
 mod library;
 mod memory;
+mod pins;
 mod queue;
 mod sharing;
+mod shield;
 mod symbols;
 
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::{io, mem, ptr};
 
 pub use descriptors::adopt;
 pub use driver::{
@@ -19,18 +24,19 @@ pub use driver::{
 };
 pub use library::{Binding, Late, Library, classify_unbound};
 pub use queue::Queue;
+pub use shield::{Calls, shield};
 pub use symbols::{Codes, Function};
 
 use crate::{Error, Facts, Host, Plugin, Result, Status};
 
 /// The plugin for the driver `D`. Its instances all work on the driver's one [`Process`].
-pub struct Gpu<D>(PhantomData<D>);
+pub struct Gpu<D: Driver>(PhantomData<D>);
 
 /// What is kept once for each process and vendor, because the driver keeps it that way.
 pub struct Process {
     contexts: contexts::Contexts,
-    pins: memory::Pins,
-    imports: sharing::Imports,
+    pins: pins::Pins,
+    imports: imports::Imports,
     offers: descriptors::Offers,
 }
 
@@ -40,8 +46,8 @@ impl Process {
     pub const fn new() -> Self {
         Self {
             contexts: contexts::Contexts::new(),
-            pins: memory::Pins::new(Vec::new()),
-            imports: sharing::Imports::new(std::collections::BTreeMap::new()),
+            pins: pins::Pins::new(Vec::new()),
+            imports: imports::Imports::new(),
             offers: descriptors::Offers::new(),
         }
     }
@@ -61,6 +67,25 @@ impl<D: Driver> Plugin for Gpu<D> {
 
     fn describe(&self, facts: &mut Facts<'_>) {
         D::facts(facts);
+    }
+}
+
+impl<D: Driver> Drop for Gpu<D> {
+    fn drop(&mut self) {
+        D::process().imports.settle();
+    }
+}
+
+/// Starts a thread with every signal blocked, so that the application's signals go to its own.
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    // SAFETY: both sets are valid places, and the old mask is put back.
+    unsafe {
+        let (mut all, mut old) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let spawned = thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        spawned
     }
 }
 

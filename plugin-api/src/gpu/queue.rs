@@ -4,15 +4,20 @@
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use super::contexts::Context;
-use super::{Driver, Event, Gpu, Stream};
+use super::{Calls, Driver, Event, Gpu, Stream, shield};
 use crate::abi::{COPIER_ROWS, Growable};
 use crate::{Copier, CopierInfo, CopyParams, CopyQueue, Name, Region, Result};
 
 /// An event costs about as much as a small copy, so copies share one until the next poll, or until
 /// they add up to this many bytes, which keeps the stages of a pipeline apart.
 const BYTES_PER_EVENT: u64 = 64 << 10;
+
+/// Between looks at a stream that cannot be waited for.
+const DRAIN_POLL: Duration = Duration::from_micros(100);
 
 /// Copies on one stream of one context.
 pub struct Queue<D: Driver> {
@@ -47,7 +52,7 @@ impl<D: Driver> Copier for Gpu<D> {
         let context = Context::named::<D>(region.context)?;
         Ok(Queue {
             context,
-            stream: context.enter::<D>()?.create_stream()?,
+            stream: shield::<D, _>(Calls::Routine, || context.enter::<D>()?.create_stream())?,
             recorded: VecDeque::new(),
             unrecorded: (0, 0),
             spare: Vec::new(),
@@ -105,13 +110,28 @@ impl<D: Driver> Queue<D> {
         Ok(())
     }
 
-    /// Waits until nothing runs on the stream, and forgets the pending copies.
-    fn abandon(&mut self) {
-        if let Some(driver) = self.context.enter_to_free::<D>() {
-            // SAFETY: the queue owns the stream, and its context is entered. A stream that
-            // reports an error has stopped.
-            _ = unsafe { driver.finish_stream(self.stream) };
+    /// Waits until nothing runs on the stream.
+    fn drain(&self) {
+        let Some(driver) = self.context.driver_if_alive::<D>() else {
+            return;
+        };
+        // A stream carries its context, so the calls work even where that cannot be entered.
+        let _entered = self.context.enter::<D>();
+        // A wait can fail without having waited. Only a device that has failed, and has dropped
+        // its work, also fails the query.
+        // SAFETY: the queue owns the stream, and its context exists.
+        unsafe {
+            if driver.finish_stream(self.stream).is_err() {
+                while let Ok(false) = driver.is_idle(self.stream) {
+                    thread::sleep(DRAIN_POLL);
+                }
+            }
         }
+    }
+
+    /// Drains the stream, and forgets the pending copies.
+    fn abandon(&mut self) {
+        self.drain();
         let events = self.recorded.drain(..).map(|(event, _)| event);
         self.spare.extend(events);
         self.unrecorded = (0, 0);
@@ -120,18 +140,15 @@ impl<D: Driver> Queue<D> {
     fn is_idle(&self) -> bool {
         self.recorded.is_empty() && self.unrecorded.0 == 0
     }
-}
 
-// SAFETY: a copy is counted only once an event behind it is reached, and an error is reported only
-// after the stream has stopped.
-unsafe impl<D: Driver> CopyQueue for Queue<D> {
-    unsafe fn copy(&mut self, params: &CopyParams) -> Result<bool> {
+    /// # Safety
+    /// Both buffers stay valid until the copy has ended.
+    unsafe fn start(&mut self, params: &CopyParams) -> Result<()> {
         let driver = self.context.enter::<D>()?;
         // SAFETY: the context is entered, and the caller keeps the buffers valid.
         unsafe { enqueue(&*driver, self.stream, params) }.inspect_err(|_| {
             if params.rows > 1 {
-                // SAFETY: the queue owns the stream.
-                _ = unsafe { driver.finish_stream(self.stream) };
+                self.drain();
             }
         })?;
         self.unrecorded.0 += 1;
@@ -140,23 +157,10 @@ unsafe impl<D: Driver> CopyQueue for Queue<D> {
             // The copy runs either way. The next poll tries again, and reports a failure.
             _ = self.record(&driver);
         }
-        Ok(false)
+        Ok(())
     }
 
-    fn poll(&mut self) -> Result<u64> {
-        let mut ended = 0;
-        if !self.is_idle()
-            && let Err(error) = self.count_ended(&mut ended)
-        {
-            self.abandon();
-            return Err(error);
-        }
-        Ok(ended)
-    }
-}
-
-impl<D: Driver> Drop for Queue<D> {
-    fn drop(&mut self) {
+    fn destroy(&mut self) {
         if !self.is_idle() {
             self.abandon();
         }
@@ -167,5 +171,30 @@ impl<D: Driver> Drop for Queue<D> {
                 driver.destroy_stream(self.stream);
             }
         }
+    }
+}
+
+// SAFETY: a copy is counted only once an event behind it is reached, and an error is reported only
+// after the stream has stopped.
+unsafe impl<D: Driver> CopyQueue for Queue<D> {
+    unsafe fn copy(&mut self, params: &CopyParams) -> Result<bool> {
+        // SAFETY: the caller keeps the buffers valid.
+        shield::<D, _>(Calls::Routine, || unsafe { self.start(params) }).map(|()| false)
+    }
+
+    fn poll(&mut self) -> Result<u64> {
+        let mut ended = 0;
+        if !self.is_idle() {
+            shield::<D, _>(Calls::Routine, || {
+                self.count_ended(&mut ended).inspect_err(|_| self.abandon())
+            })?;
+        }
+        Ok(ended)
+    }
+}
+
+impl<D: Driver> Drop for Queue<D> {
+    fn drop(&mut self) {
+        shield::<D, _>(Calls::Routine, || self.destroy());
     }
 }

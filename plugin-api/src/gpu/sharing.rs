@@ -1,37 +1,13 @@
-//! The Sharing table over a [`Driver`]. An allocation is opened once in a process, however often
-//! and for whichever device it is imported, and never in the process that owns it.
+//! The Sharing table over a [`Driver`]. An allocation is never opened in the process that owns it.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use super::contexts::Context;
 use super::descriptors::{Ticket, random};
-use super::{DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, lock};
+use super::imports::{Origin, bridge, freed};
+use super::{Calls, DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, shield};
 use crate::abi::{Direction, Growable, MEMORY_COMPOSITE};
 use crate::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
-
-/// Open imports, by the identity that their regions carry.
-pub type Imports = Mutex<BTreeMap<u64, Import>>;
-
-/// The identities of imports start here, apart from those that drivers give.
-static NEXT_IMPORT: AtomicU64 = AtomicU64::new(1 << 63);
-
-pub struct Import {
-    origin: Origin,
-    context: &'static Context,
-    mapping: Mapping,
-    users: usize,
-}
-
-/// An allocation, as its owner knows it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Origin {
-    process: u64,
-    identity: u64,
-    base: u64,
-    length: u64,
-}
 
 /// What travels to the importer, which is on the same node.
 #[repr(C)]
@@ -75,31 +51,11 @@ impl Handle {
     }
 }
 
-impl Origin {
-    /// Whether this allocation proves that the owner has freed `older`. Identities only grow.
-    fn replaces(&self, older: &Self) -> bool {
-        self.process == older.process
-            && self.identity > older.identity
-            && self.base < older.base + older.length
-            && older.base < self.base + self.length
-    }
-
-    /// Whether this allocation of our own process is still there.
-    fn exists<D: Driver>(&self) -> bool {
-        matches!(D::classify(self.base, self.length), Ok(Some(now))
-            if (now.identity, now.base, now.length) == (self.identity, self.base, self.length))
-    }
-}
-
 /// Names this process on the node, where process ids may repeat.
 fn this_process() -> Result<u64> {
     static NAME: OnceLock<Result<u64>> = OnceLock::new();
     let name = NAME.get_or_init(random).clone()?;
     Ok(name ^ u64::from(std::process::id()))
-}
-
-fn freed() -> Error {
-    Error::new(Status::NOT_FOUND, "its owner has freed the GPU memory")
 }
 
 /// Refuses memory of a visible device that `near` cannot reach. Ordinals differ between processes,
@@ -118,21 +74,6 @@ fn check_reach<D: Driver>(driver: &D, near: &Context, uuid: [u8; 16]) -> Result<
         }
     }
     Ok(())
-}
-
-/// Lets `near` use memory that is mapped in `holder`.
-fn bridge<D: Driver>(near: &Context, holder: &Context) -> Result<()> {
-    if near.place.device == holder.place.device {
-        return Ok(());
-    }
-    near.enter::<D>()?.enable_access(holder.place)
-}
-
-fn close<D: Driver>(import: &Import) {
-    if let Some(driver) = import.context.enter_to_free::<D>() {
-        // SAFETY: the mapping is open in this context, and has left the table.
-        unsafe { driver.close(import.mapping) };
-    }
 }
 
 fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Option<Mapping>> {
@@ -159,48 +100,20 @@ fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Op
     checked.inspect_err(|_| unsafe { driver.close(mapping) })
 }
 
-/// Maps another process's allocation. Gives the import's identity, its address, and the name of the
-/// context that holds it and with which it dies.
-fn map<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<[u64; 3]> {
+/// The identity, address and context of an allocation of any process, as `near` can reach it.
+fn reach<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<[u64; 3]> {
     let driver = D::running()?;
-    let mut imports = lock(&D::process().imports);
-    let same = |import: &Import| import.origin == origin && import.context.exists(driver);
-    if let Some((&identity, import)) = imports.iter_mut().find(|(_, import)| same(import)) {
-        bridge::<D>(near, import.context)?;
-        import.users += 1;
-        return Ok([identity, import.mapping.address, import.context.name]);
+    check_reach(driver, near, handle.device)?;
+    if origin.process != this_process()? {
+        let open = || open::<D>(handle, origin, near);
+        return (D::process().imports).map::<D>(origin, handle.method, near, open);
     }
-    if (imports.values()).any(|import| import.origin.replaces(&origin)) {
+    if !origin.exists::<D>() {
         return Err(freed());
     }
-    let mut mapping = None;
-    if !D::aliases_freed(handle.method) {
-        mapping = open::<D>(handle, origin, near)?;
-    }
-    if mapping.is_none() {
-        // Nothing can rightly use memory that its owner has freed. When the host closes these
-        // imports, it finds them gone.
-        imports.retain(|_, old| {
-            let stale = origin.replaces(&old.origin);
-            if stale {
-                close::<D>(old);
-            }
-            !stale
-        });
-        mapping = open::<D>(handle, origin, near)?;
-    }
-    let message = "an earlier mapping of the peer's GPU memory is in the way";
-    let mapping = mapping.ok_or_else(|| Error::new(Status::LIMIT, message))?;
-    // The counter orders nothing.
-    let identity = NEXT_IMPORT.fetch_add(1, Ordering::Relaxed);
-    let import = Import {
-        origin,
-        context: near,
-        mapping,
-        users: 1,
-    };
-    imports.insert(identity, import);
-    Ok([identity, mapping.address, near.name])
+    let owner = Context::at(driver, driver.owner(origin.base)?)?;
+    bridge::<D>(near, owner, origin.base, origin.length)?;
+    Ok([origin.identity, origin.base, near.name])
 }
 
 // SAFETY: an import is the driver's mapping, whose length it has checked, or a live allocation of
@@ -230,7 +143,9 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
             base: region.base,
             length: region.length,
         };
-        let shared = context.enter::<D>()?.export(origin.base)?;
+        let shared = shield::<D, _>(Calls::Refusable, || {
+            context.enter::<D>()?.export(origin.base)
+        })?;
         let ticket = match shared.descriptor {
             // Keeping this descriptor would keep the memory after the application frees it.
             Some(_) => D::process().offers.offer(move || {
@@ -260,17 +175,9 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
 
     fn import(&self, handle: &[u8], near: &Region) -> Result<Region> {
         let (handle, origin) = Handle::decode(handle)?;
-        let driver = D::running()?;
         let near = Context::named::<D>(near.context)?;
-        check_reach(driver, near, handle.device)?;
-        let [identity, base, context] = if origin.process != this_process()? {
-            map::<D>(&handle, origin, near)?
-        } else if origin.exists::<D>() {
-            bridge::<D>(near, Context::at(driver, driver.owner(origin.base)?)?)?;
-            [origin.identity, origin.base, near.name]
-        } else {
-            return Err(freed());
-        };
+        let [identity, base, context] =
+            shield::<D, _>(Calls::Refusable, || reach::<D>(&handle, origin, near))?;
         Ok(Region {
             base,
             length: origin.length,
@@ -283,15 +190,12 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
     }
 
     unsafe fn close_import(&self, mapped: &Region) {
-        let mut imports = lock(&D::process().imports);
-        let Some(import) = imports.get_mut(&mapped.identity) else {
-            return;
-        };
-        import.users -= 1;
-        if import.users == 0 {
-            close::<D>(import);
-            imports.remove(&mapped.identity);
-        }
+        let close = || D::process().imports.release::<D>(mapped.identity, false);
+        shield::<D, _>(Calls::Routine, close);
+    }
+
+    unsafe fn retire_import(&self, mapped: &Region) {
+        D::process().imports.release::<D>(mapped.identity, true);
     }
 }
 

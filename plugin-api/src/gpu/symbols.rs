@@ -88,7 +88,7 @@ pub trait Codes {
     fn failure(&self, function: &str, code: i32) -> Error;
 
     /// Called after a code that the caller expected.
-    fn tolerate(&self) {}
+    fn tolerate(&self, _code: i32) {}
 }
 
 /// Calls a function of a table that implements [`Codes`], and gives a `Result`. A `?` follows the
@@ -119,7 +119,7 @@ macro_rules! vendor_call {
         match $code {
             0 => Ok(true),
             code if $(code == $tolerated)||+ => {
-                $table.tolerate();
+                $table.tolerate(code);
                 Ok(false)
             }
             code => Err($table.failure(stringify!($name), code)),

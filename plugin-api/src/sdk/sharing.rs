@@ -45,6 +45,15 @@ pub unsafe trait Sharing: Plugin {
     /// `mapped` came from `import` and is no longer used.
     unsafe fn close_import(&self, mapped: &Region);
 
+    /// See [`SharingTable::retire_import`].
+    ///
+    /// # Safety
+    /// As for `close_import`.
+    unsafe fn retire_import(&self, mapped: &Region) {
+        // SAFETY: the caller's promise.
+        unsafe { self.close_import(mapped) }
+    }
+
     /// See [`SharingTable::allocate`].
     fn allocate_shared(&self, _length: u64) -> Result<Region> {
         Err(Error::unsupported("allocation"))
@@ -67,6 +76,7 @@ pub const fn table<P: Sharing, S: Plugin + std::borrow::Borrow<P>>() -> SharingT
         close_import: Some(close_import::<P>),
         allocate: offered(P::ALLOCATES, allocate::<P>),
         free: offered(P::ALLOCATES, free::<P>),
+        retire_import: Some(retire_import::<P>),
         ..SharingTable::EMPTY
     }
 }
@@ -101,6 +111,16 @@ unsafe extern "C" fn close_import<P: Sharing>(instance: *mut c_void, mapped: *co
         let this = Instance::<P>::from_raw(instance);
         guard_void(&this.host, || {
             this.plugin.close_import(&Region::read_known(mapped))
+        });
+    }
+}
+
+unsafe extern "C" fn retire_import<P: Sharing>(instance: *mut c_void, mapped: *const Region) {
+    // SAFETY: the host passes an open instance and an import that it closes once.
+    unsafe {
+        let this = Instance::<P>::from_raw(instance);
+        guard_void(&this.host, || {
+            this.plugin.retire_import(&Region::read_known(mapped))
         });
     }
 }

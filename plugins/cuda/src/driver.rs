@@ -37,7 +37,7 @@ impl Binding for Cuda {
 }
 
 impl Cuda {
-    fn current(&self) -> Option<Place> {
+    pub(crate) fn current(&self) -> Option<Place> {
         let (mut handle, mut device) = (0, 0);
         // SAFETY: the outputs are locals.
         let found = unsafe {
@@ -212,6 +212,10 @@ unsafe impl Driver for Cuda {
         unsafe { (self.api.cuCtxPopCurrent_v2)(&mut 0) };
     }
 
+    fn synchronize_copies(&self, owner: Place, base: u64) -> Result<()> {
+        self.sync_memops(owner, base)
+    }
+
     fn allocate(&self, kind: u32, length: u64) -> Result<u64> {
         let (mut address, length) = (0, length as usize);
         let pinned = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
@@ -256,9 +260,8 @@ unsafe impl Driver for Cuda {
         unsafe { call!(self.api, cuMemHostUnregister(address)) }
     }
 
-    fn enable_access(&self, peer: Place) -> Result<()> {
-        let enabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
-        unsafe { call!(self.api, cuCtxEnablePeerAccess(peer.handle, 0), or enabled) }.map(drop)
+    fn enable_access(&self, near: Place, holder: Place, base: u64, length: u64) -> Result<()> {
+        self.grant(near, holder, base, length)
     }
 
     fn create_stream(&self) -> Result<Stream> {
@@ -274,6 +277,11 @@ unsafe impl Driver for Cuda {
 
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()> {
         unsafe { call!(self.api, cuStreamSynchronize(stream)) }
+    }
+
+    unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
+        let (busy, capturing) = (CUDA_ERROR_NOT_READY, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        unsafe { call!(self.api, cuStreamQuery(stream), or busy, capturing) }
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) {
@@ -341,13 +349,6 @@ unsafe impl Driver for Cuda {
     }
 
     fn prepare_dma(&self, place: Place, region: &Region) -> Result<Option<(OwnedFd, u64)>> {
-        // It makes `cuMemcpy` finish before it returns. Virtual memory does not have the attribute.
-        let (on, attribute) = (
-            ptr::from_ref(&1u32).cast(),
-            CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-        );
-        unsafe { (self.api.cuPointerSetAttribute)(on, attribute, region.base) };
-
         let offered = self.device_attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, place) != 0;
         let Some(export) = self.api.cuMemGetHandleForAddressRange.filter(|_| offered) else {
             return Ok(None);
@@ -392,7 +393,7 @@ unsafe impl Driver for Cuda {
     }
 
     /// A pool's pointer is imported at its place in the pool, and imports are not counted.
-    fn aliases_freed(method: u32) -> bool {
+    fn aliases_freed(&self, method: u32) -> bool {
         method == crate::ipc::POOL
     }
 

@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use memlane_plugin_api::gpu::{Mapping, Place, Shared, VendorHandle, adopt};
 use memlane_plugin_api::{Error, Result, Status, vendor_call as call};
 
+use crate::access::full_access;
 use crate::driver::Cuda;
 use crate::sys::*;
 
@@ -15,16 +16,6 @@ const VIRTUAL: u32 = 1;
 pub(crate) const POOL: u32 = 2;
 
 const DESCRIPTOR: c_int = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-
-fn full_access(place: Place) -> CUmemAccessDesc {
-    CUmemAccessDesc {
-        location: CUmemLocation {
-            r#type: CU_MEM_LOCATION_TYPE_DEVICE,
-            id: place.device,
-        },
-        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-    }
-}
 
 impl Cuda {
     pub(crate) fn export_allocation(&self, base: u64) -> Result<Shared> {

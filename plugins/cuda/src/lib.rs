@@ -1,9 +1,11 @@
 //! NVIDIA GPUs, through the driver API: the kinds `cuda`, `cuda-managed` and `cuda-pinned`, and the
 //! lanes `cuda_copy` and `cuda_ipc`. It builds without the toolkit and links no driver.
 
+mod access;
 mod driver;
 mod error;
 mod ipc;
+mod memops;
 mod pointer;
 pub mod sys;
 

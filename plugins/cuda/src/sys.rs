@@ -31,6 +31,7 @@ vendor_constants! {
     CUDA_ERROR_HARDWARE_STACK_ERROR: CUresult = 714;
     CUDA_ERROR_LAUNCH_FAILED: CUresult = 719;
     CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
+    CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: CUresult = 900;
 
     CU_POINTER_ATTRIBUTE_CONTEXT: c_int = 1;
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
@@ -58,6 +59,8 @@ vendor_constants! {
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER: c_int = 100;
     CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
 
+    CU_CTX_MAP_HOST: c_uint = 8;
+    CU_CTX_SYNC_MEMOPS: c_uint = 0x80;
     CU_STREAM_NON_BLOCKING: c_uint = 1;
     CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
     CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
@@ -130,6 +133,7 @@ vendor_functions! {
             fn cuDevicePrimaryCtxRelease_v2(c_int) -> CUresult;
             fn cuCtxGetCurrent(*mut CUcontext) -> CUresult;
             fn cuCtxGetDevice(*mut c_int) -> CUresult;
+            fn cuCtxGetFlags(*mut c_uint) -> CUresult;
             fn cuCtxPushCurrent_v2(CUcontext) -> CUresult;
             fn cuCtxPopCurrent_v2(*mut CUcontext) -> CUresult;
             fn cuCtxEnablePeerAccess(CUcontext, c_uint) -> CUresult;
@@ -147,6 +151,7 @@ vendor_functions! {
             fn cuMemcpyAsync(u64, u64, usize, Stream) -> CUresult;
             fn cuStreamCreate(*mut Stream, c_uint) -> CUresult;
             fn cuStreamSynchronize(Stream) -> CUresult;
+            fn cuStreamQuery(Stream) -> CUresult;
             fn cuStreamDestroy_v2(Stream) -> CUresult;
             fn cuEventCreate(*mut Event, c_uint) -> CUresult;
             fn cuEventRecord(Event, Stream) -> CUresult;
@@ -155,6 +160,7 @@ vendor_functions! {
         }
         optional {
             fn cuCtxGetId(CUcontext, *mut u64) -> CUresult, "telling contexts apart without an allocation";
+            fn cuCtxSetFlags(c_uint) -> CUresult, "waiting for synchronous copies to virtual memory";
             fn cuThreadExchangeStreamCaptureMode(*mut c_int) -> CUresult, "progress during a graph capture";
             fn cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, Stream) -> CUresult, "copying many rows at once";
             fn cuStreamWriteValue32_v2(Stream, u64, u32, c_uint) -> CUresult, FLAGS;
@@ -172,11 +178,13 @@ vendor_functions! {
             fn cuMemAddressFree(u64, usize) -> CUresult, VIRTUAL;
             fn cuMemMap(u64, usize, usize, u64, u64) -> CUresult, VIRTUAL;
             fn cuMemUnmap(u64, usize) -> CUresult, VIRTUAL;
+            fn cuMemGetAccess(*mut u64, *const CUmemLocation, u64) -> CUresult, VIRTUAL;
             fn cuMemSetAccess(u64, usize, *const CUmemAccessDesc, usize) -> CUresult, VIRTUAL;
             fn cuMemPoolExportToShareableHandle(*mut c_void, CUmemoryPool, c_int, u64) -> CUresult, POOL;
             fn cuMemPoolImportFromShareableHandle(*mut CUmemoryPool, usize, c_int, u64) -> CUresult, POOL;
             fn cuMemPoolExportPointer(*mut VendorHandle, u64) -> CUresult, POOL;
             fn cuMemPoolImportPointer(*mut u64, CUmemoryPool, *mut VendorHandle) -> CUresult, POOL;
+            fn cuMemPoolGetAccess(*mut c_int, CUmemoryPool, *mut CUmemLocation) -> CUresult, POOL;
             fn cuMemPoolSetAccess(CUmemoryPool, *const CUmemAccessDesc, usize) -> CUresult, POOL;
             fn cuMemPoolDestroy(CUmemoryPool) -> CUresult, POOL;
         }

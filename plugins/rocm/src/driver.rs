@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use memlane_plugin_api::abi::Growable;
 use memlane_plugin_api::gpu::{
-    Binding, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
+    Binding, Calls, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
     Shared, Stream, VendorHandle, adopt,
 };
 use memlane_plugin_api::{
@@ -23,8 +23,8 @@ static HIP: Late<Hip> = Late::new();
 /// ever. Waits stop this far before that.
 const LAST_FLAG_VALUE: u32 = 0xffff_0000;
 
-/// In what `enter` saves: the device was already current.
-const UNCHANGED: u64 = u64::MAX;
+/// In what `enter` saves: there is nothing to put back.
+const UNCHANGED: i32 = -1;
 
 /// The HIP library.
 pub struct Hip {
@@ -65,6 +65,21 @@ impl Hip {
         })
     }
 
+    /// Whether it is known to be at least this major version.
+    fn is_at_least(&self, wanted: c_int) -> bool {
+        (self.version.get()).is_some_and(|&version| major(version) >= wanted)
+    }
+
+    /// Sets this thread's capture mode, and returns the one before.
+    fn exchange_capture_mode(&self, mut mode: c_int) -> c_int {
+        if self.api.hipThreadExchangeStreamCaptureMode.is_none() {
+            return UNCHANGED;
+        }
+        // SAFETY: the argument is a local.
+        let exchanged = unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode?(&mut mode)) };
+        exchanged.map_or(UNCHANGED, |()| mode)
+    }
+
     fn current(&self) -> Result<i32> {
         let mut device = 0;
         // SAFETY: the output is a local.
@@ -92,6 +107,7 @@ unsafe impl Driver for Hip {
     const IPC_LANE: &'static str = "rocm_ipc";
     const LATENCY_NS: [u64; 3] = [10_000, 10_000, 8_000];
     const BANDWIDTH: [u64; 3] = [25_000_000_000, 25_000_000_000, 200_000_000_000];
+    const CLOSE_WAITS: bool = true;
 
     fn process() -> &'static Process {
         static PROCESS: Process = Process::new();
@@ -141,6 +157,16 @@ unsafe impl Driver for Hip {
         }
     }
 
+    /// Before version 7, even a success replaces the last error.
+    #[inline]
+    fn would_erase_error(calls: Calls) -> bool {
+        let Some(Ok(hip)) = HIP.resident() else {
+            return false;
+        };
+        (calls == Calls::Refusable || !hip.is_at_least(7))
+            && ![hipSuccess, hipErrorNotReady].contains(&unsafe { (hip.api.hipPeekAtLastError)() })
+    }
+
     fn device_count(&self) -> Result<i32> {
         let mut count = 0;
         unsafe { call!(self.api, hipGetDeviceCount(&mut count), or hipErrorNoDevice) }?;
@@ -182,16 +208,24 @@ unsafe impl Driver for Hip {
     }
 
     fn enter(&self, place: Place) -> Result<u64> {
-        let before = self.current()?;
-        if before == place.device {
-            return Ok(UNCHANGED);
+        let mut device = self.current()?;
+        if device == place.device {
+            device = UNCHANGED;
+        } else {
+            unsafe { call!(self.api, hipSetDevice(place.device)) }?;
         }
-        unsafe { call!(self.api, hipSetDevice(place.device)) }.map(|()| before as u64)
+        // Otherwise a mere event query would spoil a graph that any thread is capturing.
+        let mode = self.exchange_capture_mode(hipStreamCaptureModeRelaxed);
+        Ok(u64::from(mode as u32) << 32 | u64::from(device as u32))
     }
 
     fn leave(&self, saved: u64) {
-        if saved != UNCHANGED {
-            _ = unsafe { call!(self.api, hipSetDevice(saved as c_int)) };
+        let (mode, device) = ((saved >> 32) as c_int, saved as c_int);
+        if mode != UNCHANGED {
+            self.exchange_capture_mode(mode);
+        }
+        if device != UNCHANGED {
+            _ = unsafe { call!(self.api, hipSetDevice(device)) };
         }
     }
 
@@ -236,7 +270,7 @@ unsafe impl Driver for Hip {
         unsafe { call!(self.api, hipHostUnregister(address)) }
     }
 
-    fn enable_access(&self, peer: Place) -> Result<()> {
+    fn enable_access(&self, _near: Place, peer: Place, _base: u64, _length: u64) -> Result<()> {
         let enabled = hipErrorPeerAccessAlreadyEnabled;
         unsafe { call!(self.api, hipDeviceEnablePeerAccess(peer.device, 0), or enabled) }.map(drop)
     }
@@ -254,6 +288,11 @@ unsafe impl Driver for Hip {
 
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()> {
         unsafe { call!(self.api, hipStreamSynchronize(stream)) }
+    }
+
+    unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
+        let (busy, capturing) = (hipErrorNotReady, hipErrorStreamCaptureUnsupported);
+        unsafe { call!(self.api, hipStreamQuery(stream), or busy, capturing) }
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) {
@@ -379,6 +418,12 @@ unsafe impl Driver for Hip {
             length,
             owner: 0,
         }))
+    }
+
+    /// Version 7 finds an open mapping by the bytes of its handle, which a new allocation at a
+    /// reused address can share.
+    fn aliases_freed(&self, _method: u32) -> bool {
+        self.is_at_least(7)
     }
 
     fn range(&self, address: u64) -> Result<(u64, u64)> {

@@ -9,9 +9,14 @@ use memlane_plugin_api::{Error, Status};
 use crate::sys::*;
 
 impl Codes for HipApi {
-    fn tolerate(&self) {
-        // SAFETY: it takes no arguments.
-        unsafe { (self.hipGetLastError)() };
+    fn tolerate(&self, code: hipError_t) {
+        // HIP 7 does not remember "not ready", so the last error may be the application's.
+        // SAFETY: neither takes arguments.
+        unsafe {
+            if (self.hipPeekAtLastError)() == code {
+                (self.hipGetLastError)();
+            }
+        }
     }
 
     #[cold]
@@ -31,7 +36,7 @@ impl Codes for HipApi {
             );
             return Error::new(Status::DEVICE, message);
         }
-        self.tolerate();
+        self.tolerate(code);
         let status = match code {
             hipErrorOutOfMemory => Status::NO_MEMORY,
             hipErrorNotSupported => Status::UNSUPPORTED,

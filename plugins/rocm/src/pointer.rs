@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
 use memlane_plugin_api::gpu::{
-    Binding, DEVICE, Driver, Late, Library, MANAGED, PINNED, classify_unbound,
+    Binding, Calls, DEVICE, Driver, Late, Library, MANAGED, PINNED, classify_unbound, shield,
 };
 use memlane_plugin_api::{Allocation, Error, Result, Status, vendor_call as call};
 
@@ -77,7 +77,8 @@ fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
             return Err(Error::new(Status::DEVICE, message));
         }
     }
-    match Hip::running().and_then(|hip| hip.allocation(address, length, &info)) {
+    let ask_hip = || Hip::running()?.allocation(address, length, &info);
+    match shield::<Hip, _>(Calls::Routine, ask_hip) {
         Err(_) if is_on_host(hsa, &info) => Ok(None),
         found => found.map(Some),
     }

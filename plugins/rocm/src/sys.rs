@@ -27,6 +27,7 @@ vendor_constants! {
     hipErrorHostMemoryAlreadyRegistered: hipError_t = 712;
     hipErrorLaunchFailure: hipError_t = 719;
     hipErrorNotSupported: hipError_t = 801;
+    hipErrorStreamCaptureUnsupported: hipError_t = 900;
 
     HIP_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
     HIP_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
@@ -37,6 +38,7 @@ vendor_constants! {
     hipMemcpyDefault: c_int = 4;
     hipStreamNonBlocking: c_uint = 1;
     hipStreamWaitValueGte: c_uint = 0;
+    hipStreamCaptureModeRelaxed: c_int = 2;
     hipEventDisableTiming: c_uint = 2;
     hipMemAttachGlobal: c_uint = 1;
     hipHostMallocPortable: c_uint = 1;
@@ -100,6 +102,7 @@ vendor_functions! {
             fn hipRuntimeGetVersion(*mut c_int) -> hipError_t;
             fn hipGetErrorName(hipError_t) -> *const c_char;
             fn hipGetLastError() -> hipError_t;
+            fn hipPeekAtLastError() -> hipError_t;
             fn hipGetDeviceCount(*mut c_int) -> hipError_t;
             fn hipGetDevice(*mut c_int) -> hipError_t;
             fn hipSetDevice(c_int) -> hipError_t;
@@ -120,6 +123,7 @@ vendor_functions! {
             fn hipMemcpyAsync(u64, u64, usize, c_int, Stream) -> hipError_t;
             fn hipStreamCreateWithFlags(*mut Stream, c_uint) -> hipError_t;
             fn hipStreamSynchronize(Stream) -> hipError_t;
+            fn hipStreamQuery(Stream) -> hipError_t;
             fn hipStreamDestroy(Stream) -> hipError_t;
             fn hipEventCreateWithFlags(*mut Event, c_uint) -> hipError_t;
             fn hipEventRecord(Event, Stream) -> hipError_t;
@@ -128,6 +132,7 @@ vendor_functions! {
         }
         optional {
             fn hipDeviceGetUuid(*mut [u8; 16], c_int) -> hipError_t, "naming devices by UUID";
+            fn hipThreadExchangeStreamCaptureMode(*mut c_int) -> hipError_t, "progress during a graph capture";
             fn hipMemcpy2DAsync(u64, usize, u64, usize, usize, usize, c_int, Stream) -> hipError_t, "copying many rows at once";
             fn hipStreamWriteValue32(Stream, u64, u32, c_uint) -> hipError_t, FLAGS;
             fn hipStreamWaitValue32(Stream, u64, u32, c_uint, u32) -> hipError_t, FLAGS;

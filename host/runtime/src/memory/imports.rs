@@ -3,6 +3,9 @@
 //! An import keeps the peer's memory alive, and a peer's free of device memory cannot be seen. So
 //! device imports are capped in bytes and in age, and closed as soon as the peer offers another
 //! allocation at the same addresses. Host allocations say themselves when they are freed.
+//!
+//! Imports go during progress, which a stream may be waiting for, so their close does not wait for
+//! the device. Only a budget of zero, which promises a close before completion, does.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -12,6 +15,7 @@ use memlane_plugin_api::Region;
 
 use super::mappable::{Seat, is_open};
 use super::resident::{ContextKey, Resident};
+use crate::ErrorKind;
 use crate::config::Settings;
 use crate::log::log;
 use crate::plugin::sharing::{Import, SharingPlugin};
@@ -125,16 +129,24 @@ impl Imports {
                     &share.handle,
                     &near.map_or(Region::host(0, 0), |near| near.region),
                 );
-                let import = import
-                    .inspect_err(|error| {
+                let import = match import {
+                    Ok(import) => Some(import),
+                    Err(error) => {
                         log!(
                             INFO,
                             "{} cannot map a peer's buffer: {error}",
                             plugin.lane()
-                        )
-                    })
-                    .ok();
+                        );
+                        if error.kind() == ErrorKind::Limit {
+                            // That may pass, so the next message tries again.
+                            self.remove(key);
+                            return None;
+                        }
+                        None
+                    }
+                };
                 let import = import
+                    .map(|import| import.lingering(self.budget > 0))
                     .filter(|import| import.region.length >= share.length)
                     .map(Arc::new);
                 // The old import goes only now, so a mapping that still exists stays open.

@@ -83,6 +83,7 @@ impl SharingPlugin {
         self.instance.check(status).map(|()| Import {
             region,
             plugin: self.clone(),
+            may_linger: false,
         })
     }
 
@@ -121,6 +122,15 @@ impl Drop for Export {
 pub struct Import {
     pub region: Region,
     pub plugin: Arc<SharingPlugin>,
+    may_linger: bool,
+}
+
+impl Import {
+    /// Lets the mapping outlast the drop, which then never waits for a device.
+    pub fn lingering(mut self, may_linger: bool) -> Self {
+        self.may_linger = may_linger;
+        self
+    }
 }
 
 impl Drop for Import {
@@ -129,10 +139,10 @@ impl Drop for Import {
         if self.plugin.origin.is_forked() {
             return std::mem::forget(self.plugin.clone());
         }
+        let table = &self.plugin.table;
+        let retire = table.retire_import.filter(|_| self.may_linger);
         // SAFETY: the instance is open, and this is the import's last use.
-        unsafe {
-            required(self.plugin.table.close_import)(self.plugin.instance.raw(), &self.region)
-        }
+        unsafe { required(retire.or(table.close_import))(self.plugin.instance.raw(), &self.region) }
     }
 }
 

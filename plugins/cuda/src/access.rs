@@ -1,0 +1,53 @@
+//! Lets one device reach another's memory. Peer access covers only ordinary allocations: a pool, or
+//! a range of virtual memory, needs a grant for each device.
+
+use memlane_plugin_api::gpu::Place;
+use memlane_plugin_api::{Result, vendor_call as call};
+
+use crate::driver::Cuda;
+use crate::sys::*;
+
+pub(crate) fn full_access(place: Place) -> CUmemAccessDesc {
+    CUmemAccessDesc {
+        location: CUmemLocation {
+            r#type: CU_MEM_LOCATION_TYPE_DEVICE,
+            id: place.device,
+        },
+        flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    }
+}
+
+impl Cuda {
+    /// A grant that exists is kept: it may be the application's, and making one is slow.
+    pub(crate) fn grant(&self, near: Place, holder: Place, base: u64, length: u64) -> Result<()> {
+        let names = [
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+            CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+        ];
+        let [context, pool] = self.attributes(&names, names.len(), base)?;
+        let (api, mut access) = (&self.api, full_access(near));
+        // SAFETY: the outputs are locals, and the driver checks the handles and the range.
+        unsafe {
+            if pool != 0 {
+                let mut granted = 0;
+                call!(
+                    api,
+                    cuMemPoolGetAccess?(&mut granted, pool, &mut access.location)
+                )?;
+                if granted == 0 {
+                    call!(api, cuMemPoolSetAccess?(pool, &access, 1))?;
+                }
+            } else if context == 0 {
+                let mut granted = 0;
+                call!(api, cuMemGetAccess?(&mut granted, &access.location, base))?;
+                if granted == 0 {
+                    call!(api, cuMemSetAccess?(base, length as usize, &access, 1))?;
+                }
+            } else {
+                let enabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+                call!(api, cuCtxEnablePeerAccess(holder.handle, 0), or enabled)?;
+            }
+        }
+        Ok(())
+    }
+}
