@@ -39,6 +39,7 @@ errors! {
     217 NO_PEER_ACCESS c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED" c"hipErrorPeerAccessUnsupported" c"peer access is not supported between these two devices",
     304 OPERATING_SYSTEM c"CUDA_ERROR_OPERATING_SYSTEM" c"hipErrorOperatingSystem" c"OS call failed",
     400 INVALID_HANDLE c"CUDA_ERROR_INVALID_HANDLE" c"hipErrorInvalidHandle" c"invalid resource handle",
+    401 ILLEGAL_STATE c"CUDA_ERROR_ILLEGAL_STATE" c"hipErrorIllegalState" c"the operation cannot be performed in the present state",
     500 NOT_FOUND c"CUDA_ERROR_NOT_FOUND" c"hipErrorNotFound" c"named symbol not found",
     600 NOT_READY c"CUDA_ERROR_NOT_READY" c"hipErrorNotReady" c"device not ready",
     700 ILLEGAL_ADDRESS c"CUDA_ERROR_ILLEGAL_ADDRESS" c"hipErrorIllegalAddress" c"an illegal memory access was encountered",
@@ -50,6 +51,8 @@ errors! {
     719 LAUNCH_FAILED c"CUDA_ERROR_LAUNCH_FAILED" c"hipErrorLaunchFailure" c"unspecified launch failure",
     800 NOT_PERMITTED c"CUDA_ERROR_NOT_PERMITTED" c"hipErrorUnknown" c"operation not permitted",
     801 NOT_SUPPORTED c"CUDA_ERROR_NOT_SUPPORTED" c"hipErrorNotSupported" c"operation not supported",
+    900 CAPTURE_UNSUPPORTED c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"hipErrorStreamCaptureUnsupported" c"operation not permitted when stream is capturing",
+    901 CAPTURE_INVALIDATED c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"hipErrorStreamCaptureInvalidated" c"operation failed due to a previous error during capture",
     999 UNKNOWN c"CUDA_ERROR_UNKNOWN" c"hipErrorUnknown" c"unknown error",
 }
 

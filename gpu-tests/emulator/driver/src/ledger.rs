@@ -56,6 +56,7 @@ pub fn call<T>(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result<T>) -> 
         gpu.ledger.add("injected_failures", 1);
         return Err(Error(code));
     }
+    gpu.check_captures(name)?;
     body(&mut gpu)
 }
 

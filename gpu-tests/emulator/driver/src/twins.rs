@@ -2,10 +2,10 @@
 
 use crate::boundary::{In, Out};
 use crate::error::Result;
+use crate::model::capture::exchange_mode;
 use crate::model::copy::Claim::{Device, Host};
 use crate::model::flag::{WRITE_32, WRITE_64, operation};
 use crate::model::host_function::{Callback, HostFn};
-use crate::model::stream::exchange_capture_mode;
 use crate::model::{Gpu, Handle};
 
 /// Exports each function under CUDA's name and under its twin's, each by its vendor's way in.
@@ -127,12 +127,22 @@ twins!(
     #[twin(hipStreamIsCapturing)]
     fn cuStreamIsCapturing(gpu: &mut Gpu, stream: Handle, status: Out<u32>) -> Result {
         gpu.describe_stream(stream)?;
-        status.set(0)
+        status.set(gpu.capture_status(stream))
+    }
+
+    #[twin(hipStreamBeginCapture)]
+    fn cuStreamBeginCapture_v2(gpu: &mut Gpu, stream: Handle, mode: u32) -> Result {
+        gpu.begin_capture(stream, mode)
+    }
+
+    #[twin(hipStreamEndCapture)]
+    fn cuStreamEndCapture(gpu: &mut Gpu, stream: Handle, graph: Out<Handle>) -> Result {
+        graph.set(gpu.end_capture(stream)?)
     }
 
     #[twin(hipThreadExchangeStreamCaptureMode)]
     fn cuThreadExchangeStreamCaptureMode(_: &mut Gpu, mode: Out<u8>) -> Result {
-        mode.set_as(exchange_capture_mode(In::from(mode).get()?)?)
+        mode.set_as(exchange_mode(In::from(mode).get()?)?)
     }
 
     #[twin(hipStreamWaitEvent)]

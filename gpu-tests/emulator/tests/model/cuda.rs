@@ -229,3 +229,26 @@ fn a_hidden_symbol_cannot_be_found_either_way() {
         assert_eq!(look_up(c"cuMemAlloc"), symbol("cuMemAlloc_v2"));
     });
 }
+
+#[test]
+fn a_synchronous_copy_returns_early_until_sync_memops_is_set() {
+    Emulator::cuda().set("PAUSED", 1).isolate(|control| {
+        ok!(cuInit(0));
+        ok!(cuCtxSetCurrent(get!(cuDevicePrimaryCtxRetain(0))));
+        let [first, second] = [8; 2].map(|size| get!(cuMemAlloc_v2(size)));
+        let pending = || control.report().pending_operations;
+        let (bytes, on) = ([7_u8; 8], 1_u32);
+        ok!(cuMemcpyHtoD_v2(first, bytes.as_ptr(), 8));
+        assert_eq!(pending(), 1);
+        ok!(cuPointerSetAttribute(&raw const on, 6, first));
+        assert_eq!(pending(), 0);
+        ok!(cuMemsetD8_v2(first, 1, 8));
+        assert_eq!(pending(), 0);
+
+        ok!(cuMemsetD8_v2(second, 1, 8));
+        ok!(cuCtxSetFlags(0x80));
+        assert_eq!(pending(), 1);
+        ok!(cuMemsetD8_v2(second, 2, 8));
+        assert_eq!(pending(), 0);
+    });
+}

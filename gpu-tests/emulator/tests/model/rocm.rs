@@ -77,9 +77,9 @@ fn versions_differ_in_their_numbers_and_symbols() {
 
 #[test]
 fn a_new_allocation_can_have_an_old_ipc_handle() {
-    for (version, flag) in [(5, 0), (6, 1)] {
+    for (version, flag, newest) in [(5, 0, 2), (6, 1, 2), (7, 1, 1)] {
         let machine = Emulator::rocm(version);
-        machine.isolate_pair(&machine, |_, rank, peer| {
+        machine.isolate_pair(&machine, |control, rank, peer| {
             ok!(hipSetDevice(rank));
             let export = |value: u8| {
                 let (address, mut handle) = (get!(hipMalloc(8)), IpcHandle([0; 64]));
@@ -99,11 +99,14 @@ fn a_new_allocation_can_have_an_old_ipc_handle() {
             let (_, new_handle) = export(2);
             assert_eq!(new_handle, old_handle);
             let new = open_handle("hipIpcOpenMemHandle", new_handle, flag).unwrap();
-            for (address, value) in [(old, 1), (new, 2)] {
+            for (address, value) in [(old, 1), (new, newest)] {
                 let mut bytes = [0_u8; 8];
                 ok!(hipMemcpy(bytes.as_mut_ptr(), address, 8, DEFAULT_DIRECTION));
                 assert_eq!(bytes, [value; 8]);
             }
+            let before = control.report().device_synchronisations;
+            ok!(hipIpcCloseMemHandle(new));
+            assert_eq!(control.report().device_synchronisations, before + 1);
             meet(&peer);
         });
     }
@@ -140,4 +143,35 @@ fn a_masked_wait_holds_back_a_strided_copy() {
         control.fault(1, 719);
         assert_eq!(call!(hipStreamSynchronize(stream)), 719);
     });
+}
+
+#[test]
+fn an_unsafe_call_invalidates_a_capture_unless_the_thread_is_relaxed() {
+    for (version, query) in [(6, 0), (7, 900)] {
+        Emulator::rocm(version).isolate(|_| {
+            let (stream, event) = (get!(hipStreamCreateWithFlags(1)), get!(hipEventCreate()));
+            let (mut address, mut graph, mut mode) = (0_usize, 0_usize, 2_u32);
+            for codes in [[900, query, 901], [0; 3]] {
+                ok!(hipStreamBeginCapture(stream, 0));
+                let results = [
+                    call!(hipMalloc(&raw mut address, 8)),
+                    call!(hipEventQuery(event)),
+                    call!(hipStreamEndCapture(stream, &raw mut graph)),
+                ];
+                assert_eq!(results, codes);
+                ok!(hipThreadExchangeStreamCaptureMode(&raw mut mode));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_success_replaces_the_last_error_before_version_7() {
+    for (version, last) in [(6, 0), (7, 101)] {
+        Emulator::rocm(version).isolate(|_| {
+            assert_eq!(call!(hipSetDevice(1000)), 101);
+            ok!(hipSetDevice(0));
+            assert_eq!(call!(hipGetLastError()), last);
+        });
+    }
 }

@@ -12,6 +12,7 @@ cases! {
     memory_from_before_the_library_started_is_known: 2,
     a_driver_that_starts_after_the_first_message_is_found: 2,
     a_reused_address_delivers_new_bytes: 2,
+    a_reused_address_delivers_new_bytes_to_another_worker: 2,
     an_address_reused_on_another_gpu_delivers_new_bytes: 2,
     remapped_virtual_memory_delivers_new_bytes: 2,
     interior_pointers_and_neighbours_are_told_apart: 2,
@@ -88,6 +89,17 @@ fn a_reused_address_delivers_new_bytes(rank: &mut Rank) {
             .into_iter()
             .chain(kinds.map(|kind| (gpu, kind, LARGE))),
     );
+}
+
+/// The first worker still has the old allocation open.
+fn a_reused_address_delivers_new_bytes_to_another_worker(rank: &mut Rank) {
+    let gpu = rank.gpu();
+    let mut links = [Link::new(rank, &[]), Link::new(rank, &[])];
+    for seed in 0..6 {
+        let link = &mut links[seed as usize % 2];
+        link.pass_whole(&gpu.allocate(Kind::Device, LARGE), seed);
+        link.meet();
+    }
 }
 
 fn an_address_reused_on_another_gpu_delivers_new_bytes(rank: &mut Rank) {

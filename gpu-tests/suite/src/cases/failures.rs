@@ -12,6 +12,7 @@ cases! {
     a_kernel_fault_in_the_sender_fails_both_sides: 2,
     a_kernel_fault_in_the_receiver_fails_both_sides: 2,
     a_kernel_fault_fails_copies_that_are_running: 1,
+    a_request_does_not_fail_while_its_copy_runs: 1,
     failed_exports_imports_and_pins_fall_back: 2,
     any_failing_driver_call_gives_right_bytes_or_an_error: 1,
     the_death_of_a_peer_fails_device_requests: 2,
@@ -87,6 +88,42 @@ fn a_kernel_fault_fails_copies_that_are_running(rank: &mut Rank) {
         assert_asynchronous(&link.wait(request.unwrap()).unwrap_err());
     }
     std::mem::forget([from, to]);
+}
+
+/// A refused poll fails the copy, and a refused wait does not show that the stream has stopped.
+fn a_request_does_not_fail_while_its_copy_runs(rank: &mut Rank) {
+    const CAPTURE_UNSUPPORTED: i32 = 900;
+    let control = emulator();
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let [from, to] = [LARGE; 2].map(|size| gpu.allocate(Kind::Device, size));
+    let refusals = rank.either(
+        [
+            ["cuEventQuery", "cuStreamSynchronize"],
+            ["cuCtxPushCurrent"; 2],
+        ],
+        [
+            ["hipEventQuery", "hipStreamSynchronize"],
+            ["hipGetDevice"; 2],
+        ],
+    );
+    control.set("DELAY_US", 2_000_000);
+    for functions in refusals {
+        let requests = [
+            link.start_receive(to.whole()),
+            link.start_send(from.whole()),
+        ];
+        while control.report().pending_operations == 0 {
+            link.progress();
+        }
+        for function in functions {
+            control.fail(function, CAPTURE_UNSUPPORTED);
+        }
+        for request in requests {
+            let error = link.wait(request.unwrap()).unwrap_err();
+            assert_eq!(control.report().pending_operations, 0, "{error}");
+        }
+        control.stop_failing();
+    }
 }
 
 fn failed_exports_imports_and_pins_fall_back(rank: &mut Rank) {

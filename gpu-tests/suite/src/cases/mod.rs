@@ -17,6 +17,7 @@ macro_rules! cases {
     };
 }
 
+mod coexistence;
 mod costs;
 mod detection;
 mod failures;
@@ -26,6 +27,7 @@ mod one_sided;
 mod process;
 mod routes;
 mod tables;
+mod unserved;
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let topics = [
@@ -35,6 +37,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         one_sided::CASES,
         halo::CASES,
         process::CASES,
+        coexistence::CASES,
+        unserved::CASES,
         failures::CASES,
         costs::CASES,
         tables::CASES,

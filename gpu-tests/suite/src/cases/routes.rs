@@ -17,6 +17,7 @@ cases! {
     ranks_that_each_see_one_gpu_are_told_apart_by_uuid: 2,
     gpus_without_peer_access_are_staged_between: 2,
     a_receiver_may_use_two_gpus_for_one_buffer: 2,
+    every_kind_moves_between_two_gpus_of_one_process: 1,
     idle_imports_are_closed: 2,
     a_setting_closes_each_import_before_completion: 2,
     small_transfers_on_reused_buffers_take_gdrcopy: 2,
@@ -152,6 +153,16 @@ fn a_receiver_may_use_two_gpus_for_one_buffer(rank: &mut Rank) {
         }
     }
     link.meet();
+}
+
+fn every_kind_moves_between_two_gpus_of_one_process(rank: &mut Rank) {
+    let (gpus, mut link) = (rank.two_gpus(), Link::to_itself(&[]));
+    for &kind in rank.device_kinds() {
+        let [first, second] = gpus.map(|gpu| gpu.allocate(kind, LARGE));
+        link.pass_locally(&first, &second, 1);
+        link.pass_locally(&second, &first, 2);
+    }
+    assert!(Control::current().is_none() || link.counter("fallback.import") == 0);
 }
 
 /// The memory that the sender has freed comes back to the device.

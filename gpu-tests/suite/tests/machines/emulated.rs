@@ -4,6 +4,7 @@ use std::{env, fs};
 
 use memlane::{Config, Context};
 use memlane_emulator::Emulator;
+use memlane_gpu_suite::gpu::{Gpu, Kind, Vendor};
 
 /// What the emulators cannot give.
 const HARDWARE: &str = "a real GPU with 15 GiB free";
@@ -24,12 +25,12 @@ fn run(vendor: &str, machine: Emulator, parts: &[&str], absent: &[&str]) {
 
 #[test]
 fn the_suite_passes_on_cuda() {
-    run("cuda", Emulator::cuda(), &[], &["gdrcopy"]);
+    run("cuda", Emulator::cuda(), &[], &["ROCm", "gdrcopy"]);
 }
 
 #[test]
 fn the_suite_passes_on_cuda_with_gdrcopy() {
-    run("cuda", Emulator::cuda().gdrcopy(), &[], &[]);
+    run("cuda", Emulator::cuda().gdrcopy(), &[], &["ROCm"]);
 }
 
 #[test]
@@ -43,13 +44,8 @@ fn the_suite_passes_on_rocm_6() {
 }
 
 #[test]
-fn rocm_7_is_served_by_the_same_plugin() {
-    run(
-        "rocm",
-        Emulator::rocm(7),
-        &["reused_address", "goes_by_ipc", "every_kind", "for_a_nic"],
-        &[],
-    );
+fn the_suite_passes_on_rocm_7() {
+    run("rocm", Emulator::rocm(7), &[], &["CUDA", "gdrcopy"]);
 }
 
 #[test]
@@ -120,6 +116,38 @@ fn a_missing_function_turns_off_only_its_capability_and_is_named() {
             let mut facts = context.plugin_facts(name);
             facts.retain(|(key, _)| key == "limitation");
             assert!(matches!(&facts[..], [(_, fact)] if fact.starts_with("IPC") && fact.contains(function)), "{facts:?}");
+        });
+    }
+}
+
+#[test]
+fn memory_of_a_driver_that_lacks_a_required_function_is_refused() {
+    let machines = [
+        (
+            Emulator::cuda(),
+            memlane_cuda::LINKED,
+            Vendor::Cuda,
+            "cuStreamDestroy_v2",
+        ),
+        (
+            Emulator::rocm(6),
+            memlane_rocm::LINKED,
+            Vendor::Rocm,
+            "hsa_agent_get_info",
+        ),
+    ];
+    for (machine, plugin, vendor, function) in machines {
+        machine.hide(function).isolate(|_| {
+            let mut config = Config::new();
+            let context =
+                Context::with_config(config.set("plugins", vendor.name()).link(plugin)).unwrap();
+            let kind = |kind| {
+                let memory = Gpu::open(vendor, 0).allocate(kind, 8);
+                context.query_memory(memory.address as *const u8, 8)
+            };
+            assert_eq!(kind(Kind::Host).unwrap().kind, "host");
+            let error = kind(Kind::Device).unwrap_err();
+            assert!(error.message().contains(function), "{error}");
         });
     }
 }

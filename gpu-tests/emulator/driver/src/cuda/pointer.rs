@@ -112,6 +112,9 @@ export!(
         let region = gpu.region_mut(address)?;
         Error::NOT_SUPPORTED.unless(!matches!(region.kind, Kind::Mapped(_)))?;
         region.sync_memops = value.get()? != 0;
+        if let Some(context) = region.context.or_else(context::top) {
+            gpu.finish_memops(context);
+        }
         Ok(())
     }
 

@@ -33,8 +33,8 @@ pub fn enter(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
         }
         body(gpu)
     }));
-    // Before ROCm 7, a success overwrites the application's last error too.
-    if code != Error::NOT_READY.0 && (code != 0 || version() < 7) {
+    // Before ROCm 7, every result overwrites the application's last error.
+    if version() < 7 || ![0, Error::NOT_READY.0].contains(&code) {
         LAST_ERROR.set(code);
     }
     code

@@ -7,8 +7,12 @@ use std::sync::Arc;
 use super::backing::{self, Backing};
 use super::engine::Action;
 use super::memory::Kind;
-use super::{Gpu, Handle, State};
+use super::{Gpu, Handle, State, context};
+use crate::control::rocm_version;
 use crate::error::{Error, Result};
+
+/// `CU_CTX_SYNC_MEMOPS`.
+const SYNC_MEMOPS: u32 = 0x80;
 
 /// What the caller says a pointer is.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +62,7 @@ pub(super) struct Place {
     /// `None` for pageable memory.
     pub kind: Option<Kind>,
     imported: bool,
+    sync_memops: bool,
 }
 
 impl Place {
@@ -216,8 +221,13 @@ impl State {
                 self.access(address, device)
                     .is_ok_and(|flags| flags >= needed)
             };
-            if !self.visible.iter().any(allows) {
-                return Err("is memory to which no device has been given that access");
+            // CUDA works on the current context's device. HIP picks one that has access.
+            let allowed = match context::top().filter(|_| rocm_version().is_none()) {
+                Some(context) => allows(&self.context_device(context)),
+                None => self.visible.iter().any(allows),
+            };
+            if !allowed {
+                return Err("is memory to which the device has not been given that access");
             }
             let backing = region.backing.clone();
             let host = backing
@@ -237,13 +247,15 @@ impl State {
             pitch,
             kind: Some(first.kind),
             imported: first.imports > 0,
+            sync_memops: first.sync_memops,
         })
     }
 }
 
 impl Gpu {
-    /// Without a stream, the copy is synchronous. Pageable memory is done with on return, as on the
-    /// real drivers: a source is read at once, and a target makes the call wait for the stream.
+    /// Without a stream, the copy is synchronous, though it may return early. Pageable memory is done
+    /// with on return, as on the real drivers: a source is read at once, and a target makes the call
+    /// wait for the stream.
     pub fn copy(
         &mut self,
         target: End,
@@ -272,7 +284,13 @@ impl Gpu {
         if source.kind.is_none() || target.kind.is_none() {
             self.ledger.add("pageable_copies", 1);
         }
-        let wait = stream.is_none() || target.kind.is_none() || direction == "host_to_host_bytes";
+        let early = stream.is_none()
+            && (source.is_device() || source.kind.is_none())
+            && !source.sync_memops
+            && self.returns_early(queue, &target);
+        let wait = stream.is_none() && !early
+            || target.kind.is_none()
+            || direction == "host_to_host_bytes";
         let source = if source.kind.is_none() && !wait {
             let mut bytes = vec![0; width * height];
             for (row, bytes) in bytes.chunks_mut(width).enumerate() {
@@ -292,6 +310,7 @@ impl Gpu {
                 height,
             },
             wait,
+            early,
         )
     }
 
@@ -311,6 +330,7 @@ impl Gpu {
         let width = count.saturating_mul(pattern.len());
         let target = self.place(Claim::Device.at(address), width, 1, true)?;
         let source = Source::Pattern(pattern.into());
+        let early = stream.is_none() && self.returns_early(queue, &target);
         self.submit(
             queue,
             Transfer {
@@ -319,12 +339,37 @@ impl Gpu {
                 width,
                 height: 1,
             },
-            stream.is_none(),
+            stream.is_none() && !early,
+            early,
         )
     }
 
-    fn submit(&mut self, stream: Handle, transfer: Transfer, wait: bool) -> Result {
+    /// Whether CUDA lets a synchronous write to `target` return before it has ended.
+    fn returns_early(&self, stream: Handle, target: &Place) -> bool {
+        let flags = self.contexts[&self.streams[&stream].context].flags;
+        rocm_version().is_none()
+            && target.is_device()
+            && !target.sync_memops
+            && flags & SYNC_MEMOPS == 0
+    }
+
+    fn submit(&mut self, stream: Handle, transfer: Transfer, wait: bool, early: bool) -> Result {
         let mark = self.enqueue(stream, Action::Transfer(Arc::new(transfer)), None);
+        if early {
+            self.unfinished.retain(|older| older.stream != stream);
+            self.unfinished.push(mark);
+        }
         if wait { self.finish_at(mark) } else { Ok(()) }
+    }
+
+    /// Waits for the context's synchronous copies and fills that returned early.
+    pub fn finish_memops(&mut self, context: Handle) {
+        let mut marks = self.unfinished.clone();
+        marks.retain(|&mark| {
+            !self.has_reached(mark) && self.streams[&mark.stream].context == context
+        });
+        if !marks.is_empty() {
+            self.wait_for(&marks);
+        }
     }
 }

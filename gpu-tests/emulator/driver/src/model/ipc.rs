@@ -17,7 +17,7 @@ const MAGIC: u64 = u64::from_le_bytes(*b"emulated");
 
 /// `CUipcMemHandle`, `hipIpcMemHandle_t` and the export data of a pool's pointer.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct IpcHandle([u8; 64]);
 
 #[repr(C)]
@@ -92,6 +92,14 @@ impl State {
                 "a process cannot open its own handle",
             ));
         }
+        // HIP 7 looks the handle's bytes up first, so it can return memory that was freed since.
+        let has_handle = |region: &&mut Region| region.opened_by == Some(handle);
+        if rocm_version() >= Some(7)
+            && let Some(region) = self.regions.values_mut().find(has_handle)
+        {
+            region.imports += 1;
+            return Ok(region.base);
+        }
         let backing = ticket.redeem()?;
         Error::NO_PEER_ACCESS.unless(self.can_reach(device, backing.device))?;
         Error::PEER_NOT_ENABLED.unless(enable_peer_access || device == backing.device)?;
@@ -105,7 +113,7 @@ impl State {
             return Ok(region.base);
         }
         let region = self.add_import(&ticket, backing, Kind::Device)?;
-        region.context = Some(context);
+        (region.context, region.opened_by) = (Some(context), Some(handle));
         Ok(region.base)
     }
 
@@ -132,8 +140,20 @@ impl State {
 }
 
 impl Gpu {
+    /// HIP first waits for every stream of the device that opened the handle.
     pub fn close_import(&mut self, base: usize) -> Result {
         self.expect_context()?;
+        if rocm_version().is_some()
+            && let Ok(&Region {
+                id,
+                context: Some(context),
+                ..
+            }) = self.region(base)
+        {
+            let _ = self.synchronize_context(context);
+            // The device may have been reset meanwhile.
+            Error::INVALID_VALUE.unless(self.region(base)?.id == id)?;
+        }
         let region = self.releasable(base, |r| r.kind == Kind::Device && r.imports > 0)?;
         let (id, imports) = (region.id, region.imports);
         if region.context != context::top() && rocm_version().is_none() {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 pub use super::address_space::PAGE;
 use super::backing::{self, Backing};
 use super::device::Device;
+use super::ipc::IpcHandle;
 use super::{Gpu, Handle, State};
 use crate::error::{Error, Result};
 
@@ -37,6 +38,8 @@ pub struct Region {
     pub backing: Option<Arc<Backing>>,
     /// How often it has been opened, if it is another process's memory.
     pub imports: u32,
+    /// The legacy handle that opened it.
+    pub opened_by: Option<IpcHandle>,
     /// For mappings only.
     pub access: Access,
     pub sync_memops: bool,
@@ -96,6 +99,7 @@ impl State {
             context: None,
             backing: None,
             imports: 0,
+            opened_by: None,
             access: Access::new(),
             sync_memops: false,
         };

@@ -3,6 +3,7 @@
 
 mod address_space;
 pub mod backing;
+pub mod capture;
 pub mod context;
 pub mod copy;
 pub mod device;
@@ -55,6 +56,10 @@ pub struct State {
     pools: BTreeMap<Handle, pool::Pool>,
     streams: BTreeMap<Handle, stream::Stream>,
     events: BTreeMap<Handle, stream::Event>,
+    /// By stream.
+    captures: BTreeMap<Handle, capture::Capture>,
+    /// The ends of the synchronous copies and fills that returned early.
+    unfinished: Vec<stream::Mark>,
     engine: engine::Engine,
     pub gdrcopy: crate::gdrcopy::Pins,
 }

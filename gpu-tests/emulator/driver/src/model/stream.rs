@@ -1,6 +1,5 @@
 //! Streams and events: what is queued, and in which order it may run. The engine runs it.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -16,15 +15,6 @@ const DISABLE_TIMING: u32 = 2;
 
 /// The handles up to this one name the null stream: itself, "legacy" and "per thread".
 const LAST_NULL_HANDLE: Handle = 2;
-
-/// Swaps in this thread's capture mode. No stream is ever captured, so the mode has no effect.
-pub fn exchange_capture_mode(mode: u32) -> Result<u32> {
-    thread_local! {
-        static MODE: Cell<u32> = const { Cell::new(0) };
-    }
-    Error::INVALID_VALUE.unless(mode <= 2)?;
-    Ok(MODE.replace(mode))
-}
 
 pub struct Stream {
     pub context: Handle,
@@ -118,6 +108,7 @@ impl State {
     pub fn stream(&mut self, handle: Handle) -> Result<Handle> {
         let handle = self.find_stream(handle)?;
         self.healthy(self.streams[&handle].context)?;
+        Error::CAPTURE_UNSUPPORTED.unless(self.capture_status(handle) == 0)?;
         if self.streams[&handle].null {
             self.ledger.add("null_stream_uses", 1);
             if self.settings.forbid_null_stream {
