@@ -189,7 +189,8 @@ fn import(stage: &Stage) -> Checked {
     let handle = stage.partner.exchange(&shared.handle)?;
     let (once, again) = (shared.import(&handle)?, shared.import(&handle)?);
     shared.holds(once.base, theirs, "an import")?;
-    shared.close_import(&once);
+    let retire = shared.table.retire_import.or(shared.table.close_import);
+    call!(retire, shared.plugin.instance, &once);
     stage.partner.meet()?;
     shared
         .access
