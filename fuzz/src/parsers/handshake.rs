@@ -1,4 +1,5 @@
-//! The three records that open a TCP connection, and the stream of frames that follows them.
+//! The three records that open a TCP connection, the stream of frames that follows them, and the
+//! records of a listener's exchange.
 
 use std::cell::RefCell;
 
@@ -15,6 +16,7 @@ use crate::inbox::{Inbox, Sink};
 use crate::input::Input;
 use crate::outbox::Outbox;
 use crate::regions::{Key, Regions};
+use crate::wire::password::{self, Greeter};
 
 const SECRET: Secret = Secret([7; 16]);
 const OURS: Nonce = [1; 16];
@@ -33,7 +35,7 @@ thread_local! {
 /// See [`parsers`](super).
 pub fn run(bytes: &[u8]) -> bool {
     let mut input = Input(bytes);
-    match input.byte() % 6 {
+    match input.byte() % 8 {
         0 => hello(input.0),
         1 => answer(input.0),
         2 => finish(input.0),
@@ -42,6 +44,8 @@ pub fn run(bytes: &[u8]) -> bool {
             let proof = hash.hash(&[b"finish", &OURS[..], input.0].concat());
             finish(&[input.0, &proof.as_bytes()].concat())
         }
+        6 => greeting(input.0),
+        7 => challenge(input.0),
         _ => stream(input.0),
     }
 }
@@ -65,7 +69,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         frame(Kind::Data, &[9; 100]),
         frame(Kind::Refusal, b""),
     ];
-    let seeds: [(u8, &[u8]); 7] = [
+    let (_, greeting) = Greeter::new(b"sesame");
+    let (_, challenge) = password::challenge(b"sesame", &greeting).unwrap();
+    let seeds: [(u8, &[u8]); 9] = [
         (0, &SECRET.hello(&[2; 16])),
         (1, &SECRET.answer(&OURS, &[2; 16])),
         (1, &Verdict::TryAgain.refusal()),
@@ -73,6 +79,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (2, &finish),
         (3, &finish[..Identity::LENGTH]),
         (4, &stream.concat()),
+        (6, &greeting),
+        (7, &challenge),
     ];
     (seeds.map(|(parser, bytes)| [&[parser], bytes].concat())).into()
 }
@@ -98,6 +106,19 @@ fn finish(bytes: &[u8]) -> bool {
         assert_eq!(SECRET.finish(&OURS, &identity), bytes);
     }
     identity.is_some()
+}
+
+// Each side's key is new, so no input can be its proof or its verdict.
+
+fn greeting(bytes: &[u8]) -> bool {
+    let answer = password::challenge(b"sesame", bytes);
+    (answer.map(|(key, _)| assert!(!key.is_proved_by(bytes)))).is_some()
+}
+
+fn challenge(bytes: &[u8]) -> bool {
+    let key = Greeter::new(b"sesame").0.accept(bytes);
+    let verdict = [&[password::tag::ADDRESS], bytes, bytes].concat();
+    (key.map(|key| assert_eq!(key.granted(&verdict), None))).is_some()
 }
 
 /// Where the kernel happens to cut the stream must change nothing.

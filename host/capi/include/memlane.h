@@ -621,7 +621,7 @@ memlane_status_t memlane_worker_on_endpoint_event(memlane_worker_t *worker,
                                                   void *argument);
 
 // Listens on a host name or address, such as "::" for all; port 0 picks a port. Whoever reaches
-// it and knows `password`, which may be null and travels in the clear, can connect. New peers
+// it and knows `password`, which may be null and never travels, can connect. New peers
 // are reported as MEMLANE_ENDPOINT_CONNECTED.
 memlane_status_t memlane_listen(memlane_worker_t *worker,
                                 const char *host,

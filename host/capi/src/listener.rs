@@ -36,7 +36,7 @@ unsafe fn strings<'call>(
 }
 
 /// Listens on a host name or address, such as "::" for all; port 0 picks a port. Whoever reaches
-/// it and knows `password`, which may be null and travels in the clear, can connect. New peers
+/// it and knows `password`, which may be null and never travels, can connect. New peers
 /// are reported as MEMLANE_ENDPOINT_CONNECTED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_listen(

@@ -14,6 +14,7 @@ use crate::route::{Path, Paths, RouteReport, Thresholds};
 use crate::wire::address::Address;
 use crate::wire::control::Hello;
 use crate::wire::frame::encode;
+use crate::wire::masked::{Purpose, mask, unmask};
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
@@ -161,7 +162,12 @@ impl Engine {
         let peer = &mut self.peers[id];
         let (theirs, mut hello) = (peer.address.contents(), Vec::new());
         if theirs.worker != self.address.contents().worker {
-            let address = self.address.as_bytes().to_vec();
+            let address = mask(
+                Purpose::Hello,
+                peer.address.as_bytes(),
+                self.address.as_bytes(),
+            )
+            .map_err(|error| Error::system("get random bytes", error))?;
             encode(
                 &Hello {
                     to: theirs.worker,
@@ -250,10 +256,9 @@ impl Engine {
         }
         let hello: Hello = postcard::from_bytes(&std::mem::take(&mut link.hello))
             .map_err(|_| violation("a malformed hello"))?;
-        let (address, entry) = (
-            Address::from_bytes(&hello.address)?,
-            usize::from(hello.entry),
-        );
+        let address = unmask(Purpose::Hello, self.address.as_bytes(), &hello.address)
+            .ok_or_else(|| violation("a hello that was not made with this worker's address"))?;
+        let (address, entry) = (Address::from_bytes(&address)?, usize::from(hello.entry));
         let lane = self.lanes[link.path.lane].name();
         if hello.to != self.address.contents().worker
             || address

@@ -189,5 +189,6 @@ pub struct Hello {
     pub entry: u16,
     /// It carries envelopes, and not only payload.
     pub envelopes: bool,
+    /// The dialer's address, masked by that of `to`.
     pub address: Vec<u8>,
 }

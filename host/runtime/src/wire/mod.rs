@@ -5,6 +5,8 @@ pub mod address;
 pub mod control;
 pub mod frame;
 pub mod key;
+pub mod masked;
+pub mod password;
 mod sealed;
 #[cfg(test)]
 mod tests;

@@ -11,4 +11,5 @@ mod networks;
 mod process;
 mod queues;
 mod scale;
+mod secrets;
 mod strangers;
