@@ -150,10 +150,14 @@ fn a_peer_killed_while_connecting_is_noticed_although_its_child_keeps_the_listen
 }
 
 #[test]
-fn a_peer_without_descriptors_says_so() {
+fn a_peer_without_descriptors_says_so_before_any_send_is_taken() {
     let (mut node, remote) = (Node::new(), Remote::start("full"));
-    node.connect(&remote.1);
-    node.sleep_until(|seen| !seen.failed.is_empty());
+    let connection = node.connect(&remote.1);
+    until(|| {
+        assert_eq!(node.send(connection, b"early", 1), Status::BUSY);
+        node.progress();
+        !node.seen.failed.is_empty()
+    });
     assert!(
         node.seen.failed[0].contains("RLIMIT_NOFILE"),
         "{:?}",
