@@ -27,6 +27,7 @@ static void swap(int rank, int round, size_t size) {
     for (size_t i = 0; i < size; i++)
         host[i] = expected(rank, round, i);
     CU(cuMemcpyHtoD(out, host, size));
+    CU(cuStreamSynchronize(0));
     MPI_Sendrecv((void *)out, (int)size, MPI_BYTE, 1 - rank, 0, (void *)in, (int)size, MPI_BYTE,
                  1 - rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     CU(cuMemcpyDtoH(host, in, size));

@@ -19,6 +19,7 @@ pub fn start(ordinal: i32) -> usize {
 pub fn upload(bytes: &[u8]) -> usize {
     let address = get!(cuMemAlloc_v2(bytes.len()));
     ok!(cuMemcpyHtoD_v2(address, bytes.as_ptr(), bytes.len()));
+    ok!(cuStreamSynchronize(0));
     address
 }
 

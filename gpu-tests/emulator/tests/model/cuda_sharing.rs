@@ -132,6 +132,7 @@ fn one_range_spans_a_local_and_an_imported_allocation() {
         let bytes = pattern(2 * MIB, 5);
         if rank == 0 {
             ok!(cuMemcpyHtoD_v2(base + MIB, bytes.as_ptr(), 2 * MIB));
+            ok!(cuStreamSynchronize(0));
         }
         meet(&peer);
         assert!(download(base + MIB, 2 * MIB) == bytes);
@@ -150,6 +151,7 @@ fn an_exportable_pool_shares_its_pointers() {
         let pool = get!(cuMemPoolCreate(properties(1).as_ptr()));
         let mine = get!(cuMemAllocFromPoolAsync(12, pool, 0));
         ok!(cuMemsetD32_v2(mine, 0x0101_0101 * (rank + 1), 3));
+        ok!(cuStreamSynchronize(0));
         let mut data = [0_u8; 64];
         ok!(cuMemPoolExportPointer(data.as_mut_ptr(), mine));
         let fd = swap_descriptors(&peer, get!(cuMemPoolExportToShareableHandle(pool, 1, 0)));
