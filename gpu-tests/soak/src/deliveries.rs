@@ -14,11 +14,13 @@ use crate::orders::{Report, Sabotage};
 const CHANNEL: u16 = 3;
 static PAYLOAD: [u8; 8000] = [0; 8000];
 
+/// Its receiver's process id, and its tag.
+type Message = (u32, u64);
+
 /// A rank's side. A tag is its process id, and then a number that only grows.
 pub struct Numbers {
     next: u64,
-    /// The tags of completed sends, each with its receiver's process id.
-    completed: (Sender<(u32, u64)>, Receiver<(u32, u64)>),
+    completed: (Sender<Message>, Receiver<Message>),
     received: Vec<u64>,
 }
 
@@ -70,12 +72,12 @@ impl Numbers {
     }
 }
 
-/// The supervisor's side. Each message is named by its receiver's process id and its tag.
+/// The supervisor's side.
 #[derive(Default)]
 pub struct Oracle {
     /// What only the sender has reported so far, and what only the receiver has.
-    owed: BTreeSet<(u32, u64)>,
-    early: BTreeSet<(u32, u64)>,
+    owed: BTreeSet<Message>,
+    early: BTreeSet<Message>,
     /// The last tag, by receiver and sender.
     latest: BTreeMap<(u32, u32), u64>,
     pub checked: u64,
@@ -86,7 +88,7 @@ fn sender(tag: u64) -> u32 {
 }
 
 impl Oracle {
-    pub fn completed(&mut self, message: (u32, u64)) {
+    pub fn completed(&mut self, message: Message) {
         match self.early.remove(&message) {
             true => self.checked += 1,
             false => _ = self.owed.insert(message),

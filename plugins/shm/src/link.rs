@@ -109,6 +109,8 @@ pub struct Link {
     pub peer_hub: Option<Segment<Hub>>,
     /// Why the link must fail at the next chance.
     pub trouble: Option<Error>,
+    /// Why this side is draining it, if the host did not ask for that.
+    pub shortage: Option<Error>,
     pub gets: Gets,
     pub serving: Serving,
 }
@@ -139,6 +141,7 @@ impl Link {
             trusted_until: None,
             peer_hub,
             trouble: None,
+            shortage: None,
             gets: Gets::new(single_copy, plugin.method),
             serving: Serving::new(single_copy),
         };

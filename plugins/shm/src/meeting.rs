@@ -306,7 +306,15 @@ impl ShmTransport {
                 .process
                 .is_gone
                 .then(|| Error::new(Status::PEER_FAILED, "its process has ended"));
-            if let Some(cause) = died.or(link.trouble.take()) {
+            let Some(cause) = died.or(link.trouble.take()) else {
+                continue;
+            };
+            if link.stage == Stage::Open && link.greeting.is_none() && is_shortage(&cause) {
+                // The peer may be writing at this moment, so the failure waits for its end.
+                link.shortage = Some(cause.clone());
+                self.stop(index, Stage::Draining, cause);
+            } else {
+                let cause = link.shortage.take().unwrap_or(cause);
                 count += self.fail(index, cause, events);
             }
         }

@@ -254,13 +254,17 @@ impl Engine {
         };
         self.epoch_ended(id);
         self.end_mirrors_of(id, &cause, true);
+        self.report_failure(id, cause);
+        self.wake_peer(id);
+    }
+
+    pub(super) fn report_failure(&mut self, id: PeerId, cause: Error) {
         self.fail_receives(id, &cause);
         let peer = &mut self.peers[id];
         if peer.closing.is_none() && !std::mem::replace(&mut peer.is_reported, true) {
             let event = EndpointEvent::Failed(Endpoint(id), cause);
             self.notices.push_back(Notice::Endpoint(event));
         }
-        self.wake_peer(id);
     }
 
     /// Fails the receives that name the peer.
@@ -383,7 +387,7 @@ impl Engine {
         let worker = peer.address.contents().worker;
         if self.by_worker.get(&worker) == Some(&id) {
             let next = peer.epoch.saturating_add(peer.has_met.into());
-            self.history(id).next = next;
+            self.history(id).start_at(next);
             self.by_worker.remove(&worker);
         }
     }

@@ -318,6 +318,7 @@ impl Engine {
         let peer = &mut self.peers[id];
         (peer.health, peer.closing) = (Health::Failed(closed_endpoint()), Some(Closing::Done));
         self.closed_peers += 1;
+        self.history(id).start_at(hello.epoch.saturating_add(1));
         Ok(id)
     }
 

@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind, Result};
 const MAX_HISTORIES: usize = 1 << 16;
 /// How long a lane may take to accept a connection that is older than one which it has accepted.
 const ACCEPT_TIME: Duration = Duration::from_secs(1);
+/// What an epoch starts with at least, so that its first messages do not wait for the receiver.
+const LEAST_CREDIT: u64 = 64 << 10;
 /// A longer time between two housekeepings was spent outside the worker, and does not count.
 const LONGEST_STEP: Duration = Duration::from_millis(10);
 
@@ -29,8 +31,8 @@ const LONGEST_STEP: Duration = Duration::from_millis(10);
 #[derive(Default)]
 pub struct History {
     /// The epoch of the next endpoint.
-    pub next: u32,
-    /// What was left of its window. A sender cannot get a new one by connecting again.
+    next: u32,
+    /// What was left of its window, so that connecting again does not get round the budget.
     pub credit: Option<u64>,
     /// The last epoch whose `Start` is sure to arrive, and whether that is still open for a later one.
     sent: Option<u32>,
@@ -39,6 +41,13 @@ pub struct History {
     drained: Option<u32>,
     ended: Option<u32>,
     last_use: u64,
+}
+
+impl History {
+    /// Makes the next endpoint's epoch no earlier than `next`.
+    pub fn start_at(&mut self, next: u32) {
+        self.next = self.next.max(next);
+    }
 }
 
 /// Frames that wait for the end of an earlier epoch.
@@ -56,7 +65,7 @@ pub struct Epochs {
     has_forgotten: bool,
     last_housekeeping: Duration,
     /// The peers that have a backlog.
-    waiting: Vec<PeerId>,
+    waiting: HashMap<WorkerId, Vec<PeerId>>,
 }
 
 impl Epochs {
@@ -101,7 +110,7 @@ impl Engine {
             return Turn::Blocked;
         };
         let peer = &mut self.peers[id];
-        peer.credit = peer.credit.min(credit.unwrap_or(u64::MAX));
+        peer.credit = (peer.credit).min(credit.map_or(u64::MAX, |left| left.max(LEAST_CREDIT)));
         let credit = peer.credit;
         encode(&Control::Start { after, credit }, &mut self.scratch);
         let turn = self.transmit_control(link, Waiter::Start(id));
@@ -140,7 +149,8 @@ impl Engine {
                 frames: Vec::new(),
                 missing: Duration::ZERO,
             }));
-            self.epochs.waiting.push(id);
+            let worker = peer.address.contents().worker;
+            self.epochs.waiting.entry(worker).or_default().push(id);
         }
         Ok(())
     }
@@ -154,13 +164,22 @@ impl Engine {
         history.ended = history.ended.max(Some(epoch));
         history.drained = history.drained.max(was_heard.then_some(epoch));
         let drained = history.drained;
-        self.epochs.waiting.retain(|&other| {
-            let peer = &self.peers[other];
-            let is_due = peer.address.contents().worker == worker
-                && peer.backlog.as_ref().map(|backlog| backlog.after) <= drained;
-            self.tasks.extend(is_due.then_some(Task::Replay(other)));
-            !is_due
-        });
+        self.stop_waiting(worker, |_, backlog| Some(backlog.after) <= drained);
+    }
+
+    /// Has the chosen backlogs of a worker taken in.
+    fn stop_waiting(&mut self, worker: WorkerId, is_chosen: impl Fn(PeerId, &Backlog) -> bool) {
+        let Some(waiting) = self.epochs.waiting.get_mut(&worker) else {
+            return;
+        };
+        let is_due = |id: &mut PeerId| {
+            (self.peers[*id].backlog.as_ref()).is_none_or(|backlog| is_chosen(*id, backlog))
+        };
+        self.tasks
+            .extend(waiting.extract_if(.., is_due).map(Task::Replay));
+        if waiting.is_empty() {
+            self.epochs.waiting.remove(&worker);
+        }
     }
 
     /// Takes in a peer's backlog.
@@ -182,52 +201,61 @@ impl Engine {
     pub(super) fn age_backlogs(&mut self, now: Duration) {
         let last = std::mem::replace(&mut self.epochs.last_housekeeping, now);
         let step = now.saturating_sub(last).min(LONGEST_STEP);
-        for id in self.epochs.waiting.clone() {
-            let (is_coming, patience) = self.earlier_epoch(id);
-            let Some(backlog) = &mut self.peers[id].backlog else {
+        if !self.epochs.is_waiting() {
+            return;
+        }
+        let waiting = Vec::from_iter(self.epochs.waiting.values().flatten().copied());
+        let mut earliest = HashMap::<WorkerId, u32>::default();
+        let linked = self.links.values().filter_map(|link| link.peer);
+        for peer in linked
+            .chain(waiting.iter().copied())
+            .map(|id| &self.peers[id])
+        {
+            let epoch = earliest
+                .entry(peer.address.contents().worker)
+                .or_insert(peer.epoch);
+            *epoch = peer.epoch.min(*epoch);
+        }
+        let timeout = self.devices.settings.duration("peer_timeout");
+        // An epoch may be on a connection whose hello the network has delayed.
+        let patience = match self.links.values().any(|link| link.peer.is_none()) {
+            true => timeout,
+            false => timeout.min(ACCEPT_TIME),
+        };
+        for id in waiting {
+            let peer = &mut self.peers[id];
+            let (worker, Some(backlog)) = (peer.address.contents().worker, &mut peer.backlog)
+            else {
                 continue;
             };
+            let is_coming = earliest[&worker] < peer.epoch;
             backlog.missing = if is_coming {
                 Duration::ZERO
             } else {
                 backlog.missing + step
             };
-            if backlog.missing <= patience {
-                continue;
+            if backlog.missing > patience {
+                let after = backlog.after;
+                self.report_gap(id, after);
+                self.stop_waiting(worker, |other, _| other == id);
             }
-            let (after, has_forgotten) = (backlog.after, self.epochs.has_forgotten);
-            let ended = self.history(id).ended;
-            self.epochs.waiting.retain(|&other| other != id);
-            // Otherwise the application has heard that an endpoint ended, or may have.
-            if ended < Some(after) && (ended.is_some() || !has_forgotten) {
-                let cause = format!(
-                    "peer {} failed: an earlier connection from it never arrived, so messages may be lost",
-                    self.peers[id].address.name()
-                );
-                self.fail_peer(id, Error::new(ErrorKind::PeerFailed, cause), Ending::Drain);
-            }
-            self.tasks.push_back(Task::Replay(id));
         }
     }
 
-    /// Whether an earlier epoch of the peer is being read, and otherwise how long to wait for one.
-    fn earlier_epoch(&self, id: PeerId) -> (bool, Duration) {
-        let peer = &self.peers[id];
-        let is_earlier = |other: PeerId| {
-            let other = &self.peers[other];
-            other.epoch < peer.epoch
-                && other.address.contents().worker == peer.address.contents().worker
-        };
-        let linked = self.links.values().filter_map(|link| link.peer);
-        let is_coming = linked
-            .chain(self.epochs.waiting.iter().copied())
-            .any(is_earlier);
-        let timeout = self.devices.settings.duration("peer_timeout");
-        // It may be on a connection whose hello the network has delayed.
-        match self.links.values().any(|link| link.peer.is_none()) {
-            true => (is_coming, timeout),
-            false => (is_coming, timeout.min(ACCEPT_TIME)),
+    /// Fails a peer whose epoch `lost` never came, ahead of its later messages. There is no need if
+    /// that epoch had an endpoint here, or may have had one.
+    fn report_gap(&mut self, id: PeerId, lost: u32) {
+        let (has_forgotten, ended) = (self.epochs.has_forgotten, self.history(id).ended);
+        if ended >= Some(lost) || ended.is_none() && has_forgotten {
+            return;
         }
+        let cause = format!(
+            "peer {} failed: an earlier connection from it never arrived, so messages may be lost",
+            self.peers[id].address.name()
+        );
+        let cause = Error::new(ErrorKind::PeerFailed, cause);
+        self.fail_peer(id, cause.clone(), Ending::Drain);
+        self.report_failure(id, cause);
     }
 
     /// Whether the peer's frames take `diverted_frame_arrived`.

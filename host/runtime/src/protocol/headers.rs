@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use super::arrival::Arrival;
 use super::engine::{Engine, Notice, Waiter};
 use super::peer::{Endpoint, Health, PeerId, violation};
+use super::send::SendId;
 use crate::Result;
 use crate::wire::control::Control;
 use crate::wire::frame::MessageFrame;
@@ -117,9 +118,20 @@ impl Engine {
     }
 
     pub(super) fn header_asked(&mut self, id: PeerId, ticket: u64) -> Result<()> {
-        let header = self.offered(id, ticket)?.1.header.clone();
+        let (send, offered) = self.offered(id, ticket)?;
+        let header = offered.header.clone();
+        self.stop_withholding(send);
         self.queue_control(id, Control::Header { ticket, header }, Waiter::Nobody);
         Ok(())
+    }
+
+    pub(super) fn stop_withholding(&mut self, id: SendId) {
+        let send = &mut self.sends[id];
+        if std::mem::take(&mut send.withholds) {
+            let peer = send.peer;
+            self.peers[peer].withheld -= 1;
+            self.wake_peer(peer);
+        }
     }
 
     /// One that is no longer awaited is ignored, and asked for again when it is.

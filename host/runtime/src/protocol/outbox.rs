@@ -92,6 +92,8 @@ impl Engine {
                     && drain(self, &|engine| engine.push_data(id, link));
                 let peer = &mut self.peers[id];
                 if peer.has_started
+                    && peer.withheld == 0
+                    && peer.control.is_empty()
                     && peer.outbox.is_empty()
                     && peer.closing.is_none()
                     && !self.links[link].broken

@@ -121,6 +121,9 @@ pub struct Peer {
     pub outbox: VecDeque<Outgoing>,
     /// How many of its entries are sends that were cancelled.
     pub cancelled: usize,
+    /// Active messages whose header it has yet to ask for. Later ones may queue behind those, and so
+    /// complete only once they are handled.
+    pub withheld: usize,
     /// The control frames in the outbox. They lie apart so that its entries stay small.
     pub ordered: VecDeque<(Control, Waiter)>,
     /// Frames that overtake the outbox, so that they never wait for a stream or a copy.
@@ -176,6 +179,7 @@ impl Peer {
             crossings: Vec::new(),
             outbox: VecDeque::new(),
             cancelled: 0,
+            withheld: 0,
             ordered: VecDeque::new(),
             control: VecDeque::new(),
             serves: VecDeque::new(),

@@ -44,6 +44,8 @@ pub struct Send {
     /// `ticket` is set if the application wants to hear of the match.
     envelope: Envelope,
     pub header: Box<[u8]>,
+    /// It counts in its peer's `withheld`.
+    pub withholds: bool,
     pub buffer: Buffer,
     request: Option<RequestId>,
     pub phase: Phase,
@@ -71,6 +73,7 @@ impl Send {
             peer,
             envelope,
             header: Box::default(),
+            withholds: false,
             buffer,
             request,
             phase: Phase::Queued,
@@ -92,6 +95,7 @@ impl Send {
             peer: _,
             envelope,
             header,
+            withholds: false,
             buffer,
             request: Some(request),
             phase: Phase::Offered,
@@ -431,6 +435,9 @@ impl Engine {
         let (peer_id, length, mut envelope) = (send.peer, send.buffer.length, send.envelope);
         let (peer, bytes) = (&self.peers[peer_id], send.header.len() + length);
         let invitation = peer.invitation(&envelope);
+        if envelope.class == Class::Active && peer.withheld > 0 {
+            envelope.ticket = Some(0);
+        }
         // A card's eager message has no place for a ticket, so that must fit a request.
         let is_small = bytes < peer.thresholds.eager_end
             && invitation
@@ -478,6 +485,8 @@ impl Engine {
         self.copies.staging.give_back(send.staged.take());
         let peer = &mut self.peers[peer_id];
         peer.credit -= charged;
+        send.withholds = envelope.withheld_header().is_some();
+        peer.withheld += usize::from(send.withholds);
         if kind == BodyKind::Eager {
             self.tally.sent[Method::Eager as usize].add(length);
             self.tally.lanes[peer.lane].add(length);
@@ -567,6 +576,7 @@ impl Engine {
         if self.sends[id].phase != Phase::Ending || self.sends[id].holds > 0 {
             return;
         }
+        self.stop_withholding(id);
         let Some(Send {
             peer,
             envelope,

@@ -56,10 +56,11 @@ impl Engine {
         peer: PeerId,
         frame: &MessageFrame<'_>,
     ) -> Result<()> {
-        let arrival = self.keep(peer, frame)?;
+        let length = self.checked_length(peer, frame)?;
         let (request, Some(buffer)) = self.answered(peer, frame.envelope.word, true)? else {
             return Ok(());
         };
+        let arrival = self.keep_checked(peer, frame, length);
         let error = (frame.kind != BodyKind::Lost && arrival.length != buffer.length)
             .then(|| violation("an answer of the wrong length"));
         self.release_region_later(buffer.region());

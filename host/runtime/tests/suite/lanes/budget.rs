@@ -19,7 +19,7 @@ const SMALL_BUDGET: cases::Case = HOST.with(&[
 on_lanes! { [shm tcp]
     both_ranks_may_send_128_mib_before_they_receive: HOST,
     peers_share_the_budget_and_get_it_back: SMALL_BUDGET,
-    connecting_again_brings_no_new_window: SMALL_BUDGET,
+    connecting_again_brings_no_whole_window: SMALL_BUDGET,
 }
 
 on_lanes! { [myself shm tcp minimal offload]
@@ -28,7 +28,7 @@ on_lanes! { [myself shm tcp minimal offload]
 }
 
 on_lanes! { [shm tcp]
-    messages_behind_a_dead_senders_header_are_handled: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "1KiB")]),
+    a_message_behind_a_withheld_header_completes_only_when_it_is_handled: HOST.with(&[("MEMLANE_UNEXPECTED_LIMIT", "1KiB")]),
 }
 
 fn both_ranks_may_send_128_mib_before_they_receive(rank: &mut Rank, peer: Endpoint) {
@@ -96,7 +96,7 @@ fn peers_share_the_budget_and_get_it_back(rank: &mut Rank, peer: Endpoint) {
     other.wait(last).unwrap();
 }
 
-fn connecting_again_brings_no_new_window(rank: &mut Rank, mut peer: Endpoint) {
+fn connecting_again_brings_no_whole_window(rank: &mut Rank, mut peer: Endpoint) {
     if rank.index == 1 {
         return drop(rank.hear());
     }
@@ -107,7 +107,10 @@ fn connecting_again_brings_no_new_window(rank: &mut Rank, mut peer: Endpoint) {
         peer = rank.reconnect();
         count
     });
-    assert!(counts[0] >= 1000 && counts[1..] == [0; 4], "{counts:?}");
+    assert!(
+        counts[0] >= 1000 && counts[1..].iter().all(|&count| count < 16),
+        "{counts:?}"
+    );
     rank.tell(b"");
 }
 
@@ -232,12 +235,20 @@ fn headers_arrive_in_order_without_a_window(rank: &mut Rank, peer: Endpoint) {
     }
 }
 
-fn messages_behind_a_dead_senders_header_are_handled(rank: &mut Rank, peer: Endpoint) {
+fn a_message_behind_a_withheld_header_completes_only_when_it_is_handled(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
     rank.settle(peer);
     if rank.index == 1 {
         rank.quiet_barrier();
         send_header(rank, peer, 0, &header(0));
-        rank.send_active(peer, 0, b"small", b"").unwrap();
+        let small = send_header(rank, peer, 0, b"small");
+        assert!(!rank.wait_until(Some(Duration::from_millis(50)), |worker| {
+            !worker.is_pending(small)
+        }));
+        rank.quiet_barrier();
+        rank.succeeds(small);
         unsafe { libc::_exit(0) }
     }
     let (sender, heard) = channel();
@@ -245,6 +256,9 @@ fn messages_behind_a_dead_senders_header_are_handled(rank: &mut Rank, peer: Endp
         sender.send(message.header().to_vec()).unwrap()
     });
     rank.quiet_barrier();
+    rank.quiet_barrier();
+    for header in [header(0), b"small".into()] {
+        rank.until(|_| heard.try_recv().map(|found| same(&found, &header)).is_ok());
+    }
     assert!(rank.child.take().unwrap().reap().success());
-    rank.until(|_| heard.try_recv().map(|found| same(&found, b"small")).is_ok());
 }

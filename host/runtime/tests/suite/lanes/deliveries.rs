@@ -17,6 +17,8 @@ on_lanes! { [shm tcp minimal verbs chosen]
 }
 
 on_lanes! { [shm]
+    reconnects_do_not_use_up_the_window_of_a_receiver_that_holds_nothing: HOST,
+    a_worker_can_connect_to_a_peer_that_it_has_turned_away: QUIET,
     a_long_backlog_of_connections_needs_few_descriptors_on_either_side: QUIET,
     a_receiver_without_descriptors_delivers_what_it_let_complete: QUIET,
 }
@@ -172,4 +174,43 @@ fn a_receiver_without_descriptors_delivers_what_it_let_complete(rank: &mut Rank,
         assert!(worker.wait_until(None, |worker| worker.endpoint_status(peer).is_err()));
     }
     rank.barrier();
+}
+
+fn reconnects_do_not_use_up_the_window_of_a_receiver_that_holds_nothing(
+    rank: &mut Rank,
+    _: Endpoint,
+) {
+    for _ in 0..600 {
+        if rank.index == 0 {
+            let peer = rank.reconnect();
+            rank.send(peer, 0, &[0; 2048]).unwrap();
+            let closing = rank.close(peer).unwrap();
+            rank.succeeds(closing);
+        }
+        rank.quiet_barrier();
+        if rank.index == 1 {
+            rank.receive(Filter::ANY, &mut [0; 2048]).unwrap();
+        }
+        rank.quiet_barrier();
+    }
+}
+
+fn a_worker_can_connect_to_a_peer_that_it_has_turned_away(rank: &mut Rank, peer: Endpoint) {
+    rank.pass(peer, 1, 8);
+    let context = Context::with_config(cases::config().set("endpoint_limit", "1")).unwrap();
+    let (mut full, mut caller) = (context.worker().unwrap(), rank.context().worker().unwrap());
+    let only = full.connect(&rank.peer_address).unwrap();
+    for _ in 0..3 {
+        let refused = caller.connect(full.address()).unwrap();
+        caller.send(refused, 0, b"").unwrap();
+        while caller.endpoint_status(refused).is_ok() {
+            _ = (full.progress(), caller.progress());
+        }
+        caller.force_close(refused).unwrap();
+    }
+    full.force_close(only).unwrap();
+    let endpoint = full.connect(caller.address()).unwrap();
+    full.send(endpoint, 1, b"").unwrap();
+    let source = caller.receive(Filter::ANY, &mut []).unwrap().source;
+    caller.endpoint_status(source.unwrap()).unwrap();
 }
