@@ -24,7 +24,10 @@ pub fn wait_for_acknowledgements(timeout: Duration) {
 }
 
 fn in_flight(socket: BorrowedFd<'_>) -> u64 {
-    send_queue::unacknowledged(socket).saturating_sub(send_queue::unsent(socket))
+    match send_queue::unacknowledged(socket) {
+        0 => 0,
+        queued => queued.saturating_sub(send_queue::unsent(socket)),
+    }
 }
 
 extern "C" fn at_exit() {
