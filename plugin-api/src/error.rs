@@ -30,20 +30,23 @@ impl Error {
         let error = error.into();
         match error.raw_os_error() {
             Some(libc::EMFILE) => {
-                let mut limit = libc::rlimit {
-                    rlim_cur: 0,
-                    rlim_max: 0,
-                };
-                // SAFETY: `limit` is a valid place for the result.
-                unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-                let limit = limit.rlim_cur;
+                let limit = limit(libc::RLIMIT_NOFILE as _);
                 let message = format!(
                     "cannot {action}: all {limit} descriptors of RLIMIT_NOFILE are in use, and \
                      each peer needs up to four; raise it with `ulimit -n`"
                 );
                 Self::new(Status::LIMIT, message)
             }
-            Some(libc::ENOMEM) => Self::new(Status::NO_MEMORY, format!("cannot {action}: {error}")),
+            Some(libc::ENOMEM) => {
+                let remedy = match limit(libc::RLIMIT_AS as _) {
+                    libc::RLIM_INFINITY => String::new(),
+                    bytes => format!("; RLIMIT_AS is {bytes} bytes, and `ulimit -v` raises it"),
+                };
+                Self::new(
+                    Status::NO_MEMORY,
+                    format!("cannot {action}: {error}{remedy}"),
+                )
+            }
             _ => Self::new(Status::SYSTEM, format!("cannot {action}: {error}")),
         }
     }
@@ -57,6 +60,17 @@ impl Error {
     pub fn message(&self) -> &str {
         &self.0.1
     }
+}
+
+/// The soft limit on a resource.
+fn limit(resource: libc::c_int) -> libc::rlim_t {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is a valid place for the result.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    limit.rlim_cur
 }
 
 impl fmt::Display for Error {

@@ -9,6 +9,8 @@
 
 pub mod abi;
 mod error;
+#[doc(hidden)]
+pub mod fallback;
 #[cfg(feature = "unstable")]
 pub mod gpu;
 #[cfg(feature = "layout")]

@@ -65,7 +65,11 @@ pub fn selection() -> Result<Vec<String>> {
         .map(String::from)
         .into_iter()
         .chain(plugins()?);
-    let features = ["--no-default-features", "--features=memlane-cli/layout"].map(String::from);
+    let features = [
+        "--no-default-features",
+        "--features=memlane-cli/layout,memlane-plugin-api/allocator",
+    ]
+    .map(String::from);
     Ok((packages.map(|name| format!("--package=memlane-{name}")))
         .chain(features)
         .collect())

@@ -60,3 +60,6 @@ mod report;
 mod access;
 mod argument;
 mod handle;
+
+#[global_allocator]
+static ALLOCATOR: memlane::ReserveAllocator = memlane::ReserveAllocator;

@@ -90,6 +90,16 @@ pub fn key_of(keys: &SlotMap<DefaultKey, RemoteKey>, key: memlane_key_t) -> Resu
     (keys.get(id.into()).filter(|_| id.as_ffi() == key)).ok_or_else(|| stale(key, "remote key"))
 }
 
+/// Before an insertion, which may double the table.
+fn check_room(keys: &SlotMap<DefaultKey, RemoteKey>) -> Result<()> {
+    match keys.len() < keys.capacity().max(64) {
+        true => Ok(()),
+        false => {
+            memlane::check_memory(2 * keys.len() * size_of::<RemoteKey>(), "keep a remote key")
+        }
+    }
+}
+
 /// Allocates registered memory. Peers on this node map host memory, so that their puts, gets and
 /// atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 /// it is host memory.
@@ -225,6 +235,7 @@ pub unsafe extern "C" fn memlane_key_unpack(
         );
         let mut access = access(worker)?;
         let (worker, keys) = access.with_keys();
+        check_room(keys)?;
         *key = keys
             .insert(worker.unpack_key(endpoint_of(endpoint)?, bytes)?)
             .data()
@@ -250,6 +261,7 @@ pub extern "C" fn memlane_key_from_mem(
         );
         let (worker, keys) = access.with_keys();
         worker.endpoint_status(endpoint)?;
+        check_room(keys)?;
         *key = keys
             .insert(RemoteKey::from_handle(endpoint, mem_of(peer_mem)?.to_raw()))
             .data()

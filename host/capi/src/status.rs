@@ -1,7 +1,7 @@
 //! Status codes, the thread's last message, and the guard around every entry point.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -90,8 +90,14 @@ const ERRORS: [(ErrorKind, memlane_status_t, &CStr); 14] = [
     (ErrorKind::Plugin, MEMLANE_ERROR_PLUGIN, c"plugin error"),
 ];
 
+/// The room for a message that needs no allocation, with its terminator.
+const SHORT: usize = 512;
+
 thread_local! {
-    static LAST_ERROR: RefCell<Option<CString>> = const { RefCell::new(None) };
+    /// Unlike the long one it has no destructor, whose registration would abort without memory.
+    static SHORT_ERROR: Cell<[u8; SHORT]> = const { Cell::new([0; SHORT]) };
+    static LONG_ERROR: RefCell<CString> = RefCell::default();
+    static IS_LONG: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The version of the library, such as "1.0.0".
@@ -118,13 +124,19 @@ pub extern "C" fn memlane_status_name(status: memlane_status_t) -> *const c_char
 /// valid until the next such error, and never null.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_last_error() -> *const c_char {
-    let last = LAST_ERROR.try_with(|last| last.borrow().as_deref().map(CStr::as_ptr));
-    last.ok().flatten().unwrap_or(c"".as_ptr())
+    let long = || LONG_ERROR.try_with(|long| long.borrow().as_ptr()).ok();
+    let long = IS_LONG.get().then(long).flatten();
+    long.unwrap_or_else(|| SHORT_ERROR.with(Cell::as_ptr).cast())
 }
 
 fn remember(message: &str) {
-    // A thread that is ending has nowhere to keep it.
-    let _ = LAST_ERROR.try_with(|last| last.replace(Some(c_string(message))));
+    let (message, mut short) = (c_string(message), [0; SHORT]);
+    let length = message.count_bytes().min(SHORT - 1);
+    short[..length].copy_from_slice(&message.as_bytes()[..length]);
+    SHORT_ERROR.set(short);
+    // A thread that is ending keeps only the start.
+    let keep = |long: &RefCell<CString>| long.replace(message.clone());
+    IS_LONG.set(length < message.count_bytes() && LONG_ERROR.try_with(keep).is_ok());
 }
 
 /// The error's code. Its message becomes the thread's last.

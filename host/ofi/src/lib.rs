@@ -55,6 +55,9 @@ use std::ptr;
 
 use sys::{Call, fi_provider};
 
+#[global_allocator]
+static ALLOCATOR: memlane::ReserveAllocator = memlane::ReserveAllocator;
+
 const NAME: &CStr = c"memlane";
 
 /// What libfabric calls when it loads a provider. Null if its own functions cannot be found.

@@ -60,6 +60,9 @@ pub use memlane_plugin_api::manifest::Linked;
 pub use memory::allocation::Allocation;
 pub use memory::buffer::Buffer;
 pub use memory::regions::{MemoryHandle, RemoteAccess};
+pub use memory::reserve::ReserveAllocator;
+#[doc(hidden)]
+pub use memory::reserve::check_memory;
 pub use protocol::{
     Atomic, AtomicOp, Completion, Endpoint, EndpointEvent, Filter, Message, RemoteKey, Request,
 };

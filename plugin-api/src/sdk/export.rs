@@ -66,6 +66,7 @@ macro_rules! export_plugin {
             }
 
             $crate::__export_layout!($name);
+            $crate::__install_allocator!();
 
             // SAFETY: the SDK made the tables.
             unsafe { $crate::manifest::Linked::new(MANIFEST, entry) }
@@ -101,6 +102,25 @@ macro_rules! __export_layout {
 #[macro_export]
 macro_rules! __export_layout {
     ($name:literal) => {};
+}
+
+/// Keeps the plugin from aborting an application that has used up its memory.
+#[cfg(feature = "allocator")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __install_allocator {
+    () => {
+        #[global_allocator]
+        static ALLOCATOR: $crate::fallback::Fallback = $crate::fallback::Fallback::ALONE;
+    };
+}
+
+/// Without the `allocator` feature the program chooses.
+#[cfg(not(feature = "allocator"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __install_allocator {
+    () => {};
 }
 
 /// The ABI's version as a string literal, for manifests.

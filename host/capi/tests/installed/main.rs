@@ -39,6 +39,15 @@ fn every_function_works_on_emulated_device_memory() {
 }
 
 #[test]
+fn an_application_that_has_used_up_its_memory_is_refused_and_loses_nothing() {
+    let files = c_files("host/capi/tests/exhausted");
+    let program = compile("gcc", "exhausted", &files, &shared_library());
+    for lane in ["shm", "tcp"] {
+        assert_eq!(stdout(run(&program).arg(lane)), "passed\n");
+    }
+}
+
+#[test]
 fn a_library_that_is_reached_through_a_link_finds_the_plugins_beside_its_real_path() {
     let folder = tempfile::tempdir().unwrap();
     let link = folder.path().join("libmemlane.so.1");

@@ -11,6 +11,7 @@ use crate::discovery::{Discovery, PluginReport, discover};
 use crate::fork::Origin;
 use crate::memory::allocation::{Allocation, Allocator, HOST_KIND};
 use crate::memory::devices::Devices;
+use crate::memory::reserve::check_memory;
 use crate::plugin::instance::Instance;
 use crate::route::Tuning;
 
@@ -78,6 +79,7 @@ impl Context {
 
     /// The same, with settings that take precedence over those.
     pub fn with_config(config: &Config) -> Result<Self> {
+        check_memory(0, "make a context")?;
         let discovery = discover(config)?;
         let Discovery {
             instances,
@@ -210,6 +212,7 @@ impl Context {
 
     /// Allocates memory of a kind, on a device or else on the thread's current one.
     pub fn allocate(&self, kind: &str, device: Option<u32>, length: usize) -> Result<Allocation> {
+        check_memory(0, "allocate")?;
         self.own()?.0.allocator.allocate(kind, device, length)
     }
 }

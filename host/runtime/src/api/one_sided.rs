@@ -28,6 +28,7 @@ impl Worker {
     /// The memory stays valid and writable until its deregistration completes or the worker is
     /// dropped. Peers may change it at any time until then.
     pub unsafe fn register(&mut self, address: *mut u8, length: usize) -> Result<MemoryHandle> {
+        self.0.engine.check_room_for_object("register memory")?;
         // SAFETY: the caller's promise.
         unsafe { self.0.engine.register_memory(address as u64, length) }
     }
@@ -62,7 +63,7 @@ impl Worker {
         device: Option<u32>,
         length: usize,
     ) -> Result<(MemoryHandle, *mut u8)> {
-        self.check_halt()?;
+        self.0.engine.check_room_for_object("allocate")?;
         let inner = &mut **self.0;
         let (handle, address) =
             inner
@@ -92,6 +93,7 @@ impl Worker {
 
     /// Checks and opens a key that the endpoint's peer packed. Padding after it is ignored.
     pub fn unpack_key(&mut self, endpoint: Endpoint, bytes: &[u8]) -> Result<RemoteKey> {
+        self.0.engine.check_room_for_object("unpack a key")?;
         self.0.engine.unpack_key(endpoint, bytes)
     }
 

@@ -70,10 +70,14 @@ impl Worker {
             .downcast_mut::<B>()
             .expect("it was just stored")
             .describe();
-        let request = post(self, buffer).unwrap_or_else(|error| {
-            self.0.owned.0[key].1 = Some(error);
-            Request::done()
-        });
+        let count = self.0.owned.0.len();
+        let has_room = self.0.engine.check_room_for_result(Request::done(), count);
+        let request = has_room
+            .and_then(|()| post(self, buffer))
+            .unwrap_or_else(|error| {
+                self.0.owned.0[key].1 = Some(error);
+                Request::done()
+            });
         Transfer {
             key,
             request,

@@ -61,6 +61,9 @@ impl Worker {
         callback: impl FnOnce(&mut Worker, Result<Completion>) + Send + 'static,
     ) -> Result<()> {
         let inner = &mut **self.0;
+        inner
+            .engine
+            .check_room_for_result(request, inner.callbacks.len())?;
         let entry = inner.callbacks.vacant_entry();
         inner
             .engine
@@ -73,10 +76,9 @@ impl Worker {
     /// Hands the result to the worker's completion queue, together with `context`.
     #[inline]
     pub fn queue_completion(&mut self, request: Request, context: u64) -> Result<()> {
-        self.0
-            .engine
-            .requests
-            .redirect(request, Notify::Queue(context))
+        let engine = &mut self.0.engine;
+        engine.check_room_for_result(request, engine.requests.queue.len())?;
+        engine.requests.redirect(request, Notify::Queue(context))
     }
 
     /// The oldest result in the completion queue, with its context. It makes no progress.

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::request::timed_out;
-use super::sleep::{Backoff, Next, Waker, sleep_on, yield_core};
+use super::sleep::{Backoff, Next, PAUSE, Waker, sleep_on, yield_core};
 use super::worker::Worker;
 use crate::fork::{ChildHook, Origin};
 use crate::protocol::{Completion, Request};
@@ -139,7 +139,11 @@ impl Shared {
             state.followers -= 1;
             return 0;
         }
-        if state.worker.arm_lanes() {
+        if state.worker.0.engine.is_paused() {
+            drop(state);
+            std::thread::sleep(limit.unwrap_or(PAUSE).min(PAUSE));
+            state = self.lock();
+        } else if state.worker.arm_lanes() {
             let epoll = state.worker.0.sleep.epoll.clone();
             (state.has_sleeper, state.sleeper_is_woken) = (true, false);
             drop(state);

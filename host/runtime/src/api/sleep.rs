@@ -23,6 +23,9 @@ const SPINS_PER_CLOCK: u32 = 4;
 /// meanwhile.
 const LONE_SPIN: Duration = Duration::from_micros(50);
 
+/// How often a worker that has no memory for arrivals looks whether it has some again.
+pub(super) const PAUSE: Duration = Duration::from_millis(1);
+
 thread_local! {
     /// This thread's involuntary context switches at its last yield, and whether that added none.
     static CORE: Cell<(libc::c_long, bool)> = const { Cell::new((0, true)) };
@@ -303,7 +306,10 @@ impl Worker {
         limit: Option<Duration>,
         is_done: &mut dyn FnMut(&mut Worker, usize) -> bool,
     ) -> usize {
-        if self.arm_lanes() && !self.take_wake() && !is_done(self, 0) {
+        if self.0.engine.is_paused() {
+            // The frames that it leaves in its lanes would end every sleep.
+            std::thread::sleep(limit.unwrap_or(PAUSE).min(PAUSE));
+        } else if self.arm_lanes() && !self.take_wake() && !is_done(self, 0) {
             sleep_on([self.0.sleep.epoll.as_fd()], limit);
         }
         self.after_sleep()

@@ -17,6 +17,7 @@ use super::sleep::Sleep;
 use crate::clock::coarse_now;
 use crate::fork::{ChildHook, Origin};
 use crate::log::log;
+use crate::memory::reserve::check_memory;
 use crate::plugin::SELF_LANE;
 use crate::plugin::transport::Transport;
 use crate::protocol::{Completion, Endpoint, EndpointEvent, Engine, Notice, Request};
@@ -103,6 +104,7 @@ fn node_id() -> [u8; 16] {
 impl Worker {
     pub(super) fn new(context: &Context) -> Result<Self> {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
+        check_memory(0, "make a worker")?;
         let (shared, mut opened, mut unavailable) = (&context.0, Vec::new(), Vec::new());
         let settings = &shared.discovery.settings;
         for instance in [&shared.loopback]
@@ -139,13 +141,14 @@ impl Worker {
             failure.filter(is_fatal).map_or(Ok(()), Err)?;
         }
         unavailable.dedup();
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             opened,
             random_id()?,
             node_id(),
             &shared.devices,
             &shared.tuning,
         )?;
+        engine.claim_headroom()?;
         let stand_in = Box::new(StandIn {
             engine: engine.stand_in(&shared.no_devices, &shared.tuning)?,
             listeners: Listeners::default(),

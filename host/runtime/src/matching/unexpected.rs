@@ -48,6 +48,10 @@ impl<T> Unexpected<T> {
         self.messages.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.messages.len()
+    }
+
     #[inline]
     pub fn push(&mut self, label: Label, value: T) {
         let number = self.messages.insert((label, value));

@@ -15,6 +15,7 @@ pub mod mappable;
 pub mod pages;
 mod process;
 pub mod regions;
+pub mod reserve;
 pub mod resident;
 pub mod staging;
 mod unserved;

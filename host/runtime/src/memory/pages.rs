@@ -1,7 +1,9 @@
 //! Zeroed, page-aligned host memory.
 
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
+use super::reserve::shortage;
 use crate::{Error, Result};
 
 pub struct Pages {
@@ -21,8 +23,13 @@ impl Pages {
                 MapFlags::PRIVATE,
             )
         };
-        let address =
-            address.map_err(|error| Error::system(&format!("allocate {length} bytes"), error))?;
+        let address = address.map_err(|error| {
+            let action = format!("allocate {length} bytes");
+            match error {
+                Errno::NOMEM => shortage(&action, "ask for less"),
+                _ => Error::system(&action, error),
+            }
+        })?;
         Ok(Self {
             address: address as u64,
             length,

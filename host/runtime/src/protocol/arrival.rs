@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use super::engine::Engine;
 use super::inbound::completion;
 use super::peer::{Endpoint, PeerId};
 use super::requests::Completion;
@@ -108,9 +109,22 @@ impl Spares {
     const SMALLEST: usize = 32;
     const MAX_BYTES: usize = 2 << 20;
 
+    #[inline(always)]
+    pub(super) fn give_back(&mut self, spare: Arrival) {
+        let class = self
+            .classes
+            .get_mut(spare.bytes.capacity().ilog2() as usize);
+        if let Some(class) = class.filter(|_| self.bytes + spare.footprint() <= Self::MAX_BYTES) {
+            self.bytes += spare.footprint();
+            class.push(spare);
+        }
+    }
+}
+
+impl Engine {
     /// `length` is that of the payload, wherever it is.
     #[inline(always)]
-    pub(super) fn copy(
+    pub(super) fn copy_arrival(
         &mut self,
         peer: PeerId,
         frame: &MessageFrame<'_>,
@@ -118,13 +132,18 @@ impl Spares {
     ) -> Arrival {
         let (header, body) = (frame.header, frame.body);
         let size = header.len() + body.len();
-        let class = (size.max(Self::SMALLEST) - 1).ilog2() + 1;
-        let mut arrival = match self.classes.get_mut(class as usize).and_then(Vec::pop) {
+        let class = (size.max(Spares::SMALLEST) - 1).ilog2() + 1;
+        let mut arrival = match self
+            .spares
+            .classes
+            .get_mut(class as usize)
+            .and_then(Vec::pop)
+        {
             Some(spare) => {
-                self.bytes -= spare.footprint();
+                self.spares.bytes -= spare.footprint();
                 spare
             }
-            None => Arrival::with_capacity(1 << class),
+            None => self.new_arrival(1 << class),
         };
         let contents = &mut *arrival.0;
         (contents.peer, contents.envelope, contents.kind) = (peer, frame.envelope, frame.kind);
@@ -139,14 +158,9 @@ impl Spares {
         arrival
     }
 
-    #[inline(always)]
-    pub(super) fn give_back(&mut self, spare: Arrival) {
-        let class = self
-            .classes
-            .get_mut(spare.bytes.capacity().ilog2() as usize);
-        if let Some(class) = class.filter(|_| self.bytes + spare.footprint() <= Self::MAX_BYTES) {
-            self.bytes += spare.footprint();
-            class.push(spare);
-        }
+    #[cold]
+    fn new_arrival(&mut self, capacity: usize) -> Arrival {
+        self.arrivals_grew(capacity);
+        Arrival::with_capacity(capacity)
     }
 }

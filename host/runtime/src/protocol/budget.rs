@@ -1,7 +1,9 @@
 //! Flow control. What a receiver may have to keep is charged to the sender's window, and goes back
 //! as credit once it is consumed. A sender that runs out asks for more. The window then grows while
 //! all that the worker holds is within its budget; otherwise the sender keeps its data, and sends only
-//! envelopes. The answer never waits for a match.
+//! envelopes. The answer waits for no match, unless the process is out of memory.
+
+use std::collections::VecDeque;
 
 use super::engine::{Engine, Waiter};
 use super::peer::{PeerId, charge};
@@ -16,14 +18,16 @@ use crate::wire::frame::{BodyKind, MessageFrame};
 pub const USUAL_WINDOW: u64 = 1 << 20;
 /// The default budget is the process's memory divided by this. A message can take twice its charge.
 const SHARE_OF_MEMORY: u64 = 4;
+/// What a refusal of credit allows. Envelopes take memory too, so their sender keeps asking.
+const ENVELOPES: u32 = 4096;
 
 /// Where a sender stands with its request for more credit.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Credit {
     Unasked,
     Asked,
-    /// It does not ask again before some credit has come.
-    Refused,
+    /// It asks again when some credit has come, or after this many more envelopes.
+    Refused(u32),
 }
 
 enum Size {
@@ -39,6 +43,8 @@ pub struct Budget {
     pub held: u64,
     /// The peers that were refused, and get credit when there is room again.
     refused: Vec<PeerId>,
+    /// The peers whose question waits until there is memory.
+    unanswered: VecDeque<PeerId>,
     has_warned: bool,
 }
 
@@ -54,6 +60,7 @@ impl Budget {
             },
             held: 0,
             refused: Vec::new(),
+            unanswered: VecDeque::new(),
             has_warned: false,
         }
     }
@@ -94,6 +101,9 @@ impl Engine {
     /// Whether a message that lacks credit should wait for the peer's answer.
     pub(super) fn awaits_credit(&mut self, id: PeerId) -> bool {
         let peer = &mut self.peers[id];
+        if let Credit::Refused(left) = peer.more_credit {
+            peer.more_credit = left.checked_sub(1).map_or(Credit::Unasked, Credit::Refused);
+        }
         if peer.more_credit == Credit::Unasked && peer.address.contents().lends {
             peer.more_credit = Credit::Asked;
             self.queue_control(id, Control::AskCredit, Waiter::Nobody);
@@ -105,7 +115,7 @@ impl Engine {
     pub(super) fn credit_arrived(&mut self, id: PeerId, credit: Option<u64>) {
         let peer = &mut self.peers[id];
         peer.credit = peer.credit.saturating_add(credit.unwrap_or(0));
-        let answer = credit.map_or(Credit::Refused, |_| Credit::Unasked);
+        let answer = credit.map_or(Credit::Refused(ENVELOPES), |_| Credit::Unasked);
         if std::mem::replace(&mut peer.more_credit, answer) == Credit::Asked {
             self.wake_peer(id);
         }
@@ -138,6 +148,12 @@ impl Engine {
     }
 
     pub(super) fn credit_asked(&mut self, id: PeerId) -> Result<()> {
+        if self.withholds_credit() {
+            if !self.budget.unanswered.contains(&id) {
+                self.budget.unanswered.push_back(id);
+            }
+            return Ok(());
+        }
         let peer = &mut self.peers[id];
         for &link in &peer.links {
             peer.owed += std::mem::take(&mut self.links[link].owed);
@@ -173,8 +189,21 @@ impl Engine {
         self.queue_control(id, Control::Credit(credit), Waiter::Nobody);
     }
 
+    /// One peer at a time, so that each answer's messages are counted before the next.
+    pub(super) fn answer_for_credit(&mut self) {
+        while !self.withholds_credit()
+            && let Some(id) = self.budget.unanswered.pop_front()
+        {
+            if self.peers.get(id).is_some_and(|peer| peer.is_open()) {
+                _ = self.credit_asked(id);
+                self.wants_housekeeping |= !self.is_short_of_memory();
+                return;
+            }
+        }
+    }
+
     pub(super) fn lend_to_the_refused(&mut self) {
-        if self.budget.refused.is_empty() || !self.budget.has_room() {
+        if self.budget.refused.is_empty() || self.is_short_of_memory() || !self.budget.has_room() {
             return;
         }
         for id in std::mem::take(&mut self.budget.refused) {

@@ -16,6 +16,7 @@ use super::delivery::{Delivery, DeliveryId};
 use super::epochs::Epochs;
 use super::fetch::{Fetch, FetchId};
 use super::headers::Headers;
+use super::headroom::Headroom;
 use super::initiator::PushId;
 use super::leases::{DeviceKeys, OwnKeys};
 use super::limits::Limits;
@@ -127,6 +128,7 @@ pub struct Engine {
     /// The lane whose callbacks are running.
     pub(super) polled_lane: usize,
     pub(super) limits: Limits,
+    pub(super) headroom: Headroom,
     pub(super) address: Address,
 
     pub(super) peers: SlotMap<PeerId, Peer>,
@@ -227,6 +229,7 @@ impl Engine {
                 entries,
             })?,
             limits,
+            headroom: Headroom::default(),
             peers: SlotMap::with_key(),
             links: SlotMap::with_key(),
             by_worker: HashMap::default(),
@@ -356,12 +359,14 @@ impl Engine {
     /// Also polls for connections and dead peers, and ages the caches.
     pub fn housekeeping(&mut self, now: Duration) -> usize {
         self.wants_housekeeping = false;
+        self.review_headroom();
         let count = self.poll_all_lanes() + self.run_tasks() + self.bury_the_dying(now);
         let count = count + self.release_vacated();
         for link in std::mem::take(&mut self.goodbyes) {
             self.say_goodbye(link);
         }
         self.age_backlogs(now);
+        self.answer_for_credit();
         self.lend_to_the_refused();
         self.age_rails(now);
         self.revive_rails(now);
@@ -384,6 +389,10 @@ impl Engine {
     }
 
     pub(super) fn poll_all_lanes(&mut self) -> usize {
+        if self.is_paused() {
+            self.busy_lanes = 0;
+            return 0;
+        }
         let (count, stirred) =
             self.poll_lanes(u64::MAX >> (Self::MAX_LANES - self.lanes.len()), true);
         self.busy_lanes = self
@@ -492,6 +501,7 @@ impl Engine {
             Some(DEVICE_POLL)
         } else if !self.dying.is_empty()
             || self.epochs.is_waiting()
+            || self.is_short_of_memory()
             || self.nic_atomics.is_waiting()
             || !self.regions.visited.is_empty()
             || self

@@ -312,7 +312,7 @@ impl Engine {
         if let Some(peer) = self.peers.get_mut(id) {
             peer.held += window_charge(frame);
         }
-        self.spares.copy(id, frame, length)
+        self.copy_arrival(id, frame, length)
     }
 
     /// Frees an arrival, and its part of the window.

@@ -4,6 +4,7 @@ use super::budget::USUAL_WINDOW;
 use super::engine::Engine;
 use super::halt::Halt;
 use crate::config::Settings;
+use crate::memory::reserve::shortage;
 use crate::{Error, ErrorKind, Result};
 
 /// The tables number their entries in 32 bits, and closing an endpoint must always find room.
@@ -17,6 +18,8 @@ pub struct Limits {
     pub halt: Option<Halt>,
     endpoints: usize,
     requests: usize,
+    /// The lower of that and the number that there is known to be memory for.
+    admitted: usize,
 }
 
 impl Limits {
@@ -31,11 +34,16 @@ impl Limits {
             halt: None,
             endpoints: count("endpoint_limit"),
             requests: count("request_limit"),
+            admitted: 0,
         }
     }
 
     pub fn admit_nothing(&mut self) {
         (self.endpoints, self.requests) = (0, 0);
+    }
+
+    pub fn admit_requests(&mut self, count: usize) {
+        self.admitted = self.requests.min(count);
     }
 
     /// Credit goes back once a peer or its link has counted this much, so less than a quarter of
@@ -47,23 +55,36 @@ impl Limits {
 }
 
 impl Engine {
+    /// Whether one more request needs `check_request_limit`.
     #[inline(always)]
     pub(super) fn is_at_request_limit(&self) -> bool {
-        self.requests.slots.len() >= self.limits.requests
+        self.requests.slots.len() >= self.limits.admitted
     }
 
     /// Before a send, receive, put, get or atomic that has to wait.
     #[inline(always)]
-    pub(super) fn check_request_limit(&self) -> Result<()> {
+    pub(super) fn check_request_limit(&mut self) -> Result<()> {
         if !self.is_at_request_limit() {
             return Ok(());
         }
-        Err(self.refusal("request", "take the results of some"))
+        self.admit_more_requests()
     }
 
-    pub(super) fn check_endpoint_limit(&self) -> Result<()> {
+    #[cold]
+    fn admit_more_requests(&mut self) -> Result<()> {
+        const REMEDY: &str = "take the results of some";
+        if self.requests.slots.len() >= self.limits.requests {
+            return Err(self.refusal("request", REMEDY));
+        }
+        let has_room = self.has_room_for_request();
+        has_room
+            .then_some(())
+            .ok_or_else(|| shortage("add to this worker's requests", REMEDY))
+    }
+
+    pub(super) fn check_endpoint_limit(&mut self) -> Result<()> {
         if self.peers.len() - self.closed_peers < self.limits.endpoints {
-            return Ok(());
+            return self.check_room_for_object("add an endpoint");
         }
         Err(self.refusal("endpoint", "close some"))
     }

@@ -37,6 +37,7 @@ mod fetch;
 mod halt;
 mod handles;
 mod headers;
+mod headroom;
 mod inbound;
 mod initiator;
 mod keys;

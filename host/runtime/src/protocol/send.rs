@@ -251,7 +251,9 @@ impl Engine {
         header: &[u8],
         payload: &[u8],
     ) -> Option<Request> {
-        let link = self.peers[id].link?;
+        let link = self.peers[id]
+            .link
+            .filter(|_| self.has_room_for_request())?;
         let request = self.requests.start(State::Running);
         let outcome = self.transmit_message(
             link,

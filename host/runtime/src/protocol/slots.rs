@@ -46,6 +46,11 @@ impl Slots {
         self.used
     }
 
+    /// The most that there have been at once.
+    pub fn peak(&self) -> usize {
+        self.slots.len()
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, state: State) -> RequestId {
         if self.first_free == NO_SLOT {

@@ -7,6 +7,7 @@ mod deaths;
 mod deregistration;
 mod forks;
 pub mod limits;
+mod memory;
 mod networks;
 mod process;
 mod queues;
