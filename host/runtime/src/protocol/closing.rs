@@ -188,7 +188,6 @@ impl Engine {
         let may_bring_messages = ending == Ending::Drain
             && link.envelopes
             && link.hello.is_empty()
-            && !peer.offload.comes_by_card()
             && peer.address.as_bytes() != self.address.as_bytes();
         if may_bring_messages && std::mem::replace(&mut link.is_shut, true) {
             return;
@@ -239,7 +238,7 @@ impl Engine {
         self.drop_serves(id);
         self.fail_sends(id, cause);
         self.fail_deliveries(id, cause);
-        self.end_mirrors_of(id, cause, true);
+        self.end_mirrors_of(id, cause, false);
         let unanswered = self.fail_questions(id, cause);
         self.fail_one_sided(id, unanswered, cause);
         self.give_up_headers(id);
@@ -342,7 +341,7 @@ impl Engine {
     /// Whether the peer's messages are sure to be read after its endpoint is closed.
     fn can_drain(&self, peer: &Peer) -> bool {
         let mut lanes = peer.links.iter().map(|&link| self.links[link].path.lane);
-        lanes.all(|lane| self.transports[lane].can_shut_down()) && !peer.offload.comes_by_card()
+        lanes.all(|lane| self.transports[lane].can_shut_down())
     }
 
     pub(super) fn operation_ended(&mut self, id: PeerId) {

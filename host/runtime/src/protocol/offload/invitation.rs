@@ -26,13 +26,6 @@ pub struct Terms {
     pub(super) inward: Inward,
 }
 
-impl Terms {
-    /// Whether the peer may give its messages to this side's card.
-    pub fn comes_by_card(&self) -> bool {
-        matches!(self.inward, Inward::Invited(_) | Inward::Switched(_))
-    }
-}
-
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Inward {
     #[default]

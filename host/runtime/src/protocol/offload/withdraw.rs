@@ -136,18 +136,19 @@ impl Engine {
         Some(self.offload.cancelled == Some(request))
     }
 
-    /// Fails the mirrored receives that name a peer which has failed or is closing.
+    /// Fails the mirrored receives that name a peer which has failed or is closing. With `is_silent`,
+    /// nothing more comes from it.
     pub(in crate::protocol) fn end_mirrors_of(
         &mut self,
         id: PeerId,
         cause: &Error,
-        has_failed: bool,
+        is_silent: bool,
     ) {
         if !self.offload.is_on {
             return;
         }
         self.withdraw(|_, mirror| mirror.source == Some(id), Some(cause));
-        if has_failed {
+        if is_silent {
             self.dismiss(id);
             let receive = self
                 .offload
@@ -158,7 +159,7 @@ impl Engine {
                 self.requests.complete(request, Err(cause.clone()));
             }
         } else {
-            // Its close waits for every receive from any source that is being filled.
+            // No receive from any source is mirrored while its last messages come.
             self.offload.outsiders.insert(id);
         }
         self.wake_card();

@@ -150,7 +150,7 @@ impl Rank {
         body(self, peer);
     }
 
-    fn switch_to_cards(&mut self) {
+    pub fn switch_to_cards(&mut self) {
         let peer = self.reconnect();
         loop {
             let uses = super::cases::uses_card(self, peer).expect("a lane matches tags");

@@ -10,7 +10,7 @@ use crate::harness::*;
 
 const QUIET: cases::Case = HOST.with(&[("MEMLANE_LOG", "off")]);
 
-on_lanes! { [shm tcp minimal verbs chosen]
+on_lanes! { [shm tcp minimal offload verbs chosen]
     messages_keep_their_order_across_reconnects_to_a_busy_receiver: HOST,
     a_receivers_close_loses_no_completed_send: HOST,
     a_full_worker_delivers_what_it_let_complete: QUIET,
@@ -99,6 +99,9 @@ fn send_to_the_busy(rank: &mut Rank, peer: Endpoint) {
 fn a_receivers_close_loses_no_completed_send(rank: &mut Rank, mut peer: Endpoint) {
     for force in [false, true] {
         rank.settle(peer);
+        if rank.lane == Lane::Offload {
+            rank.switch_to_cards();
+        }
         if rank.index == 0 {
             rank.quiet_barrier();
             send_to_the_busy(rank, peer);
