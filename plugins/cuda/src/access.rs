@@ -2,7 +2,7 @@
 //! a range of virtual memory, needs a grant for each device.
 
 use memlane_plugin_api::gpu::Place;
-use memlane_plugin_api::{Result, vendor_call as call};
+use memlane_plugin_api::{Error, Result, vendor_call as call};
 
 use crate::driver::Cuda;
 use crate::sys::*;
@@ -15,6 +15,16 @@ pub(crate) fn full_access(place: Place) -> CUmemAccessDesc {
         },
         flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
     }
+}
+
+/// An import may be written to, and a grant that the application has limited is not ours to widen.
+fn is_missing(granted: u64) -> Result<bool> {
+    if granted != 0 && granted != CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64 {
+        return Err(Error::unsupported(
+            "mapping memory that this device may only read",
+        ));
+    }
+    Ok(granted == 0)
 }
 
 impl Cuda {
@@ -34,13 +44,13 @@ impl Cuda {
                     api,
                     cuMemPoolGetAccess?(&mut granted, pool, &mut access.location)
                 )?;
-                if granted == 0 {
+                if is_missing(granted as u64)? {
                     call!(api, cuMemPoolSetAccess?(pool, &access, 1))?;
                 }
             } else if context == 0 {
                 let mut granted = 0;
                 call!(api, cuMemGetAccess?(&mut granted, &access.location, base))?;
-                if granted == 0 {
+                if is_missing(granted)? {
                     call!(api, cuMemSetAccess?(base, length as usize, &access, 1))?;
                 }
             } else {

@@ -224,3 +224,29 @@ pub fn play(seed: u64, conditions: Conditions) {
     world.settle();
     world.check(conditions.has_shutdown);
 }
+
+pub fn lose_a_connection(seed: u64, conditions: Conditions) {
+    let mut config = super::lane::network(seed, conditions);
+    let context = Context::with_config(config.set("peer_timeout", "20ms")).unwrap();
+    let [mut sender, mut receiver] = [(); 2].map(|()| context.worker().unwrap());
+    let (failures, failure) = channel();
+    receiver.on_endpoint_event(move |_, event| {
+        if let EndpointEvent::Failed(_, cause) = event {
+            failures.send(cause).unwrap();
+        }
+    });
+    let first = sender.connect(receiver.address()).unwrap();
+    sender.send(first, 1, b"lost").unwrap();
+    let closing = sender.close(first).unwrap();
+    sender.wait(closing).unwrap();
+    NETWORK.with_borrow_mut(|network| {
+        (network.ends.iter_mut()).for_each(|end| {
+            (end.inbox, end.unsent, end.is_cut) = (Default::default(), Default::default(), true)
+        })
+    });
+    let second = sender.connect(receiver.address()).unwrap();
+    sender.send(second, 2, b"next").unwrap();
+    assert_eq!(receiver.receive(Filter::ANY, &mut [0; 4]).unwrap().tag, 2);
+    let cause = failure.try_recv().expect("the failure comes first");
+    assert!(cause.message().contains("never arrived"), "{cause}");
+}

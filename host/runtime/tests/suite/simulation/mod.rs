@@ -119,6 +119,12 @@ simulations! {
         }
     }
 
+    a_connection_that_the_network_lost_whole_leaves_no_silent_gap {
+        for seed in seeds(5) {
+            deliveries::lose_a_connection(seed, Conditions { rails: 1, ..lane(seed) });
+        }
+    }
+
     the_link_may_fail_at_every_single_step {
         for seed in seeds(5) {
             for step in 1..=play(seed, lane(seed), Mix::default(), 25) {
