@@ -11,16 +11,20 @@ use crate::{fork, send_queue};
 /// The longest wait, whatever the peer time-out is.
 const LONGEST: Duration = Duration::from_secs(60);
 
-/// In milliseconds; zero until the handler is registered. It stands alone, so it needs no ordering.
+/// In milliseconds. It stands alone, so it needs no ordering.
 static PATIENCE: AtomicU64 = AtomicU64::new(0);
+
+/// Unlike an `atexit` handler, it runs after all those of the application, which may still send.
+#[used]
+// SAFETY: the section holds such functions, and this one changes no socket.
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
 
 /// From now on, the exit waits up to `timeout` for a silent network.
 pub fn wait_for_acknowledgements(timeout: Duration) {
-    let patience = timeout.min(LONGEST).as_millis().max(1) as u64;
-    if PATIENCE.fetch_max(patience, Relaxed) == 0 {
-        // SAFETY: plugins are never unloaded, and the handler changes no socket.
-        unsafe { libc::atexit(at_exit) };
-    }
+    // A static library's object file is linked only if something in it is used.
+    std::hint::black_box(&AT_EXIT);
+    PATIENCE.fetch_max(timeout.min(LONGEST).as_millis().max(1) as u64, Relaxed);
 }
 
 fn in_flight(socket: BorrowedFd<'_>) -> u64 {

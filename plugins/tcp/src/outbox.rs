@@ -151,6 +151,10 @@ impl Outbox {
         }
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
     #[inline]
     fn count_departed(&mut self, socket: &OwnedFd) {
         let departed = self.taken_except(send_queue::unsent(socket));

@@ -96,6 +96,9 @@ pub fn tune_for_loopback(socket: &OwnedFd) {
     let _ = sockopt::set_tcp_congestion(socket, "reno");
 }
 
+/// The states `FIN_WAIT1`, `LAST_ACK` and `CLOSING`.
+const SENDING_FIN: [u8; 3] = [4, 9, 11];
+
 /// Notices a network that was cut while data was on its way, when keepalive does not run.
 #[derive(Default)]
 pub struct Silence {
@@ -128,8 +131,11 @@ impl Silence {
         let waited = now - *self.waiting.get_or_insert(now);
         let silent = waited.min(Duration::from_millis(info.tcpi_last_ack_recv.into()));
         // A live peer answers every retransmission, and most probes of its full window.
-        let ignored = info.tcpi_probes >= 3
-            || (info.tcpi_retransmits > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv);
+        // A bare FIN does not count as data sent.
+        let is_unanswered = info.tcpi_last_data_sent < info.tcpi_last_ack_recv
+            || SENDING_FIN.contains(&info.tcpi_state)
+                && crate::send_queue::unacknowledged(socket) == 1;
+        let ignored = info.tcpi_probes >= 3 || (info.tcpi_retransmits > 0 && is_unanswered);
         // The second look rules out an answer that was just on its way.
         std::mem::replace(&mut self.suspected, ignored) && ignored && silent >= timeout
     }

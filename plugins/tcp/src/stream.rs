@@ -144,7 +144,8 @@ impl Stream {
             self.outbox.shrink();
             self.inbox.shrink();
         }
-        if self.in_flight {
+        // Keepalive does not run while the FIN is unacknowledged either.
+        if self.in_flight || self.outbox.is_finished() {
             if self.silence.exceeds(&self.socket, timeout, now) {
                 return Err(inbox::lost(Errno::TIMEDOUT));
             }

@@ -10,7 +10,7 @@ use crate::harness::{Node, Remote, fill, join, pattern, run, table, until};
 
 const SIZE: usize = 8000;
 
-fn shutdown(node: &Node, connection: Connection) {
+pub fn shutdown(node: &Node, connection: Connection) {
     unsafe { table().shutdown.unwrap()(node.handle(), connection) }
 }
 

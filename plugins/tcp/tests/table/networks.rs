@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::Status;
 
-use crate::endings::Sender;
+use crate::endings::{Sender, shutdown};
 use crate::harness::{Node, enter, fill, join, run, until};
 
 fn tool(namespace: &File, program: &str, arguments: [&str; 2], script: &str) {
@@ -175,6 +175,22 @@ fn a_silent_cut_fails_idle_sending_and_connecting_links() {
         "{:?}",
         a.seen.failed
     );
+}
+
+#[test]
+#[ignore = "rig: network-tools"]
+fn a_silent_cut_fails_a_link_that_is_shut_down() {
+    let [left, right] = nodes(&ONE_LINK);
+    let timeout = Duration::from_secs(2);
+    let (mut a, mut b) = (open(&left, "net0", timeout), open(&right, "net0", LONG));
+    let (connection, _) = join(&mut a, &mut b);
+    let start = Instant::now();
+    until(|| a.progress() >= 0 && start.elapsed() > Duration::from_millis(300));
+    drop_input(&right, "net0");
+    shutdown(&a, connection);
+    a.sleep_until(|seen| !seen.failed.is_empty());
+    // The kernel by itself gives up after 14 s at the earliest.
+    assert!(start.elapsed() < 5 * timeout);
 }
 
 #[test]
