@@ -3,13 +3,13 @@
 
 use std::io::{ErrorKind as IoKind, Read};
 use std::net::{IpAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::net::SendFlags;
 use slotmap::SlotMap;
 
 use super::throttle::Throttle;
+use super::watched::Watched;
 use super::{ListenerId, RETRY};
 use crate::api::sleep::Sleep;
 use crate::wire::address::Address;
@@ -26,7 +26,7 @@ const CLIENT_TIME: Duration = Duration::from_secs(10);
 const THROTTLE_POLL: Duration = Duration::from_millis(20);
 
 pub struct Port {
-    pub socket: TcpListener,
+    pub socket: Watched<TcpListener>,
     pub password: Vec<u8>,
 }
 
@@ -40,7 +40,7 @@ pub struct Listeners {
 
 struct Client {
     listener: ListenerId,
-    stream: TcpStream,
+    stream: Watched<TcpStream>,
     host: IpAddr,
     stage: Stage,
     /// The record that is being read, or what is left to write of the verdict.
@@ -58,12 +58,16 @@ enum Stage {
 
 impl Client {
     fn send(&self, bytes: &[u8]) -> std::io::Result<usize> {
-        Ok(rustix::net::send(&self.stream, bytes, SendFlags::NOSIGNAL)?)
+        Ok(rustix::net::send(
+            &*self.stream,
+            bytes,
+            SendFlags::NOSIGNAL,
+        )?)
     }
 
     /// Reads until the record has `length` bytes.
     fn fill(&mut self, length: usize) -> std::io::Result<()> {
-        let mut rest = (&self.stream).take((length - self.record.len()) as u64);
+        let mut rest = (&*self.stream).take((length - self.record.len()) as u64);
         rest.read_to_end(&mut self.record)?;
         if self.record.len() < length {
             return Err(IoKind::UnexpectedEof.into());
@@ -140,6 +144,9 @@ impl Listeners {
         for (listener, port) in &self.ports {
             let arrivals = std::iter::from_fn(|| port.socket.accept().ok());
             for (stream, from) in arrivals.take(ACCEPTS_AT_ONCE) {
+                let Ok(stream) = Watched::new(stream, sleep) else {
+                    continue;
+                };
                 let mut client = Client {
                     listener,
                     stream,
@@ -148,10 +155,7 @@ impl Listeners {
                     record: Vec::new(),
                     deadline: now + CLIENT_TIME,
                 };
-                if client.stream.set_nonblocking(true).is_ok()
-                    && goes_on(&mut client)
-                    && sleep.watch(client.stream.as_fd()).is_ok()
-                {
+                if client.stream.set_nonblocking(true).is_ok() && goes_on(&mut client) {
                     self.clients.push(client);
                 }
             }

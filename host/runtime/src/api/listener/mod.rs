@@ -5,14 +5,15 @@
 mod acceptor;
 mod client;
 mod throttle;
+mod watched;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 pub(super) use acceptor::Listeners;
 use acceptor::Port;
 use client::Client;
+use watched::Watched;
 
 use super::worker::Worker;
 use crate::protocol::Endpoint;
@@ -38,7 +39,7 @@ impl Worker {
         let socket = TcpListener::bind(on)
             .and_then(|port| port.set_nonblocking(true).map(|()| port))
             .map_err(|error| Error::system("listen", error))?;
-        self.0.sleep.watch(socket.as_fd())?;
+        let socket = Watched::new(socket, &self.0.sleep)?;
         let password = password.to_vec();
         let port = Port { socket, password };
         Ok(Listener(self.0.listeners.ports.insert(port)))

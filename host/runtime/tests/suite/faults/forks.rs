@@ -1,5 +1,7 @@
 //! What a forked child may do with what it has inherited.
 
+use std::io::Read;
+use std::net::TcpStream;
 use std::time::Duration;
 
 use memlane::{Endpoint, ErrorKind, Filter, SendOptions, SharedWorker, Worker};
@@ -9,6 +11,33 @@ use crate::harness::*;
 on_lanes! { [shm tcp]
     a_child_is_refused_and_its_parent_goes_on: HOST_AND_ALLOCATED,
     a_child_waits_for_no_thread_or_lock_of_its_parent: HOST,
+}
+
+on_lanes! { [tcp]
+    a_living_child_keeps_no_socket_of_a_listener_open: HOST,
+}
+
+fn a_living_child_keeps_no_socket_of_a_listener_open(rank: &mut Rank, peer: Endpoint) {
+    let listener = rank.listen("127.0.0.1:0", b"").unwrap();
+    let port = rank.listener_address(listener).unwrap();
+    let mut client = TcpStream::connect(port).unwrap();
+    rank.wait_until(Some(Duration::from_millis(50)), |_| false);
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        unsafe { libc::_exit(libc::sleep(30) as i32) }
+    }
+    rank.close_listener(listener).unwrap();
+    rank.wait_until(Some(Duration::from_millis(50)), |_| false);
+    client
+        .set_read_timeout(Some(Duration::from_secs(5)))
+        .unwrap();
+    let (end, second) = (client.read(&mut [0]), TcpStream::connect(port));
+    unsafe { libc::kill(child, libc::SIGKILL) };
+    assert!(
+        matches!(end, Ok(0)) && second.is_err(),
+        "{end:?} {second:?}"
+    );
+    rank.pass(peer, 1, 8);
 }
 
 fn refuses_everything(worker: &mut Worker, peer: Endpoint) {
@@ -54,7 +83,7 @@ fn a_child_is_refused_and_its_parent_goes_on(rank: &mut Rank, peer: Endpoint) {
     });
     rank.succeeds(send);
     rank.receives(receive, 1, 100);
-    std::net::TcpStream::connect(rank.listener_address(listener).unwrap()).unwrap();
+    TcpStream::connect(rank.listener_address(listener).unwrap()).unwrap();
     rank.exercise(peer);
     assert!(rank.probe(Filter::tag(1)).unwrap().is_none());
     assert_ne!(exposed.read(), b"mistaken");
