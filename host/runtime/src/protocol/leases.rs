@@ -4,7 +4,7 @@
 //! allocations under their identity. Other host memory has no identity, so it is registered for
 //! one operation, or copied if that is cheaper.
 //!
-//! A lease that peers may read opens only its own range, unless its handle lets them read anyway.
+//! A lease that peers may read opens only its own range if a handle keeps them from the rest.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -59,8 +59,8 @@ impl Lease {
 struct DeviceKey {
     lane: usize,
     resident: Arc<Resident>,
-    /// The address and length that it opens to peers. Otherwise it is for local use of all of it.
-    offered: Option<(u64, u64)>,
+    /// Peers may read by it. Otherwise it is for local use.
+    offered: bool,
     /// `None` where the lane refused.
     registration: Option<Registration>,
     users: Arc<()>,
@@ -116,7 +116,7 @@ impl Engine {
         }
         match self.regions.holding(buffer.address, buffer.length) {
             Some(region) => self.region_key(lane, region).is_some(),
-            None => self.device_key(lane, device, None).registration.is_some(),
+            None => self.device_key(lane, device, false).registration.is_some(),
         }
     }
 
@@ -144,7 +144,7 @@ impl Engine {
                 (self.region_key(lane, region), false, None)
             }
             (None, Some(device)) if !is_offered || !self.regions.guards(device) => {
-                let key = self.device_key(lane, device, is_offered.then_some((address, length)));
+                let key = self.device_key(lane, device, is_offered);
                 (key.registration.clone(), false, Some(key.users.clone()))
             }
             _ => {
@@ -255,12 +255,7 @@ impl Engine {
         Some(registration)
     }
 
-    fn device_key(
-        &mut self,
-        lane: usize,
-        device: &Arc<Resident>,
-        offered: Option<(u64, u64)>,
-    ) -> &DeviceKey {
+    fn device_key(&mut self, lane: usize, device: &Arc<Resident>, offered: bool) -> &DeviceKey {
         let is_same = |key: &DeviceKey| {
             (key.lane, key.offered) == (lane, offered) && Arc::ptr_eq(&key.resident, device)
         };
@@ -279,9 +274,10 @@ impl Engine {
                     excess = excess.saturating_sub(1);
                     is_evicted
                 });
-                let ((base, length), access) = match offered {
-                    Some(range) => (range, ACCESS_REMOTE_READ),
-                    None => ((base, length), ACCESS_LOCAL_WRITE),
+                let access = if offered {
+                    ACCESS_REMOTE_READ
+                } else {
+                    ACCESS_LOCAL_WRITE
                 };
                 // SAFETY: it is device memory.
                 let registration =
