@@ -127,6 +127,8 @@ pub mod sharing {
     pub struct Allocations;
 
     impl Allocations {
+        pub fn sweep(&self) {}
+
         pub fn holding(&self, _address: u64, _length: u64) -> Option<Window> {
             None
         }

@@ -2,8 +2,10 @@
 //! signal, and no text from outside can add a line or move the cursor.
 
 use std::fmt::{self, Write as _};
+use std::fs::File;
 use std::io::Write as _;
-use std::mem::zeroed;
+use std::mem::{ManuallyDrop, zeroed};
+use std::os::fd::FromRawFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -43,7 +45,10 @@ pub(crate) fn set_level(name: &str) {
 #[cold]
 pub(crate) fn write(level: LogLevel, message: fmt::Arguments<'_>) {
     let line = line(level, message);
-    without_sigpipe(|| std::io::stderr().write_all(line.as_bytes()));
+    // SAFETY: it is only written to, and never closed. `stderr()` has a lock, which a fork can
+    // leave taken.
+    let mut stderr = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) });
+    without_sigpipe(|| stderr.write_all(line.as_bytes()));
 }
 
 fn line(level: LogLevel, message: fmt::Arguments<'_>) -> String {

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, Result, Status};
 use rustix::fs::{FallocateFlags, Mode, OFlags, SeekFrom, Stat, fallocate, seek};
@@ -25,6 +26,7 @@ const LARGE: u64 = 4 << 20;
 const POOL_SIZE: u64 = 1 << 44;
 /// The kernel walks a list of a file's locks, so a pool has no more allocations than this at once.
 const POOL_ALLOCATIONS: usize = 1024;
+const SWEEP: Duration = Duration::from_millis(100);
 
 /// Of all contexts. They only steer decisions, so access is relaxed.
 static FILES: AtomicU64 = AtomicU64::new(0);
@@ -123,13 +125,14 @@ pub struct Files {
     files: BTreeMap<u64, File>,
     /// Freed ranges that a peer had mapped at the last try, each with its inode.
     mapped: VecDeque<(u64, Range<u64>)>,
+    last_sweep: Option<Instant>,
 }
 
 impl Files {
     /// Zeroed memory. `length` is whole pages.
     pub fn allocate(&mut self, length: u64) -> Result<(Mapping, Handle)> {
         check_mappings()?;
-        self.give_back_some();
+        self.give_back(4);
         let inode = self.file_for(length)?;
         let file = self.files.get_mut(&inode).expect("it was just found");
         let handle = Handle {
@@ -163,12 +166,20 @@ impl Files {
             let range = handle.offset..handle.offset + handle.length;
             self.mapped.push_front((handle.inode, range));
         }
-        self.give_back_some();
+        self.give_back(4);
     }
 
-    /// Tries more ranges than a call adds, so that those that peers have let go of do not pile up.
-    fn give_back_some(&mut self) {
-        for _ in 0..self.mapped.len().min(4) {
+    /// For housekeeping, since peers let go of ranges without telling.
+    pub fn sweep(&mut self) {
+        if !self.mapped.is_empty() && self.last_sweep.is_none_or(|last| last.elapsed() > SWEEP) {
+            self.last_sweep = Some(Instant::now());
+            self.give_back(64);
+        }
+    }
+
+    /// Tries so many freed ranges: more than a call adds, so that they do not pile up.
+    fn give_back(&mut self, most: usize) {
+        for _ in 0..self.mapped.len().min(most) {
             let Some((inode, range)) = self.mapped.pop_front() else {
                 return;
             };

@@ -52,6 +52,14 @@ impl Allocations {
         region
     }
 
+    pub fn sweep(&self) {
+        if self.was_used.load(Relaxed)
+            && let Ok(mut files) = self.files.try_lock()
+        {
+            files.sweep();
+        }
+    }
+
     /// This process's allocation that holds the range.
     #[inline]
     pub fn holding(&self, address: u64, length: u64) -> Option<Window> {

@@ -144,6 +144,7 @@ impl ShmTransport {
         let count = self.meet(events) + self.poll_parked(u64::MAX, events);
         self.park_quiet_rings();
         self.bulk.views.close_idle();
+        self.plugin.allocations.sweep();
         self.bulk.publish_counts(&self.plugin);
         count
     }

@@ -234,7 +234,10 @@ impl Worker {
         } else {
             self.call(|_| drop(handler));
         }
-        if let Some(arrival) = message.arrival.filter(|_| message.worker == worker) {
+        // A stopped worker's engine is no longer the one that the message came to.
+        if let Some(arrival) =
+            (message.arrival).filter(|_| message.worker == worker && !self.is_halted())
+        {
             self.0.engine.release_handled(arrival);
         }
     }

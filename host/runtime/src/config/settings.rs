@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use memlane_plugin_api::loader::{Declaration, Manifest, SettingType};
@@ -102,8 +102,8 @@ impl Settings {
     pub(crate) fn check_names(&self, sources: &Sources) -> Result<()> {
         static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         for warning in self.unknown_names(sources)? {
-            let mut warned = WARNED.lock().unwrap_or_else(PoisonError::into_inner);
-            if warned.insert(warning.clone()) {
+            // A fork may have left the lock taken.
+            if (WARNED.try_lock()).map_or(true, |mut warned| warned.insert(warning.clone())) {
                 log!(WARN, "{warning}");
             }
         }

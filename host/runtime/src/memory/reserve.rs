@@ -8,11 +8,13 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use memlane_plugin_api::fallback::Fallback;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use super::limit::MemoryLimit;
 use crate::{Error, ErrorKind, Result};
@@ -63,11 +65,22 @@ unsafe fn unmap(start: *mut c_void, length: usize) {
     }
 }
 
-fn is_available(length: usize) -> bool {
+/// Whether an allocation can fail for want of memory. Otherwise probing would only cost time, and
+/// after `mlockall` a great deal.
+fn is_limited() -> bool {
+    static IS_STRICT: LazyLock<bool> = LazyLock::new(|| {
+        std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+    });
+    let is_set = |resource| getrlimit(resource).current.is_some();
+    *IS_STRICT || is_set(Resource::As) || is_set(Resource::Data)
+}
+
+pub fn is_available(length: usize) -> bool {
     // SAFETY: it was just made.
-    map(length)
-        .map(|start| unsafe { unmap(start, length) })
-        .is_some()
+    !is_limited()
+        || map(length)
+            .map(|start| unsafe { unmap(start, length) })
+            .is_some()
 }
 
 fn hold_chunk() -> bool {
@@ -138,6 +151,11 @@ pub fn is_exhausted() -> bool {
 
 /// Whether the claims are covered, and `extra` bytes and the margin are left.
 fn has_room(extra: usize) -> bool {
+    if !is_limited() {
+        // The application may yet set a limit.
+        while HELD.load(Relaxed) < wanted_chunks().min(MARGIN / CHUNK) && hold_chunk() {}
+        return true;
+    }
     let missing = wanted_chunks().saturating_sub(HELD.load(Relaxed));
     let has_room = is_available(extra.saturating_add(missing * CHUNK + unheld() + MARGIN))
         && (0..missing).all(|_| hold_chunk());

@@ -11,6 +11,7 @@ use crate::Result;
 use crate::config::Settings;
 use crate::log::log;
 use crate::memory::limit::MemoryLimit;
+use crate::memory::reserve::is_available;
 use crate::wire::control::Control;
 use crate::wire::frame::{BodyKind, MessageFrame};
 
@@ -18,6 +19,8 @@ use crate::wire::frame::{BodyKind, MessageFrame};
 pub const USUAL_WINDOW: u64 = 1 << 20;
 /// The default budget is the process's memory divided by this. A message can take twice its charge.
 const SHARE_OF_MEMORY: u64 = 4;
+/// It also ends when less memory is left than this, or than is held.
+const LEAST_LEFT: u64 = 32 << 20;
 /// What a refusal of credit allows. Envelopes take memory too, so their sender keeps asking.
 const ENVELOPES: u32 = 4096;
 
@@ -65,21 +68,25 @@ impl Budget {
         }
     }
 
+    pub fn owes_answers(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
     /// Whether windows may grow.
     pub fn lends(&self) -> bool {
         !matches!(self.size, Size::None)
     }
 
-    fn bytes(&self) -> u64 {
-        match self.size {
-            Size::None => 0,
-            Size::Set(bytes) => bytes,
-            Size::Automatic => MemoryLimit::now().bytes / SHARE_OF_MEMORY,
-        }
-    }
-
     fn has_room(&self) -> bool {
-        self.held < self.bytes()
+        match self.size {
+            Size::None => false,
+            Size::Set(bytes) => self.held < bytes,
+            // Envelopes need what is left, when the application has most of the memory.
+            Size::Automatic => {
+                self.held < MemoryLimit::now().bytes / SHARE_OF_MEMORY
+                    && is_available(self.held.max(LEAST_LEFT) as usize)
+            }
+        }
     }
 }
 
@@ -169,7 +176,10 @@ impl Engine {
         }
         if !std::mem::replace(&mut self.budget.has_warned, true) {
             let origin = match self.budget.size {
-                Size::Automatic => format!("a quarter of {}", MemoryLimit::now()),
+                Size::Automatic => format!(
+                    "a quarter of {}, or half of what is free",
+                    MemoryLimit::now()
+                ),
                 _ => self.devices.settings.describe("unexpected_budget"),
             };
             log!(

@@ -502,6 +502,7 @@ impl Engine {
         } else if !self.dying.is_empty()
             || self.epochs.is_waiting()
             || self.is_short_of_memory()
+            || self.budget.owes_answers()
             || self.nic_atomics.is_waiting()
             || !self.regions.visited.is_empty()
             || self

@@ -220,7 +220,9 @@ impl Engine {
     /// The buffer stays valid, and is not otherwise used, until the request completes.
     #[inline(always)]
     pub unsafe fn receive(&mut self, filter: &Filter, buffer: Buffer) -> Result<Request> {
-        self.check_request_limit()?;
+        if self.is_at_request_limit() {
+            self.admit_receive(filter)?;
+        }
         if let Some(source) = filter.source {
             self.watch(source)?;
         }
@@ -239,6 +241,20 @@ impl Engine {
             self.mirror_posted(pattern, request);
         }
         Ok(Request(request))
+    }
+
+    /// One whose message has come frees more memory than it takes.
+    #[cold]
+    fn admit_receive(&mut self, filter: &Filter) -> Result<()> {
+        match self.check_request_limit() {
+            Err(error)
+                if error.kind() == ErrorKind::NoMemory
+                    && self.unexpected.peek(&filter.pattern()).is_some() =>
+            {
+                Ok(())
+            }
+            result => result,
+        }
     }
 
     /// Fails if the filter names a peer from which nothing more can come.

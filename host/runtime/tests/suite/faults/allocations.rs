@@ -128,6 +128,10 @@ fn a_freed_allocation_stays_readable_until_its_peer_lets_go(rank: &mut Rank, pee
         unsafe { std::slice::from_raw_parts(start, SIZE) },
         &vec![0; SIZE],
     );
+    // Progress alone gives the first one back. The check above has filled the second.
+    while in_use() >= before + 3 * SIZE as u64 / 2 {
+        rank.wait_for_activity(Some(std::time::Duration::from_millis(10)));
+    }
     free(rank, next);
     assert!(in_use() < before + SIZE as u64 / 2);
     rank.barrier();

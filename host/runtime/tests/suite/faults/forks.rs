@@ -15,6 +15,7 @@ on_lanes! { [shm tcp]
 
 on_lanes! { [tcp]
     a_living_child_keeps_no_socket_of_a_listener_open: HOST,
+    a_child_may_return_from_the_handler_that_forked: HOST,
 }
 
 fn a_living_child_keeps_no_socket_of_a_listener_open(rank: &mut Rank, peer: Endpoint) {
@@ -120,4 +121,23 @@ fn a_child_waits_for_no_thread_or_lock_of_its_parent(rank: &mut Rank, peer: Endp
     shared.wait_until(None, |worker| !worker.is_pending(receive.request()));
     assert_eq!(shared.lock().finish(receive).1, b"yes");
     shared.lock().finish(send).0.unwrap();
+}
+
+fn a_child_may_return_from_the_handler_that_forked(rank: &mut Rank, peer: Endpoint) {
+    if rank.index == 1 {
+        return rank.send_active(peer, 0, b"", &[0; 1 << 20]).unwrap();
+    }
+    let (sender, forks) = std::sync::mpsc::channel();
+    rank.set_active_handler(0, move |_, _| sender.send(unsafe { libc::fork() }).unwrap());
+    let (mut child, mut status) = (None, -1);
+    while child.is_none() {
+        rank.wait_for_activity(None);
+        child = forks.try_recv().ok();
+    }
+    match child.unwrap() {
+        0 => unsafe { libc::_exit(0) },
+        child => _ = unsafe { libc::waitpid(child, &mut status, 0) },
+    }
+    assert_eq!(status, 0);
+    rank.send(peer, 0, b"moved").unwrap();
 }

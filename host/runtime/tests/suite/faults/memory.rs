@@ -20,6 +20,8 @@ const FLOOD: cases::Case = HOST.with(&[QUIET, PATIENT]);
 on_lanes! { [shm tcp]
     every_kind_of_call_is_refused_and_what_was_admitted_completes: HOST,
     senders_wait_for_a_receiver_without_memory: FLOOD,
+    a_message_that_has_come_is_received_when_other_receives_are_refused: HOST,
+    envelopes_go_on_when_little_of_a_large_limit_is_free: FLOOD,
     senders_of_envelopes_wait_too: FLOOD.with(&[("MEMLANE_UNEXPECTED_BUDGET", "0"), QUIET, PATIENT]),
     frames_stay_in_the_lane_if_credit_does_not_stop_them:
         FLOOD.with(&[("MEMLANE_UNEXPECTED_LIMIT", "1GiB"), QUIET, PATIENT]),
@@ -161,5 +163,41 @@ fn flood(rank: &mut Rank, peer: Endpoint) {
                 (number, number.to_ne_bytes().into())
             );
         }
+    }
+}
+
+fn a_message_that_has_come_is_received_when_other_receives_are_refused(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    if rank.index == 1 {
+        return rank.send(peer, 1, b"frees").unwrap();
+    }
+    rank.until(|worker| worker.probe(Filter::tag(1)).unwrap().is_some());
+    let mut room = [0; 5];
+    leave(Resource::Data, 32);
+    while unsafe { rank.post_receive(Filter::tag(2), Buffer::new([].as_ptr(), 0)) }.is_ok() {}
+    let result = rank.receive(Filter::tag(1), &mut room);
+    limit(Resource::Data, None);
+    assert_eq!((result.unwrap().length, &room), (5, b"frees"));
+}
+
+fn envelopes_go_on_when_little_of_a_large_limit_is_free(rank: &mut Rank, peer: Endpoint) {
+    const MESSAGES: u64 = 40_000;
+    let mut bytes = vec![0; 4000];
+    rank.settle(peer);
+    if rank.index == 0 {
+        rank.barrier();
+        let sends = Vec::from_iter((0..MESSAGES).map(|tag| {
+            let buffer = Buffer::new(bytes.as_ptr(), bytes.len());
+            unsafe { rank.post_send(peer, tag, buffer, SendOptions::new()) }.unwrap()
+        }));
+        return sends.into_iter().for_each(|send| _ = rank.succeeds(send));
+    }
+    let _untouched = std::hint::black_box(Vec::<u8>::with_capacity(2 << 30));
+    leave(Resource::Data, 120);
+    rank.barrier();
+    for tag in (0..MESSAGES).rev() {
+        rank.receive(Filter::tag(tag), &mut bytes).unwrap();
     }
 }
