@@ -1,7 +1,8 @@
 //! A domain's progress thread, which sends off injected messages while the application is elsewhere.
 //!
 //! The first message that cannot leave within its call starts it. It enters the domain as a control
-//! call would, a tick after the last such message, and is parked while none waits.
+//! call would, once a tick while such messages keep coming, and is parked while none waits. It takes
+//! no turn once the process is exiting.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -22,8 +23,7 @@ const POLLS_PER_TURN: usize = 8;
 pub struct Background {
     domain: Option<Served>,
     flags: Arc<Flags>,
-    /// With the process that has it.
-    thread: Option<(JoinHandle<()>, u32)>,
+    thread: Option<JoinHandle<()>>,
 }
 
 /// The domain's lock and `unpark` order them.
@@ -56,27 +56,23 @@ impl Background {
     pub fn request(&mut self) {
         self.flags.is_fresh.store(true, Relaxed);
         self.flags.is_wanted.store(true, Relaxed);
-        if let Some((thread, _)) = &self.thread {
+        if let Some(thread) = &self.thread {
             thread.thread().unpark();
         } else if let Some(domain) = self.domain {
             let flags = self.flags.clone();
             // Without the thread, the messages leave during the application's next calls.
             let thread = crate::thread::spawn("memlane-inject", move || flags.serve(domain));
-            self.thread = thread.ok().map(|thread| (thread, std::process::id()));
+            self.thread = thread.ok();
         }
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
-        match self.thread.take() {
-            Some((thread, process)) if process == std::process::id() => {
-                self.flags.is_stopping.store(true, Relaxed);
-                thread.thread().unpark();
-                let _ = thread.join();
-            }
-            // A forked child has no such thread.
-            inherited => std::mem::forget(inherited),
+        if let Some(thread) = self.thread.take() {
+            self.flags.is_stopping.store(true, Relaxed);
+            thread.thread().unpark();
+            let _ = thread.join();
         }
     }
 }
@@ -86,35 +82,58 @@ impl Flags {
         // SAFETY: the domain outlives its `Background`, which joins this thread.
         let (domain, mut nap) = (unsafe { domain.0.as_ref() }, NAPS[0]);
         while !self.is_stopping.load(Relaxed) {
-            if self.is_fresh.swap(false, Relaxed) {
-                // Unlike parking, this spares each injection a system call.
-                thread::sleep(TICK);
-                nap = NAPS[0];
-            } else if self.is_wanted.load(Relaxed) {
-                let has_moved = self.take_turn(&mut domain.for_control());
-                nap = if has_moved {
-                    NAPS[0]
-                } else {
-                    NAPS[1].min(2 * nap)
-                };
-                thread::park_timeout(nap);
+            if self.is_wanted.load(Relaxed) {
+                nap = self.step(domain, nap);
             } else {
                 thread::park();
             }
         }
     }
 
+    /// Waits, takes a turn, and returns the next nap.
+    fn step(&self, domain: &Lock<State>, nap: Duration) -> Duration {
+        let is_fresh = self.is_fresh.swap(false, Relaxed);
+        if is_fresh {
+            // Unlike parking, this spares each injection a system call.
+            thread::sleep(TICK);
+        } else {
+            thread::park_timeout(nap);
+        }
+        if self.take_turn(&mut domain.for_control()) || is_fresh {
+            NAPS[0]
+        } else {
+            NAPS[1].min(2 * nap)
+        }
+    }
+
     /// Whether anything happened.
     fn take_turn(&self, state: &mut State) -> bool {
         let is_due = |state: &State| {
-            state
-                .endpoints
-                .iter()
-                .any(|(_, endpoint)| endpoint.injections.total > 0)
+            !crate::process::is_exiting()
+                && state
+                    .endpoints
+                    .iter()
+                    .any(|(_, endpoint)| endpoint.injections.total > 0)
         };
         let polls = (0..POLLS_PER_TURN).take_while(|_| is_due(state) && state.progress() > 0);
         let has_moved = polls.count() > 0;
         self.is_wanted.store(is_due(state), Relaxed);
         has_moved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fresh_injection_does_not_put_the_turn_off() {
+        let mut background = Background::default();
+        background.request();
+        background
+            .flags
+            .step(&Lock::new(State::default(), true), NAPS[0]);
+        // Only a turn finds out that nothing is left.
+        assert!(!background.flags.is_wanted.load(Relaxed));
     }
 }

@@ -95,7 +95,7 @@ impl Endpoint {
                 .filter(|operation| operation.context == context)
                 .is_some_and(|operation| self.worker.cancel(operation.request).unwrap_or(false)),
             Place::Send(digest, serial) => {
-                let Some(send) = self.deferred.sends.remove(&(digest, serial)) else {
+                let Some(send) = self.deferred.take_send((digest, serial)) else {
                     return false;
                 };
                 self.ended(resources, send.index as u64, Err(cause()));

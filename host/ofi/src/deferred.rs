@@ -4,7 +4,7 @@
 //! peer, and with it every later receive of its channel, since the peer's first message must find
 //! them in order. A multi-receive buffer stays here for all its life, likewise ahead of later ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use memlane::{Buffer, Endpoint as Peer, Filter, SendOptions};
@@ -28,6 +28,8 @@ pub struct Deferred {
     /// Progress has something to do here.
     pub is_due: bool,
     pub sends: BTreeMap<(Digest, u64), Send>,
+    /// The descriptor and serial number of each send.
+    descriptors: BTreeSet<(usize, u64)>,
     /// For each of [`CHANNELS`].
     pub receives: [BTreeMap<u64, Receive>; 2],
     serial: u64,
@@ -39,6 +41,8 @@ pub struct Send {
     pub index: usize,
     pub tag: u64,
     pub buffer: Buffer,
+    /// That of the region whose handle the buffer may hold, or zero.
+    pub descriptor: usize,
     pub options: SendOptions,
 }
 
@@ -55,6 +59,17 @@ impl Deferred {
     pub fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
+    }
+
+    pub fn take_send(&mut self, key: (Digest, u64)) -> Option<Send> {
+        let send = self.sends.remove(&key)?;
+        self.descriptors.remove(&(send.descriptor, key.1));
+        Some(send)
+    }
+
+    pub fn has_send_from(&self, region: usize) -> bool {
+        let mut sends = self.descriptors.range((region + 1, 0)..(region + 2, 0));
+        sends.next().is_some()
     }
 }
 
@@ -79,10 +94,13 @@ impl Endpoint {
 
     /// For a one-sided call, which the application makes again if the peer is not known yet.
     pub fn target(&mut self, resources: &mut Resources, address: u64) -> Result<Peer> {
-        self.peer(resources, address)?.ok_or_else(|| {
-            self.progress(resources);
-            Code(FI_EAGAIN)
-        })
+        if let Some(peer) = self.peer(resources, address)? {
+            return Ok(peer);
+        }
+        let digest = self.peers.row(resources, address)?.digest;
+        self.peers.polled.insert(digest);
+        self.progress(resources);
+        Err(Code(FI_EAGAIN))
     }
 
     pub fn defer_send(&mut self, digest: Digest, send: Send) {
@@ -91,6 +109,7 @@ impl Endpoint {
             self.contexts
                 .note(operation.context, Place::Send(digest, serial));
         }
+        self.deferred.descriptors.insert((send.descriptor, serial));
         self.deferred.sends.insert((digest, serial), send);
     }
 
@@ -141,7 +160,8 @@ impl Endpoint {
                     tag,
                     buffer,
                     options,
-                }) = self.deferred.sends.remove(&key)
+                    ..
+                }) = self.deferred.take_send(key)
             {
                 // SAFETY: the application or the operation keeps the memory until the send ends.
                 let post = |peer| unsafe { self.worker.post_send(peer, tag, buffer, options) };

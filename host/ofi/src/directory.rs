@@ -27,7 +27,6 @@ pub struct Directory {
     pub body: Body,
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
 }
 
 fn block(digest: Digest, number: u64) -> [u8; 16] {
@@ -145,7 +144,6 @@ impl Directory {
             body: Body::Directory(digest, ports),
             stop,
             thread: Some(thread),
-            process: std::process::id(),
         })
     }
 }
@@ -153,10 +151,6 @@ impl Directory {
 impl Drop for Directory {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if self.process != std::process::id() {
-            // A forked child has no such thread, and must not stop its parent's.
-            return std::mem::forget(thread);
-        }
         if rustix::io::write(&self.stop, &1u64.to_ne_bytes()).is_ok() {
             thread.map(JoinHandle::join);
         }

@@ -28,10 +28,16 @@ pub struct Domain {
     pub api_version: u32,
     /// Keys come from the provider, when a region is bound to an endpoint.
     pub makes_keys: bool,
+    process: u32,
     _fabric: Arc<()>,
 }
 
 impl Domain {
+    /// Whether this is a forked child, where the lock may belong to a thread that is not there.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
     /// Whether the plugin for a kind of memory is loaded.
     pub fn has_memory(&self, kind: &str) -> bool {
         self.context
@@ -125,12 +131,14 @@ pub unsafe extern "C" fn open(
             context: shared_context()?,
             api_version: fabric.fid.api_version,
             makes_keys: info.domain.mr_mode & FI_MR_PROV_KEY != 0,
+            process: std::process::id(),
             _fabric: fabric.users.clone(),
         }));
-        // SAFETY: the box stays until `close`, which drops the thread first.
+        // SAFETY: the box stays until `close`, which first drops the thread and takes it off the list.
         unsafe {
             let state = &(**out).state;
             state.for_control().resources.background = Background::new(state);
+            crate::process::add(&**out);
         }
         Ok(())
     })
@@ -149,6 +157,9 @@ extern "C" fn bind(_: &Domain, other: Option<&fid>, flags: u64) -> isize {
 unsafe extern "C" fn close(domain: *mut Domain) -> isize {
     // SAFETY: it came from `open`, and without objects nothing else points to it.
     status(|| unsafe {
+        if (*domain).is_inherited() {
+            return Ok(());
+        }
         let mut state = (*domain).state.for_control();
         let Resources {
             queues,
@@ -162,6 +173,7 @@ unsafe extern "C" fn close(domain: *mut Domain) -> isize {
         let background = std::mem::take(&mut state.resources.background);
         drop(state);
         drop(background);
+        crate::process::remove(&*domain);
         drop(Box::from_raw(domain));
         Ok(())
     })

@@ -1,9 +1,8 @@
 //! Endpoints: opening, binding and closing them, and their options.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
 
-use memlane::{Endpoint as Peer, Error, ErrorKind, MemoryHandle, Request, Worker};
+use memlane::{Endpoint as Peer, MemoryHandle, Request, Worker};
 use slab::Slab;
 
 use crate::buffer::give_bytes;
@@ -12,7 +11,7 @@ use crate::deferred::Deferred;
 use crate::domain::{Domain, Resources, State};
 use crate::error::{Code, Result, given, only, place, require, status};
 use crate::info::{Info, RX_FLAGS, TX_FLAGS};
-use crate::injection::Injections;
+use crate::injection::{Drain, Injections};
 use crate::multi::MultiReceives;
 use crate::object::Object;
 use crate::operation::Operation;
@@ -23,9 +22,6 @@ use crate::sys::*;
 use crate::{atomic, receive, rma, send};
 
 pub type Handle = Object<fid_ep>;
-
-/// How long a close waits for an injected transfer to leave.
-const LINGER: Duration = Duration::from_secs(30);
 
 /// Separate spaces of tags.
 #[derive(Clone, Copy, PartialEq)]
@@ -222,25 +218,17 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn close(handle: *mut Handle) -> isize {
-    let (mut fewest, mut since) = (usize::MAX, Instant::now());
+    let mut drain = Drain::default();
     // The application was told that injected transfers are done, so they must leave first.
     let has_sent_all = |state: &mut State, index: usize| {
         let endpoint = &mut state.endpoints[index];
         (endpoint.tx.queue, endpoint.rx.queue) = (None, None);
-        if endpoint.injections.total < fewest {
-            (fewest, since) = (endpoint.injections.total, Instant::now());
-        }
-        fewest == 0 || since.elapsed() > LINGER
+        drain.look([&mut **endpoint]) == 0
     };
     // SAFETY: libfabric's contract.
     unsafe {
         Object::close_when(handle, has_sent_all, |state, index| {
-            if let left @ 1.. = state.endpoints.remove(index).injections.total {
-                let text = format!(
-                    "an endpoint closes with {left} injected transfers that no peer has taken in {LINGER:?}"
-                );
-                Error::new(ErrorKind::TimedOut, text).log_warning();
-            }
+            state.endpoints.remove(index);
             Ok(())
         })
     }

@@ -13,6 +13,7 @@ pub struct Fabric {
     pub fid: fid_fabric,
     /// Each domain and event queue holds a clone.
     pub users: Arc<()>,
+    process: u32,
 }
 
 #[repr(C)]
@@ -45,6 +46,7 @@ pub unsafe extern "C" fn open(
                 api_version: 0,
             },
             users: Arc::new(()),
+            process: std::process::id(),
         }));
         Ok(())
     })
@@ -53,6 +55,10 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(fabric: *mut Fabric) -> isize {
     // SAFETY: it came from `open`, and the application is done with it.
     status(|| unsafe {
+        // A forked child's closes leave its parent's domains open.
+        if (*fabric).process != std::process::id() {
+            return Ok(());
+        }
         require(Arc::strong_count(&(*fabric).users) == 1, FI_EBUSY)?;
         drop(Box::from_raw(fabric));
         Ok(())

@@ -12,6 +12,7 @@
 //! | `send`, `receive`, `multi`, `rma`, `atomic`, `update` | The transfers |
 //! | `deferred`, `cancel` | Transfers that the runtime does not have yet, and withdrawing any |
 //! | `injection`, `background`, `thread` | Injections that outlast their call, and the provider's threads |
+//! | `process` | The process's domains, and its exit |
 //! | `entries`, `queue`, `counter`, `wait` | Completions |
 //! | `region`, `buffer` | The application's memory |
 //!
@@ -39,6 +40,7 @@ mod name;
 mod object;
 mod operation;
 mod peers;
+mod process;
 mod queue;
 mod receive;
 mod region;

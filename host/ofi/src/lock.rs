@@ -8,7 +8,8 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
@@ -50,7 +51,7 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub unsafe fn for_data(&self) -> Guard<'_, T> {
         self.is_busy.store(true, Relaxed);
-        // With the `membarrier` in `for_control`: it sees the flag, or this sees its wish.
+        // With the `membarrier` in `announce`: it sees the flag, or this sees its wish.
         compiler_fence(SeqCst);
         // Pairs with the release in `unlock`.
         let held = self.is_wanted.load(Acquire).then(|| self.give_way());
@@ -59,23 +60,48 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn give_way(&self) -> MutexGuard<'_, ()> {
-        // Pairs with the acquire in `for_control`, for what earlier data calls did.
+        // Pairs with the acquire in `has_data_call`, for what earlier data calls did.
         self.is_busy.store(false, Release);
         self.mutex.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn for_control(&self) -> Guard<'_, T> {
-        let held = Some(self.mutex.lock().unwrap_or_else(PoisonError::into_inner));
-        let guard = Guard { lock: self, held };
+        let guard = self.announce(self.mutex.lock().unwrap_or_else(PoisonError::into_inner));
+        while self.has_data_call() {
+            std::thread::yield_now();
+        }
+        guard
+    }
+
+    /// The same for a caller that may have interrupted the holder, and so must be able to give up.
+    pub fn for_control_within(&self, patience: Duration) -> Option<Guard<'_, T>> {
+        let started = Instant::now();
+        let guard = self.announce(lock_within(&self.mutex, patience)?);
+        while self.has_data_call() {
+            if started.elapsed() >= patience {
+                return None;
+            }
+            std::thread::yield_now();
+        }
+        Some(guard)
+    }
+
+    /// Keeps further data calls out. The guard may be used once none is inside.
+    fn announce<'a>(&'a self, held: MutexGuard<'a, ()>) -> Guard<'a, T> {
+        let guard = Guard {
+            lock: self,
+            held: Some(held),
+        };
         if !self.is_shared {
             self.is_wanted.store(true, Relaxed);
             membarrier(MembarrierCommand::PrivateExpedited).expect("the process has registered");
-            // Pairs with the releases in `drop` and `give_way`.
-            while self.is_busy.load(Acquire) {
-                std::thread::yield_now();
-            }
         }
         guard
+    }
+
+    fn has_data_call(&self) -> bool {
+        // Pairs with the releases in `drop` and `give_way`.
+        !self.is_shared && self.is_busy.load(Acquire)
     }
 
     #[inline(never)]
@@ -86,11 +112,23 @@ impl<T> Lock<T> {
     }
 }
 
+pub fn lock_within<T>(mutex: &Mutex<T>, patience: Duration) -> Option<MutexGuard<'_, T>> {
+    let started = Instant::now();
+    loop {
+        match mutex.try_lock() {
+            Ok(held) => return Some(held),
+            Err(TryLockError::Poisoned(held)) => return Some(held.into_inner()),
+            Err(TryLockError::WouldBlock) if started.elapsed() >= patience => return None,
+            Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+        }
+    }
+}
+
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.held.take() {
-            // Pairs with the acquire in `for_control`.
+            // Pairs with the acquire in `has_data_call`.
             None => self.lock.is_busy.store(false, Release),
             Some(held) => self.lock.unlock(held),
         }

@@ -76,10 +76,7 @@ impl Resolver {
 
 impl Drop for Resolver {
     fn drop(&mut self) {
-        // In a forked child, the lock may belong to a thread that is not there.
-        if let Ok(mut pool) = self.0.pool.try_lock() {
-            pool.questions.clear();
-        }
+        self.0.pool().questions.clear();
     }
 }
 
@@ -149,6 +146,18 @@ fn connect(
     }
 }
 
+/// Fails for what this process or node has run out of, which says nothing about the peer.
+fn check_resources(error: &io::Error) -> Result<()> {
+    let remedy = match Errno::from_io_error(error) {
+        Some(Errno::MFILE) => "raise RLIMIT_NOFILE",
+        Some(Errno::NFILE) => "raise fs.file-max",
+        Some(Errno::NOMEM | Errno::NOBUFS) => "free some memory",
+        _ => return Ok(()),
+    };
+    let text = format!("cannot fetch a peer's address: {error}; {remedy}");
+    Err(Error::new(ErrorKind::Limit, text))
+}
+
 /// Asks a peer's directory for its address.
 fn fetch(digest: Digest, ports: &[SocketAddr], devices: &str) -> Result<Address> {
     let nearby = local_name(digest)
@@ -159,7 +168,7 @@ fn fetch(digest: Digest, ports: &[SocketAddr], devices: &str) -> Result<Address>
         });
     let mut failures = match nearby {
         Ok(address) => return Ok(address),
-        Err(error) => vec![format!("this node: {error}")],
+        Err(error) => check_resources(&error).map(|()| vec![format!("this node: {error}")])?,
     };
     let interfaces = Interfaces::list(devices).map_err(|error| {
         Error::new(
@@ -176,7 +185,10 @@ fn fetch(digest: Digest, ports: &[SocketAddr], devices: &str) -> Result<Address>
             match stream.and_then(|stream| read_answer(digest, stream)) {
                 Ok(address) => return Ok(address),
                 Err(error) if is_silence(error.kind()) => routes.push((port, source)),
-                Err(error) => failures.push(format!("{port}: {error}")),
+                Err(error) => {
+                    check_resources(&error)?;
+                    failures.push(format!("{port}: {error}"));
+                }
             }
         }
     }

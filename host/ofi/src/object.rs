@@ -7,7 +7,7 @@ use crate::error::{Result, given, place, require, status};
 use crate::lock::Guard;
 use crate::sys::{FI_EDOMAIN, fid};
 
-const NAP: Duration = Duration::from_micros(100);
+pub const NAP: Duration = Duration::from_micros(100);
 
 /// `F` starts with a `fid`.
 #[repr(C)]
@@ -51,7 +51,7 @@ impl<F> Object<F> {
     }
 
     /// The same once `is_ready` holds. Until then the whole domain makes progress, and other threads
-    /// can use it.
+    /// can use it. A forked child leaves its parent's objects as they are.
     ///
     /// # Safety
     /// As for `close`.
@@ -62,11 +62,14 @@ impl<F> Object<F> {
     ) -> isize {
         // SAFETY: the caller's promise.
         status(|| unsafe {
+            if (*this).domain().is_inherited() {
+                return Ok(());
+            }
             let (mut state, index) = ((*this).control(), (*this).index);
             while !is_ready(&mut state, index) {
                 let is_idle = state.progress() == 0;
                 drop(state);
-                if is_idle {
+                if is_idle && crate::process::progress_others((*this).domain()) == 0 {
                     std::thread::sleep(NAP);
                 }
                 state = (*this).control();

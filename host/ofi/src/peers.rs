@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use memlane::{Address, Endpoint as Peer, EndpointEvent, Error, Worker};
+use memlane::{Address, Endpoint as Peer, EndpointEvent, Error, ErrorKind, Worker};
 
 use crate::directory::Directory;
 use crate::domain::Resources;
@@ -44,6 +44,8 @@ pub struct Peers {
     settled: HashMap<Digest, memlane::Result<Peer>>,
     /// Those that are being looked up.
     sought: HashSet<Digest>,
+    /// Those whose look-up a one-sided call is being repeated for.
+    pub polled: HashSet<Digest>,
     misses: VecDeque<Miss>,
     /// Rounds of progress during look-ups.
     pub rounds: u64,
@@ -72,6 +74,7 @@ impl Peers {
             own: Digest::of(worker.address()),
             settled: HashMap::new(),
             sought: HashSet::new(),
+            polled: HashSet::new(),
             misses: VecDeque::new(),
             rounds: 0,
             news,
@@ -117,13 +120,19 @@ impl Peers {
         address: u64,
     ) -> Result<Option<Peer>> {
         let row = self.row(resources, address)?;
-        let peer = match (&row.name.body, self.outcome(row.digest)) {
+        // A failure of this side's own may have passed, so once it has been reported it is retried.
+        let outcome = self.outcome(row.digest).filter(|outcome| {
+            self.polled.remove(&row.digest)
+                || !matches!(outcome, Err(error) if error.kind() != ErrorKind::Unreachable)
+        });
+        let peer = match (&row.name.body, outcome) {
             (_, Some(outcome)) => outcome?,
             (Body::Address(bytes), _) => worker.connect(&Address::from_bytes(bytes)?)?,
             _ if row.digest == self.own => worker.connect(&worker.address().clone())?,
             (Body::Directory(_, ports), _) => {
                 if !self.sought.contains(&row.digest) {
                     self.resolver.ask(row.digest, ports)?;
+                    self.settled.remove(&row.digest);
                     self.sought.insert(row.digest);
                 }
                 return Ok(None);

@@ -62,6 +62,11 @@ impl Endpoint {
             Some(filter) => (filter, None),
             None => (any, Some(self.peers.row(resources, from)?.digest)),
         };
+        // It takes no handle, since a region's close does not wait for a receive that has no match.
+        let memory = match memory {
+            Memory::One(address, length, _) => Memory::One(address, length, 0),
+            pieces => pieces,
+        };
         let buffer = self.buffer(resources, memory)?;
         let operation = self.reception(channel, (memory.address(), buffer.len()), context, flags);
         let is_multi = channel == Channel::Untagged && flags & FI_MULTI_RECV != 0;

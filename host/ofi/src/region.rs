@@ -236,6 +236,10 @@ unsafe extern "C" fn close(region: *mut Handle) -> isize {
     let is_unused = |state: &mut State, index| {
         let mut is_unused = true;
         for (_, endpoint) in &mut state.endpoints {
+            if endpoint.deferred.has_send_from(index) {
+                is_unused = false;
+                continue;
+            }
             let Endpoint {
                 worker,
                 handles,

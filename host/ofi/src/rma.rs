@@ -106,7 +106,8 @@ impl Endpoint {
         let peer = self.target(resources, target.peer)?;
         let key = remote_key(peer, target.key, FI_REMOTE_WRITE)?;
         // SAFETY: the caller's promise.
-        let (buffer, mut parts) = unsafe { self.outgoing(resources, memory, target.peer, flags) }?;
+        let (buffer, mut parts) =
+            unsafe { self.outgoing(resources, memory, target.peer, flags & FI_INJECT) }?;
         parts.left = 2;
         parts.then = data.map_or(Then::Report, |data| Then::Notify(peer, buffer.len(), data));
         // SAFETY: the caller's promise, and the operation keeps a copy until it ends.

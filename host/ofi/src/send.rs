@@ -161,6 +161,10 @@ impl Endpoint {
                 index,
                 tag,
                 buffer,
+                descriptor: match memory {
+                    Memory::One(.., descriptor) if flags & FI_INJECT == 0 => descriptor,
+                    _ => 0,
+                },
                 options,
             },
         );
@@ -192,7 +196,8 @@ impl Endpoint {
             buffer,
             Parts {
                 _bytes: bytes,
-                injected_to: Some(to),
+                // One that asks to end with its match is not taken for sent, and may never be matched.
+                injected_to: (flags & FI_MATCH_COMPLETE == 0).then_some(to),
                 ..Parts::default()
             },
         ))

@@ -70,3 +70,14 @@ CASE(closing_an_endpoint_fails_injections_to_it_under_their_endpoints_context) {
         CHECK(fi_cq_readerr(a.cq, &error, 0) == 1 && error.op_context == CONTEXT(ENDPOINT));
     }
 }
+
+CASE(closing_a_region_fails_no_transfer_that_waits_for_a_look_up) {
+    char byte = 'x', got = 0;
+    open_pair((options_t){.name_room = FI_NAME_MAX});
+    struct fid_mr *from = expose(&a, &byte, 1, FI_SEND), *to = expose(&b, &got, 1, FI_RECV);
+    OK(fi_trecv(b.ep, &got, 1, fi_mr_desc(to), A, 0, 0, NULL) || fi_close(&to->fid));
+    OK(fi_tsend(a.ep, &byte, 1, fi_mr_desc(from), B, 0, NULL) || fi_close(&from->fid));
+    byte = 0;
+    success(&a, 0), success(&b, 0);
+    EQUAL(got, 'x');
+}

@@ -3,6 +3,7 @@
 #include <rdma/fi_collective.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "fabric.h"
@@ -300,4 +301,127 @@ CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
     int status;
     while (!waitpid(child, &status, WNOHANG)) progress();
     OK(status);
+}
+
+static void inject_numbers(side_t *side, int count) {
+    for (int message[256] = {0}; message[0] < count; message[0]++) OK(fi_tinject(side->ep, message, sizeof message, 0, 1));
+}
+
+static void receive_numbers(int count) {
+    for (int i = 0, message[256]; i < count; i++) {
+        OK(fi_trecv(a.ep, message, sizeof message, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+        EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 20000), 1);
+        EQUAL(message[0], i);
+    }
+}
+
+static void expect_exit(pid_t child, int code) {
+    int status;
+    EQUAL(waitpid(child, &status, 0), child);
+    EQUAL(status, code << 8);
+}
+
+/* The child injects and ends, while the parent is busy. */
+static void end_with_backlog(int count, bool closes, int seconds) {
+    pid_t child = split();
+    if (!child) {
+        inject_numbers(&b, count);
+        if (closes) close_side(&b);
+        exit(0);
+    }
+    sleep(seconds);
+    receive_numbers(count);
+    expect_exit(child, 0);
+    close_side(&a);
+}
+
+CASE(exits_deliver_injections) { end_with_backlog(1, false, 0), end_with_backlog(3000, false, 3); }
+CASE(long_waits_of_a_close_lose_nothing) { end_with_backlog(3000, true, 33); }
+
+static void inject_more(void) { inject_numbers(&b, 3000); }
+
+CASE(exits_deliver_the_injections_of_a_later_handler) {
+    pid_t child = split();
+    if (!child) atexit(inject_more), inject_numbers(&b, 1), exit(0);
+    receive_numbers(1), sleep(1), receive_numbers(3000);
+    expect_exit(child, 0);
+}
+
+/* Neither receives anything. */
+CASE(exits_and_closes_do_not_wait_for_each_other) {
+    for (int closes = 0; closes < 2; closes++) {
+        pid_t pair = fork();
+        if (!pair) {
+            alarm(60);
+            side_t *side = split() ? &a : &b;
+            OK(fi_trecv(side->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 2, 0, NULL) || fi_tinject(side->ep, NULL, 0, 0, 2));
+            success(side, 0);
+            /* The other may have ended already. */
+            for (int i = 0, message[256] = {0}; i < 3000; i++) fi_tinject(side->ep, message, sizeof message, 0, 1);
+            if (closes) close_side(side);
+            exit(0);
+        }
+        expect_exit(pair, 0);
+    }
+}
+
+CASE(exits_that_report_a_failure_wait_for_no_receiver) {
+    pid_t child = split();
+    if (!child) inject_numbers(&b, 3000), exit(3);
+    expect_exit(child, 3);
+}
+
+CASE(exits_wait_for_no_match_that_was_asked_for) {
+    pid_t child = split();
+    if (!child) {
+        OK(fi_tsendmsg(b.ep, &(struct fi_msg_tagged){0}, FI_INJECT | FI_MATCH_COMPLETE));
+        close_side(&b), exit(0);
+    }
+    expect_exit(child, 0);
+}
+
+static void exit_now(int number) { exit(number != SIGSEGV); }
+
+/* The provider faults when it copies the message, and so while it has the domain. */
+CASE(exits_from_within_a_call_end) {
+    pid_t child = split();
+    if (!child) {
+        inject_numbers(&b, 3000);
+        signal(SIGSEGV, exit_now);
+        fi_tinject(b.ep, (void *)8, 8, 0, 1);
+        _exit(1);
+    }
+    expect_exit(child, 0);
+}
+
+CASE(peers_a_forked_child_closes_without_its_parents_injections) {
+    pid_t receiver = split();
+    if (!receiver) pause();
+    inject_numbers(&a, 3000);
+    pid_t child = fork();
+    if (!child) alarm(20), close_side(&a), exit(0);
+    int status;
+    EQUAL(waitpid(child, &status, 0), child);
+    OK(kill(receiver, SIGKILL) || status);
+    EQUAL(waitpid(receiver, NULL, 0), receiver);
+}
+
+CASE(peers_a_close_drives_a_receiver_in_its_own_process) {
+    open_pair((options_t){0});
+    for (int i = 0, message[256] = {0}; i < 3000; i++) OK(fi_tinject(a.ep, message, sizeof message, B, 1));
+    close_side(&a);
+}
+
+CASE(peers_a_look_up_that_lacked_a_descriptor_is_repeated) {
+    struct rlimit usual;
+    ssize_t status;
+    open_pair((options_t){.name_room = FI_NAME_MAX});
+    OK(getrlimit(RLIMIT_NOFILE, &usual) || setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}));
+    OK(fi_tsend(a.ep, NULL, 0, NULL, B, 0, CONTEXT(1)));
+    failure(&a, 1, FI_ENOSPC);
+    while ((status = fi_inject_write(a.ep, "?", 1, B, 0, 0)) == -FI_EAGAIN) {}
+    EQUAL(status, -FI_ENOSPC);
+    OK(setrlimit(RLIMIT_NOFILE, &usual));
+    OK(fi_tinject(a.ep, NULL, 0, B, 0) || fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    success(&b, 0);
 }

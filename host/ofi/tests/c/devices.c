@@ -85,3 +85,15 @@ CASE(no_plugin_means_no_device_regions) {
     struct fi_mr_attr attr = {.mr_iov = &(struct iovec){a.name, 1}, .iov_count = 1, .iface = FI_HMEM_CUDA};
     EQUAL(fi_mr_regattr(a.domain, &attr, 0, &region), -FI_EOPNOTSUPP);
 }
+
+/* Long names take the direct way, and short ones that of a look-up. */
+CASE(excluded_plugins_make_device_injections_fail) {
+    open_device(0);
+    char *source = device_pattern(100, 1);
+    for (size_t room = 0; room <= FI_NAME_MAX; room += FI_NAME_MAX) {
+        open_pair((options_t){.name_room = room});
+        EQUAL(fi_tinject(a.ep, source, 100, B, 0), -FI_EOPNOTSUPP);
+        if (!room) EQUAL(fi_inject_write(a.ep, source, 100, B, 0, 0), -FI_EOPNOTSUPP);
+        close_side(&a), close_side(&b);
+    }
+}

@@ -65,6 +65,18 @@ fn an_atomic_read_writes_nothing_back_to_the_device() {
 }
 
 #[test]
+#[ignore = "rig: libfabric1"]
+fn injecting_device_memory_without_its_plugin_is_an_error() {
+    for (emulator, plugin) in [(Emulator::cuda(), "cuda"), (Emulator::rocm(6), "rocm")] {
+        let mut command = selected(cases_on_libfabric_1(), 120);
+        command.arg("excluded").envs(emulator.environment());
+        let text = succeed(command.env("MEMLANE_PLUGINS", "shm")).text;
+        let names_it = |line: &str| line.contains(plugin) && line.contains("MEMLANE_PLUGINS");
+        assert!(text.lines().any(names_it), "{text}");
+    }
+}
+
+#[test]
 #[ignore = "rig: openmpi"]
 fn open_mpi_moves_device_buffers_by_ipc_whether_or_not_it_knows_them() {
     const LARGE: u64 = (6 << 20) + 1;

@@ -63,6 +63,28 @@ fn the_cases_pass_under_libfabric_2_over_shared_memory_and_tcp() {
 
 #[test]
 #[ignore = "rig: libfabric1"]
+fn exits_deliver_injections_and_do_not_hang() {
+    for (lane, limit) in [("shm", "auto"), ("shm", "65536"), ("tcp", "65536")] {
+        let settings = [
+            ("MEMLANE_TRANSPORTS", lane),
+            ("MEMLANE_UNEXPECTED_LIMIT", limit),
+        ];
+        succeed(
+            selected(cases_on_libfabric_1(), 120)
+                .arg("exits")
+                .envs(settings),
+        );
+    }
+}
+
+#[test]
+#[ignore = "rig: libfabric1"]
+fn a_close_outwaits_a_receiver_that_is_busy_for_long() {
+    succeed(selected(cases_on_libfabric_1(), 120).arg("long_waits"));
+}
+
+#[test]
+#[ignore = "rig: libfabric1"]
 fn long_queues_cost_in_proportion() {
     succeed(
         selected(cases_on_libfabric_1(), 300)
