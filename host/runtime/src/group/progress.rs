@@ -108,3 +108,47 @@ impl Demand {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Barrier, Mutex, mpsc};
+
+    use super::*;
+    use crate::{Config, Context, Group, HaloOptions, HaloSegment};
+
+    /// Ranks 0 and 1 map each other and differ in item size. Each also puts to rank 2.
+    #[test]
+    fn a_round_that_fails_leaves_the_thread_no_work() {
+        static TABLE: Mutex<[Vec<u8>; 3]> = Mutex::new([const { Vec::new() }; 3]);
+        static ALL: Barrier = Barrier::new(3);
+        let open_rounds = |rank: usize| {
+            let mut config = Config::new();
+            config.set("transports", if rank < 2 { "shm,tcp" } else { "tcp" });
+            let context = Context::with_config(config.set("net_devices", "lo")).unwrap();
+            let gather = |mine: &[u8], all: &mut [u8]| {
+                TABLE.lock().unwrap()[rank] = mine.into();
+                ALL.wait();
+                all.copy_from_slice(&TABLE.lock().unwrap().concat());
+                ALL.wait();
+                Ok(())
+            };
+            let mut group = Group::new(&context, rank, 3, gather).unwrap();
+            let others = [1, 2].map(|step| HaloSegment::new((rank + step) % 3, 1));
+            let mut halo = group.halo(&others, &others, &HaloOptions::new()).unwrap();
+            halo.send_buffer(8).unwrap();
+            halo.start(if rank == 1 { 4 } else { 8 }).unwrap();
+            ALL.wait();
+            assert!(halo.wait().is_err());
+            let thread = group.hub.progress_thread.lock().unwrap().upgrade().unwrap();
+            ALL.wait();
+            thread.demand.open_rounds.load(Ordering::Relaxed)
+        };
+        let (sender, results) = mpsc::channel();
+        for (rank, sender) in std::iter::repeat_n(sender, 3).enumerate() {
+            thread::spawn(move || sender.send(open_rounds(rank)));
+        }
+        for _ in 0..3 {
+            assert_eq!(results.recv_timeout(Duration::from_secs(60)), Ok(0));
+        }
+    }
+}

@@ -202,6 +202,8 @@ impl Links {
     #[cold]
     pub fn fail(&self, error: Error) -> Error {
         let error = self.team.fail(error);
+        // No wait will end the open round.
+        self.puts.iter().for_each(|puts| puts.background().end());
         for link in &self.mapped {
             // Pairs with the load in `audit_link`. `release` comes after it.
             link.outbox.has_failed.store(1, Ordering::SeqCst);
