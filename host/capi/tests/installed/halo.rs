@@ -142,12 +142,13 @@ fn the_solver_gives_those_bits_on_emulated_gpus_and_streams_never_block_the_host
         let reports = Vec::from_iter(reports.read().into_values().filter(|rank| rank.copies > 0));
         assert_eq!(reports.len(), ranks);
         for report in reports.iter().filter(|_| streams == "yes") {
-            // The solver synchronises once, and destroying the plan frees and unpins memory.
+            // The solver synchronises once, and destroying the plan frees, unpins and unmaps memory.
             let ending = [
                 "cuMemFree",
                 "cuMemHostUnregister",
                 "hipFree",
                 "hipHostUnregister",
+                "hipIpcCloseMemHandle",
             ];
             let ending: u64 = ending.iter().map(|name| report.calls(name)).sum();
             assert!(ending <= 3 + ranks as u64, "{report:?}");
