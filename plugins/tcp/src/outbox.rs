@@ -226,7 +226,10 @@ impl Outbox {
             }
             if !wait {
                 self.write(socket);
+                let outcome = self.outcome(socket, token);
+                // Last, or a slow system call would pass for a gap between two messages.
                 self.last_write = burst.map(|round| (round, Instant::now()));
+                return outcome;
             }
         }
         self.outcome(socket, token)
