@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use memlane::Filter;
+use memlane::{Filter, Request};
 
 use crate::deferred::CHANNELS;
 use crate::domain::Resources;
@@ -14,7 +14,7 @@ use crate::endpoint::Endpoint;
 use crate::info::INJECT_SIZE;
 use crate::interfaces::setting;
 
-/// A sender is slowed while more than this many wait for one peer,
+/// A sender is slowed while its message is queued or more than this many wait for one peer,
 const BACKLOG: usize = 1024;
 /// provided that one of them has left this recently,
 const PATIENCE: Duration = Duration::from_millis(5);
@@ -33,7 +33,7 @@ pub struct Injections {
 #[derive(Clone, Copy, Default)]
 struct Backlog {
     count: usize,
-    /// When one last left a long backlog.
+    /// When it began, or one last left it.
     moved: Option<Instant>,
 }
 
@@ -41,12 +41,16 @@ impl Injections {
     pub fn add(&mut self, to: u64) {
         crate::process::watch_exit();
         self.total += 1;
-        self.backlogs.entry(to).or_default().count += 1;
+        let backlog = self.backlogs.entry(to).or_default();
+        if backlog.count == 0 {
+            backlog.moved = Some(Instant::now());
+        }
+        backlog.count += 1;
     }
 
     pub fn remove(&mut self, to: u64) {
         let backlog = self.backlogs.entry(to).or_default();
-        backlog.moved = (backlog.count > BACKLOG).then(Instant::now);
+        backlog.moved = Some(Instant::now());
         (self.total, backlog.count) = (self.total - 1, backlog.count - 1);
     }
 
@@ -125,11 +129,17 @@ impl Endpoint {
 
     /// Follows the injection of a message. The application takes it for sent, and may make no other
     /// call for long.
-    pub fn push_injected_message(&mut self, resources: &mut Resources, to: u64) {
+    pub fn push_injected_message(
+        &mut self,
+        resources: &mut Resources,
+        to: u64,
+        request: Option<Request>,
+    ) {
         if self.injections.backlog(to).count == 1 {
             self.progress(resources);
         }
-        self.limit_injections(resources, to);
+        // Only once the queue is empty can the next ones leave within their calls again.
+        self.slow_down(resources, to, request);
         if self.injections.backlog(to).count > 0 {
             resources.background.request();
         }
@@ -137,16 +147,22 @@ impl Endpoint {
 
     /// Keeps injections from piling up while the application reads no completions.
     pub fn limit_injections(&mut self, resources: &mut Resources, to: u64) {
+        self.slow_down(resources, to, None);
+    }
+
+    fn slow_down(&mut self, resources: &mut Resources, to: u64, newest: Option<Request>) {
         let mut started = None;
-        while self.injections.backlog(to).count > BACKLOG {
+        while self.injections.backlog(to).count > BACKLOG
+            || newest.is_some_and(|request| self.worker.is_queued(request))
+        {
             let (activity, now) = (self.progress(resources), Instant::now());
-            let moved = self.injections.backlog(to).moved;
+            let Backlog { count, moved } = self.injections.backlog(to);
             if moved.is_none_or(|moved| now - moved > PATIENCE)
                 || now - *started.get_or_insert(now) > PAUSE
             {
                 return;
             }
-            if activity == 0 {
+            if activity == 0 && count > BACKLOG {
                 // The peer may be waiting for this core.
                 std::thread::yield_now();
             }

@@ -134,7 +134,7 @@ impl Endpoint {
         }
         let index = self.begin(message.operation(flags), Parts { left: 1, ..parts });
         self.follow_part(resources, (index, 0), Ok(request));
-        self.push_injected_message(resources, message.to);
+        self.push_injected_message(resources, message.to, Some(request));
         Ok(())
     }
 
@@ -169,7 +169,7 @@ impl Endpoint {
             },
         );
         if flags & FI_INJECT != 0 {
-            self.push_injected_message(resources, message.to);
+            self.push_injected_message(resources, message.to, None);
         }
         Ok(())
     }

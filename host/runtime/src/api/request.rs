@@ -93,6 +93,11 @@ impl Worker {
         self.0.engine.requests.redirect(request, Notify::Nobody)
     }
 
+    /// Whether it is a send that its lane has not taken yet, and that later ones would wait behind.
+    pub fn is_queued(&self, request: Request) -> bool {
+        self.0.engine.is_queued(request)
+    }
+
     /// Withdraws a receive that has not matched, or a send that has not left. If so it returns
     /// true, and the request completes with [`ErrorKind::Cancelled`]. Otherwise the request takes
     /// its normal course.

@@ -620,6 +620,11 @@ impl Engine {
         self.settle_send(id);
     }
 
+    pub fn is_queued(&self, request: Request) -> bool {
+        matches!(self.requests.slots.get(request.0).map(|slot| &slot.state), Some(&State::Sending(id))
+            if matches!(self.sends[id].phase, Phase::Gated | Phase::Queued))
+    }
+
     pub(super) fn is_cancelled(&self, item: &Outgoing) -> bool {
         matches!(*item, Outgoing::Message(id)
             if self.sends.get(id).is_none_or(|send| send.phase == Phase::Ending))
