@@ -19,6 +19,10 @@ use crate::sys::*;
 
 /// How often receives that are held up by another's look-up search for their messages.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(1);
+/// Memory is checked once for this many operations, if there are at least as many.
+const CHECK_INTERVAL: usize = 256;
+/// What the tables may yet need for an operation, if they double.
+const OPERATION_BYTES: usize = 256;
 
 pub const CHANNELS: [Channel; 2] = [Channel::Tagged, Channel::Untagged];
 
@@ -33,6 +37,7 @@ pub struct Deferred {
     /// For each of [`CHANNELS`].
     pub receives: [BTreeMap<u64, Receive>; 2],
     serial: u64,
+    unchecked: usize,
     last_search: Option<Instant>,
 }
 
@@ -92,8 +97,21 @@ impl Endpoint {
         Ok(peer)
     }
 
+    /// Before an operation that is accepted ahead of the runtime's own check for memory.
+    pub fn check_room(&mut self) -> Result<()> {
+        let receives = self.deferred.receives.iter().map(BTreeMap::len);
+        let count = self.operations.len() + receives.sum::<usize>();
+        self.deferred.unchecked += usize::from(count >= CHECK_INTERVAL);
+        if self.deferred.unchecked >= CHECK_INTERVAL {
+            memlane::check_memory(count * OPERATION_BYTES, "accept another operation")?;
+            self.deferred.unchecked = 0;
+        }
+        Ok(())
+    }
+
     /// For a one-sided call, which the application makes again if the peer is not known yet.
     pub fn target(&mut self, resources: &mut Resources, address: u64) -> Result<Peer> {
+        self.check_room()?;
         if let Some(peer) = self.peer(resources, address)? {
             return Ok(peer);
         }

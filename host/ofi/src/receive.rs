@@ -58,6 +58,7 @@ impl Endpoint {
         context: usize,
         flags: u64,
     ) -> Result<()> {
+        self.check_room()?;
         let (filter, sought) = match self.filter(resources, any, from)? {
             Some(filter) => (filter, None),
             None => (any, Some(self.peers.row(resources, from)?.digest)),

@@ -150,6 +150,7 @@ impl Endpoint {
         message: Message,
         flags: u64,
     ) -> Result<()> {
+        self.check_room()?;
         let digest = self.peers.row(resources, message.to)?.digest;
         // SAFETY: the caller's promise.
         let (buffer, parts) = unsafe { self.outgoing(resources, memory, message.to, flags) }?;

@@ -1,5 +1,7 @@
 /* Costs that must grow no faster than the work, and calls that must not wait. */
+#include <sys/resource.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "fabric.h"
 
@@ -118,5 +120,42 @@ CASE(messages_are_injected_without_waiting_for_the_peer) {
         }
         for (int i = 0; i < MESSAGES; i++) OK(fi_trecv(b.ep, bytes, sizeof bytes, NULL, A, 0, 0, NULL)), success(&b, 0);
         close_side(&a), close_side(&b);
+    }
+}
+
+static fi_addr_t nobody;
+static ssize_t post_receive(void) { return fi_trecv(a.ep, NULL, 0, NULL, B, 1, 0, NULL); }
+static ssize_t post_untagged(void) { return fi_recv(a.ep, NULL, 0, NULL, B, NULL); }
+static ssize_t post_inject(void) { return fi_tinject(a.ep, (char[1024]){0}, 1024, B, 2); }
+static ssize_t post_deferred(void) { return fi_tsend(a.ep, NULL, 0, NULL, nobody, 0, NULL); }
+
+/* Calls `post` under a limit on data until it is refused. */
+static void exhaust(ssize_t (*post)(void), long mebibytes) {
+    long pages, count = 0;
+    struct rlimit usual;
+    FILE *sizes = fopen("/proc/self/statm", "r");
+    CHECK(fscanf(sizes, "%*d %*d %*d %*d %*d %ld", &pages) == 1);
+    OK(fclose(sizes) || getrlimit(RLIMIT_DATA, &usual));
+    OK(setrlimit(RLIMIT_DATA, &(struct rlimit){pages * getpagesize() + (mebibytes << 20), usual.rlim_max}));
+    ssize_t status;
+    while (!(status = post())) count++;
+    OK(setrlimit(RLIMIT_DATA, &usual));
+    EQUAL(status, -FI_ENOMEM);
+    CHECK(count > 1000);
+    fprintf(stderr, "refused after %ld\n", count);
+}
+
+CASE(scale_ends_with_an_error_when_memory_runs_out) {
+    unsigned char name[FI_NAME_MAX];
+    invent_name(name, 0);
+    for (long mebibytes = 40; mebibytes < 130; mebibytes += 40) {
+        open_pair((options_t){0}), exhaust(post_receive, mebibytes), close_side(&b), close_side(&a);
+        open_pair((options_t){0}), exhaust(post_untagged, mebibytes), close_side(&b), close_side(&a);
+        open_pair((options_t){0}), exhaust(post_inject, mebibytes), close_side(&b), close_side(&a);
+        open_pair((options_t){0}), nobody = insert(&a, (char *)name);
+        exhaust(post_deferred, mebibytes), close_side(&b), close_side(&a);
+        open_pair((options_t){0});
+        OK(fi_recvmsg(a.ep, &(struct fi_msg){&(struct iovec){name, sizeof name}, NULL, 1, FI_ADDR_UNSPEC, NULL, 0}, FI_MULTI_RECV));
+        exhaust(post_untagged, mebibytes), close_side(&b), close_side(&a);
     }
 }
