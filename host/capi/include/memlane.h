@@ -610,6 +610,7 @@ memlane_status_t memlane_endpoint_address(memlane_worker_t *worker,
 // Closes an endpoint once its sends, matched receives and one-sided operations have ended.
 // Receives that still wait for it are cancelled, and the peer sees its own endpoint fail. A close
 // with MEMLANE_CLOSE_FORCE may follow one without. Either completes when no buffer is in use.
+// The peer's sends that complete meanwhile still arrive, for receives from any source.
 memlane_status_t memlane_endpoint_close(memlane_worker_t *worker,
                                         memlane_endpoint_t endpoint,
                                         uint64_t flags,

@@ -112,6 +112,7 @@ pub extern "C" fn memlane_endpoint_address(
 /// Closes an endpoint once its sends, matched receives and one-sided operations have ended.
 /// Receives that still wait for it are cancelled, and the peer sees its own endpoint fail. A close
 /// with MEMLANE_CLOSE_FORCE may follow one without. Either completes when no buffer is in use.
+/// The peer's sends that complete meanwhile still arrive, for receives from any source.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_endpoint_close(
     worker: *mut memlane_worker_t,

@@ -242,6 +242,7 @@ impl Worker {
 
     /// Closes an endpoint once its sends, matched receives and one-sided operations have ended.
     /// Receives that still wait for it are cancelled. The peer then sees its endpoint fail.
+    /// Its sends that complete until then still arrive, for receives from any source.
     pub fn close(&mut self, endpoint: Endpoint) -> Result<Request> {
         self.0.engine.close(endpoint, false)
     }
