@@ -21,9 +21,11 @@ use crate::rigs;
 pub const RIG: &str = "rdma-vm";
 pub const INIT: &str = include_str!("init.sh");
 
-/// With `norandmaps`, QEMU translates a program's code once and not for every process.
+/// With `norandmaps`, QEMU translates a program's code once and not for every process. Without
+/// `tsc=reliable`, a busy host makes the kernel give up that clock and patch its own running code,
+/// which can crash it under QEMU.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigations=off \
-    cryptomgr.notests no_timer_check norandmaps";
+    cryptomgr.notests no_timer_check norandmaps tsc=reliable";
 
 /// Copying a byte at a time is fast only on real processors.
 const CPU: &str = "max,la57=off,erms=off,fsrm=off";
