@@ -23,10 +23,11 @@ const IN_FLIGHT: usize = 4;
 const EXCHANGES_PER_CLOSE: u64 = 12;
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
-/// What a worker without peers may hold beyond a new one: tables that have grown, and its pool of
-/// staging buffers, which keeps the most that were ever in use.
+/// What a worker without peers may hold beyond a new one: tables that have grown, up to 2 MiB of
+/// spare buffers for unexpected messages, and its pool of staging buffers, which keeps the most that
+/// were ever in use.
 const AT_REST: Usage = Usage {
-    heap: 1 << 20,
+    heap: 3 << 20,
     pinned: 128 << 20,
     ..Usage::NONE
 };
