@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: builds and runs `gpu-tests/soak`.
+//! `cargo xtask soak`: builds and runs `host/runtime/soak`.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;

@@ -1,4 +1,4 @@
-# The ConnectX features on this node's card, with the cases that otherwise run on its model.
+# The ConnectX features on this node's NIC, with the cases that otherwise run on its model.
 # MLX5_PORT names the port; by default it is the first active one.
 active=$(grep -ls ACTIVE /sys/class/infiniband/mlx5*/ports/*/state | head -n 1 | awk -F/ '{ print $5 ":" $7 }')
 port=${MLX5_PORT:-$active}
@@ -29,5 +29,5 @@ for feature in direct dc tags memory; do
 done
 echo "# working:${working:- none}"
 # A feature that is off is replaced by the portable path in these.
-[ -z "$working" ] || mlx5-suite --ignored --test-threads 1 any_card:: || failed=1
+[ -z "$working" ] || mlx5-suite --ignored --test-threads 1 any_nic:: || failed=1
 exit $failed

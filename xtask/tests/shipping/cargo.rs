@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use memlane_emulator::Emulator;
-use memlane_mlx5_model::{Card, INFINIBAND};
+use memlane_mlx5_model::{INFINIBAND, Nic};
 use serde_json::Value;
 
 use crate::builds::shipped;
@@ -39,9 +39,9 @@ fn the_command_from_cargo_install_uses_every_lane_of_this_machine_and_emulated_g
 #[test]
 #[ignore = "rig: git, verbs, mlx5-commands"]
 fn the_command_from_cargo_install_uses_the_model_of_a_nic() {
-    let (card, mut memlane) = (Card::new(), memlane());
+    let (nic, mut memlane) = (Nic::new(), memlane());
     memlane
-        .envs(card.environment())
+        .envs(nic.environment())
         .env("MEMLANE_NET_DEVICES", INFINIBAND);
     carries(memlane.env("MEMLANE_TRANSPORTS", "verbs"), "host", "verbs");
 }

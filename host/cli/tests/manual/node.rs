@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use memlane_emulator::Emulator;
-use memlane_mlx5_model::Card;
+use memlane_mlx5_model::Nic;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tempfile::TempDir;
 
@@ -28,7 +28,7 @@ ip link set eth0 up
 pub struct Node {
     home: TempDir,
     variables: BTreeMap<OsString, OsString>,
-    _card: Option<Card>,
+    _card: Option<Nic>,
 }
 
 impl Node {
@@ -39,7 +39,7 @@ impl Node {
         symlink(source("examples"), home.path().join("examples")).unwrap();
         symlink(stand_ins.join("program"), home.path().join("program")).unwrap();
 
-        let card = script.contains("mlx5").then(Card::new);
+        let card = script.contains("mlx5").then(Nic::new);
         let mut variables = BTreeMap::<OsString, OsString>::new();
         let mut libraries = vec![PREFIX.join("lib")];
         if script.contains("cuda") || script.contains("gpu") {
@@ -50,7 +50,7 @@ impl Node {
                     .map(PathBuf::from),
             );
         }
-        for (name, value) in card.iter().flat_map(Card::environment) {
+        for (name, value) in card.iter().flat_map(Nic::environment) {
             match name {
                 "LD_LIBRARY_PATH" => libraries.push(value.into()),
                 _ => drop(variables.insert(name.into(), value)),

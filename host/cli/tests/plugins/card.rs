@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use memlane_mlx5_model::{Card, INFINIBAND, ROCE};
+use memlane_mlx5_model::{INFINIBAND, Nic, ROCE};
 
 use crate::check::{check, passes};
 use crate::site::{Site, json, succeed, text};
@@ -18,7 +18,7 @@ const TRANSPORT: &[&str] = &[
 ];
 
 /// Runs checked traffic, and returns what it has printed about features and what it has counted.
-fn traffic(site: &Site, card: Option<&Card>, port: &str, features: &str) -> String {
+fn traffic(site: &Site, card: Option<&Nic>, port: &str, features: &str) -> String {
     let mut perf = site.memlane("perf --pair -t tag_bw -s 20000 -n 20 -w 0 --verify");
     perf.envs(card.iter().flat_map(|card| card.environment()))
         .env("MEMLANE_TRANSPORTS", "verbs")
@@ -27,7 +27,7 @@ fn traffic(site: &Site, card: Option<&Card>, port: &str, features: &str) -> Stri
     String::from_utf8(succeed(&mut perf).stderr).unwrap()
 }
 
-fn conforms(card: Card, port: &str, features: &str, cases: &[&str]) {
+fn conforms(card: Nic, port: &str, features: &str, cases: &[&str]) {
     let site = Site::new(&["verbs"]);
     assert_eq!(
         traffic(&site, Some(&card), port, features),
@@ -47,7 +47,7 @@ fn conforms(card: Card, port: &str, features: &str, cases: &[&str]) {
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn figures_are_marked_as_emulated_if_the_model_carried_them() {
-    let (site, card) = (Site::new(&["verbs", "shm"]), Card::new());
+    let (site, card) = (Site::new(&["verbs", "shm"]), Nic::new());
     for (lanes, emulated) in [("verbs", true), ("verbs,shm", false)] {
         let mut perf = site.memlane("perf --pair -s 8 -n 10 --json");
         perf.envs(card.environment())
@@ -63,7 +63,7 @@ fn figures_are_marked_as_emulated_if_the_model_carried_them() {
 fn info_shows_which_gid_of_a_roce_port_is_chosen() {
     const LOCAL: &str = "fe80:0000:0000:0000:0000:0000:0000:0001";
     const IPV4: &str = "0000:0000:0000:0000:0000:ffff:7f00:0001";
-    let (site, card) = (Site::new(&["verbs"]), Card::new());
+    let (site, card) = (Site::new(&["verbs"]), Nic::new());
     let mut variables = card.environment().into_iter();
     let (_, sysfs) = variables.find(|(name, _)| *name == "SYSFS_PATH").unwrap();
     let port = Path::new(&sysfs).join("class/infiniband/mlx5_1/ports/1");
@@ -95,14 +95,14 @@ fn info_shows_which_gid_of_a_roce_port_is_chosen() {
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn the_portable_path_conforms() {
-    conforms(Card::new(), INFINIBAND, "", &[]);
+    conforms(Nic::new(), INFINIBAND, "", &[]);
 }
 
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn direct_posting_conforms() {
     conforms(
-        Card::new().env("MLX5_CQE_SIZE", "128"),
+        Nic::new().env("MLX5_CQE_SIZE", "128"),
         INFINIBAND,
         "direct,memory",
         &[],
@@ -113,7 +113,7 @@ fn direct_posting_conforms() {
 #[ignore = "rig: verbs, mlx5-commands"]
 fn the_dynamic_transport_conforms() {
     conforms(
-        Card::new().env("MEMLANE_VERBS_DC_INITIATORS", "1"),
+        Nic::new().env("MEMLANE_VERBS_DC_INITIATORS", "1"),
         ROCE,
         "dc",
         &[],
@@ -129,7 +129,7 @@ fn tag_matching_conforms() {
         "transport/tag_offload_held_fragments",
         "transport/tag_offload_counters",
     ];
-    conforms(Card::new(), INFINIBAND, "tags", &cases);
+    conforms(Nic::new(), INFINIBAND, "tags", &cases);
 }
 
 /// Exactly these features must be off, each for its reason.
@@ -153,7 +153,7 @@ fn expect_reasons(printed: &str, port: &str, reasons: &[(&str, &str)]) {
 #[ignore = "rig: verbs, mlx5-commands"]
 fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive() {
     let site = Site::new(&["verbs"]);
-    let case = |card: Card, port, features, reasons: &[_]| {
+    let case = |card: Nic, port, features, reasons: &[_]| {
         expect_reasons(&traffic(&site, Some(&card), port, features), port, reasons);
     };
     let lacking = [
@@ -162,31 +162,31 @@ fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive(
         ("tags", "the card does not match tags"),
     ];
     case(
-        Card::new().lacks("dc,memory,tags"),
+        Nic::new().lacks("dc,memory,tags"),
         INFINIBAND,
         "dc,memory,tags",
         &lacking,
     );
     case(
-        Card::new().lacks("strides"),
+        Nic::new().lacks("strides"),
         INFINIBAND,
         "tags",
         &[("tags", "the firmware has no multi-packet")],
     );
     case(
-        Card::new().lacks("firmware"),
+        Nic::new().lacks("firmware"),
         INFINIBAND,
         "tags",
         &[("tags", "cannot query the firmware")],
     );
     case(
-        Card::new(),
+        Nic::new(),
         ROCE,
         "dc,tags",
         &[("tags", "cards match tags only on InfiniBand")],
     );
     case(
-        Card::new().lacks("blueflame"),
+        Nic::new().lacks("blueflame"),
         INFINIBAND,
         "dc,tags",
         &[("dc", "it does not go with `tags`")],
@@ -200,7 +200,7 @@ fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive(
         ),
     ];
     case(
-        Card::new().breaks("dc,memory,tags"),
+        Nic::new().breaks("dc,memory,tags"),
         INFINIBAND,
         "dc,memory,tags",
         &wrong,
@@ -209,12 +209,7 @@ fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive(
         ("direct", "its self-test failed: a send went wrong"),
         ("dc", "it needs `direct`"),
     ];
-    case(
-        Card::new().breaks("direct"),
-        INFINIBAND,
-        "dc,memory",
-        &wrong,
-    );
+    case(Nic::new().breaks("direct"), INFINIBAND, "dc,memory", &wrong);
 }
 
 #[test]

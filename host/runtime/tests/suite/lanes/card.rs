@@ -4,11 +4,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use memlane::{Atomic, AtomicOp, Buffer, Config, Context, ErrorKind, Request, Result, Worker};
-use memlane_mlx5_model::{Card, INFINIBAND, count};
+use memlane_mlx5_model::{INFINIBAND, Nic, count};
 
 /// Runs this program's cases that have one of `filters` in their names, on the model.
 fn suite_passes(features: &str, filters: &[&str]) {
-    let (card, program) = (Card::new(), std::env::current_exe().unwrap());
+    let (card, program) = (Nic::new(), std::env::current_exe().unwrap());
     let listing = Command::new(&program)
         .args(["--list", "--ignored"])
         .args(filters)
@@ -155,9 +155,9 @@ fn memory_on_the_nic_takes_atomics_from_every_lane() {
     if std::env::var_os("TEST_MLX5_PORT").is_some() {
         return use_nic_memory();
     }
-    Card::new().isolate(|| {
+    Nic::new().isolate(|| {
         use_nic_memory();
         // The self-test makes three.
-        assert_eq!(count("on-card atomics"), 3 + 20);
+        assert_eq!(count("on-NIC atomics"), 3 + 20);
     });
 }

@@ -7,7 +7,7 @@ use memlane::{
     Atomic, AtomicOp, Buffer, Config, Context, Endpoint, ErrorKind, Filter, RemoteAccess,
     RemoteKey, SendOptions, Signal, Worker,
 };
-use memlane_mlx5_model::{Card, INFINIBAND, ROCE, count, hold_writes};
+use memlane_mlx5_model::{INFINIBAND, Nic, ROCE, count, hold_writes};
 
 use super::card::wait;
 use crate::harness::{fails, pattern, same};
@@ -38,7 +38,7 @@ fn expose<T>(a: &mut Worker, b: &mut Worker, peer: Endpoint, memory: &[T]) -> Re
 #[ignore = "rig: verbs, mlx5-commands"]
 fn a_signal_and_a_flush_wait_for_the_bytes_of_every_rail() {
     const SIZE: usize = 1 << 20;
-    Card::new().isolate(|| {
+    Nic::new().isolate(|| {
         // The second has the NIC give the signal.
         for settings in [&[][..], &[("atomics32", "off")]] {
             let (target, flag) = (vec![0_u8; SIZE], vec![0_u64]);
@@ -86,7 +86,7 @@ fn an_atomic_on_32_bits_undoes_no_store_to_the_other_half_of_the_word() {
     #[repr(align(8))]
     struct Word([AtomicU32; 2]);
 
-    Card::new().isolate(|| {
+    Nic::new().isolate(|| {
         let (Word(halves), is_done) = (&Word(Default::default()), AtomicBool::new(false));
         let (mut a, mut b, peer) = pair(INFINIBAND, &[]);
         let key = expose(&mut a, &mut b, peer, halves);
@@ -113,7 +113,7 @@ fn an_atomic_on_32_bits_undoes_no_store_to_the_other_half_of_the_word() {
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn without_32_bit_atomics_the_nic_does_the_others_alone() {
-    Card::new().isolate(|| {
+    Nic::new().isolate(|| {
         let word = vec![7_u64];
         let (mut a, mut b, peer) = pair(INFINIBAND, &[("atomics32", "off")]);
         let key = expose(&mut a, &mut b, peer, &word);
@@ -137,7 +137,7 @@ fn an_offer_opens_only_its_message_unless_peers_may_read_the_handle() {
         ("tag_offload", "on"),
         ("tag_offload_min_size", "0"),
     ];
-    Card::new().isolate(|| {
+    Nic::new().isolate(|| {
         for settings in [&[][..], &by_card] {
             let (memory, mut room) = (pattern(1, 3 * SIZE), vec![0; SIZE]);
             let (mut a, mut b, peer) = pair(INFINIBAND, settings);
