@@ -11,8 +11,6 @@ pub mod abi;
 mod error;
 #[doc(hidden)]
 pub mod fallback;
-#[cfg(feature = "unstable")]
-pub mod gpu;
 #[cfg(feature = "layout")]
 #[doc(hidden)]
 pub mod layout;
@@ -24,6 +22,8 @@ pub mod manifest;
 #[doc(hidden)]
 pub mod process;
 mod sdk;
+#[cfg(feature = "unstable")]
+pub mod vendor;
 
 pub use abi::{
     Allocation, AtomicOp, Connection, Cookie, CopierInfo, CopyParams, DeviceInfo, KindInfo,

@@ -204,7 +204,7 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The source of `plugin-api`, as a crate that needs no workspace.
+/// The source of `plugin-api` and of its crate for GPU plugins, as a workspace of their own.
 fn rust_sdk(tree: &Tree) -> Result<()> {
     const FOLDER: &str = "share/memlane/plugin-api";
     let source = workspace::root().join("plugin-api");
@@ -213,19 +213,25 @@ fn rust_sdk(tree: &Tree) -> Result<()> {
     };
     let (mut manifest, top) = (read(&source)?, read(workspace::root())?);
     manifest.retain(|key, _| !["dev-dependencies", "test", "lints"].contains(&key));
-    // What the manifest inherits comes from a workspace of its own.
-    let mut inherited = toml::Table::new();
+    let gpu = read(&source.join("gpu"))?;
+    let mut inherited = toml::toml! { members = ["gpu"] };
+    inherited.insert("lints".into(), top["workspace"]["lints"].clone());
     inherited.insert("package".into(), top["workspace"]["package"].clone());
     let mut versions = top["workspace"]["dependencies"]
         .as_table()
         .cloned()
         .unwrap_or_default();
-    versions.retain(|name, _| manifest["dependencies"].get(name).is_some());
+    versions.retain(|name, _| {
+        [&manifest, &gpu]
+            .iter()
+            .any(|user| user["dependencies"].get(name).is_some())
+    });
+    versions["memlane-plugin-api"]["path"] = ".".into();
     inherited.insert("dependencies".into(), versions.into());
     manifest.insert("workspace".into(), inherited.into());
     let text = format!("# The Rust SDK of Memlane {VERSION}.\n{manifest}");
     tree.write(&format!("{FOLDER}/Cargo.toml"), text.as_bytes(), 0o644)?;
-    for part in ["build.rs", "src", "include"] {
+    for part in ["build.rs", "src", "include", "gpu/Cargo.toml", "gpu/src"] {
         tree.copy(&source.join(part), &format!("{FOLDER}/{part}"))?;
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! Lets one device reach another's memory. Peer access covers only ordinary allocations: a pool, or
 //! a range of virtual memory, needs a grant for each device.
 
-use memlane_plugin_api::gpu::Place;
 use memlane_plugin_api::{Error, Result, vendor_call as call};
+use memlane_plugin_gpu::Place;
 
 use crate::driver::Cuda;
 use crate::sys::*;

@@ -5,12 +5,13 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 
 use memlane_plugin_api::abi::Growable;
-use memlane_plugin_api::gpu::{
-    Binding, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
-    Shared, Stream, adopt, classify_unbound,
-};
+use memlane_plugin_api::vendor::{Binding, Late, Library};
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result, Status,
+};
+use memlane_plugin_gpu::{
+    DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Process, Shared, Stream, adopt,
+    classify_unbound,
 };
 
 use crate::sys::*;

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use memlane_plugin_api::gpu::Codes;
+use memlane_plugin_api::vendor::Codes;
 use memlane_plugin_api::{Error, Status};
 
 use crate::sys::*;

@@ -4,8 +4,8 @@
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use memlane_plugin_api::gpu::{Mapping, Place, Shared, VendorHandle, adopt};
 use memlane_plugin_api::{Error, Result, Status, vendor_call as call};
+use memlane_plugin_gpu::{Mapping, Place, Shared, VendorHandle, adopt};
 
 use crate::access::full_access;
 use crate::driver::Cuda;

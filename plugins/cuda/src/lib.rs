@@ -9,7 +9,7 @@ mod memops;
 mod pointer;
 pub mod sys;
 
-use memlane_plugin_api::gpu::Gpu;
+use memlane_plugin_gpu::Gpu;
 
 pub use driver::Cuda;
 

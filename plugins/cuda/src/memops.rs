@@ -4,8 +4,8 @@
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use memlane_plugin_api::gpu::{DEVICE, Driver, Place};
 use memlane_plugin_api::{Result, Status, vendor_call as call};
+use memlane_plugin_gpu::{DEVICE, Driver, Place};
 
 use crate::driver::Cuda;
 use crate::sys::*;

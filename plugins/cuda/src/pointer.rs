@@ -3,8 +3,9 @@
 use std::ffi::c_int;
 
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
-use memlane_plugin_api::gpu::{Codes, DEVICE, MANAGED, PINNED};
+use memlane_plugin_api::vendor::Codes;
 use memlane_plugin_api::{Allocation, Result};
+use memlane_plugin_gpu::{DEVICE, MANAGED, PINNED};
 
 use crate::driver::Cuda;
 use crate::error::is_sticky;

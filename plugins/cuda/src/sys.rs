@@ -5,8 +5,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use memlane_plugin_api::gpu::{Event, Stream, VendorHandle};
 use memlane_plugin_api::{vendor_constants, vendor_functions};
+use memlane_plugin_gpu::{Event, Stream, VendorHandle};
 
 pub type CUresult = c_int;
 pub type CUcontext = usize;

@@ -6,12 +6,13 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use memlane_plugin_api::abi::Growable;
-use memlane_plugin_api::gpu::{
-    Binding, Calls, DEVICE, Driver, Event, Late, Library, MANAGED, Mapping, PINNED, Place, Process,
-    Shared, Stream, VendorHandle, adopt,
-};
+use memlane_plugin_api::vendor::{Binding, Late, Library};
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result, Status, vendor_call as call,
+};
+use memlane_plugin_gpu::{
+    Calls, DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Process, Shared, Stream,
+    VendorHandle, adopt,
 };
 
 use crate::pointer::{self, HSA};

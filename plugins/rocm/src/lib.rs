@@ -6,7 +6,7 @@ mod error;
 mod pointer;
 pub mod sys;
 
-use memlane_plugin_api::gpu::Gpu;
+use memlane_plugin_gpu::Gpu;
 
 pub use driver::Hip;
 

@@ -7,10 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
-use memlane_plugin_api::gpu::{
-    Binding, Calls, DEVICE, Driver, Late, Library, MANAGED, PINNED, classify_unbound, shield,
-};
+use memlane_plugin_api::vendor::{Binding, Late, Library};
 use memlane_plugin_api::{Allocation, Error, Result, Status, vendor_call as call};
+use memlane_plugin_gpu::{Calls, DEVICE, Driver, MANAGED, PINNED, classify_unbound, shield};
 
 use crate::driver::Hip;
 use crate::sys::*;

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use memlane_cuda::Cuda;
 use memlane_emulator::Control;
 use memlane_plugin_api::abi::{Direction, Growable, HostTable};
-use memlane_plugin_api::gpu::{self, Driver};
 use memlane_plugin_api::{CopyParams, Host, Memory as _, Name, Plugin, Region, Sharing};
+use memlane_plugin_gpu::{self as gpu, Driver};
 use memlane_rocm::Hip;
 
 use crate::gpu::{Kind, Memory, Vendor};

@@ -7,7 +7,8 @@ use std::mem::offset_of;
 use std::process::Command;
 
 use memlane_cuda::sys as cuda;
-use memlane_plugin_api::gpu::{Function, VendorHandle};
+use memlane_plugin_api::vendor::Function;
+use memlane_plugin_gpu::VendorHandle;
 use memlane_rocm::sys as rocm;
 
 use crate::rig;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use memlane_cuda::sys::Api;
-use memlane_plugin_api::gpu::Function;
+use memlane_plugin_api::vendor::Function;
 use memlane_rocm::sys::{HipApi, HsaApi};
 
 use crate::rig;

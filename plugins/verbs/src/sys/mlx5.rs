@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 
-use memlane_plugin_api::gpu::Library;
+use memlane_plugin_api::vendor::Library;
 use memlane_plugin_api::{Error, Result, vendor_functions};
 
 use super::structs::structs;

@@ -12,7 +12,7 @@ pub mod tests;
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use memlane_plugin_api::gpu::Library;
+use memlane_plugin_api::vendor::Library;
 use memlane_plugin_api::{Error, Result, vendor_functions};
 
 pub use constants::*;

@@ -2,12 +2,13 @@
 
 use std::sync::OnceLock;
 
+use memlane_plugin_api::abi::{Direction, Growable, MEMORY_COMPOSITE};
+use memlane_plugin_api::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
+
 use super::contexts::Context;
 use super::descriptors::{Ticket, random};
 use super::imports::{Origin, bridge, freed};
 use super::{Calls, DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, shield};
-use crate::abi::{Direction, Growable, MEMORY_COMPOSITE};
-use crate::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
 
 /// What travels to the importer, which is on the same node.
 #[repr(C)]

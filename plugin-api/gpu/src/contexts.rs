@@ -6,8 +6,9 @@ use std::sync::{Mutex, Once, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use memlane_plugin_api::{DeviceInfo, Error, Result, Status};
+
 use super::{DEVICE, Driver, Event, Place, lock};
-use crate::{DeviceInfo, Error, Result, Status};
 
 /// Set when the process starts to exit, after which a driver's own state may be gone.
 static EXITING: AtomicBool = AtomicBool::new(false);

@@ -3,8 +3,9 @@
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
+use memlane_plugin_api::{Allocation, CopyParams, DeviceInfo, Facts, Region, Result};
+
 use super::{Calls, Process};
-use crate::{Allocation, CopyParams, DeviceInfo, Facts, Region, Result};
 
 /// The index of the kind that only devices can touch.
 pub const DEVICE: u32 = 0;
@@ -69,7 +70,7 @@ pub struct Mapping {
 /// A vendor's driver. Methods from `allocate` on are called between `enter` and `leave`.
 ///
 /// # Safety
-/// The answers must be true, as for [`Memory`](crate::Memory). Callers of the unsafe methods pass
+/// The answers must be true, as for [`Memory`](memlane_plugin_api::Memory). Callers of the unsafe methods pass
 /// handles that are live in the entered context, and memory that stays valid while it is used.
 #[allow(clippy::missing_safety_doc, reason = "one contract covers them all")]
 pub unsafe trait Driver: Sized + Send + Sync + 'static {
@@ -92,9 +93,9 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn running() -> Result<&'static Self>;
     /// Loads and starts the driver. `NOT_FOUND` if there is no library or no device.
     fn start() -> Result<&'static Self>;
-    /// See [`Memory::classify`](crate::Memory::classify).
+    /// See [`Memory::classify`](memlane_plugin_api::Memory::classify).
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>>;
-    /// See [`Plugin::describe`](crate::Plugin::describe).
+    /// See [`Plugin::describe`](memlane_plugin_api::Plugin::describe).
     fn facts(facts: &mut Facts<'_>);
     /// Whether the running driver holds a last error for this thread that `calls` could replace.
     fn would_erase_error(_calls: Calls) -> bool {
@@ -160,14 +161,14 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Enqueues a copy of several rows. False, with nothing enqueued, if the driver refuses their
     /// shape.
     unsafe fn copy_rows(&self, stream: Stream, params: &CopyParams) -> Result<bool>;
-    /// See [`Memory::stream_write`](crate::Memory::stream_write).
+    /// See [`Memory::stream_write`](memlane_plugin_api::Memory::stream_write).
     unsafe fn write_flag(&self, stream: Stream, flag: u64, value: u32) -> Result<()>;
-    /// See [`Memory::stream_wait`](crate::Memory::stream_wait).
+    /// See [`Memory::stream_wait`](memlane_plugin_api::Memory::stream_wait).
     unsafe fn wait_flag(&self, stream: Stream, flag: u64, value: u32) -> Result<()>;
 
-    /// See [`Memory::prepare_dma`](crate::Memory::prepare_dma).
+    /// See [`Memory::prepare_dma`](memlane_plugin_api::Memory::prepare_dma).
     fn prepare_dma(&self, place: Place, region: &Region) -> Result<Option<(OwnedFd, u64)>>;
-    /// See [`Memory::flush_dma`](crate::Memory::flush_dma).
+    /// See [`Memory::flush_dma`](memlane_plugin_api::Memory::flush_dma).
     fn flush_dma(&self, place: Place) -> Result<()>;
 
     /// Exports the allocation that starts at `base`. Each call makes a new descriptor.

@@ -4,14 +4,29 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
+use memlane_plugin_api::abi::{MEMORY_HOST_ACCESSIBLE, MEMORY_MANAGED};
+use memlane_plugin_api::process::is_readable;
+use memlane_plugin_api::{
+    Allocation, CopyParams, DeviceInfo, Error, Memory, MemoryOffers, Region, Result, Status,
+};
+
 use super::contexts::Context;
 use super::queue::enqueue;
 use super::shield::shield_stream;
 use super::{Calls, DEVICE, Driver, Event, Gpu, MANAGED, PINNED, Stream, pins, shield};
-use crate::abi::{MEMORY_HOST_ACCESSIBLE, MEMORY_MANAGED};
-use crate::{
-    Allocation, CopyParams, DeviceInfo, Error, Memory, MemoryOffers, Region, Result, Status,
-};
+
+/// What a plugin can say about an address when its vendor's library could not be bound. Memory that
+/// the CPU cannot reach may be the vendor's, and must not pass for host memory.
+#[cold]
+pub fn classify_unbound(plugin: &str, address: u64, cause: &Error) -> Result<Option<Allocation>> {
+    if is_readable(address) {
+        return Ok(None);
+    }
+    let message = format!(
+        "the CPU cannot reach {address:#x}, and the plugin {plugin} cannot use its driver: {cause}"
+    );
+    Err(Error::new(Status::UNSUPPORTED, message))
+}
 
 thread_local! {
     /// What each `enter` that has not been left replaced.

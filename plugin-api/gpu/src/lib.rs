@@ -1,17 +1,17 @@
 //! What GPU plugins do alike. A vendor implements [`Driver`], a thin face over its library, and
 //! [`Gpu`] makes the Memory, Copier and Sharing tables of it.
+//!
+//! Any release may change this crate.
 
 mod contexts;
 mod descriptors;
 mod driver;
 mod imports;
-mod library;
 mod memory;
 mod pins;
 mod queue;
 mod sharing;
 mod shield;
-mod symbols;
 
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -22,12 +22,11 @@ pub use descriptors::adopt;
 pub use driver::{
     DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VendorHandle,
 };
-pub use library::{Binding, Late, Library, classify_unbound};
+pub use memory::classify_unbound;
 pub use queue::Queue;
 pub use shield::{Calls, shield};
-pub use symbols::{Codes, Function};
 
-use crate::{Error, Facts, Host, Plugin, Result, Status};
+use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status};
 
 /// The plugin for the driver `D`. Its instances all work on the driver's one [`Process`].
 pub struct Gpu<D: Driver>(PhantomData<D>);

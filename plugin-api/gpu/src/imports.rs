@@ -11,9 +11,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use memlane_plugin_api::{Error, Result, Status};
+
 use super::contexts::{Context, delaying_exit};
 use super::{Driver, Mapping, lock, spawn};
-use crate::{Error, Result, Status};
 
 /// A close that has taken this long is taken to be held up by a stream.
 const PATIENCE: Duration = Duration::from_millis(200);

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use memlane_plugin_api::abi::{COPIER_ROWS, Growable};
+use memlane_plugin_api::{Copier, CopierInfo, CopyParams, CopyQueue, Name, Region, Result};
+
 use super::contexts::Context;
 use super::{Calls, Driver, Event, Gpu, Stream, shield};
-use crate::abi::{COPIER_ROWS, Growable};
-use crate::{Copier, CopierInfo, CopyParams, CopyQueue, Name, Region, Result};
 
 /// An event costs about as much as a small copy, so copies share one until the next poll, or until
 /// they add up to this many bytes, which keeps the stages of a pipeline apart.

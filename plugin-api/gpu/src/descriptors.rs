@@ -11,8 +11,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
+use memlane_plugin_api::{Error, Result};
+
 use super::{lock, spawn};
-use crate::{Error, Result};
 
 /// How long either side waits for the other, which may be stopped.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -2,9 +2,10 @@
 
 use std::sync::Mutex;
 
+use memlane_plugin_api::{Error, Result, Status};
+
 use super::contexts::Context;
 use super::{Driver, lock};
-use crate::{Error, Result, Status};
 
 /// Host memory that this process pinned. Drivers pin a range once, for all contexts.
 pub type Pins = Mutex<Vec<Pin>>;
