@@ -154,6 +154,7 @@ fn manual(tree: &Tree, memlane: &Path) -> Result<()> {
 /// `memlane.h`, both libraries, and the files by which build systems find them.
 fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     let source = workspace::root().join("host/capi");
+    let packaging = workspace::root().join("xtask/packaging/libmemlane");
     let archive = built.join("libmemlane_capi.a");
     let (soname, file) = (
         format!("libmemlane.so.{MAJOR}"),
@@ -169,10 +170,7 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     let sh = workspace::shell()?;
     let cc = env::var("CC").unwrap_or("cc".into());
     let (mut cc, system) = (cc.split_whitespace(), SYSTEM_LIBRARIES.split(' '));
-    let (compiler, versions) = (
-        cc.next().unwrap_or("cc"),
-        source.join("packaging/memlane.map"),
-    );
+    let (compiler, versions) = (cc.next().unwrap_or("cc"), packaging.join("memlane.map"));
     let scratch = sh.create_temp_dir()?;
     let linked = scratch.path().join(&file);
     // `nodelete`: exit handlers and plugins hold pointers into it.
@@ -195,7 +193,7 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
         ("cmake/Memlane", "MemlaneConfig.cmake"),
         ("cmake/Memlane", "MemlaneConfigVersion.cmake"),
     ] {
-        let text = fs::read_to_string(source.join("packaging").join(name))?
+        let text = fs::read_to_string(packaging.join(name))?
             .replace("@VERSION@", VERSION)
             .replace("@MAJOR@", MAJOR)
             .replace("@SYSTEM_LIBRARIES@", SYSTEM_LIBRARIES);

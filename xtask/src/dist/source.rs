@@ -37,12 +37,12 @@ pub fn pack(sh: &Shell, scratch: &Path, dist: &Path) -> Result<[PathBuf; 2]> {
     let sum = cmd!(sh, "sha256sum")
         .stdin(sh.read_binary_file(&tarball)?)
         .read()?;
-    let recipe = (sh.read_file("packaging/spack/package.py")?)
+    let recipe = (sh.read_file("xtask/packaging/spack/package.py")?)
         .replace("@VERSION@", VERSION)
         .replace("@SHA256@", sum.split(' ').next().context("no checksum")?);
     let repository = dist.join("spack_repo/memlane");
     sh.write_file(repository.join("packages/memlane/package.py"), recipe)?;
-    sh.copy_file("packaging/spack/repo.yaml", &repository)?;
+    sh.copy_file("xtask/packaging/spack/repo.yaml", &repository)?;
     Ok([tarball, repository])
 }
 

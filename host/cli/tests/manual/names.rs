@@ -71,7 +71,7 @@ fn every_c_name_and_variable_exists() {
     // The rest of that page is generated.
     let settings = read("docs/settings.md");
     known.extend(words(settings.split_once("<!--").unwrap().1).map(String::from));
-    known.extend(words(&read("host/capi/packaging/memlane.map")).map(String::from));
+    known.extend(words(&read("xtask/packaging/libmemlane/memlane.map")).map(String::from));
     let others = [
         "MEMLANE_CONFIG",
         "memlane_1",
