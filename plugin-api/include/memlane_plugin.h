@@ -119,7 +119,8 @@ extern "C" {
 #define MEMLANE_PLUGIN_MAX_TRANSPORT_ADDRESS 1024
 
 /**
- * The longest key that `register_memory` may return.
+ * The longest key that `register_memory` may return. Keys are opaque to the host, and those of
+ * one transport may differ in length.
  */
 #define MEMLANE_PLUGIN_MAX_KEY 64
 
@@ -159,6 +160,11 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_STREAMED_PUT 16
 
 /**
+ * Transport flag: `register_memory` takes `MEMLANE_PLUGIN_ACCESS_RENDEZVOUS`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_RENDEZVOUS_HINT 32
+
+/**
  * Send flag: the message may wait for the next `progress`, to share its cost with others.
  */
 #define MEMLANE_PLUGIN_SEND_DEFERRABLE 1
@@ -189,6 +195,14 @@ extern "C" {
  * Access flag: this side's gets may write to it.
  */
 #define MEMLANE_PLUGIN_ACCESS_LOCAL_WRITE 8
+
+/**
+ * Access flag: a hint that grants nothing. The range is the payload of one rendezvous send, which
+ * a peer is about to get, and the registration ends with that send. So a transport can tell
+ * whether its worker is sending while it receives. Only under `MEMLANE_PLUGIN_TRANSPORT_RENDEZVOUS_HINT`.
+ * Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_ACCESS_RENDEZVOUS 16
 
 /**
  * The outcome of a call. Errors are negative.

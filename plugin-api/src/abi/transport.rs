@@ -50,7 +50,8 @@ impl AtomicOp {
 
 /// The longest address that a transport may have.
 pub const MAX_TRANSPORT_ADDRESS: usize = 1024;
-/// The longest key that `register_memory` may return.
+/// The longest key that `register_memory` may return. Keys are opaque to the host, and those of
+/// one transport may differ in length.
 pub const MAX_KEY: usize = 64;
 /// The smallest `max_message` that a transport may have.
 pub const MIN_MESSAGE: usize = 2048;
@@ -70,6 +71,8 @@ pub const TRANSPORT_SHARED_COPY: u64 = 8;
 /// free. The target drops what the key does not cover, or no longer covers, and tells nobody. This
 /// excludes `TRANSPORT_ONE_SIDED` and `TRANSPORT_REGISTER_LOCAL`.
 pub const TRANSPORT_STREAMED_PUT: u64 = 16;
+/// Transport flag: `register_memory` takes `ACCESS_RENDEZVOUS`. Since ABI 1.1.
+pub const TRANSPORT_RENDEZVOUS_HINT: u64 = 32;
 
 /// Send flag: the message may wait for the next `progress`, to share its cost with others.
 pub const SEND_DEFERRABLE: u32 = 1;
@@ -87,6 +90,11 @@ pub const ACCESS_REMOTE_WRITE: u32 = 2;
 pub const ACCESS_REMOTE_ATOMIC: u32 = 4;
 /// Access flag: this side's gets may write to it.
 pub const ACCESS_LOCAL_WRITE: u32 = 8;
+/// Access flag: a hint that grants nothing. The range is the payload of one rendezvous send, which
+/// a peer is about to get, and the registration ends with that send. So a transport can tell
+/// whether its worker is sending while it receives. Only under `TRANSPORT_RENDEZVOUS_HINT`.
+/// Since ABI 1.1.
+pub const ACCESS_RENDEZVOUS: u32 = 16;
 
 /// One piece of a message.
 #[repr(C)]

@@ -297,7 +297,8 @@ unsafe extern "C" fn register<T: Transport>(
                 ACCESS_REMOTE_READ
                     | ACCESS_REMOTE_WRITE
                     | ACCESS_REMOTE_ATOMIC
-                    | ACCESS_LOCAL_WRITE,
+                    | ACCESS_LOCAL_WRITE
+                    | ACCESS_RENDEZVOUS,
             )?;
             let registration = this.register(&Region::read_known(region), access)?;
             id.write(registration.id);

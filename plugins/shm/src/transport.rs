@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
-use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, TRANSPORT_SHARED_COPY};
+use memlane_plugin_api::abi::{
+    ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, Growable, TRANSPORT_RENDEZVOUS_HINT,
+    TRANSPORT_SHARED_COPY,
+};
 use memlane_plugin_api::*;
 use rustix::event::epoll;
 use rustix::time::{TimerfdClockId, TimerfdFlags, timerfd_create};
@@ -14,7 +17,7 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use crate::Shm;
-use crate::bulk::Bulk;
+use crate::bulk::{Bulk, MappedKey};
 use crate::layout::{Channel, Hub};
 use crate::link::{Link, MESSAGE, Stage, peer_gone, violation};
 use crate::meeting::{Caller, LISTENER, TIMER};
@@ -195,7 +198,7 @@ impl Transport for ShmTransport {
     fn info(&self) -> TransportInfo {
         TransportInfo {
             lane: Name::new("shm"),
-            flags: TRANSPORT_SHARED_COPY,
+            flags: TRANSPORT_SHARED_COPY | TRANSPORT_RENDEZVOUS_HINT,
             latency_ns: 100,
             overhead_ns: 10,
             register_ns: 50,
@@ -334,12 +337,10 @@ impl Transport for ShmTransport {
         } else {
             0
         };
-        let key =
-            self.bulk
-                .keys
-                .insert(&self.hub, region.base, length, access == ACCESS_REMOTE_READ)?;
+        let is_rendezvous = access & ACCESS_RENDEZVOUS != 0;
+        let key = (self.bulk.keys).insert(&self.hub, region.base, length, is_rendezvous)?;
         Ok(match self.plugin.allocations.holding(region.base, length) {
-            Some(window) => Registration::new(key, &[key.as_bytes(), window.as_bytes()].concat()),
+            Some(window) => Registration::new(key, MappedKey { key, window }.as_bytes()),
             None => Registration::new(key, key.as_bytes()),
         })
     }

@@ -4,7 +4,7 @@
 //!
 //! A fetch handles only success. Whatever else happens turns it into a delivery, at the same stage.
 
-use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, Growable, MAX_KEY, TransferParams};
+use memlane_plugin_api::abi::{Growable, MAX_KEY, TransferParams};
 use memlane_plugin_api::{Outcome, Region as Range, Token};
 use slotmap::{Key, KeyData};
 use smallvec::smallvec;
@@ -26,9 +26,6 @@ use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, Envelope, MessageFrame, read_frame};
 use crate::wire::key::{Offer, PlainOffer, RailKey};
 
-/// Longer keys take the general path.
-const KEY: usize = 8;
-
 slotmap::new_key_type! {
     pub struct FetchId;
 }
@@ -43,7 +40,8 @@ pub struct Fetch {
     local: u64,
     remote: u64,
     entry: u8,
-    key: [u8; KEY],
+    key: [u8; MAX_KEY],
+    key_length: u8,
 }
 
 impl Fetch {
@@ -54,7 +52,7 @@ impl Fetch {
             length: self.completion.length as u64,
             remote: self.remote,
             key: self.key.as_ptr(),
-            key_length: KEY as u64,
+            key_length: self.key_length.into(),
             token,
             ..TransferParams::EMPTY
         }
@@ -114,9 +112,10 @@ impl Engine {
         let request = self.requests.slots.reuse(|| State::Running)?;
         let (transport, mut room) = (&mut self.transports[lane], [0; MAX_KEY]);
         let range = Range::host(address, length as u64);
+        let access = self.lanes[lane].rendezvous_access();
         // SAFETY: it is deregistered below, or by its lease before the send ends.
         let Ok((registration, key)) =
-            (unsafe { transport.register_into(&range, ACCESS_REMOTE_READ, &mut room) })
+            (unsafe { transport.register_into(&range, access, &mut room) })
         else {
             self.requests.slots.remove(request);
             return None;
@@ -181,8 +180,7 @@ impl Engine {
             let result = Ok(Method::Rails);
             return self.obey(peer, Control::Finish { ticket, result });
         };
-        // It owns nothing.
-        std::mem::forget(self.sends.remove(id));
+        self.sends.remove(id);
         self.tally.sent[Method::Rails as usize].add(length);
         self.tally.lanes[lane].add(length);
         self.requests.succeed(request, &Completion::default());
@@ -238,9 +236,11 @@ impl Engine {
         ) else {
             return false;
         };
-        let Ok(key) = offer.key.try_into() else {
+        let mut key = [0; MAX_KEY];
+        let Some(room) = key.get_mut(..offer.key.len()) else {
             return false;
         };
+        room.copy_from_slice(offer.key);
         if self.direct_rail(peer) != Some(offer.entry.into())
             || !(1..=buffer.length as u64).contains(&offer.length)
             || offer.length > self.lanes[self.peers[peer].lane].info.max_transfer
@@ -259,6 +259,7 @@ impl Engine {
             remote: offer.address,
             entry: offer.entry,
             key,
+            key_length: offer.key.len() as u8,
         };
         if self.next_fetch.is_none() {
             self.next_fetch = Some(fetch);
@@ -418,7 +419,7 @@ impl Engine {
             length: length as u64,
             keys: smallvec![RailKey {
                 entry: fetch.entry.into(),
-                key: fetch.key[..].into()
+                key: fetch.key[..fetch.key_length.into()].into()
             }],
             share: None,
         };

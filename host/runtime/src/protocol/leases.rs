@@ -52,7 +52,7 @@ impl Lease {
     /// The registration's id, if deregistering that is all there is to ending the lease.
     #[inline(always)]
     pub(super) fn plain_id(&self) -> Option<u64> {
-        (self.is_own && !self.registration.key.spilled()).then_some(self.registration.id)
+        self.is_own.then_some(self.registration.id)
     }
 }
 
@@ -149,6 +149,10 @@ impl Engine {
             }
             _ => {
                 let device = device.map(Arc::as_ref);
+                let access = match is_offered {
+                    true => access | self.lanes[lane].rendezvous_access(),
+                    false => access,
+                };
                 // SAFETY: the caller's promise.
                 let own = unsafe { self.register(lane, address, length, device, access) };
                 (own, true, None)

@@ -7,7 +7,8 @@ mod tuning;
 
 use memlane_plugin_api::TransportInfo;
 use memlane_plugin_api::abi::{
-    TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL, TRANSPORT_SHARED_COPY, TRANSPORT_STREAMED_PUT,
+    ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
+    TRANSPORT_RENDEZVOUS_HINT, TRANSPORT_SHARED_COPY, TRANSPORT_STREAMED_PUT,
 };
 use smallvec::SmallVec;
 
@@ -70,6 +71,14 @@ impl Lane {
 
     pub fn has(&self, flag: u64) -> bool {
         self.info.flags & flag != 0
+    }
+
+    /// The access flags with which the payload of one rendezvous send is registered.
+    pub fn rendezvous_access(&self) -> u32 {
+        match self.has(TRANSPORT_RENDEZVOUS_HINT) {
+            true => ACCESS_REMOTE_READ | ACCESS_RENDEZVOUS,
+            false => ACCESS_REMOTE_READ,
+        }
     }
 
     pub fn is_one_sided(&self) -> bool {

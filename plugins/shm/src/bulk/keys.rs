@@ -6,9 +6,19 @@ use std::sync::atomic::fence;
 
 use memlane_plugin_api::{Error, Region, Result, Status};
 use slab::Slab;
+use zerocopy::{Immutable, IntoBytes};
 
 use crate::cpu::prefetch;
 use crate::layout::{Hub, REGISTRATIONS};
+use crate::sharing::Window;
+
+/// The packed key of a range in a shared allocation. Any other range has only the first field.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct MappedKey {
+    pub key: u64,
+    pub window: Window,
+}
 
 /// The owner's private copy, which no peer can change. A key is a serial number and an index.
 #[derive(Default)]

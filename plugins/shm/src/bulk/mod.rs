@@ -26,6 +26,7 @@ use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
 use zerocopy::FromBytes;
 
 use self::keys::Keys;
+pub use self::keys::MappedKey;
 use self::views::Views;
 
 use self::records::{ASK, CHUNK, REFUSED, WROTE, parse};

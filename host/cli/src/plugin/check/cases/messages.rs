@@ -106,7 +106,8 @@ fn info(stage: &Stage) -> Checked {
         | TRANSPORT_REGISTER_LOCAL
         | TRANSPORT_DEVICE_MEMORY
         | TRANSPORT_SHARED_COPY
-        | TRANSPORT_STREAMED_PUT;
+        | TRANSPORT_STREAMED_PUT
+        | TRANSPORT_RENDEZVOUS_HINT;
     let registers = table.register_memory.is_some();
     require!(
         info.flags & registering == 0 || registers,

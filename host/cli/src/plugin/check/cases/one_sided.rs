@@ -194,6 +194,8 @@ fn transfers(stage: &Stage, put: bool) -> Checked {
         &lane,
         if put {
             ACCESS_REMOTE_WRITE
+        } else if lane.info.flags & TRANSPORT_RENDEZVOUS_HINT != 0 {
+            ACCESS_REMOTE_READ | ACCESS_RENDEZVOUS
         } else {
             ACCESS_REMOTE_READ
         },
