@@ -1,19 +1,25 @@
 //! Feeds arbitrary bytes to Memlane's parsers and to the code behind them, inside one process and
 //! without sockets. `cargo fuzz` and the property tests call the same functions.
+//!
+//! Those enter each crate through its module `fuzzing`, so they exist only with `--cfg fuzzing`.
 
+#[cfg(fuzzing)]
 mod events;
+#[cfg(fuzzing)]
 mod guarded;
+#[cfg(fuzzing)]
 mod input;
+#[cfg(fuzzing)]
 mod lane;
+#[cfg(fuzzing)]
 mod pair;
+#[cfg(fuzzing)]
 pub mod parsers;
-mod product;
+#[cfg(all(fuzzing, test))]
+mod properties;
 
 use std::fs;
 use std::path::Path;
-
-// The borrowed modules look for each other at the root of their crate.
-use product::*;
 
 /// Puts a parser's valid inputs where `cargo fuzz` looks for its corpus.
 pub fn write_seeds(name: &str, seeds: Vec<Vec<u8>>) {
@@ -25,16 +31,15 @@ pub fn write_seeds(name: &str, seeds: Vec<Vec<u8>>) {
     }
 }
 
-/// Makes a program of one of the [`parsers`].
+/// Makes a program of one of the parsers.
 #[macro_export]
 macro_rules! target {
     ($name:ident) => {
-        use $crate::parsers::$name as parser;
-
+        #[cfg(fuzzing)]
         libfuzzer_sys::fuzz_target!(
-            init: $crate::write_seeds(stringify!($name), parser::seeds()),
+            init: $crate::write_seeds(stringify!($name), $crate::parsers::$name::seeds()),
             |bytes: &[u8]| {
-                parser::run(bytes);
+                $crate::parsers::$name::run(bytes);
             }
         );
 

@@ -1,13 +1,10 @@
 //! The runtime's frames: alone, and in a conversation of two workers, where the input starts
 //! operations and damages, repeats, drops or invents the frames between them.
 
-use memlane::Error;
-
 use super::is_plain;
 use crate::input::Input;
 use crate::lane::NETWORK;
 use crate::pair::Pair;
-use crate::wire::frame::{Class, Frame, MessageFrame};
 
 const ONE: u8 = 0;
 const OTHER: u8 = 1;
@@ -63,25 +60,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 fn alone(bytes: &[u8]) -> bool {
-    let (message, other) = (MessageFrame::parse(bytes), Frame::parse(bytes));
-    assert!(message.is_none() || other.is_none());
-    for class in [Class::Tagged, Class::Active, Class::Put, Class::Reply] {
-        if let Some(small) = MessageFrame::parse_small(bytes, class) {
-            let full = message.as_ref().unwrap();
-            assert_eq!((small.envelope, small.kind), (full.envelope, full.kind));
-            assert_eq!((small.header, small.body), (full.header, full.body));
-        }
-    }
-    if let Some(message) = &message {
-        let mut prefix = vec![0; message.envelope.prefix_length()];
-        (message.envelope).write_prefix(message.kind, message.header.len(), &mut prefix);
-        assert_eq!([&prefix, message.header, message.body].concat(), bytes);
-        message.offer();
-        if let Some(fault) = message.fault() {
-            is_plain(Error::from(fault).message());
-        }
-    }
-    message.is_some() || other.is_some()
+    memlane::fuzzing::frame(bytes, |error| is_plain(error.message()))
 }
 
 /// `watch` sees each frame that the script delivers.

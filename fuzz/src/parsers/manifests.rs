@@ -3,7 +3,6 @@
 use memlane_plugin_api::loader::{Manifest, is_native_library, read_note};
 use memlane_plugin_api::manifest::{NOTE_OWNER, NOTE_TYPE};
 
-use crate::config::{Settings, Sources};
 use crate::input::{Input, file};
 
 const VALID: &str = "name=demo\nversion=1.2\nabi=1.0\nentry=start\nlane=one\ntable=memory\n\
@@ -40,13 +39,7 @@ fn text(text: &str) -> bool {
         let is_safe = |byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
         assert!((1..64).contains(&name.len()) && name.bytes().all(is_safe));
     }
-    let mut settings = Settings::resolve(&Sources::default()).unwrap();
-    settings.add_plugin(&manifest, &Sources::default()).unwrap();
-    for setting in &manifest.settings {
-        let value = settings.for_plugin(&manifest.name, &setting.name).unwrap();
-        let default = setting.kind.normalise(&setting.default).unwrap();
-        assert_eq!(value.to_str().unwrap(), default);
-    }
+    memlane::fuzzing::defaults(&manifest);
     true
 }
 

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use memlane_plugin_api::loader::{Manifest, SettingType};
 
 use super::is_plain;
-use crate::config::{Config, Settings, Sources};
 use crate::input::{Input, file};
 
 const FILES: [&str; 2] = [
@@ -61,34 +60,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
         .collect()
 }
 
-/// Reading a setting that was accepted cannot fail. Nothing acts on them here.
+/// Nothing acts on the settings here.
 fn resolve(name: &str, value: OsString, is_short: bool) -> bool {
     let plugin =
         "name=demo\nversion=1\nabi=1.0\nentry=e\nsetting=ring size 1k\nsetting=list list -";
-    let variables = [(format!("MEMLANE_{name}").into(), value)];
-    let resolve = || -> memlane::Result<Settings> {
-        let sources = Sources::with_environment(&Config::new(), variables.into_iter())?;
-        let mut settings = Settings::resolve(&sources)?;
-        settings.add_plugin(&Manifest::parse(plugin).unwrap(), &sources)?;
-        // Each search for the nearest name takes longer than all the rest.
-        if is_short {
-            settings.unknown_names(&sources)?;
-        }
-        Ok(settings)
-    };
-    let Ok(settings) = resolve().map_err(|error| is_plain(error.message())) else {
-        return false;
-    };
-    for setting in settings.list() {
-        let name = &setting.name;
-        match &*setting.kind {
-            "bool" => _ = settings.flag(name),
-            "integer" => assert!(settings.integer(name) >= 0),
-            "size" => _ = settings.size(name),
-            "size|auto" => _ = settings.optional_size(name),
-            "duration" => _ = settings.duration(name),
-            _ => _ = settings.selection(name),
-        }
-    }
-    true
+    let variable = (format!("MEMLANE_{name}").into(), value);
+    // Each search for the nearest name takes longer than all the rest, so long inputs get none.
+    let resolved =
+        memlane::fuzzing::variable(variable, &Manifest::parse(plugin).unwrap(), is_short);
+    resolved.map_err(|error| is_plain(error.message())).is_ok()
 }

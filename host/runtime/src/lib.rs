@@ -35,6 +35,8 @@ mod counters;
 mod discovery;
 mod error;
 mod fork;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod group;
 mod handle;
 mod log;

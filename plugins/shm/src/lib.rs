@@ -14,6 +14,8 @@ mod backing;
 mod bulk;
 mod clock;
 mod cpu;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod layout;
 mod link;
 mod meeting;

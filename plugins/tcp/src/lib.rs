@@ -10,6 +10,8 @@ mod doorway;
 mod exit;
 mod fork;
 mod frame;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod handshake;
 mod inbox;
 mod interfaces;

@@ -12,6 +12,8 @@ mod counters;
 mod credits;
 mod datagrams;
 mod fork;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod gids;
 mod handshake;
 mod link;

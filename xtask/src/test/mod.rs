@@ -24,10 +24,20 @@ pub struct Args {
     filter: Option<String>,
 }
 
-pub fn run(args: Args) -> Result<()> {
+/// Its tests need a build of their own.
+const FUZZ: &str = "memlane-fuzz";
+
+pub fn run(mut args: Args) -> Result<()> {
     let sh = &workspace::shell()?;
     let everything = args.package.is_empty() && args.filter.is_none();
     let mut stages = Stages::new();
+    if args.package.iter().any(|name| name == FUZZ) {
+        stages.run("fuzz", || fuzz(args.filter.as_deref()));
+        args.package.retain(|name| name != FUZZ);
+        if args.package.is_empty() {
+            return stages.report();
+        }
+    }
     // Downloads overlap with the compilers.
     let downloads = everything.then(|| thread::spawn(rigs::set_up_ahead));
 
@@ -63,6 +73,7 @@ pub fn run(args: Args) -> Result<()> {
         |stages| {
             if everything {
                 stages.run("aarch64", check_aarch64);
+                stages.run("fuzz", || fuzz(None));
                 stages.run("loom", || loom(&workspace::shell()?));
             }
             if let Some(suite) = &suite {
@@ -126,6 +137,24 @@ fn lint_python(sh: &Shell) -> Result<()> {
         "python3 -m mypy --ignore-missing-imports --cache-dir {cache} {files...}"
     );
     Ok(mypy.env("PYTHONPATH", linters).run()?)
+}
+
+/// Lints the fuzz targets and runs their property tests, with `--cfg fuzzing` as `cargo fuzz` has it.
+fn fuzz(filter: Option<&str>) -> Result<()> {
+    let (sh, target) = (
+        workspace::shell()?,
+        workspace::target_dir()?.join("fuzzing"),
+    );
+    sh.set_var("RUSTFLAGS", "--cfg fuzzing");
+    sh.set_var("CARGO_TARGET_DIR", target);
+    let scope = ["--package", FUZZ, "--no-default-features"];
+    cmd!(sh, "cargo clippy {scope...} --all-targets -- -D warnings").run()?;
+    let tests = cmd!(sh, "cargo test {scope...} --lib {filter...}");
+    let (status, report) = suite::capture(tests.ignore_status())?;
+    print!("{report}");
+    ensure!(status.success(), "a property test failed");
+    ensure!(report.contains("properties::"), "no property test ran");
+    Ok(())
 }
 
 /// Runs the `loom_` tests of each package that depends on loom, in a build folder of their own.

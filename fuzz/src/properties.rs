@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::panic;
 use std::sync::Once;
 
-use memlane_fuzz::parsers;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -65,7 +64,7 @@ fn check(run: fn(&[u8]) -> bool, seeds: Vec<Vec<u8>>) {
 macro_rules! properties {
     ($($parser:ident)*) => {$(
         mod $parser {
-            use super::parsers::$parser::{run, seeds};
+            use crate::parsers::$parser::{run, seeds};
 
             #[test]
             fn valid_input_is_accepted_and_no_input_does_harm() {
