@@ -32,6 +32,10 @@ pub enum Source {
     /// A Debian package and its programs, which are linked into `bin`. It is installed only if one
     /// of them is missing.
     Tool(&'static str, Names),
+    /// The programs of a crate, as `NAME@VERSION`, compiled as quickly as can be.
+    Crate(&'static str),
+    /// This repository's files at a commit.
+    Commit(&'static str),
     /// Nothing, and only for root.
     Root,
     /// A symbolic link and its target, both relative to the folder.
@@ -64,6 +68,8 @@ impl Source {
             Self::KernelHeaders(suite, part) => kernel_headers(&sh, folder, suite, part),
             Self::FirstOf(choices) => first_of(choices, folder, cache),
             Self::Tool(package, programs) => tool(&sh, folder, cache, package, programs),
+            Self::Crate(package) => cargo_install(&sh, folder, package),
+            Self::Commit(commit) => check_out(&sh, folder, commit),
             Self::Within(name, source) => source.apply(&folder.join(name), cache),
             Self::GuestImage(init) => crate::rdma_vm::image::assemble(&sh, folder, init),
             Self::Root => {
@@ -133,6 +139,37 @@ fn python_source(sh: &Shell, folder: &Path, package: &str) -> Result<()> {
         ))?;
     }
     Ok(())
+}
+
+fn cargo_install(sh: &Shell, folder: &Path, package: &str) -> Result<()> {
+    let scratch = sh.create_temp_dir()?;
+    let builds = scratch.path();
+    let install = cmd!(
+        sh,
+        "cargo install --locked --debug --root {folder} --target-dir {builds} {package}"
+    );
+    quietly(install.envs([
+        ("CARGO_INCREMENTAL", "0"),
+        ("CARGO_PROFILE_DEV_DEBUG", "false"),
+        ("CARGO_PROFILE_DEV_DEBUG_ASSERTIONS", "false"),
+    ]))
+    .map(drop)
+}
+
+fn check_out(sh: &Shell, folder: &Path, commit: &str) -> Result<()> {
+    let (scratch, root) = (sh.create_temp_dir()?, crate::workspace::root());
+    let archive = scratch.path().join("files.tar");
+    quietly(cmd!(
+        sh,
+        "git -C {root} archive --output {archive} {commit}"
+    ))
+    .context("it comes from the repository's history; use a full clone")?;
+    sh.create_dir(folder)?;
+    quietly(cmd!(
+        sh,
+        "tar --extract --no-same-owner --file {archive} --directory {folder}"
+    ))
+    .map(drop)
 }
 
 fn debian(sh: &Shell, folder: &Path, suite: &str, names: Names, dependencies: bool) -> Result<()> {

@@ -201,7 +201,7 @@ pub const RIGS: &[Rig] = &[
     },
     Rig {
         name: "mlx5-commands",
-        about: "Linux's description of a ConnectX card's firmware commands",
+        about: "Linux's description of a ConnectX NIC's firmware commands",
         sources: &[Source::KernelHeaders("trixie", "linux/mlx5")],
         provides: &["include/linux/mlx5/mlx5_ifc.h"],
     },
@@ -268,6 +268,21 @@ pub const RIGS: &[Rig] = &[
             ),
         ])],
         provides: &["bin/cargo", "lib/rustlib/aarch64-unknown-linux-gnu"],
+    },
+    Rig {
+        name: "releases",
+        about: "the source of each release of Memlane, from git's history",
+        sources: &[Within(
+            "1.0",
+            &Source::Commit("512cd5752e09b001b5b3846e3a51e807b24206f4"),
+        )],
+        provides: &["1.0/Cargo.toml"],
+    },
+    Rig {
+        name: "semver-checks",
+        about: "cargo-semver-checks, which must know the format of this Rust's rustdoc JSON",
+        sources: &[Source::Crate("cargo-semver-checks@0.51.0")],
+        provides: &["bin/cargo-semver-checks"],
     },
     Rig {
         name: "python-linters",
