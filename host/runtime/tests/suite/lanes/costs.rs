@@ -1,14 +1,15 @@
 //! What the shared-memory lane does without: allocations, system calls and the peer's help.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
-use memlane::{Atomic, AtomicOp, Buffer, Endpoint, Filter, SendOptions};
+use memlane::{Atomic, AtomicOp, Buffer, Endpoint, Filter, SendOptions, Worker};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::harness::*;
 
 on_lanes! { [shm]
     small_messages_make_no_allocation: HOST,
-    small_messages_make_no_system_call: HOST,
     long_messages_make_no_allocation: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
     a_split_receive_completes_while_its_sender_makes_no_call: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
     an_exchange_needs_no_rendezvous_while_it_fits_the_ring: HOST,
@@ -92,16 +93,68 @@ fn long_messages_make_no_allocation(rank: &mut Rank, peer: Endpoint) {
     assert!(allocating < ROUNDS / 10, "{costs:?}");
 }
 
-fn small_messages_make_no_system_call(rank: &mut Rank, peer: Endpoint) {
-    let calls = seccomp::count_system_calls();
-    let before = calls.load(SeqCst);
-    std::thread::yield_now();
-    assert_eq!(calls.load(SeqCst), before + 1);
-    // Housekeeping makes a few every few milliseconds, however many messages there are.
-    let costs = cost_of_batches(rank, peer, || calls.load(SeqCst));
-    for kind in 0..2 {
-        assert_eq!(costs[kind..].iter().step_by(2).min(), Some(&0), "{costs:?}");
+/// A batch of messages between two workers of this thread, with the receives posted first or last.
+fn batch_between(from: &mut Worker, to: &mut Worker, peer: Endpoint, round: usize) {
+    let sent: [u64; BATCH] = std::array::from_fn(|tag| (round * BATCH + tag) as u64);
+    let mut room = [u64::MAX; BATCH];
+    let start = room.as_mut_ptr();
+    let receive = |to: &mut Worker| -> [_; BATCH] {
+        std::array::from_fn(|tag| unsafe {
+            let buffer = Buffer::new(start.add(tag).cast(), 8);
+            to.post_receive(Filter::tag(tag as u64), buffer).unwrap()
+        })
+    };
+    let posted = round.is_multiple_of(2).then(|| receive(to));
+    for (tag, word) in (0..).zip(&sent) {
+        from.send(peer, tag, &word.to_ne_bytes()).unwrap();
     }
+    while to.progress() > 0 {}
+    for request in posted.unwrap_or_else(|| receive(to)) {
+        to.wait(request).unwrap();
+    }
+    from.progress();
+    assert_eq!(room, sent);
+}
+
+/// Housekeeping makes system calls when the coarse clock says so. Idle calls give it its turn before
+/// each batch, and then every batch in which that clock stands still must make none.
+#[test]
+fn small_messages_make_no_system_call() {
+    const STEADY_BATCHES: usize = 2000;
+    let entry = |_| {
+        let context = cases::context();
+        let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
+        let peer = from.connect(to.address()).unwrap();
+        let first = from.start_send(peer, 0, vec![0], SendOptions::new().synchronous());
+        let _first = to.start_receive(Filter::tag(0), vec![0]);
+        while from.is_pending(first.request()) {
+            from.progress();
+            to.progress();
+        }
+        (0..ROUNDS).for_each(|round| batch_between(&mut from, &mut to, peer, round));
+
+        let calls = seccomp::count_system_calls();
+        let before = calls.load(SeqCst);
+        std::thread::yield_now();
+        assert_eq!(calls.load(SeqCst), before + 1);
+        let (mut round, mut steady) = (ROUNDS, [0; 2]);
+        while steady.iter().any(|&count| count < STEADY_BATCHES / 2) {
+            let tick = clock_gettime(ClockId::MonotonicCoarse);
+            while from.progress() + to.progress() > 0 {}
+            let before = calls.load(SeqCst);
+            batch_between(&mut from, &mut to, peer, round);
+            let made = calls.load(SeqCst) - before;
+            if clock_gettime(ClockId::MonotonicCoarse) == tick {
+                assert_eq!(made, 0, "batch {round} made system calls");
+                steady[round % 2] += 1;
+            }
+            round += 1;
+        }
+        let unexpected = to.counters()["received.unexpected.messages"] as usize;
+        assert!((round / 2 * BATCH..=round / 2 * BATCH + 1).contains(&unexpected));
+        assert!(from.counters()["lane.shm.bytes"] as usize >= round * BATCH * 8);
+    };
+    process::run("two workers", Lane::Shm.command(entry));
 }
 
 fn an_exchange_needs_no_rendezvous_while_it_fits_the_ring(rank: &mut Rank, peer: Endpoint) {
@@ -155,18 +208,26 @@ fn a_split_receive_completes_while_its_sender_makes_no_call(rank: &mut Rank, pee
 fn a_large_receive_completes_while_its_sender_makes_no_call(rank: &mut Rank, peer: Endpoint) {
     const SIZE: usize = 16 << 20;
     rank.settle(peer);
-    // Only its sender can copy device memory to the host.
-    if Memory::current() == [Memory::Cuda, Memory::Host] {
-        return rank.pass(peer, 1, 8);
-    }
     if rank.index == 0 {
         let send = rank.sending(peer, 1, SIZE);
         rank.quiet_barrier();
+        rank.quiet_barrier();
         rank.succeeds(send);
-    } else {
-        rank.pass(peer, 1, SIZE);
-        rank.barrier();
+        return;
     }
+    // The one exception: device memory reaches the host through its sender's staging, so that
+    // receive must wait, unharmed, until the sender is back.
+    let needs_sender = Memory::current() == [Memory::Cuda, Memory::Host];
+    let patience = Duration::from_millis(if needs_sender { 300 } else { 60_000 });
+    rank.quiet_barrier();
+    let receive = rank.receiving(Filter::tag(1), SIZE);
+    let has_ended = rank.wait_until(Some(patience), |worker| !worker.is_pending(receive.0));
+    assert_eq!(
+        has_ended, !needs_sender,
+        "whether it ended without its sender"
+    );
+    rank.quiet_barrier();
+    rank.receives(receive, 1, SIZE);
 }
 
 fn allocated_memory_is_reached_while_its_owner_makes_no_call(rank: &mut Rank, peer: Endpoint) {
