@@ -1570,7 +1570,7 @@ typedef struct memlane_plugin_tag_offload_table_t {
       memlane_plugin_connection_t connection,
       const memlane_plugin_tag_send_params_t *params);
   /**
-   * Offers one piece, registered with `MEMLANE_PLUGIN_ACCESS_REMOTE_READ`, with `data` as its header.
+   * Sends an RTS for one piece, registered with `MEMLANE_PLUGIN_ACCESS_REMOTE_READ`, with `data` as its header.
    * `PENDING`: `token`, which is not zero and names no other pending rendezvous, completes
    * when the peer's device has read the payload into a posted receive. If the peer's host gets
    * the message instead, only `cancel_rendezvous` or the connection's end completes it. `BUSY`:

@@ -1,6 +1,6 @@
 //! Passes descriptors to other processes of the same user, over an abstract socket. A descriptor is
-//! made only when a ticket's holder asks, so an offer keeps no memory alive. The thread that
-//! answers starts with the first offer.
+//! made only when a grant's holder asks, so an export keeps no memory alive. The thread that
+//! answers starts with the first export.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -22,15 +22,15 @@ type Maker = Arc<dyn Fn() -> Option<OwnedFd> + Send + Sync>;
 
 /// Lets its holder fetch a descriptor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ticket {
-    /// Names the socket. Never zero in a real ticket.
+pub struct Grant {
+    /// Names the socket. Never zero in a real grant.
     pub socket: u64,
-    /// Names the offer, and is known only to those who were told.
+    /// Names the export, and is known only to those who were told.
     pub secret: u64,
 }
 
-/// The descriptors that this process offers.
-pub struct Offers {
+/// The descriptors that this process exports.
+pub struct Exports {
     socket: Mutex<Option<u64>>,
     makers: Mutex<BTreeMap<u64, Maker>>,
 }
@@ -58,7 +58,7 @@ pub fn random() -> Result<u64> {
     Ok(number.max(1))
 }
 
-impl Offers {
+impl Exports {
     pub const fn new() -> Self {
         Self {
             socket: Mutex::new(None),
@@ -66,11 +66,11 @@ impl Offers {
         }
     }
 
-    /// Offers what `make` returns until the ticket is withdrawn.
-    pub fn offer(
+    /// Exports what `make` returns until the grant is withdrawn.
+    pub fn export(
         &'static self,
         make: impl Fn() -> Option<OwnedFd> + Send + Sync + 'static,
-    ) -> Result<Ticket> {
+    ) -> Result<Grant> {
         let mut listening = lock(&self.socket);
         let socket = match *listening {
             Some(socket) => socket,
@@ -78,7 +78,7 @@ impl Offers {
         };
         let secret = random()?;
         lock(&self.makers).insert(secret, Arc::new(make));
-        Ok(Ticket { socket, secret })
+        Ok(Grant { socket, secret })
     }
 
     pub fn withdraw(&self, secret: u64) {
@@ -116,9 +116,9 @@ impl Offers {
     }
 }
 
-impl Ticket {
-    /// Fetches the descriptor from the process that offered it.
-    pub fn redeem(self) -> Result<OwnedFd> {
+impl Grant {
+    /// Fetches the descriptor from the process that exported it.
+    pub fn fetch(self) -> Result<OwnedFd> {
         let fetch = || {
             let server = UnixStream::connect_addr(&address(self.socket)?)?;
             prepare(&server)?;
@@ -225,7 +225,7 @@ fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
     // SAFETY: `transfer` passes a complete message.
     let call = |message| unsafe { libc::recvmsg(stream.as_raw_fd(), message, flags) };
     if transfer(stream, &mut rights, call)? == 0 {
-        return Err(io::Error::other("the exporter no longer offers it"));
+        return Err(io::Error::other("the exporter has withdrawn it"));
     }
     if rights.header.cmsg_type != libc::SCM_RIGHTS {
         // The kernel drops a descriptor for which there is no room.
@@ -249,7 +249,7 @@ mod tests {
         unsafe { libc::signal(libc::SIGALRM, tick as *const () as libc::sighandler_t) };
         let socket = random().unwrap();
         let _silent = UnixListener::bind_addr(&address(socket).unwrap()).unwrap();
-        let importer = thread::spawn(move || Ticket { socket, secret: 1 }.redeem());
+        let importer = thread::spawn(move || Grant { socket, secret: 1 }.fetch());
         let start = Instant::now();
         while !importer.is_finished() {
             assert!(start.elapsed() < 20 * PATIENCE, "the importer still waits");
@@ -280,21 +280,21 @@ mod tests {
 
     #[test]
     fn a_ticket_yields_the_descriptor_until_it_is_withdrawn() {
-        static OFFERS: Offers = Offers::new();
+        static EXPORTS: Exports = Exports::new();
         let (mut near, far) = UnixStream::pair().unwrap();
         let make = move || far.try_clone().ok().map(OwnedFd::from);
-        let ticket = OFFERS.offer(make).unwrap();
+        let grant = EXPORTS.export(make).unwrap();
 
-        let mut fetched = UnixStream::from(ticket.redeem().unwrap());
+        let mut fetched = UnixStream::from(grant.fetch().unwrap());
         fetched.write_all(b"x").unwrap();
         let mut byte = [0];
         near.read_exact(&mut byte).unwrap();
         assert_eq!(&byte, b"x");
 
-        let secret = !ticket.secret;
-        assert!(Ticket { secret, ..ticket }.redeem().is_err());
-        OFFERS.withdraw(ticket.secret);
-        let error = ticket.redeem().unwrap_err();
-        assert!(error.message().contains("no longer offers"), "{error}");
+        let secret = !grant.secret;
+        assert!(Grant { secret, ..grant }.fetch().is_err());
+        EXPORTS.withdraw(grant.secret);
+        let error = grant.fetch().unwrap_err();
+        assert!(error.message().contains("has withdrawn"), "{error}");
     }
 }

@@ -36,7 +36,7 @@ pub struct Process {
     contexts: contexts::Contexts,
     pins: pins::Pins,
     imports: imports::Imports,
-    offers: descriptors::Offers,
+    exports: descriptors::Exports,
 }
 
 impl Process {
@@ -47,7 +47,7 @@ impl Process {
             contexts: contexts::Contexts::new(),
             pins: pins::Pins::new(Vec::new()),
             imports: imports::Imports::new(),
-            offers: descriptors::Offers::new(),
+            exports: descriptors::Exports::new(),
         }
     }
 }

@@ -6,7 +6,7 @@ use memlane_plugin_api::abi::{Direction, Growable, MEMORY_COMPOSITE};
 use memlane_plugin_api::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
 
 use super::contexts::Context;
-use super::descriptors::{Ticket, random};
+use super::descriptors::{Grant, random};
 use super::imports::{Origin, bridge, freed};
 use super::{Calls, DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, shield};
 
@@ -18,8 +18,8 @@ struct Handle {
     method: u32,
     /// The fields of an [`Origin`].
     origin: [u64; 4],
-    /// The fields of a [`Ticket`], or zeroes.
-    ticket: [u64; 2],
+    /// The fields of a [`Grant`], or zeroes.
+    grant: [u64; 2],
     device: [u8; 16],
     vendor: VendorHandle,
 }
@@ -78,12 +78,12 @@ fn check_reach<D: Driver>(driver: &D, near: &Context, uuid: [u8; 16]) -> Result<
 }
 
 fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Option<Mapping>> {
-    let [socket, secret] = handle.ticket;
-    let ticket = (socket != 0).then_some(Ticket { socket, secret });
+    let [socket, secret] = handle.grant;
+    let grant = (socket != 0).then_some(Grant { socket, secret });
     let shared = Shared {
         method: handle.method,
         handle: handle.vendor,
-        descriptor: ticket.map(Ticket::redeem).transpose()?,
+        descriptor: grant.map(Grant::fetch).transpose()?,
     };
     let driver = near.enter::<D>()?;
     let Some(mapping) = driver.open(near.place, shared, origin.length)? else {
@@ -147,31 +147,31 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
         let shared = shield::<D, _>(Calls::Refusable, || {
             context.enter::<D>()?.export(origin.base)
         })?;
-        let ticket = match shared.descriptor {
+        let grant = match shared.descriptor {
             // Keeping this descriptor would keep the memory after the application frees it.
-            Some(_) => D::process().offers.offer(move || {
+            Some(_) => D::process().exports.export(move || {
                 let driver = context.enter_to_free::<D>()?;
                 let shared = origin.exists::<D>().then(|| driver.export(origin.base))?;
                 shared.ok()?.descriptor
             })?,
-            None => Ticket::default(),
+            None => Grant::default(),
         };
         let handle = Handle {
             version: VERSION,
             method: shared.method,
             origin: [origin.process, origin.identity, origin.base, origin.length],
-            ticket: [ticket.socket, ticket.secret],
+            grant: [grant.socket, grant.secret],
             device: region.device,
             vendor: shared.handle,
         };
         Ok(Export {
-            id: ticket.secret,
+            id: grant.secret,
             handle: handle.encode(),
         })
     }
 
     fn release_export(&self, id: u64) {
-        D::process().offers.withdraw(id);
+        D::process().exports.withdraw(id);
     }
 
     fn import(&self, handle: &[u8], near: &Region) -> Result<Region> {
@@ -209,7 +209,7 @@ mod tests {
             version: VERSION,
             method: 2,
             origin,
-            ticket: [0; 2],
+            grant: [0; 2],
             device: [7; 16],
             vendor: VendorHandle([9; 64]),
         }

@@ -225,7 +225,7 @@ pub struct TagOffloadTable {
             params: *const TagSendParams,
         ) -> Status,
     >,
-    /// Offers one piece, registered with `ACCESS_REMOTE_READ`, with `data` as its header.
+    /// Sends an RTS for one piece, registered with `ACCESS_REMOTE_READ`, with `data` as its header.
     /// `PENDING`: `token`, which is not zero and names no other pending rendezvous, completes
     /// when the peer's device has read the payload into a posted receive. If the peer's host gets
     /// the message instead, only `cancel_rendezvous` or the connection's end completes it. `BUSY`:

@@ -1,6 +1,6 @@
 //! `cargo xtask rdma-vm`: runs a command against the kernel's real RDMA stack, in a throwaway guest.
 //!
-//! The guest has no network card, and sees the host's files read-only under a scratch layer. Veth
+//! The guest has no NIC, and sees the host's files read-only under a scratch layer. Veth
 //! pairs join its soft-RoCE devices: `rxe0` with `rxe1`, and `rxe2` with `rxe3`.
 
 pub mod image;
@@ -29,7 +29,7 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 oops=panic mitigati
 
 /// Copying a byte at a time is fast only on real processors.
 const CPU: &str = "max,la57=off,erms=off,fsrm=off";
-/// Every process would otherwise load the drivers of all cards.
+/// Every process would otherwise load the drivers of all NICs.
 const PREAMBLE: &str =
     "PATH=$PATH:/usr/sbin; find /etc/libibverbs.d -type f ! -name rxe.driver -delete";
 

@@ -260,7 +260,7 @@ impl<'a> Crew<'a> {
                     let closing = closing(listener.slot, slot);
                     self.tell(
                         to,
-                        &Order::Meet {
+                        &Order::Connect {
                             slot,
                             pid,
                             address,

@@ -42,10 +42,10 @@ impl Numbers {
             let (options, mut worker) = (SendOptions::new().channel(CHANNEL), node.worker());
             // SAFETY: the payload is static.
             if let Ok(request) = unsafe { worker.post_send(to, tag, buffer, options) } {
-                let note = move |_: &mut _, result: memlane::Result<_>| {
+                let record = move |_: &mut _, result: memlane::Result<_>| {
                     _ = result.map(|_| completed.send((pid, tag)))
                 };
-                worker.on_complete(request, note).unwrap();
+                worker.on_complete(request, record).unwrap();
             }
         }
     }

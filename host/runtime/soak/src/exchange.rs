@@ -12,7 +12,7 @@ use crate::orders::Sabotage;
 /// The active message that starts an exchange.
 pub const ANNOUNCEMENT: u16 = 1;
 /// The channel of what the two sides tell each other besides the payload.
-pub const NOTES: u16 = 1;
+pub const CONTROL: u16 = 1;
 /// The bits of a tag that number the messages of its exchange.
 pub const INDEX: u64 = 3;
 
@@ -137,23 +137,23 @@ impl Exchange<'_> {
         until(|| self.is_broken()).await;
     }
 
-    pub async fn tell(self, note: &[u8]) -> Result<()> {
-        let buffer = Buffer::new(note.as_ptr(), note.len());
-        let options = SendOptions::new().channel(NOTES);
-        // SAFETY: the note is borrowed until the request has ended.
+    pub async fn tell(self, message: &[u8]) -> Result<()> {
+        let buffer = Buffer::new(message.as_ptr(), message.len());
+        let options = SendOptions::new().channel(CONTROL);
+        // SAFETY: the message is borrowed until the request has ended.
         let request =
             unsafe { (self.node.worker()).post_send(self.peer, self.tag, buffer, options) }?;
         self.node.finish(request).await.map(drop)
     }
 
     pub async fn hear(self) -> Result<Vec<u8>> {
-        let mut note = vec![0; 1024];
-        let buffer = Buffer::new(note.as_mut_ptr(), note.len());
-        let filter = Filter::tag(self.tag).channel(NOTES).source(self.peer);
-        // SAFETY: the note lives until the request has ended.
+        let mut message = vec![0; 1024];
+        let buffer = Buffer::new(message.as_mut_ptr(), message.len());
+        let filter = Filter::tag(self.tag).channel(CONTROL).source(self.peer);
+        // SAFETY: the message lives until the request has ended.
         let request = unsafe { self.node.worker().post_receive(filter, buffer) }?;
-        note.truncate(self.node.finish(request).await?.length);
-        Ok(note)
+        message.truncate(self.node.finish(request).await?.length);
+        Ok(message)
     }
 }
 

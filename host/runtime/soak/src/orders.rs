@@ -48,7 +48,7 @@ pub enum Closing {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Order {
     /// The rank in this slot has a new address.
-    Meet {
+    Connect {
         slot: usize,
         pid: u32,
         address: Vec<u8>,

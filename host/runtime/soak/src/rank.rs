@@ -12,7 +12,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use crate::Args;
 use crate::deliveries::Numbers;
-use crate::exchange::{ANNOUNCEMENT, Exchange, INDEX, NOTES, Operation};
+use crate::exchange::{ANNOUNCEMENT, CONTROL, Exchange, INDEX, Operation};
 use crate::node::Node;
 use crate::orders::{self, Closing, Order, Report, Sabotage};
 use crate::usage::Usage;
@@ -144,7 +144,7 @@ impl<'a> Rank<'a> {
         loop {
             for order in orders.try_iter() {
                 match order {
-                    Order::Meet {
+                    Order::Connect {
                         slot,
                         pid,
                         address,
@@ -312,7 +312,7 @@ impl<'a> Rank<'a> {
         }
         let mut worker = self.node.worker();
         // These belong to exchanges that failed.
-        for channel in [0, NOTES] {
+        for channel in [0, CONTROL] {
             let anything = Filter::tag(0).mask(0).channel(channel);
             while let Some((message, _)) = worker.claim(anything).unwrap() {
                 worker.release_message(message).unwrap();
@@ -347,7 +347,7 @@ impl<'a> Rank<'a> {
         } else if node.commits_once(Sabotage::Request) {
             _ = node
                 .worker()
-                .start_receive(Filter::tag(0).channel(NOTES + 1), vec![0u8]);
+                .start_receive(Filter::tag(0).channel(CONTROL + 1), vec![0u8]);
         }
     }
 }

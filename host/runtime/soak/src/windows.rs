@@ -24,9 +24,9 @@ impl Exchange<'_> {
         });
         let handle = registered.or(block.handle()).unwrap();
         let key = self.node.worker().pack_key(handle).unwrap();
-        let note = [&(block.start() as u64).to_le_bytes()[..], &key].concat();
+        let message = [&(block.start() as u64).to_le_bytes()[..], &key].concat();
         let visit = async {
-            self.tell(&note).await?;
+            self.tell(&message).await?;
             self.hear().await
         };
         let result = visit
@@ -41,8 +41,8 @@ impl Exchange<'_> {
     }
 
     async fn borrow(self) -> Result<(RemoteKey, u64)> {
-        let note = self.hear().await?;
-        let (address, key) = note.split_first_chunk().unwrap();
+        let message = self.hear().await?;
+        let (address, key) = message.split_first_chunk().unwrap();
         let key = self.node.worker().unpack_key(self.peer, key)?;
         Ok((key, u64::from_le_bytes(*address)))
     }

@@ -77,7 +77,7 @@ impl Nic {
         self.env("MLX5_MODEL_LACKS", features)
     }
 
-    /// Keeps claiming some of `direct`, `dc`, `memory` and `tags`, but gets them wrong.
+    /// Keeps advertising some of `direct`, `dc`, `memory` and `tags`, but gets them wrong.
     pub fn breaks(self, features: &str) -> Self {
         self.env("MLX5_MODEL_BREAKS", features)
     }

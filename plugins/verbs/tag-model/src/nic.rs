@@ -50,7 +50,7 @@ pub struct Nic {
     pub named: BTreeMap<Serial, Named>,
     pub reads: BTreeMap<u64, Read>,
     /// The pending rendezvous, each with its link.
-    pub offers: BTreeMap<u64, (u64, Token)>,
+    pub rendezvous: BTreeMap<u64, (u64, Token)>,
     pub events: VecDeque<Event>,
     pub held: BTreeMap<u64, Vec<u8>>,
     /// Unexpected messages that have left the event queue, and those of them that `sync` covered.
@@ -79,7 +79,7 @@ impl Nic {
             list: List::default(),
             named: BTreeMap::new(),
             reads: BTreeMap::new(),
-            offers: BTreeMap::new(),
+            rendezvous: BTreeMap::new(),
             events: VecDeque::new(),
             held: BTreeMap::new(),
             reported: 0,
@@ -225,9 +225,9 @@ impl Nic {
                 let entry = self.consume(tag);
                 self.leave_to_host(link, entry, tag, body, None);
             }
-            Head::Finish { id } => {
+            Head::Fin { id } => {
                 let ended = self
-                    .offers
+                    .rendezvous
                     .remove(&id)
                     .map(|(_, token)| Event::Completed(token, Ok(())));
                 self.events.extend(ended);
@@ -317,7 +317,7 @@ impl Nic {
         self.events
             .extend(filling.map(|entry| Event::Ended(entry.serial, peer_failed())));
         for duty in std::mem::take(&mut link.duties) {
-            if let Duty::Finish(filled, _) = duty {
+            if let Duty::Fin(filled, _) = duty {
                 self.events.push_back(Event::Filled(filled));
             }
         }
@@ -328,7 +328,7 @@ impl Nic {
         for read in reads.map(|(&read, _)| read).collect::<Vec<_>>() {
             self.fail_read(read, peer_failed());
         }
-        self.offers.retain(|_, &mut (link, token)| {
+        self.rendezvous.retain(|_, &mut (link, token)| {
             self.events
                 .extend((link == id).then(|| Event::Completed(token, Err(peer_failed()))));
             link != id
@@ -339,7 +339,7 @@ impl Nic {
 impl Drop for Nic {
     fn drop(&mut self) {
         if self.has("leak") {
-            std::mem::forget(std::mem::take(&mut self.offers));
+            std::mem::forget(std::mem::take(&mut self.rendezvous));
         }
     }
 }

@@ -31,7 +31,7 @@ pub enum Duty {
     /// What is left of a peer's read.
     Serve(u64, Remote),
     /// The receive completes once this has left.
-    Finish(Filled, u64),
+    Fin(Filled, u64),
 }
 
 impl Nic {
@@ -65,7 +65,7 @@ impl Nic {
             Reader::Receive(filled, _) if self.has("no_finish") => {
                 self.events.push_back(Event::Filled(filled))
             }
-            Reader::Receive(filled, id) => self.owe(read.link, Duty::Finish(filled, id)),
+            Reader::Receive(filled, id) => self.owe(read.link, Duty::Fin(filled, id)),
         }
     }
 
@@ -87,7 +87,7 @@ impl Nic {
         let (mut body, mut rest) = (&[][..], None);
         let head = match duty {
             Duty::Ask(id, remote) => Head::Read { id, remote },
-            Duty::Finish(_, id) => Head::Finish { id },
+            Duty::Fin(_, id) => Head::Fin { id },
             Duty::Serve(
                 id,
                 Remote {
@@ -119,7 +119,7 @@ impl Nic {
         if is_sent {
             link.duties.pop_front();
             link.duties.extend(rest);
-            if let Duty::Finish(filled, _) = duty {
+            if let Duty::Fin(filled, _) = duty {
                 self.events.push_back(Event::Filled(filled));
             }
         }

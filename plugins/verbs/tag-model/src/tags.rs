@@ -111,10 +111,14 @@ impl TagOffload for Nic {
     ) -> Result<Outcome> {
         assert!(header.len() <= MAX_HEADER && payload.length <= MAX_RENDEZVOUS);
         assert!(
-            send.token != Token::NONE && self.offers.values().all(|offer| offer.1 != send.token)
+            send.token != Token::NONE
+                && self
+                    .rendezvous
+                    .values()
+                    .all(|pending| pending.1 != send.token)
         );
         self.check(payload, ACCESS_REMOTE_READ);
-        if self.offers.len() >= MAX_PENDING && !self.has("never_busy") {
+        if self.rendezvous.len() >= MAX_PENDING && !self.has("never_busy") {
             return Ok(Outcome::Busy);
         }
         let id = self.number();
@@ -131,7 +135,7 @@ impl TagOffload for Nic {
         if self.transmit(to, head, &[IoSlice::new(header)])? == Outcome::Busy {
             return Ok(Outcome::Busy);
         }
-        self.offers.insert(id, (to.0, send.token));
+        self.rendezvous.insert(id, (to.0, send.token));
         Ok(Outcome::Pending)
     }
 
@@ -146,9 +150,12 @@ impl TagOffload for Nic {
     }
 
     fn cancel_rendezvous(&mut self, token: Token) {
-        let found = self.offers.iter().find(|(_, offer)| offer.1 == token);
+        let found = self
+            .rendezvous
+            .iter()
+            .find(|(_, pending)| pending.1 == token);
         if let Some((&id, _)) = found {
-            self.offers.remove(&id);
+            self.rendezvous.remove(&id);
             let cancelled = Error::new(Status::CANCELLED, "the rendezvous was cancelled");
             let result = if self.has("cancel_succeeds") {
                 Ok(())

@@ -42,7 +42,7 @@ pub enum Head {
         tag: u64,
     },
     /// The NIC has read a rendezvous.
-    Finish {
+    Fin {
         id: u64,
     },
     Read {

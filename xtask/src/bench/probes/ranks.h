@@ -81,22 +81,22 @@ static inline void end_ranks(void) {
 }
 
 /* The seconds that one iteration of `run` takes. Growing batches warm up and size the timed one.
- * `meet` is a barrier between the ranks that take part. */
-static inline double timed(void (*run)(long iterations), void (*meet)(void), double seconds) {
+ * `line_up` is a barrier between the ranks that take part. */
+static inline double timed(void (*run)(long iterations), void (*line_up)(void), double seconds) {
     bool is_last = false;
     double fastest = 1e9;
     for (long count = 2;;) {
-        meet();
+        line_up();
         double start = now();
         run(count);
-        meet();
+        line_up();
         double spent = now() - start;
         if (is_last) return spent / count;
         /* One slow batch may be a cold start or a stall, so the fastest one counts. */
         fastest = spent / count < fastest ? spent / count : fastest;
         bool is_known = count >= 8 && fastest * count >= seconds / 20;
         if (rank == 0) publish(&pair->batch, is_known ? -(long)(seconds / fastest + 1) : count * 2);
-        meet();
+        line_up();
         count = labs(peek(&pair->batch));
         is_last = peek(&pair->batch) < 0;
     }

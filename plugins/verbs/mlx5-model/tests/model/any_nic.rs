@@ -81,13 +81,13 @@ fn ten_thousand_peers_take_no_queue_pair() {
     const WORKERS: usize = 20;
     on_nic(|| {
         let settings = [("peer_timeout", "600000000000")];
-        let mut hub = node("dc", &settings);
+        let mut centre = node("dc", &settings);
         // One for handshakes, the target, and the initiators.
         assert!(modelled("queue pairs").is_none_or(|pairs| pairs == 1 + 1 + 8));
         let mut workers: Vec<_> = (0..WORKERS).map(|_| node("dc", &settings)).collect();
         let before = modelled("queue pairs");
-        let step = |hub: &mut Node, workers: &mut [Node]| {
-            for node in workers.iter_mut().chain([hub]) {
+        let step = |centre: &mut Node, workers: &mut [Node]| {
+            for node in workers.iter_mut().chain([centre]) {
                 node.progress();
                 assert_eq!(node.seen.failed, [""; 0]);
             }
@@ -95,10 +95,11 @@ fn ten_thousand_peers_take_no_queue_pair() {
         let mut connections = Vec::new();
         while connections.len() < PEERS {
             // So few that no handshake is dropped and repeated.
-            connections
-                .extend((0..2 * WORKERS).map(|at| hub.connect(&workers[at % WORKERS].address())));
+            connections.extend(
+                (0..2 * WORKERS).map(|at| centre.connect(&workers[at % WORKERS].address())),
+            );
             until(|| {
-                step(&mut hub, &mut workers);
+                step(&mut centre, &mut workers);
                 workers
                     .iter()
                     .map(|worker| worker.seen.accepted.len())
@@ -111,19 +112,19 @@ fn ten_thousand_peers_take_no_queue_pair() {
             until(|| {
                 for (at, [out, back]) in unsent.iter_mut().enumerate() {
                     let (name, worker) = ((round * WORKERS + at).to_le_bytes(), &workers[at]);
-                    *out = *out && hub.send(connections[at], &name, 0) == Status::BUSY;
+                    *out = *out && centre.send(connections[at], &name, 0) == Status::BUSY;
                     *back =
                         *back && worker.send(worker.seen.accepted[round], &name, 0) == Status::BUSY;
                 }
-                step(&mut hub, &mut workers);
+                step(&mut centre, &mut workers);
                 unsent == [[false; 2]; WORKERS]
             });
         }
         until(|| {
-            step(&mut hub, &mut workers);
+            step(&mut centre, &mut workers);
             workers
                 .iter()
-                .chain([&hub])
+                .chain([&centre])
                 .map(|node| node.seen.messages.len())
                 .sum::<usize>()
                 == 2 * PEERS
@@ -138,15 +139,15 @@ fn ten_thousand_peers_take_no_queue_pair() {
             names.sort();
             names
         };
-        assert!(names(&hub).into_iter().eq(0..PEERS));
+        assert!(names(&centre).into_iter().eq(0..PEERS));
         for (at, worker) in workers.iter().enumerate() {
             assert!(names(worker).into_iter().eq((at..PEERS).step_by(WORKERS)));
         }
         assert_eq!(
-            (hub.count("connections"), modelled("queue pairs")),
+            (centre.count("connections"), modelled("queue pairs")),
             (PEERS as u64, before)
         );
-        drop(hub);
+        drop(centre);
         until(|| {
             workers
                 .iter_mut()

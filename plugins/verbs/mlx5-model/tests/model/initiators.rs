@@ -27,18 +27,18 @@ fn a_closing_transport_says_farewell_on_more_links_than_it_has_initiators() {
 #[ignore = "rig: verbs, mlx5-commands"]
 fn keepalives_to_silent_peers_leave_an_initiator_for_the_others() {
     Nic::new().isolate(|| {
-        let mut hub = node("dc", &[("dc_initiators", "2")]);
+        let mut centre = node("dc", &[("dc_initiators", "2")]);
         let (mut live, mut silent) = (node("dc", &[]), node("dc", &[]));
-        let (out, _) = join(&mut hub, &mut live);
-        (0..6).for_each(|_| _ = join(&mut hub, &mut silent));
+        let (out, _) = join(&mut centre, &mut live);
+        (0..6).for_each(|_| _ = join(&mut centre, &mut silent));
         silence(true);
         // Keepalives are due four times a second.
         let start = Instant::now();
-        run(&mut hub, &mut live, |_, _| {
+        run(&mut centre, &mut live, |_, _| {
             start.elapsed().as_millis() > 700
         });
-        send(&mut hub, &mut live, out, b"alive");
-        run(&mut hub, &mut live, |_, live| {
+        send(&mut centre, &mut live, out, b"alive");
+        run(&mut centre, &mut live, |_, live| {
             live.seen.messages == [b"alive"]
         });
         silence(false);

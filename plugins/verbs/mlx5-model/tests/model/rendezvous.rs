@@ -19,7 +19,7 @@ fn piece(node: &Node, bytes: &mut [u8]) -> TagPiece {
     }
 }
 
-fn offer(node: &Node, connection: Connection, payload: &TagPiece) -> Status {
+fn send_rts(node: &Node, connection: Connection, payload: &TagPiece) -> Status {
     let params = TagSendParams {
         tag: 5,
         token: Token(7),
@@ -89,7 +89,7 @@ fn a_rendezvous_that_the_nic_cannot_read_fails_on_both_sides() {
             base: payload.base.wrapping_add(50_000),
             ..payload
         };
-        assert_eq!(offer(&a, out, &outside), Status::PENDING);
+        assert_eq!(send_rts(&a, out, &outside), Status::PENDING);
         until(|| {
             a.progress();
             listen(&b, &mut heard);
@@ -114,7 +114,10 @@ fn a_tagged_send_to_a_port_that_matches_no_tags_is_refused() {
     on_nic(|| {
         let (mut a, mut b, mut source) = (node("tags", &[]), node("direct", &[]), vec![1; 100]);
         let (out, _) = join(&mut a, &mut b);
-        assert_eq!(offer(&a, out, &piece(&a, &mut source)), Status::UNSUPPORTED);
+        assert_eq!(
+            send_rts(&a, out, &piece(&a, &mut source)),
+            Status::UNSUPPORTED
+        );
         let mut info = TagInfo::EMPTY;
         assert_eq!(
             unsafe { tags().info.unwrap()(b.handle(), &mut info) },
