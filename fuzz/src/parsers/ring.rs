@@ -19,7 +19,7 @@ const PROGRESS: u8 = 2;
 const GET: u8 = 3;
 const STEAL: u8 = 4;
 const CONSUME: u8 = 5;
-const ATTENTION: u8 = 6;
+const FLAGS: u8 = 6;
 
 /// See [`parsers`](super).
 pub fn run(bytes: &[u8]) -> bool {
@@ -90,7 +90,7 @@ fn play(bytes: &[u8], events: &mut Events<'_>) -> bool {
             }
             STEAL => peer.set_work_word(input.byte(), u64::from_le_bytes(input.array())),
             CONSUME => peer.set_consumed(input.length() as u64),
-            ATTENTION => peer.set_attention(u32::from_le_bytes(input.array())),
+            FLAGS => peer.set_flags(u32::from_le_bytes(input.array())),
             step => peer.progress(step != PROGRESS, events),
         }
     }

@@ -82,7 +82,7 @@ pub unsafe fn output_bytes(
 }
 
 #[cold]
-fn report(host: &Host, error: Error) -> Status {
+pub(super) fn report(host: &Host, error: Error) -> Status {
     host.set_error(error.message());
     // An error must never read as success.
     if error.status().0 < 0 {
@@ -93,7 +93,7 @@ fn report(host: &Host, error: Error) -> Status {
 }
 
 #[cold]
-fn panicked(payload: Box<dyn Any + Send>) -> Error {
+pub(super) fn panicked(payload: Box<dyn Any + Send>) -> Error {
     let text = payload
         .downcast_ref::<&str>()
         .copied()

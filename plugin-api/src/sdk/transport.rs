@@ -30,7 +30,7 @@ pub enum Outcome {
 }
 
 impl From<Outcome> for Status {
-    #[inline(always)]
+    #[inline]
     fn from(outcome: Outcome) -> Self {
         match outcome {
             Outcome::Done => Status::OK,
@@ -119,7 +119,7 @@ impl Events<'_> {
     /// # Safety
     /// Both arguments come from the `progress` call that is running, which the result does not
     /// outlive.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn new(table: *const EventTable, context: *mut c_void) -> Self {
         Self {
             table,
@@ -129,7 +129,7 @@ impl Events<'_> {
     }
 
     /// The table as far as the host has it, and the context of its entries.
-    #[inline(always)]
+    #[inline]
     pub(super) fn known(&self) -> (EventTable, *mut c_void) {
         // SAFETY: `new` was promised a live table.
         (unsafe { EventTable::read_known(self.table) }, self.context)
@@ -142,7 +142,7 @@ impl Events<'_> {
     }
 
     /// A whole message has arrived.
-    #[inline(always)]
+    #[inline]
     pub fn message(&mut self, cookie: Cookie, data: &[u8]) {
         // SAFETY: as in `accepted`; `data` outlives the call.
         unsafe {

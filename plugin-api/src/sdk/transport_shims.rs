@@ -3,8 +3,9 @@
 use std::ffi::c_void;
 use std::io::IoSlice;
 use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::guard::{guard, guard_void, input, output_bytes};
+use super::guard::{guard, guard_void, input, output_bytes, panicked, report};
 use super::plugin::{Instance, bytes, offered};
 use super::transport::{Atomic, Events, Transfer, Transport, TransportOffers};
 use crate::abi::*;
@@ -14,8 +15,36 @@ use crate::{Error, Host, Plugin, Result};
 struct Opened<T> {
     transport: T,
     host: Host,
-    /// A call that could not say so has panicked; the next `progress` reports it.
-    broken: bool,
+    /// Not zero once a call has panicked; the next `progress` reports it. It is as wide as the flags
+    /// of `progress`, so that one test covers both.
+    broken: u32,
+}
+
+impl<T> Opened<T> {
+    /// Runs a call on a transport that is not broken.
+    #[inline]
+    fn guarded(&mut self, body: impl FnOnce(&mut T) -> Result<Status>) -> Status {
+        match catch_unwind(AssertUnwindSafe(|| body(&mut self.transport))) {
+            Ok(Ok(status)) => status,
+            Ok(Err(error)) => self.report(error),
+            Err(payload) => self.report(panicked(payload)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn report(&mut self, error: Error) -> Status {
+        let status = report(&self.host, error);
+        self.broken |= u32::from(status == Status::BROKEN);
+        status
+    }
+
+    /// `extern "C"` cannot unwind, so callers jump here and need no stack frame for it.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn refuse(&mut self) -> Status {
+        self.report(Error::new(Status::BROKEN, "the plugin panicked"))
+    }
 }
 
 /// The table for `T`.
@@ -56,26 +85,20 @@ pub const fn table<P: Plugin, T: Transport<Plugin = P>>() -> TransportTable {
 ///
 /// # Safety
 /// `transport` came from `open::<T>`, and no other call on it is running.
-#[inline(always)]
+#[inline]
 pub(super) unsafe fn call<T>(
     transport: *mut c_void,
     body: impl FnOnce(&mut T) -> Result<Status>,
 ) -> Status {
     // SAFETY: the caller's promise.
     let opened = unsafe { &mut *transport.cast::<Opened<T>>() };
-    let status = guard(&opened.host, || {
-        if opened.broken {
-            return Err(Error::new(Status::BROKEN, "the plugin panicked"));
-        }
-        body(&mut opened.transport)
-    });
-    if status == Status::BROKEN {
-        opened.broken = true;
+    if opened.broken != 0 {
+        return opened.refuse();
     }
-    status
+    opened.guarded(body)
 }
 
-#[inline(always)]
+#[inline]
 pub(super) fn known_flags(flags: u32, known: u32) -> Result<()> {
     if flags & !known == 0 {
         Ok(())
@@ -102,7 +125,7 @@ unsafe extern "C" fn open<T: Transport>(
                 Box::into_raw(Box::new(Opened {
                     transport,
                     host: this.host.clone(),
-                    broken: false,
+                    broken: 0,
                 }))
                 .cast(),
             );
@@ -209,16 +232,39 @@ unsafe extern "C" fn progress<T: Transport>(
 ) -> i32 {
     // SAFETY: the host passes its own transport, and events that live through this call.
     unsafe {
+        let opened = &mut *transport.cast::<Opened<T>>();
+        if flags | opened.broken != 0 {
+            return progress_with_flags::<T>(transport, flags, events, context);
+        }
+        let poll = |this: &mut T| this.progress(false, &mut Events::new(events, context));
+        opened.guarded(|this| poll(this).map(as_status)).0
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn progress_with_flags<T: Transport>(
+    transport: *mut c_void,
+    flags: u32,
+    events: *const EventTable,
+    context: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `progress`.
+    unsafe {
         call(transport, |this: &mut T| {
             known_flags(flags, PROGRESS_HOUSEKEEPING)?;
-            let count = this.progress(
-                flags & PROGRESS_HOUSEKEEPING != 0,
-                &mut Events::new(events, context),
-            )?;
-            Ok(Status(count.min(i32::MAX as u32) as i32))
+            let events = &mut Events::new(events, context);
+            this.progress(flags & PROGRESS_HOUSEKEEPING != 0, events)
+                .map(as_status)
         })
         .0
     }
+}
+
+/// A count must never read as an error.
+#[inline]
+fn as_status(count: u32) -> Status {
+    Status(count as i32 & i32::MAX)
 }
 
 unsafe extern "C" fn reserve<T: Transport>(

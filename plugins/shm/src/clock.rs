@@ -7,7 +7,7 @@ pub type Nanos = u64;
 
 pub const MICROSECOND: Nanos = 1000;
 
-#[inline(always)]
+#[inline]
 pub fn now() -> Nanos {
     let now = clock_gettime(ClockId::Monotonic);
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
-use memlane_plugin_api::{Connection, Error, Events, Host, Region, Status, Transfer, Transport};
+use memlane_plugin_api::{Error, Events, Host, Region, Status, Transfer, Transport};
 use slab::Slab;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -15,9 +15,11 @@ use crate::Shm;
 use crate::backing::{Files, Handle};
 use crate::bulk::Bulk;
 use crate::bulk::method::Method;
-use crate::layout::{self, Channel, Hub, JOBS, Pair, REGISTRATIONS};
+use crate::doorbell::ParkFence;
+use crate::layout::{self, Channel, ControlSegment, JOBS, Pair, REGISTRATIONS};
 use crate::link::{self, Greeting, Link, Stage};
-use crate::ring::{Cells, Producer};
+use crate::links::Links;
+use crate::ring::{CELL, Cells, Producer, Record, START, header};
 use crate::segment::{Mapping, Segment};
 use crate::sharing::{Allocations, Window};
 use crate::socket::Address;
@@ -68,33 +70,37 @@ impl Peer {
             // A record must not choose what another process reads.
             single_copy_denied: Some("it is off"),
             method: Method::from_setting("pipeline"),
+            is_registered: false,
             mapped_bytes: host.counter("mapped"),
             pipelined_bytes: host.counter("pipelined"),
             single_copy_bytes: host.counter("single_copy"),
             allocations: Allocations::default(),
             host,
         });
-        let (hub, hub_fd) = Segment::<Hub>::create("hub").unwrap();
+        let (control, control_fd) = Segment::<ControlSegment>::create("control").unwrap();
         let (pair, pair_fd) = Segment::<Pair>::create("rings").unwrap();
-        let inert = || hub_fd.try_clone().unwrap();
-        let peer_hub = Segment::create("peer").unwrap().0;
-        let mut link = Link::new(pair, inert(), Greeting::Answer, Some(peer_hub), &plugin);
+        let inert = || control_fd.try_clone().unwrap();
+        let peer_control = Segment::create("peer").unwrap().0;
+        let mut link = Link::new(pair, inert(), Greeting::Answer, Some(peer_control), &plugin);
         link.greeting = None;
-        link.outgoing().attention.0.store(0, Relaxed);
+        link.outgoing().flags.0.store(0, Relaxed);
+        let mut links = Links::default();
+        let index = links.insert(link);
+        links.start_polling(index);
         let mut transport = ShmTransport {
-            links: Slab::from_iter([(0, link)]),
-            polled: vec![0],
+            links,
             working: Vec::new(),
-            hub,
+            control,
             bulk: Bulk::new(),
-            last_parking: Instant::now(),
+            park_fence: ParkFence::default(),
+            last_quiet_check: Instant::now(),
             sleeps: 0,
             callers: Slab::new(),
             address: Address::new_zeroed(),
             listener: inert(),
             epoll: inert(),
             timer: inert(),
-            hub_fd,
+            control_fd,
             spares: Vec::new(),
             is_starved: false,
             ready: Vec::new(),
@@ -122,8 +128,8 @@ impl Peer {
             let offset = u64::from_le_bytes(address.try_into().unwrap());
             address.copy_from_slice(&self.base.wrapping_add(offset).to_le_bytes());
         }
-        if let Some(cell) = self.producer.reserve(ring, payload.len()) {
-            let room = ring.payload(cell, payload.len());
+        if let Some(offset) = self.producer.reserve(ring, payload.len()) {
+            let room = ring.at(offset);
             // SAFETY: the room was reserved.
             unsafe { room.copy_from(payload.as_ptr(), payload.len()) };
             (self.producer).commit(ring, kind.clamp(1, 254), payload.len());
@@ -132,25 +138,29 @@ impl Peer {
 
     /// Any header, so many cells after the last record.
     pub fn forge(&mut self, ahead: u8, kind_and_length: u32) {
-        let position = self.producer.position() + u64::from(ahead);
-        let word = position << 32 | u64::from(kind_and_length);
-        self.rings.0[0].store(position as usize % Channel::COUNT, word, Relaxed);
+        let position = self.producer.position() + u64::from(ahead) * CELL as u64;
+        let word = header(
+            position,
+            kind_and_length as u8,
+            kind_and_length as usize >> 8,
+        );
+        self.rings.0[0].store(position, word, Relaxed);
     }
 
     /// Sets one of the work-stealing words, of either direction.
     pub fn set_work_word(&mut self, which: u8, word: u64) {
         let ([theirs, ours], job) = (&self.rings.0, usize::from(which) % (2 * JOBS));
-        ([ours, theirs][job / JOBS].claims[job % JOBS].0).store(word, Relaxed);
+        ([ours, theirs][job / JOBS].steal_words[job % JOBS].0).store(word, Relaxed);
     }
 
     /// Says that so many of the transport's cells were consumed.
     pub fn set_consumed(&mut self, cells: u64) {
-        self.rings.0[1].store_consumed(cells, Relaxed);
+        self.rings.0[1].store_consumed(START + cells * CELL as u64, Relaxed);
     }
 
     /// Sets the word by which a consumer asks to be woken.
-    pub fn set_attention(&mut self, word: u32) {
-        self.rings.0[1].attention.0.store(word, Relaxed);
+    pub fn set_flags(&mut self, word: u32) {
+        self.rings.0[1].flags.0.store(word, Relaxed);
     }
 
     /// Has the transport start a get, which it may refuse.
@@ -158,8 +168,9 @@ impl Peer {
     /// # Safety
     /// The local buffer outlives this peer.
     pub unsafe fn get(&mut self, transfer: &Transfer<'_>) {
+        let connection = self.transport.links.connection(0);
         // SAFETY: the caller's promise.
-        _ = unsafe { self.transport.get(Connection(0), transfer) };
+        _ = unsafe { self.transport.get(connection, transfer) };
     }
 
     /// Lets the transport make progress.
@@ -172,11 +183,10 @@ impl Peer {
     fn confine_windows(&mut self) {
         const WINDOW: usize = size_of::<Window>();
         let (ring, handle) = (&self.rings.0[0], self.allocation.1.as_bytes());
-        for cell in 0..Channel::COUNT {
-            let header = ring.load(cell, Relaxed) as u32;
-            let length = header as usize >> 8;
-            if header as u8 == ASK && (WINDOW + 1..=Channel::MAX_PAYLOAD).contains(&length) {
-                let window = ring.payload(cell, length).wrapping_add(length - WINDOW);
+        for position in (0..Channel::BYTES as u64).step_by(CELL) {
+            let record = Record::decode::<Channel>(position, ring.load(position, Relaxed), ASK);
+            if let Some(record) = record.filter(|record| record.length > WINDOW) {
+                let window = ring.at(record.payload + record.length - WINDOW);
                 // SAFETY: a payload lies in the ring and its mirror, and nothing borrows it now.
                 unsafe { window.copy_from(handle.as_ptr(), handle.len()) };
             }

@@ -3,12 +3,14 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::ring::{CELL, Cells, Record, payload_offset};
+use crate::bulk::steal::{StealWord, WritingFlag};
+use crate::doorbell::{Doorbell, RingFlags, RoomRequest};
+use crate::ring::{CELL, Cells, Record, offset_of};
 use crate::segment::Shared;
 
-pub const VERSION: u64 = 3;
+pub const VERSION: u64 = 4;
 
 /// A multiple of every page size.
 const RING_BYTES: usize = 64 << 10;
@@ -20,41 +22,29 @@ pub const REGISTRATIONS: usize = 16 << 10;
 
 /// Keeps a value away from its neighbours' cache lines, and from their adjacent-line prefetches.
 #[repr(C, align(128))]
-pub struct Alone<T>(pub T);
+struct Padded<T>(T);
 
 #[repr(C, align(4096))]
 pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
 
 impl<const N: usize> Bytes<N> {
-    #[inline(always)]
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.get().cast()
     }
 }
-
-/// In `Channel::attention`: the consumer does not poll this ring, so ring its bell.
-pub const PARKED: u32 = 1;
-/// The consumer has disconnected.
-pub const CLOSED: u32 = 2;
-/// The producer's greeting has not gone out, so nothing that it wrote would arrive.
-pub const HELD: u32 = 4;
-/// The bits from here up give the ring's bit in the consumer's bell.
-pub const BELL_SHIFT: u32 = 8;
 
 /// One direction of a connection.
 #[repr(C)]
 pub struct Channel {
     /// The ring, and then the same pages again.
     ring: Bytes<{ 2 * RING_BYTES }>,
-    consumed: Alone<AtomicU64>,
-    /// Read by the producer for every record, and rarely written.
-    pub attention: Alone<AtomicU32>,
-    /// The producer sleeps until `consumed` moves.
-    pub wants_room: Alone<AtomicU32>,
-    /// The producer may be writing into the consumer's own memory.
-    pub writing: Alone<AtomicU32>,
-    /// What is left of each of the consumer's gets; see `bulk::claim`.
-    pub claims: [Alone<AtomicU64>; JOBS],
+    consumed: Padded<AtomicU64>,
+    pub flags: RingFlags,
+    pub room_request: RoomRequest,
+    pub writing: WritingFlag,
+    /// One for each of the consumer's gets.
+    pub steal_words: [StealWord; JOBS],
     /// Never touched. It makes the next channel start on a page.
     _rest: Bytes<{ RING_BYTES - 4096 }>,
 }
@@ -73,11 +63,8 @@ pub struct Registration {
 
 /// What belongs to one worker and serves all its peers, so that it does not grow with them.
 #[repr(C)]
-pub struct Hub {
-    /// Bits of parked rings that have news.
-    pub bell: Alone<AtomicU64>,
-    /// The number of the worker's present sleep, which a write to a socket ends. Zero while awake.
-    pub sleeping: Alone<AtomicU64>,
+pub struct ControlSegment {
+    pub doorbell: Doorbell,
     pub registrations: [Registration; REGISTRATIONS],
     /// Chunks of large messages on their way out.
     pub slots: [Bytes<SLOT_BYTES>; SLOTS],
@@ -89,73 +76,97 @@ unsafe impl Shared for Pair {
 }
 const _: () = assert!(size_of::<Channel>() == 3 * RING_BYTES);
 // SAFETY: as above.
-unsafe impl Shared for Hub {}
+unsafe impl Shared for ControlSegment {}
 
 impl Channel {
-    /// The payload of the record that starts in `cell`.
-    #[inline(always)]
-    pub fn payload(&self, cell: usize, length: usize) -> *mut u8 {
-        self.cell(cell).wrapping_add(payload_offset(length))
+    /// The address of an offset in the ring or its mirror.
+    #[inline]
+    pub fn at(&self, offset: usize) -> *mut u8 {
+        self.ring.as_ptr().wrapping_add(offset)
     }
 
     /// # Safety
     /// The record is one that the consumer found, and has not published as consumed.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn bytes<'a>(&self, record: Record) -> &'a [u8] {
         // SAFETY: such a record lies in the ring and its mirror, and its producer leaves it alone.
-        unsafe {
-            std::slice::from_raw_parts(self.payload(record.cell, record.length), record.length)
-        }
+        unsafe { std::slice::from_raw_parts(self.at(record.payload), record.length) }
     }
 
-    #[inline(always)]
-    fn cell(&self, cell: usize) -> *mut u8 {
-        self.ring.as_ptr().wrapping_add(cell % Self::COUNT * CELL)
-    }
-
-    #[inline(always)]
-    fn word(&self, cell: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned and lies in the ring. While either side uses it as a header,
-        // neither uses it as payload.
-        unsafe { AtomicU64::from_ptr(self.cell(cell).cast()) }
+    /// The first word of the cell `ahead` bytes after the one at `position`. That is less than a lap.
+    #[inline]
+    fn word(&self, position: u64, ahead: usize) -> &AtomicU64 {
+        let offset = offset_of::<Self>(position) + ahead;
+        // SAFETY: the word is aligned and lies in the ring or its mirror. While either side uses it
+        // as a header, neither uses it as payload.
+        unsafe { AtomicU64::from_ptr(self.at(offset).cast()) }
     }
 }
 
 impl Cells for Channel {
-    const COUNT: usize = RING_BYTES / CELL;
+    const BYTES: usize = RING_BYTES;
 
-    #[inline(always)]
-    fn load(&self, cell: usize, order: Ordering) -> u64 {
-        self.word(cell).load(order)
+    #[inline]
+    fn load(&self, position: u64, order: Ordering) -> u64 {
+        self.word(position, 0).load(order)
     }
 
-    #[inline(always)]
-    fn store(&self, cell: usize, word: u64, order: Ordering) {
-        self.word(cell).store(word, order);
+    #[inline]
+    fn store(&self, position: u64, word: u64, order: Ordering) {
+        self.word(position, 0).store(word, order);
     }
 
-    /// A store that misses holds up all later ones, so Intel CPUs get the prefetch that they heed.
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn take_line(&self, cell: usize) {
-        use std::arch::asm;
-        if crate::cpu::is_intel() {
-            // SAFETY: it is only a hint, which those that lack it ignore.
-            unsafe {
-                asm!("prefetchw [{}]", in(reg) self.cell(cell), options(nostack, preserves_flags))
+    /// Through the mirror the cells never wrap. Runs of a fixed length, of which the last may overlap
+    /// the one before, take about one instruction for each cell.
+    #[inline]
+    fn clear(&self, position: u64, count: usize) {
+        let run = |first: usize, length: usize| {
+            for cell in 0..length {
+                self.word(position, (first + cell) * CELL)
+                    .store(0, Ordering::Relaxed);
             }
-        } else {
-            self.store(cell, 0, Ordering::Relaxed);
+        };
+        match count {
+            ..=2 => [0, count - 1].into_iter().for_each(|first| run(first, 1)),
+            3..=4 => [0, count - 2].into_iter().for_each(|first| run(first, 2)),
+            5..=8 => [0, count - 4].into_iter().for_each(|first| run(first, 4)),
+            _ => {
+                let mut first = 0;
+                while first < count - 8 {
+                    run(first, 8);
+                    first += 8;
+                }
+                run(count - 8, 8);
+            }
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn load_consumed(&self, order: Ordering) -> u64 {
         self.consumed.0.load(order)
     }
 
-    #[inline(always)]
-    fn store_consumed(&self, cells: u64, order: Ordering) {
-        self.consumed.0.store(cells, order);
+    #[inline]
+    fn store_consumed(&self, position: u64, order: Ordering) {
+        self.consumed.0.store(position, order);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::segment::Segment;
+
+    #[test]
+    fn clearing_touches_exactly_its_cells_even_across_the_end_of_the_ring() {
+        let pair = Segment::<Pair>::create("rings").unwrap().0;
+        let (ring, first) = (&pair.0[0], RING_BYTES / CELL - 20);
+        let position = |cell| ((first + cell) * CELL) as u64;
+        for count in 1..50 {
+            (0..52).for_each(|cell| ring.store(position(cell), 1, Ordering::Relaxed));
+            ring.clear(position(1), count);
+            let is_clear = |&cell: &usize| ring.load(position(cell), Ordering::Relaxed) == 0;
+            assert!((0..52).filter(is_clear).eq(1..=count), "{count}");
+        }
     }
 }

@@ -5,8 +5,10 @@
 //! |---|---|
 //! | `ring` | Records from one producer to one consumer |
 //! | `layout`, `segment` | What lies in shared memory, and its mappings |
-//! | `socket`, `meeting` | Finding a peer, passing descriptors, noticing its death |
-//! | `link`, `transport`, `parking` | Connections, and which of them are polled |
+//! | `socket`, `wireup` | Connecting and accepting, passing descriptors, noticing a peer's death |
+//! | `link`, `links`, `transport` | One connection, all of them, and the Transport table |
+//! | `poll`, `parking` | Reading rings, and choosing which of them are polled |
+//! | `doorbell`, `sync` | The words and fences by which no wake-up is lost |
 //! | `bulk` | Large messages, on both sides' cores |
 //! | `sharing` | Allocations that peers map |
 
@@ -14,17 +16,21 @@ mod backing;
 mod bulk;
 mod clock;
 mod cpu;
+mod doorbell;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod layout;
 mod link;
-mod meeting;
+mod links;
 mod parking;
+mod poll;
 mod ring;
 mod segment;
 mod sharing;
 mod socket;
+mod sync;
 mod transport;
+mod wireup;
 
 use memlane_plugin_api::{Counter, Facts, Host, Plugin, Result, export_plugin};
 
@@ -37,6 +43,8 @@ pub struct Shm {
     single_copy_denied: Option<&'static str>,
     /// The method that the settings fix for large messages.
     method: Option<Method>,
+    /// Whether peers' heavy fences reach this process.
+    is_registered: bool,
     mapped_bytes: Counter,
     pipelined_bytes: Counter,
     single_copy_bytes: Counter,
@@ -53,6 +61,7 @@ impl Plugin for Shm {
                 Some("MEMLANE_SHM_SINGLE_COPY is off")
             },
             method,
+            is_registered: sync::register_for_fences(),
             mapped_bytes: host.counter("mapped.bytes"),
             pipelined_bytes: host.counter("pipelined.bytes"),
             single_copy_bytes: host.counter("single_copy.bytes"),
@@ -83,7 +92,7 @@ export_plugin! {
     manifest: [
         "lane=shm",
         "setting=single_copy bool true Copy large messages straight between processes where the kernel allows it.",
-        "setting=method choice:auto|pipeline|stream|split|read|swap auto How a large message is copied: through shared buffers, through them and past the cache, by one kernel copy of half on each side, by the receiver alone, or in halves with the sender writing the end first, which suits an exchange. `auto` keeps to whichever it measures to be fastest.",
+        "setting=method choice:auto|pipeline|stream|split|read|swap auto How a large message is copied: through shared buffers, through them and past the cache, by one kernel copy of half on each side, or by the receiver alone. `auto` keeps to whichever it measures to be fastest. `swap` means `auto`.",
     ],
     plugin: Shm,
     transport: transport::ShmTransport,

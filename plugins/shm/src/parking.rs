@@ -1,48 +1,45 @@
-//! Idle peers cost nothing to poll, and a sleeping worker misses nothing.
+//! Decides which rings are polled, so that idle peers cost nothing, and prepares a worker to sleep.
 //!
-//! A ring that has been quiet is *parked*: it is no longer polled, and its producer is asked to
-//! ring the worker's bell. A worker parks every ring before it sleeps.
+//! A ring that has been quiet is *parked*: it is no longer polled, and its producer rings the
+//! worker's doorbell instead. A worker parks every ring before it sleeps.
 //!
-//! The producer looks at that request after each record without a fence. So a record that is
-//! published at the very moment of parking may come without a bell, while it is still in the
-//! producer's store buffer. That lasts microseconds at most. Housekeeping looks at every parked
-//! ring, and a worker that has just parked one sets a timer to look once more.
+//! A record that races with the parking of its ring may come without a doorbell. While the worker is
+//! awake, housekeeping finds it, since that looks at every parked ring. For a sleeping worker, see
+//! [`ParkFence`](crate::doorbell::ParkFence).
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
+use memlane_plugin_api::Events;
 use rustix::time::{Itimerspec, TimerfdTimerFlags, Timespec, timerfd_settime};
 
 use crate::bulk::views;
-use crate::layout::{BELL_SHIFT, PARKED};
+use crate::doorbell::ParkFence;
 use crate::link::{Link, Stage};
 use crate::transport::ShmTransport;
 
-/// Far longer than a store can take to become visible.
-const GRACE: Duration = Duration::from_millis(1);
-/// A parked ring is polled again after this many bells without a sleep.
-const BELLS_TO_UNPARK: u8 = 4;
-/// Polling this many rings costs less than their bells would.
+/// A ring is parked when it has had no record for at least this long.
+const QUIET_TIME: Duration = Duration::from_millis(1);
+/// How often a sleeping worker retries what no descriptor reports.
+const RETRY_TIME: Duration = Duration::from_millis(1);
+/// A parked ring is polled again after this many doorbells without a sleep.
+const DOORBELLS_TO_UNPARK: u8 = 4;
+/// Polling this many rings costs less than their doorbells would.
 const ALWAYS_POLLED: usize = 2;
 
 #[derive(Default)]
 pub struct Parking {
-    pub is_parked: bool,
-    /// It had a record since the last look for quiet rings.
-    pub was_active: bool,
-    bells: u8,
+    is_parked: bool,
+    /// The consumer's position at the last look for quiet rings.
+    last_position: Option<u64>,
+    doorbells: u8,
 }
 
-fn park(link: &mut Link, index: usize) {
+fn park(link: &mut Link, index: usize, fence: &mut ParkFence, now: Instant) {
     link.parking = Parking {
         is_parked: true,
         ..Parking::default()
     };
-    link.incoming()
-        .attention
-        .0
-        .fetch_or(PARKED | (index as u32 % u64::BITS) << BELL_SHIFT, SeqCst);
+    fence.park(&link.incoming().flags, index as u32 % u64::BITS, now);
 }
 
 impl ShmTransport {
@@ -50,19 +47,13 @@ impl ShmTransport {
     pub fn unpark(&mut self, index: usize) {
         let link = &mut self.links[index];
         if std::mem::take(&mut link.parking.is_parked) && link.stage.is_read() {
-            link.incoming().attention.0.fetch_and(!PARKED, Relaxed);
-            link.parking.was_active = true;
-            self.polled.push(index);
+            link.incoming().flags.unpark();
+            self.links.start_polling(index);
         }
     }
 
     /// Polls the parked rings whose bit is in `bits`.
-    #[inline(never)]
-    pub fn poll_parked(
-        &mut self,
-        mut bits: u64,
-        events: &mut memlane_plugin_api::Events<'_>,
-    ) -> u32 {
+    pub fn poll_parked(&mut self, mut bits: u64, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
         while bits != 0 {
             for index in
@@ -75,8 +66,8 @@ impl ShmTransport {
                 }
                 count += self.drain(index, events);
                 let link = &mut self.links[index];
-                link.parking.bells = link.parking.bells.saturating_add(1);
-                if link.parking.bells >= BELLS_TO_UNPARK || link.has_record() {
+                link.parking.doorbells = link.parking.doorbells.saturating_add(1);
+                if link.parking.doorbells >= DOORBELLS_TO_UNPARK || link.has_record() {
                     self.unpark(index);
                 }
             }
@@ -86,16 +77,19 @@ impl ShmTransport {
     }
 
     pub fn park_quiet_rings(&mut self) {
-        if self.polled.len() <= ALWAYS_POLLED || self.last_parking.elapsed() < GRACE {
+        if self.links.polled().nth(ALWAYS_POLLED).is_none()
+            || self.last_quiet_check.elapsed() < QUIET_TIME
+        {
             return;
         }
-        self.last_parking = Instant::now();
-        self.polled.retain(|&index| {
-            let link = &mut self.links[index];
-            let stays =
-                std::mem::take(&mut link.parking.was_active) || self.working.contains(&index);
+        let now = Instant::now();
+        self.last_quiet_check = now;
+        self.links.retain_polled(|index, link| {
+            let position = link.consumer.position();
+            let stays = link.parking.last_position.replace(position) != Some(position)
+                || self.working.contains(&index);
             if !stays {
-                park(link, index);
+                park(link, index, &mut self.park_fence, now);
             }
             stays
         });
@@ -108,43 +102,32 @@ impl ShmTransport {
                 || link.stage == Stage::Open && link.gets.can_advance()
                 || link.trouble.is_some()
         };
-        if self
-            .polled
-            .iter()
-            .chain(&self.working)
-            .any(|&index| self.links[index].stage.is_read() && has_work(&self.links[index]))
+        if (self.links.polled())
+            .chain(self.working.iter().copied())
+            .any(|index| self.links[index].stage.is_read() && has_work(&self.links[index]))
         {
             return false;
         }
-        // Measured before the rings are looked at, so that the last look comes after the grace.
-        let mut needs_timer =
-            self.is_starved || !self.polled.is_empty() || self.last_parking.elapsed() < GRACE;
-        if !self.polled.is_empty() {
-            self.polled
-                .drain(..)
-                .for_each(|index| park(&mut self.links[index], index));
-            self.last_parking = Instant::now();
-        }
+        let now = Instant::now();
+        self.links.retain_polled(|index, link| {
+            park(link, index, &mut self.park_fence, now);
+            false
+        });
+        let read = self.links.iter().filter(|link| link.stage.is_read());
+        let rings = read.map(|link| &link.incoming().flags);
+        let unfenced_limit = self.park_fence.sleep_limit(rings, now);
         self.sleeps += 1;
-        self.hub.sleeping.0.store(self.sleeps, SeqCst);
-        for (_, link) in self
-            .links
-            .iter()
-            .filter(|(_, link)| link.waiting_at.is_some())
-        {
-            link.outgoing().wants_room.0.store(1, SeqCst);
-        }
-        // Pairs with the bell in `Link::ring_bell` and the fence in `Link::publish`.
-        fence(SeqCst);
-        let mut has_news = self.hub.bell.0.load(Relaxed) != 0;
-        for (_, link) in &mut self.links {
-            link.parking.bells = 0;
+        let mut has_news = !self.control.doorbell.announce_sleep(self.sleeps);
+        let mut retries = self.is_starved;
+        for link in self.links.iter_mut() {
+            link.parking.doorbells = 0;
             if link.stage != Stage::Open {
-                needs_timer |= !link.gets.is_empty();
+                retries |= !link.gets.is_empty();
                 has_news |= link.stage.is_read() && has_work(link);
                 continue;
             }
             if link.waiting_at.is_some() {
+                link.outgoing().room_request.set();
                 link.refresh();
             }
             let has_room = link
@@ -152,19 +135,24 @@ impl ShmTransport {
                 .take_if(|at| *at != link.producer.consumed())
                 .is_some();
             has_news |= has_room || has_work(link) || link.serving.can_advance();
-            needs_timer |= link.greeting.is_some();
+            retries |= link.greeting.is_some();
         }
-        if (needs_timer || !self.bulk.views.is_empty()) && !has_news {
-            let after = if needs_timer { GRACE } else { views::AGE };
-            let once = Itimerspec {
-                it_interval: Timespec::default(),
-                it_value: Timespec {
-                    tv_sec: after.as_secs() as _,
-                    tv_nsec: after.subsec_nanos() as _,
-                },
-            };
-            return timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).is_ok();
-        }
-        !has_news
+        let limits = [
+            unfenced_limit,
+            retries.then_some(RETRY_TIME),
+            (!self.bulk.views.is_empty()).then_some(views::AGE),
+        ];
+        !has_news && (limits.into_iter().flatten().min()).is_none_or(|limit| self.set_timer(limit))
+    }
+
+    fn set_timer(&self, after: Duration) -> bool {
+        let once = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec {
+                tv_sec: after.as_secs() as _,
+                tv_nsec: after.subsec_nanos() as _,
+            },
+        };
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).is_ok()
     }
 }

@@ -136,7 +136,7 @@ impl<T: Shared> Segment<T> {
 impl<T: Shared> Deref for Segment<T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: the mapping has the size of `T`, and `Shared` vouches for its contents.
         unsafe { &*(self.0.address as *const T) }

@@ -1,4 +1,4 @@
-//! The abstract Unix socket on which two workers meet. It carries one greeting with descriptors in
+//! The abstract Unix socket over which two workers connect. It carries one greeting with descriptors in
 //! each direction, and after that only wake-ups.
 
 use std::io::{IoSlice, IoSliceMut};

@@ -3,7 +3,6 @@
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
 use memlane_plugin_api::abi::{
@@ -18,30 +17,28 @@ use zerocopy::IntoBytes;
 
 use crate::Shm;
 use crate::bulk::{Bulk, MappedKey};
-use crate::layout::{Channel, Hub};
-use crate::link::{Link, MESSAGE, Stage, peer_gone, violation};
-use crate::meeting::{Caller, LISTENER, TIMER};
+use crate::doorbell::ParkFence;
+use crate::layout::{Channel, ControlSegment};
+use crate::link::{Stage, peer_gone};
+use crate::links::Links;
 use crate::ring::Cells;
 use crate::segment::Segment;
 use crate::socket::Address;
-
-/// The most records that one progress takes from one ring. More would overrun the receives that
-/// an application typically has posted, and make unexpected messages of the rest.
-const BATCH: u32 = 16;
+use crate::wireup::{Caller, LISTENER, TIMER};
 
 pub struct ShmTransport {
-    pub links: Slab<Link>,
-    /// The open links that are not parked.
-    pub polled: Vec<usize>,
+    /// Those that are read and not parked are polled.
+    pub links: Links,
     /// The links with gets under way, in either direction.
     pub working: Vec<usize>,
-    pub hub: Segment<Hub>,
+    pub control: Segment<ControlSegment>,
     pub bulk: Bulk,
-    pub last_parking: Instant,
+    pub last_quiet_check: Instant,
+    pub park_fence: ParkFence,
     pub sleeps: u64,
     pub callers: Slab<Caller>,
     pub address: Address,
-    pub hub_fd: OwnedFd,
+    pub control_fd: OwnedFd,
     pub listener: OwnedFd,
     pub epoll: OwnedFd,
     pub timer: OwnedFd,
@@ -53,81 +50,16 @@ pub struct ShmTransport {
     pub plugin: Arc<Shm>,
 }
 
-// SAFETY: the only pointer in it is the unused variant of the epoll events' data.
+// SAFETY: the only field that is not `Send` is the unused pointer variant of the epoll events' data.
 unsafe impl Send for ShmTransport {}
 
 impl ShmTransport {
-    /// Takes a batch of records from one ring, and returns how many.
-    #[inline(always)]
-    pub fn drain(&mut self, index: usize, events: &mut Events<'_>) -> u32 {
-        let Link { burst, twin, .. } = self.links[index];
-        let (outward, burst) = match self.links.get(twin) {
-            Some(link) if burst == 0 => (twin, link.burst),
-            _ => (index, burst),
-        };
-        let mut link = &mut self.links[index];
-        let mut count = 0;
-        // An answer is probably alone, and looking for another could be a cache miss that delays the
-        // next send.
-        let batch = if burst == 1 { 1 } else { BATCH };
-        while count < batch {
-            let taken = link.take_messages(batch - count, events);
-            count += taken;
-            if taken == 0 {
-                match link.peek() {
-                    Ok(Some(record)) if record.kind == MESSAGE => continue,
-                    Ok(Some(record)) => {
-                        count += 1;
-                        if let Err(error) = self.bulk_record(index, record, events) {
-                            return self.corrupted(index, error);
-                        }
-                        link = &mut self.links[index];
-                    }
-                    Ok(None) => break,
-                    Err(_) => {
-                        return self.corrupted(index, violation("a record is too long"));
-                    }
-                }
-            }
-            if link.consumer.should_publish::<Channel>() {
-                link.publish();
-            }
-        }
-        link.parking.was_active = true;
-        let link = &mut self.links[outward];
-        if std::mem::take(&mut link.burst) == 1 {
-            // Another send is likely, and its cache miss can overlap with the work before it.
-            link.producer.take_next(link.outgoing());
-        }
-        count
-    }
-
-    /// Notes why a ring cannot be read. Housekeeping then fails its link.
-    #[cold]
-    fn corrupted(&mut self, index: usize, error: Error) -> u32 {
-        self.links[index].trouble.get_or_insert(error);
-        0
-    }
-
-    /// Delivers what had arrived, and then reports the failure.
-    pub fn fail(&mut self, index: usize, cause: Error, events: &mut Events<'_>) -> u32 {
-        // A batch may be a single record.
-        let batches = Channel::COUNT as u32;
-        let count: u32 = (0..batches)
-            .map(|_| self.drain(index, events))
-            .take_while(|&count| count > 0)
-            .sum();
-        self.stop(index, Stage::Failed, cause.clone());
-        events.failed(self.links[index].cookie, &cause);
-        count + 1
-    }
-
     /// Moves a link on to a later stage.
     pub fn stop(&mut self, index: usize, stage: Stage, cause: Error) {
         let before = std::mem::replace(&mut self.links[index].stage, stage);
         if before.is_read() && !stage.is_read() {
             self.unwatch(&self.links[index]);
-            self.polled.retain(|&polled| polled != index);
+            self.links.retain_polled(|polled, _| polled != index);
         }
         if before == Stage::Open {
             let link = &mut self.links[index];
@@ -139,12 +71,29 @@ impl ShmTransport {
         }
     }
 
+    /// A progress that has more to do than to poll.
+    #[cold]
+    #[inline(never)]
+    fn progress_all(&mut self, housekeeping: bool, events: &mut Events<'_>) -> u32 {
+        let mut count = if housekeeping {
+            self.housekeeping(events)
+        } else {
+            0
+        };
+        count += self.poll(events);
+        if self.control.doorbell.is_ringing() {
+            count += self.poll_parked(self.control.doorbell.take(), events);
+        }
+        if !self.working.is_empty() {
+            count += self.advance_bulk(events);
+        }
+        count
+    }
+
     #[cold]
     fn housekeeping(&mut self, events: &mut Events<'_>) -> u32 {
-        if self.hub.sleeping.0.load(Relaxed) != 0 {
-            self.hub.sleeping.0.store(0, Relaxed);
-        }
-        let count = self.meet(events) + self.poll_parked(u64::MAX, events);
+        self.control.doorbell.announce_awake();
+        let count = self.advance_wireup(events) + self.poll_parked(u64::MAX, events);
         self.park_quiet_rings();
         self.bulk.views.close_idle();
         self.plugin.allocations.sweep();
@@ -164,18 +113,19 @@ impl Transport for ShmTransport {
         if index > 0 {
             return Ok(None);
         }
-        let (address, (hub, hub_fd)) = (Address::new()?, Segment::create("memlane-hub")?);
+        let (address, (control, control_fd)) =
+            (Address::new()?, Segment::create("memlane-control")?);
         let timer = timerfd_create(
             TimerfdClockId::Monotonic,
             TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
         );
         let mut transport = Self {
-            links: Slab::new(),
-            polled: Vec::new(),
+            links: Links::default(),
             working: Vec::new(),
-            hub,
+            control,
             bulk: Bulk::new(),
-            last_parking: Instant::now(),
+            last_quiet_check: Instant::now(),
+            park_fence: ParkFence::default(),
             sleeps: 0,
             callers: Slab::new(),
             listener: address.listen()?,
@@ -185,7 +135,7 @@ impl Transport for ShmTransport {
             timer: timer.map_err(|error| Error::system("make a timer", error))?,
             spares: Vec::new(),
             is_starved: false,
-            hub_fd,
+            control_fd,
             ready: Vec::new(),
             plugin: plugin.clone(),
         };
@@ -224,7 +174,8 @@ impl Transport for ShmTransport {
     }
 
     fn shutdown(&mut self, connection: Connection) {
-        let index = connection.0 as usize;
+        // SAFETY: the host names only connections that it has not disconnected.
+        let index = unsafe { self.links.index_of(connection) };
         if self.links[index].stage == Stage::Open {
             let cause = Error::new(Status::CANCELLED, "the connection was closed");
             self.stop(index, Stage::Draining, cause);
@@ -232,7 +183,8 @@ impl Transport for ShmTransport {
     }
 
     fn disconnect(&mut self, connection: Connection) {
-        let index = connection.0 as usize;
+        // SAFETY: the host names only connections that it has not disconnected.
+        let index = unsafe { self.links.index_of(connection) };
         self.stop(
             index,
             Stage::Disconnected,
@@ -258,7 +210,8 @@ impl Transport for ShmTransport {
                 format!("a message of {length} bytes is too long for the ring"),
             ));
         }
-        let link = &mut self.links[connection.0 as usize];
+        // SAFETY: the host names only connections that it has not disconnected.
+        let link = unsafe { self.links.link_of(connection) };
         if link.stage != Stage::Open || link.peer_has_closed() {
             return Err(peer_gone());
         }
@@ -273,51 +226,36 @@ impl Transport for ShmTransport {
                 room = room.add(piece.len());
             }
         }
-        link.commit(MESSAGE, length);
-        Ok(Outcome::Done)
+        self.commit(connection, length).map(|()| Outcome::Done)
     }
 
-    #[inline(always)]
+    #[inline]
     fn reserve(&mut self, connection: Connection, length: usize) -> Option<&mut [u8]> {
-        let link = self
-            .links
-            .get_mut(connection.0 as usize)
-            .filter(|link| length <= Channel::MAX_PAYLOAD && link.stage == Stage::Open)?;
+        // SAFETY: the host names only connections that it has not disconnected.
+        let link = unsafe { self.links.link_of(connection) };
+        if link.stage != Stage::Open {
+            return None;
+        }
         let room = std::ptr::slice_from_raw_parts_mut(link.reserve(length), length);
         // SAFETY: room that is not null lies in the ring, and the consumer ignores it until it is
         // committed.
         unsafe { room.as_mut() }
     }
 
-    #[inline(always)]
+    #[inline]
     fn commit(&mut self, connection: Connection, length: usize) -> Result<()> {
-        self.links[connection.0 as usize].commit(MESSAGE, length);
+        // SAFETY: the host names only connections that it has not disconnected.
+        unsafe { self.links.commit_message(connection, length) };
         Ok(())
     }
 
+    // As for `Links::deliver`.
     #[inline(always)]
     fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
-        let mut count = if housekeeping {
-            self.housekeeping(events)
-        } else {
-            0
-        };
-        let mut at = 0;
-        while let Some(&index) = self.polled.get(at) {
-            if self.links[index].has_record() {
-                count += self.drain(index, events);
-            }
-            at += 1;
+        if housekeeping || !self.working.is_empty() || self.control.doorbell.is_ringing() {
+            return Ok(self.progress_all(housekeeping, events));
         }
-        if self.hub.bell.0.load(Relaxed) != 0 {
-            // Pairs with the `fetch_or` in `Link::ring_bell`, which follows the record.
-            let bits = self.hub.bell.0.swap(0, SeqCst);
-            count += self.poll_parked(bits, events);
-        }
-        if !self.working.is_empty() {
-            count += self.advance_bulk(events);
-        }
-        Ok(count)
+        Ok(self.poll(events))
     }
 
     fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -338,7 +276,7 @@ impl Transport for ShmTransport {
             0
         };
         let is_rendezvous = access & ACCESS_RENDEZVOUS != 0;
-        let key = (self.bulk.keys).insert(&self.hub, region.base, length, is_rendezvous)?;
+        let key = (self.bulk.keys).insert(&self.control, region.base, length, is_rendezvous)?;
         Ok(match self.plugin.allocations.holding(region.base, length) {
             Some(window) => Registration::new(key, MappedKey { key, window }.as_bytes()),
             None => Registration::new(key, key.as_bytes()),
@@ -346,19 +284,20 @@ impl Transport for ShmTransport {
     }
 
     fn deregister(&mut self, registration: u64) {
-        self.bulk.keys.remove(&self.hub, registration);
+        self.bulk.keys.remove(&self.control, registration);
     }
 
     unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
-        // SAFETY: the caller's promise.
-        unsafe { self.start_get(connection.0 as usize, transfer) }
+        // SAFETY: the caller's promise, and the host names only connections that it has not
+        // disconnected.
+        unsafe { self.start_get(self.links.index_of(connection), transfer) }
     }
 }
 
 impl Drop for ShmTransport {
     fn drop(&mut self) {
         for index in 0..self.links.capacity() {
-            if self.links.contains(index) {
+            if self.links.get(index).is_some() {
                 self.stop(
                     index,
                     Stage::Disconnected,
@@ -366,7 +305,7 @@ impl Drop for ShmTransport {
                 );
             }
         }
-        while self.links.iter().any(|(_, link)| link.peer_may_write()) {
+        while self.links.iter().any(|link| link.peer_may_write()) {
             std::thread::sleep(std::time::Duration::from_micros(100));
         }
         // A forked child may hold the listener; this makes it refuse connections all the same.

@@ -66,6 +66,11 @@ fn every_setting_is_in_the_stored_file_of_some_release() {
 }
 
 #[test]
+fn a_file_that_names_the_removed_swap_method_still_loads() {
+    assert_eq!(open(&files("swap.toml")[0]).text("shm.method"), "swap");
+}
+
+#[test]
 fn the_tuning_of_the_first_release_gives_its_costs() {
     let files = files("tuning.toml");
     assert!(files.iter().all(|file| !open(file).costs().is_empty()));

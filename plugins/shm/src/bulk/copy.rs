@@ -19,7 +19,8 @@ pub unsafe fn copy(source: *const u8, target: *mut u8, length: usize, past_cache
     }
 }
 
-/// Copies into memory that another core has read. Each block's lines are taken first; see `ring`.
+/// Copies into memory that another core has read. It first gets ownership of each block's cache
+/// lines, as `ring` does.
 ///
 /// # Safety
 /// As for `copy`.

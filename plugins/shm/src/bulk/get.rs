@@ -1,17 +1,16 @@
 //! The getter's side. A get completes only when the owner can no longer write to its buffer, and
-//! succeeds only if the owner still stood behind the bytes after the last of them was read.
+//! succeeds only if the range was still registered and the owner connected after the last read.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::Ordering::SeqCst;
 
 use memlane_plugin_api::{Error, Events, Result, Token};
 
-use super::claim::Claim;
 use super::keys::not_covered;
 use super::method::{Chooser, Method, Traffic};
 use super::read::Source;
 use super::records::{Ask, INLINE, Job, Piece};
+use super::steal::Work;
 use super::{Bulk, copy};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::layout::{JOBS, SLOT_BYTES};
@@ -35,15 +34,6 @@ pub fn split_piece(length: usize) -> usize {
     length.div_ceil(2).min(LARGEST_PIECE)
 }
 
-/// The middle of a swapped message goes in pieces of this size, to whichever side is free first.
-pub(super) const SWAP_PIECE: usize = 128 << 10;
-
-/// The start of a swapped message, which its getter keeps to itself.
-pub(super) fn swap_start(length: usize) -> usize {
-    let rest = length - split_piece(length);
-    (rest - (rest / 2).min(2 * SWAP_PIECE)).min(LARGEST_READ)
-}
-
 /// Whether each side of a split get keeps to its half, unless the owner is away. A buffer that is
 /// used again then finds each half in the right cache.
 pub(super) fn is_halved(length: usize) -> bool {
@@ -58,7 +48,7 @@ pub(super) struct Get {
     pub(super) traffic: Traffic,
     /// The allocations of the source and of the buffer, if both lie in one and this side maps it.
     pub(super) windows: Option<[Window; 2]>,
-    /// The bytes that have not landed.
+    /// The bytes that have not arrived.
     pub(super) missing: usize,
 
     /// Taken by this side when the get started, and not yet read.
@@ -72,7 +62,7 @@ pub(super) struct Get {
 
 pub struct Gets {
     pub(super) jobs: VecDeque<Get>,
-    /// A bit for each claim word in use.
+    /// A bit for each work-stealing word in use.
     pub(super) used: u32,
     /// The last job of each.
     pub(super) serials: [u32; JOBS],
@@ -115,12 +105,6 @@ impl Gets {
                 .unwrap_or(started)
     }
 
-    /// Whether this side may still have pieces of a swap to read.
-    pub(super) fn is_swapping(&self) -> bool {
-        let is_due = |get: &Get| get.method == Method::Swap && get.can_read;
-        self.jobs.iter().any(is_due)
-    }
-
     /// Whether progress would do something even if nothing comes from the owner.
     pub fn can_advance(&self) -> bool {
         self.unfreed > 0 && !self.jobs.is_empty()
@@ -132,18 +116,12 @@ impl Gets {
 }
 
 impl Link {
-    pub(super) fn claim(&self, ask: &Ask) -> Claim<'_> {
-        Claim {
-            word: &self.incoming().claims[ask.job.index as usize].0,
-            serial: ask.job.serial,
-            length: ask.length as usize,
-            left: ask.left as usize,
-            is_mirrored: ask.is_mirrored != 0,
-        }
+    pub(super) fn work(&self, ask: &Ask) -> Work<'_> {
+        ask.work(self.incoming())
     }
 
     /// The running get that a piece belongs to, with the piece's range checked.
-    fn landing(&mut self, piece: &Piece) -> Result<Option<&mut Get>> {
+    fn account_piece(&mut self, piece: &Piece) -> Result<Option<&mut Get>> {
         self.gets.quiet_since = None;
         let Some(get) = self
             .gets
@@ -170,13 +148,13 @@ impl Link {
             INLINE => (piece.length == inline.len() as u64).then_some(inline.as_ptr()),
             _ if piece.length > SLOT_BYTES as u64 => None,
             slot => self
-                .peer_hub()
-                .and_then(|hub| hub.slots.get(slot as usize))
+                .peer_control()
+                .and_then(|control| control.slots.get(slot as usize))
                 .map(|slot| slot.as_ptr().cast_const()),
         };
         let source = source.ok_or_else(|| violation("a chunk lies outside its slot"))?;
         self.gets.unfreed += piece.length as usize;
-        if let Some(get) = self.landing(&piece)? {
+        if let Some(get) = self.account_piece(&piece)? {
             // SAFETY: both ranges were checked, and the buffer is valid until the completion.
             unsafe {
                 copy::copy(
@@ -207,7 +185,7 @@ impl Link {
     }
 
     pub(super) fn piece_written(&mut self, piece: Piece, bulk: &mut Bulk) -> Result<()> {
-        if let Some(get) = self.landing(&piece)? {
+        if let Some(get) = self.account_piece(&piece)? {
             bulk.count_single_copy(piece.length, get.windows.is_some());
         }
         Ok(())
@@ -220,7 +198,7 @@ impl Link {
     }
 
     fn fail_get(&mut self, at: usize, cause: &Error) {
-        self.claim(&self.gets.jobs[at].ask).close();
+        self.work(&self.gets.jobs[at].ask).close();
         let get = &mut self.gets.jobs[at];
         get.can_read = false;
         get.error.get_or_insert_with(|| cause.clone());
@@ -250,13 +228,6 @@ impl Link {
         {
             self.free_slots(true);
         }
-        let is_swap = |get: &Get| get.method == Method::Swap && !get.taken.is_empty();
-        if bulk.keys.expects_to_write()
-            && self.gets.jobs.front().is_some_and(is_swap)
-            && self.quiet_time() < 2 * PATIENCE
-        {
-            return 0;
-        }
         if self.read_taken(bulk) {
             return 1;
         }
@@ -266,8 +237,6 @@ impl Link {
         let Get { ask, method, .. } = self.gets.jobs[at];
         let bytes = if method == Method::Split && !is_halved(ask.length as usize) {
             split_piece(ask.length as usize)
-        } else if method == Method::Swap {
-            SWAP_PIECE
         } else if method == Method::Read {
             LARGEST_READ
         } else {
@@ -280,7 +249,7 @@ impl Link {
                 LARGEST_PIECE / 4
             }
         };
-        match self.claim(&ask).take_back(bytes) {
+        match self.work(&ask).take_back(bytes) {
             Some(range) => self.read_piece(at, range, bulk),
             None => self.gets.jobs[at].can_read = false,
         }
@@ -300,7 +269,7 @@ impl Link {
 
     /// Leaves a piece, and the rest of its get, to the owner, which may have dropped the job.
     fn leave_to_owner(&mut self, at: usize, range: Range<usize>) {
-        self.claim(&self.gets.jobs[at].ask).give_back(range);
+        self.work(&self.gets.jobs[at].ask).give_back(range);
         let get = &mut self.gets.jobs[at];
         (get.can_read, get.is_asked, get.started) = (false, false, None);
     }
@@ -325,20 +294,18 @@ impl Link {
         // SAFETY: the range lies in the get's buffer, which is valid until the completion.
         match unsafe { self.read(source, window.as_ref(), local, range.clone(), bulk) } {
             Ok(Some(_)) => {
-                let is_last = self.claim(&ask).is_last_of_getter(&range);
                 let get = &mut self.gets.jobs[at];
-                (get.missing, get.can_read) = (missing - range.len(), !is_last);
+                (get.missing, get.can_read) = (missing - range.len(), range.start > 0);
             }
             Ok(None) => self.leave_to_owner(at, range),
             Err(error) => self.fail_get(at, &error),
         }
     }
 
-    /// Whether a piece that the owner took before the claims were closed may still be landing.
+    /// Whether a piece that the owner took before its get was closed may still be being written.
     pub fn peer_may_write(&self) -> bool {
-        // Pairs with the store in `write_piece`: either that sees the closed claim, or this the flag.
         self.gets.jobs.iter().any(|get| get.ask.destination != 0)
-            && self.incoming().writing.0.load(SeqCst) != 0
+            && self.incoming().writing.is_set()
             && self.peer_is_there()
     }
 

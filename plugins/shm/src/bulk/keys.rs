@@ -1,4 +1,4 @@
-//! The table of registered memory. It lies in the hub, so that a peer that reads the memory on its
+//! The table of registered memory. It lies in the control segment, so that a peer that reads the memory on its
 //! own can check, afterwards, that it was registered all along.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,7 +9,7 @@ use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::cpu::prefetch;
-use crate::layout::{Hub, REGISTRATIONS};
+use crate::layout::{ControlSegment, REGISTRATIONS};
 use crate::sharing::Window;
 
 /// The packed key of a range in a shared allocation. Any other range has only the first field.
@@ -25,18 +25,16 @@ pub struct MappedKey {
 pub struct Keys {
     entries: Slab<Entry>,
     serial: u64,
-    /// How many of them are offers.
-    offers: usize,
-    /// Nothing was written to a peer since the last offer was made.
-    is_unwritten: bool,
+    /// How many of them are the payloads of rendezvous sends.
+    sends: usize,
 }
 
 struct Entry {
     key: u64,
     base: u64,
     length: u64,
-    /// It can only be read, as the buffer of one message.
-    is_offer: bool,
+    /// It was registered with `ACCESS_RENDEZVOUS`.
+    is_send: bool,
 }
 
 fn index(key: u64) -> usize {
@@ -44,9 +42,15 @@ fn index(key: u64) -> usize {
 }
 
 impl Keys {
-    pub fn insert(&mut self, hub: &Hub, base: u64, length: u64, is_offer: bool) -> Result<u64> {
+    pub fn insert(
+        &mut self,
+        control: &ControlSegment,
+        base: u64,
+        length: u64,
+        is_send: bool,
+    ) -> Result<u64> {
         let entry = self.entries.vacant_entry();
-        let shared = hub.registrations.get(entry.key()).ok_or_else(|| {
+        let shared = control.registrations.get(entry.key()).ok_or_else(|| {
             Error::new(
                 Status::LIMIT,
                 format!("all {REGISTRATIONS} registrations are in use"),
@@ -58,10 +62,9 @@ impl Keys {
             key,
             base,
             length,
-            is_offer,
+            is_send,
         });
-        self.offers += usize::from(is_offer);
-        self.is_unwritten |= is_offer;
+        self.sends += usize::from(is_send);
         shared.base.store(base, Relaxed);
         shared.length.store(length, Relaxed);
         // Pairs with the first load in `peer_covers`.
@@ -69,10 +72,10 @@ impl Keys {
         Ok(key)
     }
 
-    pub fn remove(&mut self, hub: &Hub, key: u64) {
+    pub fn remove(&mut self, control: &ControlSegment, key: u64) {
         if let Some(entry) = self.entries.try_remove(index(key)) {
-            self.offers -= usize::from(entry.is_offer);
-            hub.registrations[index(key)].stamp.store(0, Relaxed);
+            self.sends -= usize::from(entry.is_send);
+            control.registrations[index(key)].stamp.store(0, Relaxed);
             // Pairs with the fence in `peer_covers`: this precedes any reuse of the memory.
             fence(Release);
         }
@@ -84,28 +87,20 @@ impl Keys {
         })
     }
 
-    pub fn is_offering(&self) -> bool {
-        self.offers > 0
-    }
-
-    pub fn expects_to_write(&self) -> bool {
-        self.is_offering() && self.is_unwritten
-    }
-
-    pub fn note_write(&mut self) {
-        self.is_unwritten = false;
+    pub fn is_sending(&self) -> bool {
+        self.sends > 0
     }
 }
 
 /// Starts the cache miss of a `peer_covers` that is soon to come.
-#[inline(always)]
-pub fn expect(hub: &Hub, key: u64) {
-    prefetch(&hub.registrations[index(key)]);
+#[inline]
+pub fn prefetch_entry(control: &ControlSegment, key: u64) {
+    prefetch(&control.registrations[index(key)]);
 }
 
 /// Whether the peer's key covers the range, as seen after everything that this side read before.
-pub fn peer_covers(hub: &Hub, key: u64, address: u64, length: u64) -> bool {
-    let shared = &hub.registrations[index(key)];
+pub fn peer_covers(control: &ControlSegment, key: u64, address: u64, length: u64) -> bool {
+    let shared = &control.registrations[index(key)];
     let is_current = key != 0 && shared.stamp.load(Acquire) == key;
     let range = Region::host(shared.base.load(Relaxed), shared.length.load(Relaxed));
     fence(Acquire);

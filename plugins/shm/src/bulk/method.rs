@@ -6,10 +6,7 @@
 //! it. So a class changes method only when its earlier gets have ended, and leaves the first get
 //! after a change out.
 
-use std::ops::Range;
-
 use crate::clock::Nanos;
-use crate::cpu;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
@@ -22,10 +19,6 @@ pub enum Method {
     Stream,
     /// The getter reads it all with kernel copies, and spares the exchange with the owner.
     Read,
-    /// A split for two sides that both send. Each first writes the end of its own message, which it
-    /// has probably just packed and still has in its cache, and then reads the start of the other's.
-    /// The faster side then takes more of the middles.
-    Swap,
 }
 
 /// Whether this side has a long message of its own under way, and so the owner probably a get.
@@ -35,19 +28,16 @@ pub enum Traffic {
     TwoWay,
 }
 
-const COUNT: usize = 5;
+const COUNT: usize = 4;
 const METHODS: [Method; COUNT] = [
     Method::Pipeline,
     Method::Split,
     Method::Stream,
     Method::Read,
-    Method::Swap,
 ];
 
 /// From this length on, an idle core always gains more than asking for it costs.
 const LONGEST_READ: usize = 128 << 10;
-/// The class in which the owner's first piece is between a quarter and a half.
-const SWAPPED: Range<usize> = 1 << 20..2 << 20;
 /// One sample covers about this many bytes, in at most `SAMPLE_GETS` gets.
 const SAMPLE_BYTES: usize = 4 << 20;
 const SAMPLE_GETS: usize = 12;
@@ -87,8 +77,9 @@ pub struct Chooser {
 }
 
 impl Method {
+    /// `None` for `auto`, and for `swap`, which stored settings may still name.
     pub fn from_setting(name: &str) -> Option<Self> {
-        ["pipeline", "split", "stream", "read", "swap"]
+        ["pipeline", "split", "stream", "read"]
             .iter()
             .position(|&known| known == name)
             .map(|index| METHODS[index])
@@ -99,21 +90,7 @@ impl Method {
             Self::Pipeline | Self::Stream => true,
             // With no idle core it gains nothing, and it leaves half the message in the wrong cache.
             Self::Split => single_copy && traffic == Traffic::OneWay,
-            Self::Read if traffic == Traffic::OneWay => single_copy && length < LONGEST_READ,
-            Self::Read | Self::Swap => {
-                single_copy && traffic == Traffic::TwoWay && self == Self::for_two_way(length)
-            }
-        }
-    }
-
-    /// A swap gains where half a message stays in the second-level cache and a whole one does not.
-    /// Timing cannot find that: it gains only if both sides use it, and partly after it has ended.
-    fn for_two_way(length: usize) -> Self {
-        let is_cache_sized = || length.checked_ilog2() == cpu::second_level().checked_ilog2();
-        if SWAPPED.contains(&length) && cpu::is_intel() && is_cache_sized() {
-            Self::Swap
-        } else {
-            Self::Read
+            Self::Read => single_copy && (traffic == Traffic::TwoWay || length < LONGEST_READ),
         }
     }
 }
@@ -139,14 +116,14 @@ impl Chooser {
         }
         if self.classes.is_empty() {
             // A program that sends only a few messages gets the method that is never far behind.
-            let class = |logarithm: u32| Class {
+            let class = Class {
                 method: match self.traffic {
                     Traffic::OneWay => Method::Split,
-                    Traffic::TwoWay => Method::for_two_way(1 << logarithm),
+                    Traffic::TwoWay => Method::Read,
                 },
                 ..Class::default()
             };
-            self.classes = (0..32).map(class).collect();
+            self.classes = vec![class; 32];
         }
         self.single_copy = single_copy;
         let class = &mut self.classes[length.ilog2() as usize];
@@ -204,7 +181,7 @@ fn sample_gets(length: usize) -> usize {
 
 impl Class {
     /// Whether the running method is on trial, and already so far behind that the rest is not needed.
-    #[inline(always)]
+    #[inline]
     fn has_lost_trial(&self) -> bool {
         let (gets, bytes, nanoseconds) = self.sample;
         let is_clearly_better =
@@ -351,12 +328,7 @@ mod tests {
 
     #[test]
     fn without_single_copy_only_pipelines_are_chosen() {
-        for fixed in [
-            None,
-            Some(Method::Split),
-            Some(Method::Read),
-            Some(Method::Swap),
-        ] {
+        for fixed in [None, Some(Method::Split), Some(Method::Read)] {
             let mut chooser = Chooser::new(fixed, Traffic::OneWay);
             run(&mut chooser, 200, 4, true, Method::Split);
             let methods = run(&mut chooser, 2000, 4, false, Method::Split);

@@ -1,16 +1,14 @@
 //! Gets, which carry the large messages.
 //!
-//! The side that gets asks the owner for help, and the two then take pieces of the range from a
-//! shared claim word: the owner from the front, the getter from the back. The owner either copies
-//! its pieces through its slots, from which the getter copies them on, or writes them with one
-//! kernel copy. The getter reads its own pieces with one kernel copy. Between two shared
-//! allocations, plain copies through `views` take the place of the kernel's.
+//! The getter asks the owner of the memory for help, and the two then share the range by work
+//! stealing: the owner takes pieces from the front, the getter from the back. The owner either copies
+//! its pieces into its slots, from which the getter copies them on, or writes them with one kernel
+//! copy. The getter reads its own pieces with one kernel copy. Between two shared allocations, plain
+//! copies through `views` take the place of the kernel's.
 //!
 //! So both cores work while both make progress, the getter finishes alone if the owner is away,
 //! and the owner does it all if the kernel forbids single copies.
 
-mod alone;
-mod claim;
 mod copy;
 pub mod cross;
 pub mod get;
@@ -20,6 +18,7 @@ mod read;
 mod records;
 pub mod serve;
 mod start;
+pub mod steal;
 pub mod views;
 
 use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
@@ -42,8 +41,6 @@ pub struct Bulk {
     pub keys: Keys,
     pub views: Views,
     free_slots: Vec<usize>,
-    /// Some link had pieces of a swap to read when this progress began.
-    is_swapping: bool,
     mapped_bytes: u64,
     pipelined_bytes: u64,
     single_copy_bytes: u64,
@@ -55,7 +52,6 @@ impl Bulk {
             keys: Keys::default(),
             free_slots: (0..SLOTS).rev().collect(),
             views: Views::default(),
-            is_swapping: false,
             mapped_bytes: 0,
             pipelined_bytes: 0,
             single_copy_bytes: 0,
@@ -124,7 +120,7 @@ impl ShmTransport {
             ASK => {
                 let (ask, rest) = parse(payload)?;
                 link.asked(ask, Window::read_from_bytes(rest).ok())?;
-                link.serve(&self.hub, &mut self.bulk);
+                link.serve(&self.control, &mut self.bulk);
             }
             CHUNK => parse(payload)
                 .and_then(|(piece, inline)| link.chunk_arrived(piece, inline, &mut self.bulk))?,
@@ -148,12 +144,11 @@ impl ShmTransport {
     #[inline(never)]
     pub fn advance_bulk(&mut self, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
-        let is_swapping = |&index: &usize| self.links[index].gets.is_swapping();
-        self.bulk.is_swapping = self.working.iter().any(is_swapping);
         self.working.retain(|&index| {
             let link = &mut self.links[index];
             if link.stage == Stage::Open {
-                count += link.serve(&self.hub, &mut self.bulk) + link.advance_gets(&mut self.bulk);
+                count +=
+                    link.serve(&self.control, &mut self.bulk) + link.advance_gets(&mut self.bulk);
             }
             count += link.complete_gets(events);
             let stays = !link.gets.is_empty() || !link.serving.is_empty();

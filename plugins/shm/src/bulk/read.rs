@@ -29,7 +29,7 @@ impl Link {
     ///
     /// # Safety
     /// That range from `local` is writable.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn read(
         &mut self,
         source: Source,
@@ -39,9 +39,9 @@ impl Link {
         bulk: &mut Bulk,
     ) -> Result<Option<Nanos>> {
         let is_covered = |link: &mut Self| {
-            let hub = link.peer_hub()?;
+            let control = link.peer_control()?;
             Some(peer_covers(
-                hub,
+                control,
                 source.key,
                 source.address,
                 source.length as u64,
@@ -69,7 +69,7 @@ impl Link {
             }
         };
         // The owner has probably sent something meanwhile, and the checks hide that miss.
-        prefetch(self.incoming().payload(self.consumer.cell::<Channel>(), 0));
+        prefetch(self.incoming().at(self.consumer.offset::<Channel>()));
         let now = clock::now();
         match read {
             _ if !self.peer_was_just_there(now) => Err(peer_gone()),

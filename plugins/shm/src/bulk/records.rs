@@ -1,9 +1,11 @@
-//! The records of a get. Each names its job by the index of its claim word and by a serial
+//! The records of a get. Each names its job by the index of its work-stealing word and by a serial
 //! number, so that one which comes after its job has ended is ignored.
 
 use memlane_plugin_api::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::steal::Work;
+use crate::layout::Channel;
 use crate::link::{Link, violation};
 
 /// From the getter: an [`Ask`], and the window of its destination if that has one.
@@ -35,10 +37,21 @@ pub struct Ask {
     /// The getter's buffer if the owner should write to it; zero if it should use its slots.
     pub destination: u64,
     /// Non-zero if the slots should be written past the cache.
-    pub past_cache: u16,
-    /// This and the next are as in `Claim`.
-    pub is_mirrored: u16,
+    pub past_cache: u32,
+    /// As in `Work`.
     pub left: u32,
+}
+
+impl Ask {
+    /// The shared state of the get. `channel` is the one that the getter consumes.
+    pub fn work<'a>(&self, channel: &'a Channel) -> Work<'a> {
+        Work {
+            word: &channel.steal_words[self.job.index as usize],
+            serial: self.job.serial,
+            length: self.length as usize,
+            left: self.left as usize,
+        }
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -57,7 +70,7 @@ pub fn parse<T: FromBytes>(payload: &[u8]) -> Result<(T, &[u8])> {
 
 impl Link {
     /// False if there is no room for it now.
-    #[inline(always)]
+    #[inline]
     pub(super) fn send_record<T: IntoBytes + Immutable>(
         &mut self,
         kind: u8,
@@ -75,7 +88,7 @@ impl Link {
             room.add(size_of::<T>())
                 .copy_from_nonoverlapping(inline.as_ptr(), inline.len());
         }
-        self.commit(kind, length);
+        self.commit(kind, length, false);
         true
     }
 }

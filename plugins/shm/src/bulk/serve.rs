@@ -3,16 +3,15 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use memlane_plugin_api::Result;
 
-use super::claim::{Claim, GRAIN, MAX_LENGTH, Taken};
-use super::get::{SWAP_PIECE, UNCACHED, split_piece};
+use super::get::{UNCACHED, split_piece};
 use super::records::{Ask, CHUNK, INLINE, Piece, REFUSED, WROTE};
+use super::steal::{GRAIN, MAX_LENGTH, Taken};
 use super::{Bulk, copy, cross};
 use crate::clock;
-use crate::layout::{Hub, JOBS, SLOT_BYTES};
+use crate::layout::{ControlSegment, JOBS, SLOT_BYTES};
 use crate::link::{Link, violation};
 use crate::ring::{CELL, HEADER};
 use crate::sharing::Window;
@@ -24,12 +23,6 @@ const SLOTS_PER_LINK: usize = 8;
 const CHUNKS: usize = 8;
 /// Without a free slot, chunks of this size go through the ring.
 const INLINE_CHUNK: usize = 2 * GRAIN;
-/// The write of a swap waits for the next progress. The peer's offer may have come in this one, and
-/// the ask for that must leave first, or the peer would not write meanwhile.
-const TURNS_OF_A_PROGRESS: u8 = 2;
-/// The middle of a swap waits while this side reads its own share of one. That takes no more turns
-/// than this; others may follow for ever, and the peer may be unable to read.
-const TURNS_OF_A_READ: u8 = 16;
 
 struct Serve {
     ask: Ask,
@@ -37,22 +30,6 @@ struct Serve {
     window: Option<Window>,
     /// Taken, and not yet handed over.
     taken: Range<usize>,
-    turns_to_wait: u8,
-    /// It is a swap whose end is written.
-    is_past_end: bool,
-    turns_to_hold: u8,
-}
-
-impl Serve {
-    /// `may_hold` if this side has a swap to read, and nothing else to serve.
-    fn lets_turn_pass(&mut self, may_hold: bool) -> bool {
-        let turns = if may_hold && self.is_past_end {
-            &mut self.turns_to_hold
-        } else {
-            &mut self.turns_to_wait
-        };
-        turns.checked_sub(1).map(|left| *turns = left).is_some()
-    }
 }
 
 pub struct Serving {
@@ -82,7 +59,7 @@ impl Serving {
         !self.jobs.is_empty() && !self.is_stuck
     }
 
-    /// The link is closed, which voids whatever the peer still reads from the slots.
+    /// The link is closed, so the peer discards whatever it still reads from the slots.
     pub fn stop(&mut self, bulk: &mut Bulk) {
         self.jobs.clear();
         bulk.free_slots
@@ -112,20 +89,13 @@ impl Link {
                 ask,
                 window,
                 taken: 0..0,
-                turns_to_wait: if ask.is_mirrored != 0 {
-                    TURNS_OF_A_PROGRESS
-                } else {
-                    0
-                },
-                is_past_end: false,
-                turns_to_hold: TURNS_OF_A_READ,
             });
         }
         Ok(())
     }
 
     /// Returns how many pieces it handed over.
-    pub(super) fn serve(&mut self, hub: &Hub, bulk: &mut Bulk) -> u32 {
+    pub(super) fn serve(&mut self, control: &ControlSegment, bulk: &mut Bulk) -> u32 {
         if !self.serving.slots.is_empty()
             && (self.serving.slots.len() >= SLOTS_PER_LINK
                 || self.serving.jobs.is_empty()
@@ -145,12 +115,7 @@ impl Link {
         let mut count = 0;
         self.serving.is_stuck = false;
         while let Some(mut serve) = self.serving.jobs.pop_front() {
-            let may_hold = bulk.is_swapping && self.serving.jobs.is_empty();
-            if serve.lets_turn_pass(may_hold) {
-                self.serving.jobs.push_front(serve);
-                return count + 1;
-            }
-            let step = self.step(&mut serve, hub, bulk);
+            let step = self.step(&mut serve, control, bulk);
             if !matches!(step, Step::JobEnded | Step::Written { is_last: true }) {
                 self.serving.jobs.push_front(serve);
             }
@@ -168,17 +133,7 @@ impl Link {
         count
     }
 
-    fn peer_claim(&self, ask: &Ask) -> Claim<'_> {
-        Claim {
-            word: &self.outgoing().claims[ask.job.index as usize].0,
-            serial: ask.job.serial,
-            length: ask.length as usize,
-            left: ask.left as usize,
-            is_mirrored: ask.is_mirrored != 0,
-        }
-    }
-
-    fn step(&mut self, serve: &mut Serve, hub: &Hub, bulk: &mut Bulk) -> Step {
+    fn step(&mut self, serve: &mut Serve, control: &ControlSegment, bulk: &mut Bulk) -> Step {
         let ask = serve.ask;
         if !bulk.keys.covers(ask.key, ask.address, ask.length) {
             return if self.send_record(REFUSED, &ask.job, &[]) {
@@ -193,7 +148,6 @@ impl Link {
                     .find(window, ask.destination, ask.length as usize)
             });
             if view.is_some() || self.serving.single_copy && self.process.pid != 0 {
-                bulk.keys.note_write();
                 return self.write_piece(serve, view);
             }
         }
@@ -221,7 +175,7 @@ impl Link {
             return Step::Stuck;
         }
         if serve.taken.is_empty() {
-            let Some(taken) = self.peer_claim(&ask).take_front(chunks * chunk) else {
+            let Some(taken) = ask.work(self.outgoing()).take_front(chunks * chunk) else {
                 return Step::JobEnded;
             };
             serve.taken = taken.bytes;
@@ -241,7 +195,7 @@ impl Link {
         let inline = unsafe {
             match slot {
                 Some(slot) => {
-                    let target = hub.slots[slot].as_ptr();
+                    let target = control.slots[slot].as_ptr();
                     if ask.past_cache != 0 {
                         copy::copy(source, target, length, true)
                     } else {
@@ -272,49 +226,37 @@ impl Link {
         if self.reserve(size_of::<Piece>()).is_null() {
             return Step::Stuck;
         }
-        // Pairs with the load in `peer_may_write`.
-        self.outgoing().writing.0.store(1, SeqCst);
-        let bytes = if std::mem::replace(&mut serve.is_past_end, ask.is_mirrored != 0) {
-            SWAP_PIECE
-        } else {
-            split_piece(ask.length as usize)
-        };
-        let taken = self.peer_claim(&ask).take_front(bytes);
-        let is_written = taken.as_ref().is_some_and(|Taken { bytes: range, .. }| {
-            let (local, remote) = (
-                ask.address as usize + range.start,
-                ask.destination.wrapping_add(range.start as u64),
-            );
-            // SAFETY: the local range is registered, and the getter keeps its buffer for the
-            // pieces that were taken while `writing` is set. A view covers the whole get.
-            unsafe {
-                match view {
-                    Some(view) => {
-                        copy::copy(
-                            local as *const u8,
-                            (view + range.start) as *mut u8,
-                            range.len(),
-                            ask.length >= UNCACHED,
-                        );
-                        true
-                    }
-                    None => {
-                        self.peer_was_just_there(clock::now())
-                            && cross::copy(self.process.pid, true, local, remote, range.len())
-                                .is_ok()
-                    }
-                }
-            }
-        });
-        // Pairs with the same load: the copy precedes it.
-        self.outgoing().writing.0.store(0, Release);
-        let Some(Taken {
-            bytes: range,
-            is_last,
-        }) = taken
+        let is_there = view.is_some() || self.peer_was_just_there(clock::now());
+        let (channel, pid) = (self.outgoing(), self.process.pid);
+        let bytes = split_piece(ask.length as usize);
+        let Some((taken, writing)) = ask.work(channel).take_to_write(bytes, &channel.writing)
         else {
             return Step::JobEnded;
         };
+        let Taken {
+            bytes: range,
+            is_last,
+        } = taken;
+        let local = ask.address as usize + range.start;
+        let remote = ask.destination.wrapping_add(range.start as u64);
+        // SAFETY: the local range is registered, and the getter keeps its buffer until `writing` is
+        // dropped. A view covers the whole get.
+        let is_written = unsafe {
+            match view {
+                Some(view) => {
+                    let target = (view + range.start) as *mut u8;
+                    copy::copy(
+                        local as *const u8,
+                        target,
+                        range.len(),
+                        ask.length >= UNCACHED,
+                    );
+                    true
+                }
+                None => is_there && cross::copy(pid, true, local, remote, range.len()).is_ok(),
+            }
+        };
+        drop(writing);
         if is_written {
             // The room was reserved, so this fails only if the getter has gone.
             self.send_record(

@@ -1,16 +1,17 @@
-//! The start of a get: its method, its ask and its first piece. A short one may also end here.
+//! The start of a get: its method, its ask and its first piece. One that the getter reads alone
+//! may also end here.
 
 use memlane_plugin_api::{Outcome, Result, Transfer};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Bulk;
-use super::claim::{MAX_LENGTH, SERIALS, left_by};
-use super::get::{Get, LARGEST_READ, is_halved, split_piece, swap_start};
+use super::get::{Get, LARGEST_READ, is_halved, split_piece};
 use super::keys::{self, not_covered};
 use super::method::{Method, Traffic};
 use super::read::Source;
 use super::records::{ASK, Ask, Job};
-use crate::clock::{self, Nanos};
+use super::steal::{MAX_LENGTH, SERIALS, left_by};
+use crate::clock;
 use crate::layout::JOBS;
 use crate::link::{Link, Stage, peer_gone};
 use crate::sharing::{Allocations, Window};
@@ -37,8 +38,8 @@ impl Link {
         if self.stage != Stage::Open {
             return Err(peer_gone());
         }
-        if let Some(hub) = &self.peer_hub {
-            keys::expect(hub, key);
+        if let Some(control) = &self.peer_control {
+            keys::prefetch_entry(control, key);
         }
         let gets = &mut self.gets;
         let index = gets.used.trailing_ones();
@@ -52,7 +53,7 @@ impl Link {
                 .map(|_| [source, target])
         });
         let can_read = windows.is_some() || gets.single_copy && self.process.pid != 0;
-        let traffic = if bulk.keys.is_offering() {
+        let traffic = if bulk.keys.is_sending() {
             Traffic::TwoWay
         } else {
             Traffic::OneWay
@@ -73,7 +74,14 @@ impl Link {
             let started = clock::now();
             // SAFETY: the caller's promise.
             match unsafe { self.read(source, None, local, 0..length, bulk) } {
-                Ok(Some(ended)) => return self.ended_at_once(traffic, length, started, ended),
+                Ok(Some(ended)) => {
+                    let time = self.gets.time_of(started, ended);
+                    self.gets.choosers[traffic as usize].ended(length, Some(time));
+                    if self.peer_has_closed() {
+                        return Err(peer_gone());
+                    }
+                    return Ok(Outcome::Done);
+                }
                 Ok(None) => {}
                 Err(error) => {
                     self.gets.choosers[traffic as usize].ended(length, None);
@@ -89,10 +97,9 @@ impl Link {
         let own = match method {
             Method::Split if is_alone => split_piece(length) + HEAD_START,
             Method::Split if is_halved(length) => split_piece(length),
-            Method::Swap => swap_start(length),
             _ => 0,
         };
-        let destination = if matches!(method, Method::Split | Method::Swap) {
+        let destination = if method == Method::Split {
             transfer.local as u64
         } else {
             0
@@ -104,30 +111,10 @@ impl Link {
             length: length as u64,
             destination,
             past_cache: (method == Method::Stream).into(),
-            is_mirrored: (method == Method::Swap).into(),
             left: left_by(own, length) as u32,
         };
-        let mut taken = self.claim(&ask).open();
+        let taken = self.work(&ask).open();
         let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
-        let (started, mut missing) = (clock::now(), length);
-        // A read that fails here fails again below, where that is dealt with.
-        if is_alone
-            && is_asked
-            && (method, windows.is_none()) == (Method::Split, true)
-            && is_halved(length)
-            // SAFETY: the caller's promise.
-            && let Ok(Some(read)) = unsafe { self.read(source, None, local, taken.clone(), bulk) }
-        {
-            (missing, taken) = (taken.start, 0..0);
-            let ended = match missing {
-                0 => Some(read),
-                _ => self.await_front(ask.job, missing, read),
-            };
-            if let Some(ended) = ended {
-                bulk.count_single_copy(missing as u64, false);
-                return self.ended_at_once(traffic, length, started, ended);
-            }
-        }
         self.gets.used |= 1 << index;
         self.gets.jobs.push_back(Get {
             ask,
@@ -136,42 +123,21 @@ impl Link {
             method,
             traffic,
             windows,
-            missing,
+            missing: length,
             taken,
             is_asked,
             can_read,
-            started: Some(started),
+            started: Some(clock::now()),
             error: None,
         });
         if is_alone {
             self.gets.quiet_since = None;
-            if method == Method::Swap {
-                // The write needs it, and the peer's ask is still on its way.
-                self.renew_trust(started);
-            } else {
-                self.read_taken(bulk);
-            }
+            self.read_taken(bulk);
         }
         Ok(Outcome::Pending)
     }
 
-    #[inline(always)]
-    fn ended_at_once(
-        &mut self,
-        traffic: Traffic,
-        length: usize,
-        started: Nanos,
-        ended: Nanos,
-    ) -> Result<Outcome> {
-        let time = self.gets.time_of(started, ended);
-        self.gets.choosers[traffic as usize].ended(length, Some(time));
-        if self.peer_has_closed() {
-            return Err(peer_gone());
-        }
-        Ok(Outcome::Done)
-    }
-
-    #[inline(always)]
+    #[inline]
     pub(super) fn ask(&mut self, ask: &Ask, windows: Option<&[Window; 2]>) -> bool {
         let target = windows.map(|[_, target]| target.as_bytes());
         self.send_record(ASK, ask, target.unwrap_or_default())

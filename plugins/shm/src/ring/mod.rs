@@ -4,18 +4,18 @@
 //! also its ready flag, so a small message and its flag cross between cores in one cache line, and
 //! the consumer writes nothing for it.
 //!
-//! A record may run past the last cell, since the memory after that mirrors the ring.
+//! A position counts bytes and never wraps. A record may run past the last cell, since the memory after that mirrors the ring.
 //!
 //! The consumer polls the cell after the last record, so that cell must never look ready by
 //! chance. Old headers carry old positions. Old payload could be anything, so the producer
 //! looks at the next cell before it publishes a record, and clears it if need be.
 //!
-//! The producer *takes* free cells' cache lines from the consumer early, with one store to each.
-//! The misses of adjacent stores overlap, while those within a copy, or of separate messages, are
-//! waited for nearly one by one. A prefetch does not do it: AMD CPUs ignore one of a shared line.
+//! The producer gets ownership of free cells' cache lines early, by one store to each cell.
+//! The misses of adjacent stores overlap, while those within a copy, or of separate messages,
+//! are waited for nearly one by one. A prefetch would not do: some CPUs ignore one of a shared line.
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use std::sync::atomic::compiler_fence;
@@ -25,66 +25,88 @@ pub const CELL: usize = 64;
 /// The bytes before a record's payload.
 pub const HEADER: usize = 8;
 
-/// How many cells a burst takes at once. They fit in a store buffer.
-const AHEAD: u64 = 32;
+/// The longest payload of a record of one cell.
+const SHORT: usize = CELL - HEADER;
+/// How far ahead a burst gets ownership of cache lines. Their stores fit in a store buffer.
+const AHEAD: u64 = 32 * STEP;
+/// The lines of a payload this long are not asked for early: two do not fit the ring, and its copy
+/// overlaps its own misses.
+const LONG: usize = 30 << 10;
+/// The first position. It is a multiple of every ring's size, and no zeroed word carries it.
+pub const START: u64 = 1 << 16;
+
+/// A cell, as a step of a position.
+const STEP: u64 = CELL as u64;
 
 /// The memory of a ring. It starts zeroed.
 pub trait Cells {
     /// A power of two.
-    const COUNT: usize;
+    const BYTES: usize;
     /// The longest payload. It fits beside what the consumer has not published.
-    const MAX_PAYLOAD: usize = Self::COUNT * 5 / 8 * CELL - HEADER;
+    const MAX_PAYLOAD: usize = Self::BYTES * 5 / 8 - HEADER;
 
-    /// The first word of a cell.
-    fn load(&self, cell: usize, order: Ordering) -> u64;
-    fn store(&self, cell: usize, word: u64, order: Ordering);
-    /// Starts to take one free cell's line.
-    #[inline(always)]
-    fn take_line(&self, cell: usize) {
-        self.store(cell, 0, Relaxed);
-    }
-    /// The number of cells that the consumer is done with.
+    /// The first word of the cell at a position.
+    fn load(&self, position: u64, order: Ordering) -> u64;
+    fn store(&self, position: u64, word: u64, order: Ordering);
+    /// Stores zero to the first word of `count` cells, which is at least one.
+    fn clear(&self, position: u64, count: usize);
+    /// The consumer's published position.
     fn load_consumed(&self, order: Ordering) -> u64;
-    fn store_consumed(&self, cells: u64, order: Ordering);
+    fn store_consumed(&self, position: u64, order: Ordering);
 }
 
-#[inline(always)]
-fn cells_for(length: usize) -> usize {
-    // Unlike `div_ceil`, this is two instructions. Lengths are far too small to overflow.
-    (length + (HEADER + CELL - 1)) / CELL
+/// Where the cell at a position starts in the ring.
+#[inline]
+pub fn offset_of<C: Cells>(position: u64) -> usize {
+    position as usize & (C::BYTES - CELL)
 }
 
-#[inline(always)]
-fn header(position: u64, kind: u8, length: usize) -> u64 {
-    position << 32 | (length as u64) << 8 | u64::from(kind)
+/// The bytes in the record of a payload of at most `MAX_PAYLOAD`.
+#[inline]
+fn size_for(length: usize) -> u64 {
+    ((length + (HEADER + CELL - 1)) & !(CELL - 1)) as u64
 }
 
-#[inline(always)]
-fn is_header(word: u64, position: u64) -> bool {
-    word >> 32 == position & 0xffff_ffff && word as u8 != 0
-}
-
-/// Where a payload starts in its record. One of several cells ends where they do: that aligns the
+/// Where the payload starts in a record of several cells. It ends where they do: that aligns the
 /// application's bytes, whose number is usually round, whatever comes before them.
-#[inline(always)]
-pub fn payload_offset(length: usize) -> usize {
-    if length <= CELL - HEADER {
-        HEADER
-    } else {
-        cells_for(length) * CELL - length
-    }
+#[inline]
+fn padding_for(length: usize) -> usize {
+    size_for(length) as usize - length
 }
 
-#[derive(Default)]
+/// A header has the low half of its position, then 24 bits of length, and then the kind.
+#[inline]
+pub fn header(position: u64, kind: u8, length: usize) -> u64 {
+    u64::from(position as u32) | (length as u64) << 32 | u64::from(kind) << 56
+}
+
+#[inline]
+fn is_header(word: u64, position: u64) -> bool {
+    word as u32 == position as u32 && word >> 56 != 0
+}
+
 pub struct Producer {
-    /// In cells, since the start.
     position: u64,
     /// The consumer's position when it was last read.
     consumed: u64,
+    /// A record that ends here or earlier fits. One more cell is free, since `commit` may clear it.
+    limit: u64,
     /// Cells before this position may start with old payload.
     dirty_until: u64,
-    /// The end of the cells whose lines were last taken.
-    taken: u64,
+    /// The end of the cells whose lines were last asked for. It is never past `limit`.
+    owned_until: u64,
+}
+
+impl Default for Producer {
+    fn default() -> Self {
+        Self {
+            position: START,
+            consumed: START,
+            limit: 0,
+            dirty_until: 0,
+            owned_until: 0,
+        }
+    }
 }
 
 impl Producer {
@@ -98,201 +120,211 @@ impl Producer {
     }
 
     /// Reads the consumer's position.
-    pub fn refresh(&mut self, cells: &impl Cells) {
+    #[inline]
+    pub fn refresh<C: Cells>(&mut self, cells: &C) {
         // Pairs with the store in `Consumer::publish`: the consumer's reads precede our writes.
-        self.consumed = cells
-            .load_consumed(Acquire)
-            .clamp(self.consumed, self.position);
+        let published = cells.load_consumed(Acquire) / STEP * STEP;
+        self.consumed = published.min(self.position).max(self.consumed);
+        self.limit = self.consumed + C::BYTES as u64 - STEP;
     }
 
-    /// `reserve`, where that needs nothing of the consumer, and no lines to be taken.
-    #[inline(always)]
+    /// `reserve`, where that needs neither the consumer's position nor more cache lines.
+    #[inline]
     pub fn reserve_at_once<C: Cells>(&self, length: usize) -> Option<usize> {
-        let (cell, needed) = (self.position as usize % C::COUNT, cells_for(length));
-        let is_ready = needed == 1 || self.position + needed as u64 <= self.taken;
-        (is_ready && self.has_room::<C>(needed)).then_some(cell)
+        let offset = offset_of::<C>(self.position);
+        if length <= SHORT {
+            return (self.position < self.limit).then_some(offset + HEADER);
+        }
+        let fits = length < LONG && self.position + size_for(length) <= self.owned_until;
+        fits.then(|| offset + padding_for(length))
     }
 
-    /// Whether the lines of a record of `length` were taken.
-    #[inline(always)]
-    pub fn has_taken(&self, length: usize) -> bool {
-        self.position + cells_for(length) as u64 <= self.taken
-    }
-
-    /// Makes room for a payload of at most `MAX_PAYLOAD` bytes, and returns its record's cell.
-    #[inline(always)]
+    /// Makes room for a payload of at most `MAX_PAYLOAD` bytes, and returns its offset.
+    #[inline]
     pub fn reserve<C: Cells>(&mut self, cells: &C, length: usize) -> Option<usize> {
-        let needed = cells_for(length);
-        if !self.has_room::<C>(needed) {
+        let end = self.position + size_for(length);
+        if end > self.limit {
             self.refresh(cells);
         }
-        (self.has_room::<C>(needed)).then_some(self.position as usize % C::COUNT)
+        if self.lacks_lines(length, false) {
+            self.own_lines(cells, length, false);
+        }
+        let start = if length <= SHORT {
+            HEADER
+        } else {
+            padding_for(length)
+        };
+        (end <= self.limit).then_some(offset_of::<C>(self.position) + start)
     }
 
-    /// One cell more is needed, since `commit` may clear it.
-    #[inline(always)]
-    fn has_room<C: Cells>(&self, needed: usize) -> bool {
-        (self.position - self.consumed) as usize + needed < C::COUNT
+    /// Gets ownership of the next cell's line, which the consumer polls, for a record that follows
+    /// at once.
+    #[inline]
+    pub fn own_next_line<C: Cells>(&self, cells: &C) {
+        cells.store(self.position, 0, Relaxed);
     }
 
-    /// Takes the next cell's line, which the consumer polls, for a record that follows at once.
-    #[inline(always)]
-    pub fn take_next<C: Cells>(&self, cells: &C) {
-        cells.take_line(self.position as usize % C::COUNT);
-    }
-
-    /// Takes the lines that a record of `length` would fill after its first, if they are free.
-    #[inline(always)]
-    pub fn take_for<C: Cells>(&mut self, cells: &C, length: usize) {
-        let end = self.position + cells_for(length) as u64;
-        if end > self.taken.max(self.position + 1) {
-            self.take(cells, self.position + 1, end);
+    /// Whether a next record of `length` would gain from `own_lines`.
+    #[inline]
+    pub fn lacks_lines(&self, length: usize, is_burst: bool) -> bool {
+        match length {
+            ..=SHORT => is_burst && self.position >= self.owned_until,
+            _ => self.position + size_for(length) > self.owned_until && length < LONG,
         }
     }
 
-    /// Takes lines for a burst of short records, many at a time.
-    #[inline(always)]
-    pub fn take_for_burst<C: Cells>(&mut self, cells: &C, length: usize) {
-        if !self.has_taken(length) {
-            self.take(
-                cells,
-                self.position,
-                self.position + AHEAD.max(cells_for(length) as u64),
-            );
+    /// Gets ownership of the lines of a next record of `length`, as far as they are free. Outside a
+    /// burst it leaves the first, which the consumer is about to poll, and goes no further than the
+    /// last: the consumer's prefetcher would take those back before they are written.
+    #[inline]
+    pub fn own_lines<C: Cells>(&mut self, cells: &C, length: usize, is_burst: bool) {
+        let (first, size) = match is_burst {
+            true => (self.position, size_for(length).max(AHEAD)),
+            false => (self.position + STEP, size_for(length)),
+        };
+        let (start, end) = (
+            first.max(self.owned_until),
+            self.limit.min(self.position + size),
+        );
+        if start < end {
+            self.owned_until = end;
+            cells.clear(start, ((end - start) / STEP) as usize);
+            // A payload may reach the same cells through the mirror.
+            compiler_fence(Ordering::SeqCst);
         }
-    }
-
-    #[inline(never)]
-    fn take<C: Cells>(&mut self, cells: &C, start: u64, end: u64) {
-        let start = start.max(self.taken);
-        self.taken = end.min(self.consumed + C::COUNT as u64);
-        for position in start..self.taken {
-            cells.store(position as usize % C::COUNT, 0, Relaxed);
-        }
-        // A payload may reach the same cells through the mirror.
-        compiler_fence(Ordering::SeqCst);
     }
 
     /// Publishes the reserved record. `kind` is not 0.
-    #[inline(always)]
+    #[inline]
     pub fn commit<C: Cells>(&mut self, cells: &C, kind: u8, length: usize) {
-        let end = self.position + cells_for(length) as u64;
-        if length > CELL - HEADER {
-            self.dirty_until = end + C::COUNT as u64;
+        let (start, end) = (self.position, self.position + size_for(length));
+        if length > SHORT {
+            self.dirty_until = end + C::BYTES as u64;
         }
-        let next = end as usize % C::COUNT;
-        if end < self.dirty_until && is_header(cells.load(next, Relaxed), end) {
-            cells.store(next, 0, Relaxed);
+        if end < self.dirty_until && cells.load(end, Relaxed) as u32 == end as u32 {
+            cells.store(end, 0, Relaxed);
         }
-        // Pairs with the load in `Consumer::peek`: the payload and the clearing precede it.
-        cells.store(
-            self.position as usize % C::COUNT,
-            header(self.position, kind, length),
-            Release,
-        );
         self.position = end;
+        // Pairs with the load in `Consumer::word`: the payload and the clearing precede it.
+        cells.store(start, header(start, kind, length), Release);
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Record {
     pub kind: u8,
-    pub cell: usize,
+    /// The offset of its payload in the ring.
+    pub payload: usize,
     /// At most `MAX_PAYLOAD`.
     pub length: usize,
+    /// The position after it.
+    end: u64,
+}
+
+impl Record {
+    /// The record at `position`, if `header` is of `kind` and its length is allowed.
+    #[inline]
+    pub fn decode<C: Cells>(position: u64, header: u64, kind: u8) -> Option<Self> {
+        // With any other kind, this is far too long.
+        let length = ((header >> 32) ^ u64::from(kind) << 24) as usize;
+        let (start, size) = match length {
+            ..=SHORT => (HEADER, STEP),
+            _ if length <= C::MAX_PAYLOAD => (padding_for(length), size_for(length)),
+            _ => return None,
+        };
+        Some(Self {
+            kind,
+            payload: offset_of::<C>(position) + start,
+            length,
+            end: position + size,
+        })
+    }
 }
 
 /// The producer wrote a record that is too long.
 #[derive(Debug)]
 pub struct Corrupt;
 
-#[derive(Default)]
+/// What `Consumer::take` finds.
+#[derive(Debug, PartialEq)]
+pub enum Next {
+    Taken(Record),
+    Nothing,
+    /// Something that `peek` has to look at.
+    Other,
+}
+
 pub struct Consumer {
     position: u64,
-    published: u64,
+    /// The position from which `publish` is due.
+    publish_at: u64,
+}
+
+impl Default for Consumer {
+    fn default() -> Self {
+        Self {
+            position: START,
+            publish_at: START + 1,
+        }
+    }
 }
 
 impl Consumer {
-    /// Where the next record starts.
-    #[inline(always)]
-    pub fn cell<C: Cells>(&self) -> usize {
-        self.position as usize % C::COUNT
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
-    #[inline(always)]
-    pub fn is_ready<C: Cells>(&self, cells: &C) -> bool {
-        self.ready_word(cells).is_some()
-    }
-
-    #[inline(always)]
-    fn ready_word<C: Cells>(&self, cells: &C) -> Option<u64> {
-        // Pairs with the store in `Producer::commit`.
-        let word = cells.load(self.cell::<C>(), Acquire);
-        is_header(word, self.position).then_some(word)
-    }
-
-    /// The next record, which stays until `advance`.
-    #[inline(always)]
-    pub fn peek<C: Cells>(&self, cells: &C) -> Result<Option<Record>, Corrupt> {
-        let record = self.ready_word(cells).map(|word| Record {
-            kind: word as u8,
-            cell: self.cell::<C>(),
-            length: (word as u32 >> 8) as usize,
-        });
-        match record {
-            Some(record) if record.length > C::MAX_PAYLOAD => Err(Corrupt),
-            _ => Ok(record),
-        }
-    }
-
-    /// Hands on and consumes up to `most` records, for as long as they are of `kind` and there is
-    /// no need to publish. Returns how many.
-    #[inline(always)]
-    pub fn take_run<C: Cells>(
-        &mut self,
-        cells: &C,
-        kind: u8,
-        most: u32,
-        mut take: impl FnMut(Record),
-    ) -> u32 {
-        let (mut position, mut left) = (self.position, most);
-        let due = self.published + (C::COUNT / 8) as u64;
-        loop {
-            let cell = position as usize % C::COUNT;
-            // Pairs with the store in `Producer::commit`.
-            let word = cells.load(cell, Acquire);
-            let length = (word as u32 >> 8) as usize;
-            if (word >> 32) as u32 != position as u32
-                || word as u8 != kind
-                || length > C::MAX_PAYLOAD
-            {
-                break;
-            }
-            position += cells_for(length) as u64;
-            take(Record { kind, cell, length });
-            left -= 1;
-            if left == 0 || position >= due {
-                break;
-            }
-        }
-        self.position = position;
-        most - left
-    }
-
-    #[inline(always)]
-    pub fn advance(&mut self, record: Record) {
-        self.position += cells_for(record.length) as u64;
-    }
-
-    /// Publishing costs the producer a cache miss, so it waits until it is worth that.
-    #[inline(always)]
-    pub fn should_publish<C: Cells>(&self) -> bool {
-        self.position - self.published >= (C::COUNT / 8) as u64
+    /// Where the next record starts in the ring.
+    #[inline]
+    pub fn offset<C: Cells>(&self) -> usize {
+        offset_of::<C>(self.position)
     }
 
     #[inline]
-    pub fn publish(&mut self, cells: &impl Cells) {
-        self.published = self.position;
+    fn word<C: Cells>(&self, cells: &C) -> u64 {
+        // Pairs with the store in `Producer::commit`.
+        cells.load(self.position, Acquire)
+    }
+
+    #[inline]
+    pub fn is_ready<C: Cells>(&self, cells: &C) -> bool {
+        is_header(self.word(cells), self.position)
+    }
+
+    /// The next record, which stays until `advance`.
+    #[inline]
+    pub fn peek<C: Cells>(&self, cells: &C) -> Result<Option<Record>, Corrupt> {
+        let word = self.word(cells);
+        let decode = || Record::decode::<C>(self.position, word, (word >> 56) as u8).ok_or(Corrupt);
+        is_header(word, self.position).then(decode).transpose()
+    }
+
+    #[inline]
+    pub fn advance(&mut self, record: Record) {
+        self.position = record.end;
+    }
+
+    /// `peek` and `advance` in one, for a valid record of `kind`.
+    #[inline]
+    pub fn take<C: Cells>(&mut self, cells: &C, kind: u8) -> Next {
+        let (position, word) = (self.position, self.word(cells));
+        if word as u32 != position as u32 {
+            return Next::Nothing;
+        }
+        let record = Record::decode::<C>(position, word, kind);
+        (record.inspect(|&record| self.advance(record))).map_or(Next::Other, Next::Taken)
+    }
+
+    /// Publishing costs the producer a cache miss, so it waits for an eighth of the ring.
+    #[inline]
+    pub fn should_publish(&self) -> bool {
+        self.position >= self.publish_at
+    }
+
+    #[inline]
+    pub fn publish<C: Cells>(&mut self, cells: &C) {
+        self.publish_at = self.position + (C::BYTES / 8) as u64;
         // Pairs with the load in `Producer::refresh`.
         cells.store_consumed(self.position, Release);
     }

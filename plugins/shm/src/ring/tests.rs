@@ -9,31 +9,34 @@ use loom::sync::atomic::AtomicU64;
 
 use super::*;
 
-struct Model<const N: usize> {
+pub struct Model<const N: usize> {
     first: [AtomicU64; N],
     second: [AtomicU64; N],
     consumed: AtomicU64,
 }
 
 impl<const N: usize> Cells for Model<N> {
-    const COUNT: usize = N;
+    const BYTES: usize = N * CELL;
 
-    fn load(&self, cell: usize, order: Ordering) -> u64 {
-        self.first[cell].load(order)
+    fn load(&self, position: u64, order: Ordering) -> u64 {
+        self.first[offset_of::<Self>(position) / CELL].load(order)
     }
-    fn store(&self, cell: usize, word: u64, order: Ordering) {
-        self.first[cell].store(word, order)
+    fn store(&self, position: u64, word: u64, order: Ordering) {
+        self.first[offset_of::<Self>(position) / CELL].store(word, order)
+    }
+    fn clear(&self, position: u64, count: usize) {
+        (0..count as u64).for_each(|cell| self.store(position + cell * STEP, 0, Relaxed));
     }
     fn load_consumed(&self, order: Ordering) -> u64 {
         self.consumed.load(order)
     }
-    fn store_consumed(&self, cells: u64, order: Ordering) {
-        self.consumed.store(cells, order)
+    fn store_consumed(&self, position: u64, order: Ordering) {
+        self.consumed.store(position, order)
     }
 }
 
-impl<const N: usize> Model<N> {
-    fn new() -> Self {
+impl<const N: usize> Default for Model<N> {
+    fn default() -> Self {
         let words = || std::array::from_fn(|_| AtomicU64::new(0));
         Self {
             first: words(),
@@ -41,24 +44,24 @@ impl<const N: usize> Model<N> {
             consumed: AtomicU64::new(0),
         }
     }
+}
 
+impl<const N: usize> Model<N> {
     fn send(&self, producer: &mut Producer, serial: u64, length: usize) -> bool {
         let at_once = producer.reserve_at_once::<Self>(length);
-        let Some(cell) = at_once.or_else(|| producer.reserve(self, length)) else {
+        let Some(payload) = at_once.or_else(|| producer.reserve(self, length)) else {
             return false;
         };
-        self.second[cell].store(serial, Relaxed);
-        for inner in 1..cells_for(length) {
-            self.first[(cell + inner) % N].store(
-                header(producer.position() + (inner + N) as u64, 7, 0),
-                Relaxed,
-            );
+        self.second[payload / CELL % N].store(serial, Relaxed);
+        let start = producer.position();
+        for inner in (start + STEP..start + size_for(length)).step_by(CELL) {
+            self.store(inner, header(inner + Self::BYTES as u64, 7, 0), Relaxed);
         }
         producer.commit(self, 1, length);
         match serial % 7 {
-            3 => producer.take_for(self, length),
-            5 => producer.take_next(self),
-            6 => producer.take_for_burst(self, length),
+            3 => producer.own_lines(self, length, false),
+            6 => producer.own_lines(self, length, true),
+            5 => producer.own_next_line(self),
             _ => {}
         }
         true
@@ -67,16 +70,24 @@ impl<const N: usize> Model<N> {
     fn receive(&self, consumer: &mut Consumer) -> Option<(u64, usize)> {
         let read = |record: Record| {
             assert_eq!(record.kind, 1, "payload was taken for a header");
-            (self.second[record.cell].load(Relaxed), record.length)
+            (
+                self.second[record.payload / CELL % N].load(Relaxed),
+                record.length,
+            )
         };
-        let mut received = None;
-        if consumer.take_run(self, 1, 1, |record| received = Some(read(record))) == 0 {
-            received = consumer.peek(self).unwrap().map(|record| {
-                consumer.advance(record);
-                read(record)
-            });
-        }
-        if consumer.should_publish::<Self>() {
+        // Both ways of taking a record get their turn.
+        let record = if consumer.position().is_multiple_of(3) {
+            match consumer.take(self, 1) {
+                Next::Taken(record) => Some(record),
+                Next::Nothing => None,
+                Next::Other => panic!("payload was taken for a header"),
+            }
+        } else {
+            let record = consumer.peek(self).unwrap();
+            record.inspect(|&record| consumer.advance(record))
+        };
+        let received = record.map(read);
+        if consumer.should_publish() {
             consumer.publish(self);
         }
         received
@@ -87,7 +98,7 @@ impl<const N: usize> Model<N> {
 proptest::proptest! {
     #[test]
     fn records_arrive_once_and_in_order(steps in proptest::collection::vec(proptest::option::of(0..=Model::<32>::MAX_PAYLOAD), 0..600)) {
-        let (ring, mut producer, mut consumer) = (Model::<32>::new(), Producer::default(), Consumer::default());
+        let (ring, mut producer, mut consumer) = (Model::<32>::default(), Producer::default(), Consumer::default());
         let mut in_flight = std::collections::VecDeque::new();
         for (serial, step) in (0..).zip(steps) {
             match step {
@@ -102,10 +113,10 @@ proptest::proptest! {
 #[cfg(not(loom))]
 #[test]
 fn a_record_that_is_too_long_is_refused() {
-    let ring = Model::<8>::new();
-    ring.store(0, header(0, 1, 8 * CELL), Release);
+    let ring = Model::<8>::default();
+    ring.store(START, header(START, 1, 8 * CELL), Release);
     assert!(Consumer::default().peek(&ring).is_err());
-    assert_eq!(Consumer::default().take_run(&ring, 1, 1, drop), 0);
+    assert_eq!(Consumer::default().take(&ring, 1), Next::Other);
 }
 
 #[cfg(loom)]
@@ -116,7 +127,7 @@ fn loom_records_survive_wrapping_and_reuse() {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(2);
     builder.check(|| {
-        let ring = loom::sync::Arc::new(Model::<8>::new());
+        let ring = loom::sync::Arc::new(Model::<8>::default());
         let theirs = ring.clone();
         let sender = loom::thread::spawn(move || {
             let mut producer = Producer::default();

@@ -8,12 +8,11 @@ use crate::harness::*;
 
 #[test]
 fn every_method_delivers_odd_sizes_at_odd_addresses() {
-    const METHODS: [[(&str, &str); 1]; 5] = [
+    const METHODS: [[(&str, &str); 1]; 4] = [
         [("MEMLANE_SHM_METHOD", "pipeline")],
         [("MEMLANE_SHM_METHOD", "stream")],
         [("MEMLANE_SHM_METHOD", "split")],
         [("MEMLANE_SHM_METHOD", "read")],
-        [("MEMLANE_SHM_METHOD", "swap")],
     ];
     for method in &METHODS {
         for lane in [Lane::Shm, Lane::ShmDenied] {
@@ -24,23 +23,34 @@ fn every_method_delivers_odd_sizes_at_odd_addresses() {
 }
 
 #[test]
-fn swapped_exchanges_deliver_whether_or_not_the_peer_helps() {
-    for lane in [Lane::Shm, Lane::ShmDenied] {
-        HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
-            .run(lane, |line| rank::play(line, exchanges));
+fn exchanges_deliver_whether_or_not_the_peer_helps() {
+    for setting in [
+        &[("MEMLANE_SHM_METHOD", "auto")],
+        &[("MEMLANE_SHM_METHOD", "split")],
+    ] {
+        for lane in [Lane::Shm, Lane::ShmDenied] {
+            HOST.with(setting)
+                .run(lane, |line| rank::play(line, exchanges));
+        }
+        HOST.with(setting)
+            .run(Lane::Shm, |line| rank::play(line, exchanges_in_turn));
     }
-    HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
-        .run(Lane::Shm, |line| rank::play(line, exchanges_in_turn));
 }
 
 #[test]
-fn a_stream_of_swaps_does_not_hold_up_a_message_the_other_way() {
+fn a_variable_that_names_the_removed_swap_method_still_works() {
     HOST.with(&[("MEMLANE_SHM_METHOD", "swap")])
+        .run(Lane::Shm, |line| rank::play(line, exchanges));
+}
+
+#[test]
+fn a_stream_of_long_messages_does_not_hold_up_one_the_other_way() {
+    HOST.with(&[("MEMLANE_SHM_METHOD", "split")])
         .run(Lane::Shm, |line| rank::play(line, against_a_stream));
 }
 
 /// One thread drives two workers in step. With writes refused, the message's receiver cannot take
-/// what its sender has claimed.
+/// what its sender has taken.
 fn against_a_stream(rank: &mut Rank, peer: Endpoint) {
     const SIZE: usize = 1 << 20;
     rank.pass(peer, 1, 8);

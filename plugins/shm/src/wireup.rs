@@ -1,4 +1,5 @@
-//! How connections come and go, all of it during housekeeping and through one epoll set.
+//! Connects, accepts and fails links. All but the start of a connect runs during housekeeping,
+//! through one epoll set.
 //!
 //! The side that connects makes the rings, sends them with the address's secret, and may write at
 //! once: a message that is in the ring arrives even if its sender exits before the peer accepts. So a
@@ -6,13 +7,12 @@
 //! is refused, which stops its sends, and its ring is still read, at once or as soon as possible.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
 
 use memlane_plugin_api::{Connection, Cookie, Error, Events, LogLevel, Result, Status};
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 
-use crate::layout::{HELD, Hub, Pair};
+use crate::layout::{ControlSegment, Pair};
 use crate::link::{Greeting, Link, Stage, peer_gone, violation};
 use crate::segment::Segment;
 use crate::socket::{self, Address, Process, Received};
@@ -37,8 +37,8 @@ pub struct Caller {
     is_refused: bool,
 }
 
-/// A caller's rings, and unless it is refused, its hub and its process.
-type Greeted = (Segment<Pair>, Option<Segment<Hub>>, Process);
+/// A caller's rings, and unless it is refused, its control segment and its process.
+type Greeted = (Segment<Pair>, Option<Segment<ControlSegment>>, Process);
 
 fn is_shortage(error: &Error) -> bool {
     [Status::LIMIT, Status::NO_MEMORY].contains(&error.status())
@@ -88,16 +88,8 @@ impl ShmTransport {
             self.unwatch(&link);
             return Err(error);
         }
-        self.polled.push(index);
-        Ok(Connection(index as u64))
-    }
-
-    /// Pairs a link with the last other one to the same process.
-    fn find_twin(&mut self, index: usize) {
-        let (pid, mut known) = (self.links[index].process.pid, self.links.iter());
-        if let Some((twin, _)) = known.rfind(|&(at, link)| at != index && link.process.pid == pid) {
-            (self.links[index].twin, self.links[twin].twin) = (twin, index);
-        }
+        self.links.start_polling(index);
+        Ok(self.links.connection(index))
     }
 
     /// Takes a link's greeting as far as it goes now.
@@ -109,7 +101,6 @@ impl ShmTransport {
         {
             link.process = Process::behind(link.socket.as_fd(), true)?;
             link.greeting = Some(Greeting::Introduce(address, pair));
-            self.find_twin(index);
             self.watch_link(index)?;
         }
         let link = &mut self.links[index];
@@ -117,23 +108,23 @@ impl ShmTransport {
             Some(Greeting::Introduce(address, pair)) => socket::send_greeting(
                 link.socket.as_fd(),
                 &address.secret,
-                &[pair.as_fd(), self.hub_fd.as_fd()],
+                &[pair.as_fd(), self.control_fd.as_fd()],
             )?,
             Some(Greeting::Answer) => {
-                socket::send_greeting(link.socket.as_fd(), &[0; 16], &[self.hub_fd.as_fd()])?
+                socket::send_greeting(link.socket.as_fd(), &[0; 16], &[self.control_fd.as_fd()])?
             }
             _ => false,
         };
         if is_sent {
             link.greeting = None;
-            link.outgoing().attention.0.fetch_and(!HELD, Relaxed);
+            link.outgoing().flags.release_hold();
         }
         Ok(())
     }
 
     pub fn keep_spares(&mut self) {
         while self.spares.len() < SPARES
-            && let Ok(spare) = self.hub_fd.try_clone()
+            && let Ok(spare) = self.control_fd.try_clone()
         {
             self.spares.push(spare);
         }
@@ -185,7 +176,7 @@ impl ShmTransport {
         if was_refused {
             self.spares.clear();
         }
-        let (pair, hub, process) = match self.read_greeting(index) {
+        let (pair, control, process) = match self.read_greeting(index) {
             Ok(Some(parts)) => parts,
             Ok(None) => return,
             Err(error) if is_shortage(&error) && was_refused => return self.starve(),
@@ -208,17 +199,16 @@ impl ShmTransport {
         };
         let socket = self.callers.remove(index).socket;
         socket::skip(socket.as_fd());
-        let link = Link::new(pair, socket, Greeting::Answer, hub, &self.plugin);
+        let link = Link::new(pair, socket, Greeting::Answer, control, &self.plugin);
         let index = self.links.insert(Link { process, ..link });
-        self.find_twin(index);
-        self.polled.push(index);
+        self.links.start_polling(index);
         self.links[index].trouble = self.watch_link(index).err();
         if was_refused || self.links[index].trouble.is_some() || self.greet(index).is_err() {
             self.stop(index, Stage::Draining, peer_gone());
         }
         // The ring of a caller that has gone is read in this housekeeping.
         self.links[index].read_socket();
-        self.links[index].cookie = events.accepted(Connection(index as u64));
+        self.links[index].cookie = events.accepted(self.links.connection(index));
     }
 
     /// `None` if the caller's greeting has not come; it is then watched for that.
@@ -245,9 +235,12 @@ impl ShmTransport {
         };
         match &fds[..] {
             [pair, ..] if *is_refused => Ok(Some((Segment::open(pair.as_fd())?, None, process))),
-            [pair, hub] if self.spares.len() == SPARES => {
-                let (pair, hub) = (Segment::open(pair.as_fd())?, Segment::open(hub.as_fd())?);
-                Ok(Some((pair, Some(hub), process)))
+            [pair, control] if self.spares.len() == SPARES => {
+                let (pair, control) = (
+                    Segment::open(pair.as_fd())?,
+                    Segment::open(control.as_fd())?,
+                );
+                Ok(Some((pair, Some(control), process)))
             }
             _ if is_cut || fds.len() == 2 => Err(socket::no_descriptors()),
             _ => Err(violation("a greeting without its memory")),
@@ -256,7 +249,7 @@ impl ShmTransport {
 
     /// Handles every descriptor that is ready, and fails the links that are in trouble. Returns
     /// how many things happened.
-    pub fn meet(&mut self, events: &mut Events<'_>) -> u32 {
+    pub fn advance_wireup(&mut self, events: &mut Events<'_>) -> u32 {
         let mut ready = std::mem::take(&mut self.ready);
         ready.clear();
         ready.reserve(2 * self.links.len() + self.callers.len() + 2);

@@ -1,0 +1,227 @@
+//! The table of a transport's links, and the paths that a small message takes through it.
+//!
+//! A link stays at one address, which is also its `Connection`, and the polled links form a list. So
+//! neither a send nor a poll looks anything up. Every pointer here is to a node of the table:
+//! `remove` sees to that.
+
+use std::ops::{Index, IndexMut};
+use std::ptr::NonNull;
+
+use memlane_plugin_api::{Connection, Events};
+use slab::Slab;
+
+use crate::link::{Link, MESSAGE};
+use crate::ring::Next;
+
+/// The most records that one progress takes from one ring. More would overrun the receives that
+/// an application typically has posted, and make unexpected messages of the rest.
+pub const BATCH: u32 = 16;
+/// More messages than this in a row make a burst.
+const BURST: u64 = 4;
+
+struct Node {
+    link: Link,
+    index: usize,
+    next_polled: Option<NonNull<Node>>,
+}
+
+#[derive(Default)]
+pub struct Links {
+    nodes: Slab<NonNull<Node>>,
+    first_polled: Option<NonNull<Node>>,
+    /// The messages sent since a record was last received. It tells replies from bursts, which only
+    /// decides when cache lines are fetched.
+    sent: u64,
+    /// The link of the last of them. It is valid only while `sent` is not zero.
+    last_sent: Option<NonNull<Node>>,
+}
+
+// SAFETY: it owns its nodes as boxes would, and links can be sent.
+unsafe impl Send for Links {}
+
+impl Links {
+    pub fn insert(&mut self, link: Link) -> usize {
+        let node = Box::new(Node {
+            link,
+            index: self.nodes.vacant_key(),
+            next_polled: None,
+        });
+        self.nodes.insert(NonNull::from(Box::leak(node)))
+    }
+
+    pub fn remove(&mut self, index: usize) -> Link {
+        self.retain_polled(|polled, _| polled != index);
+        self.sent = 0;
+        // SAFETY: `insert` made the box, and nothing points to it any more.
+        unsafe { Box::from_raw(self.nodes.remove(index).as_ptr()) }.link
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Every index is below this.
+    pub fn capacity(&self) -> usize {
+        self.nodes.capacity()
+    }
+
+    pub fn get(&self, index: usize) -> Option<&Link> {
+        // SAFETY: the table owns the node, and is borrowed as long as that is.
+        (self.nodes.get(index)).map(|node| unsafe { &node.as_ref().link })
+    }
+
+    pub fn get_mut(&mut self, index: usize) -> Option<&mut Link> {
+        // SAFETY: as in `get`.
+        (self.nodes.get_mut(index)).map(|node| unsafe { &mut node.as_mut().link })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Link> {
+        // SAFETY: as in `get`.
+        (self.nodes.iter()).map(|(_, node)| unsafe { &node.as_ref().link })
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Link> {
+        // SAFETY: as in `get`; the nodes are distinct.
+        (self.nodes.iter_mut()).map(|(_, node)| unsafe { &mut node.as_mut().link })
+    }
+
+    pub fn connection(&self, index: usize) -> Connection {
+        Connection(self.nodes[index].as_ptr() as u64)
+    }
+
+    /// # Safety
+    /// `connection` is that of a link in this table.
+    pub unsafe fn index_of(&self, connection: Connection) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { (*(connection.0 as *const Node)).index }
+    }
+
+    /// # Safety
+    /// As for `index_of`.
+    #[inline]
+    pub unsafe fn link_of(&mut self, connection: Connection) -> &mut Link {
+        // SAFETY: the caller's promise, and the table is borrowed as long as the link is.
+        unsafe { &mut (*(connection.0 as *mut Node)).link }
+    }
+
+    /// Publishes the message that was reserved on `connection`.
+    ///
+    /// # Safety
+    /// As for `index_of`.
+    #[inline]
+    pub unsafe fn commit_message(&mut self, connection: Connection, length: usize) {
+        self.sent += 1;
+        self.last_sent = NonNull::new(connection.0 as *mut Node);
+        let is_burst = self.sent > BURST;
+        // SAFETY: the caller's promise.
+        unsafe { self.link_of(connection) }.commit(MESSAGE, length, is_burst);
+    }
+
+    /// Returns whether the record that has just come is the reply to a single message. If so, it is
+    /// probably alone, and looking for another would be a cache miss. Another send is likely, so
+    /// this starts the cache miss of that.
+    #[inline]
+    pub fn note_receive(&mut self) -> bool {
+        let is_reply = std::mem::take(&mut self.sent) == 1;
+        if is_reply {
+            // SAFETY: `sent` was not zero.
+            let link = unsafe { &self.last_sent.unwrap_unchecked().as_ref().link };
+            link.producer.own_next_line(link.outgoing());
+        }
+        is_reply
+    }
+
+    /// Adds a link that is not polled to the end of the list.
+    pub fn start_polling(&mut self, index: usize) {
+        let (node, mut place) = (self.nodes[index], &raw mut self.first_polled);
+        // SAFETY: every node in the list is in the table, which is borrowed.
+        unsafe {
+            while let Some(polled) = *place {
+                assert!(polled != node, "a link is polled only once");
+                place = &raw mut (*polled.as_ptr()).next_polled;
+            }
+            *place = Some(node);
+        }
+    }
+
+    /// Stops polling the links for which `keep` is false.
+    pub fn retain_polled(&mut self, mut keep: impl FnMut(usize, &mut Link) -> bool) {
+        let mut place = &raw mut self.first_polled;
+        // SAFETY: as in `start_polling`.
+        unsafe {
+            while let Some(node) = (*place).map(NonNull::as_ptr) {
+                if keep((*node).index, &mut (*node).link) {
+                    place = &raw mut (*node).next_polled;
+                } else {
+                    *place = (*node).next_polled.take();
+                }
+            }
+        }
+    }
+
+    pub fn next_polled(&self, index: usize) -> Option<usize> {
+        // SAFETY: as in `start_polling`.
+        unsafe { Some(self.nodes[index].as_ref().next_polled?.as_ref().index) }
+    }
+
+    pub fn polled(&self) -> impl Iterator<Item = usize> {
+        // SAFETY: as in `start_polling`.
+        let first = self.first_polled.map(|node| unsafe { node.as_ref().index });
+        std::iter::successors(first, |&index| self.next_polled(index))
+    }
+
+    /// Delivers the messages in the polled rings, and returns how many. It stops at the first record
+    /// that is anything else, and then also returns that record's link.
+    // Inlined into the C entry, a progress needs only one stack frame, which saves 20 instructions.
+    #[inline(always)]
+    pub fn deliver(&mut self, events: &mut Events<'_>) -> (u32, Option<usize>) {
+        let (mut next, mut count) = (self.first_polled, 0);
+        while let Some(node) = next.map(NonNull::as_ptr) {
+            loop {
+                // SAFETY: as in `start_polling`. The host makes no call from its callback, and this
+                // borrow ends before `note_receive` makes another.
+                let Node { link, index, .. } = unsafe { &mut *node };
+                let channel = link.channels.incoming();
+                match link.consumer.take(channel, MESSAGE) {
+                    Next::Taken(record) => {
+                        // SAFETY: the record is published as consumed only after the callback.
+                        events.message(link.cookie, unsafe { channel.bytes(record) })
+                    }
+                    Next::Nothing => break,
+                    Next::Other => return (count, Some(*index)),
+                }
+                link.publish_if_due();
+                count += 1;
+                if self.note_receive() || count % BATCH == 0 {
+                    break;
+                }
+            }
+            // SAFETY: as above.
+            next = unsafe { (*node).next_polled };
+        }
+        (count, None)
+    }
+}
+
+impl Index<usize> for Links {
+    type Output = Link;
+
+    fn index(&self, index: usize) -> &Link {
+        self.get(index).expect("the link exists")
+    }
+}
+
+impl IndexMut<usize> for Links {
+    fn index_mut(&mut self, index: usize) -> &mut Link {
+        self.get_mut(index).expect("the link exists")
+    }
+}
+
+impl Drop for Links {
+    fn drop(&mut self) {
+        for node in self.nodes.drain() {
+            // SAFETY: `insert` made the box, and the pointers to it end here.
+            drop(unsafe { Box::from_raw(node.as_ptr()) });
+        }
+    }
+}
