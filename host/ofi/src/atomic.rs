@@ -184,6 +184,7 @@ impl Endpoint {
         require(target.address.is_multiple_of(width as u64), FI_EINVAL)?;
         let peer = self.target(resources, target.peer)?;
         let key = remote_key(peer, target.key, access)?;
+        self.admit_one_sided(resources, call.flags)?;
 
         let pieces = |array: Option<&[fi_ioc]>| -> Vec<iovec> {
             let piece = |piece: &fi_ioc| iovec {
@@ -207,16 +208,13 @@ impl Endpoint {
         };
         let parts = Parts {
             left: count,
-            injected_to: (call.flags & FI_INJECT != 0).then_some(target.peer),
+            is_injected: call.flags & FI_INJECT != 0,
             then: Then::Store(update),
             ..Parts::default()
         };
         let flags = FI_ATOMIC | way | call.flags & FI_COMPLETION;
         let index = self.begin(Operation::new(call.context, flags), parts);
         self.start_update(resources, index);
-        if call.flags & FI_INJECT != 0 {
-            self.limit_injections(resources, target.peer);
-        }
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! A domain's progress thread, which sends off injected messages while the application is elsewhere.
 //!
-//! The first message that cannot leave within its call starts it. It enters the domain as a control
-//! call would, once a tick while such messages keep coming, and is parked while none waits. It takes
-//! no turn once the process is exiting.
+//! The first message that does not end within its call starts it. It enters the domain as a control
+//! call would, after each tick in which the application's own calls have ended none, and is parked
+//! while none waits. It takes no turn once the process is exiting.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ struct Flags {
     is_wanted: AtomicBool,
     /// The application has injected since the last tick.
     is_fresh: AtomicBool,
+    /// An injection has ended since the last tick or turn.
+    is_driven: AtomicBool,
     is_stopping: AtomicBool,
 }
 
@@ -64,6 +66,11 @@ impl Background {
             let thread = crate::thread::spawn("memlane-inject", move || flags.serve(domain));
             self.thread = thread.ok();
         }
+    }
+
+    /// An injection has ended, so the application needs no help yet. A turn would interrupt it.
+    pub fn put_off(&self) {
+        self.flags.is_driven.store(true, Relaxed);
     }
 }
 
@@ -99,7 +106,10 @@ impl Flags {
         } else {
             thread::park_timeout(nap);
         }
-        if self.take_turn(&mut domain.for_control()) || is_fresh {
+        if self.is_driven.swap(false, Relaxed)
+            || self.take_turn(&mut domain.for_control())
+            || is_fresh
+        {
             NAPS[0]
         } else {
             NAPS[1].min(2 * nap)
@@ -113,11 +123,12 @@ impl Flags {
                 && state
                     .endpoints
                     .iter()
-                    .any(|(_, endpoint)| endpoint.injections.total > 0)
+                    .any(|(_, endpoint)| endpoint.injections.total() > 0)
         };
         let polls = (0..POLLS_PER_TURN).take_while(|_| is_due(state) && state.progress() > 0);
         let has_moved = polls.count() > 0;
         self.is_wanted.store(is_due(state), Relaxed);
+        self.is_driven.store(false, Relaxed);
         has_moved
     }
 }
@@ -135,5 +146,16 @@ mod tests {
             .step(&Lock::new(State::default(), true), NAPS[0]);
         // Only a turn finds out that nothing is left.
         assert!(!background.flags.is_wanted.load(Relaxed));
+    }
+
+    #[test]
+    fn an_application_that_ends_its_injections_is_left_alone_for_a_tick() {
+        let (mut background, domain) = (Background::default(), Lock::new(State::default(), true));
+        background.request();
+        background.put_off();
+        for is_wanted in [true, false] {
+            background.flags.step(&domain, NAPS[0]);
+            assert_eq!(background.flags.is_wanted.load(Relaxed), is_wanted);
+        }
     }
 }

@@ -65,9 +65,7 @@ impl Endpoint {
             }
         }
         for (&(digest, serial), send) in &deferred.sends {
-            if !operations[send.index].is_injected() {
-                contexts.note(operations[send.index].context, Place::Send(digest, serial));
-            }
+            contexts.note(operations[send.index].context, Place::Send(digest, serial));
         }
         for (channel, line) in CHANNELS.into_iter().zip(&deferred.receives) {
             for (&serial, receive) in line {

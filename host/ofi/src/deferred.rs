@@ -12,10 +12,9 @@ use memlane::{Buffer, Endpoint as Peer, Filter, SendOptions};
 use crate::cancel::Place;
 use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint};
-use crate::error::{Code, Result};
+use crate::error::Result;
 use crate::name::Digest;
 use crate::operation::Operation;
-use crate::sys::*;
 
 /// How often receives that are held up by another's look-up search for their messages.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(1);
@@ -109,7 +108,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// For a one-sided call, which the application makes again if the peer is not known yet.
+    /// For a one-sided call or an injection, which the application makes again if the peer is not
+    /// known yet.
     pub fn target(&mut self, resources: &mut Resources, address: u64) -> Result<Peer> {
         self.check_room()?;
         if let Some(peer) = self.peer(resources, address)? {
@@ -117,16 +117,13 @@ impl Endpoint {
         }
         let digest = self.peers.row(resources, address)?.digest;
         self.peers.polled.insert(digest);
-        self.progress(resources);
-        Err(Code(FI_EAGAIN))
+        self.try_again(resources)
     }
 
     pub fn defer_send(&mut self, digest: Digest, send: Send) {
         let (serial, operation) = (self.deferred.next_serial(), &self.operations[send.index]);
-        if !operation.is_injected() {
-            self.contexts
-                .note(operation.context, Place::Send(digest, serial));
-        }
+        self.contexts
+            .note(operation.context, Place::Send(digest, serial));
         self.deferred.descriptors.insert((send.descriptor, serial));
         self.deferred.sends.insert((digest, serial), send);
     }
@@ -185,7 +182,7 @@ impl Endpoint {
                 let post = |peer| unsafe { self.worker.post_send(peer, tag, buffer, options) };
                 let (request, operation) =
                     (peer.clone().and_then(post), &mut self.operations[index]);
-                if let (Ok(request), false) = (&request, operation.is_injected()) {
+                if let Ok(request) = &request {
                     operation.request = *request;
                     self.contexts.note(operation.context, Place::Posted(index));
                 }
@@ -241,13 +238,7 @@ impl Endpoint {
         };
         // SAFETY: the application keeps the memory until the receive ends.
         match filter.and_then(|filter| unsafe { self.worker.post_receive(filter, buffer) }) {
-            Ok(request) => self.follow_posted(
-                resources,
-                Operation {
-                    request,
-                    ..operation
-                },
-            ),
+            Ok(request) => self.follow(resources, request, operation),
             Err(error) => self.report(resources, &operation, Err(error)),
         }
     }

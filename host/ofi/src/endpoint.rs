@@ -223,7 +223,7 @@ unsafe extern "C" fn close(handle: *mut Handle) -> isize {
     let has_sent_all = |state: &mut State, index: usize| {
         let endpoint = &mut state.endpoints[index];
         (endpoint.tx.queue, endpoint.rx.queue) = (None, None);
-        drain.look([&mut **endpoint]) == 0
+        drain.is_over([&mut **endpoint])
     };
     // SAFETY: libfabric's contract.
     unsafe {

@@ -1,68 +1,65 @@
-//! Injected transfers that could not leave within their call, and go on from a copy.
+//! Injected transfers, which the application takes for done when their call returns.
 //!
-//! None is refused, since the peer may want a later message first and `-FI_EAGAIN` would leave
-//! MPICH in `MPI_Isend`. A sender that outruns its peer is slowed a little in each call instead.
+//! A message is accepted only if its lane takes it within the call. Otherwise the call returns
+//! `-FI_EAGAIN` and has done nothing, so none waits here for room that only its peer can make. A
+//! close and an exit wait for what is left: the network's acknowledgements, and the match of a
+//! message that went by rendezvous. That one is not refused, since the peer may want a later
+//! message first and MPICH would stay in `MPI_Isend`.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use memlane::{Filter, Request};
+use memlane::{Error, ErrorKind, Filter};
 
 use crate::deferred::CHANNELS;
 use crate::domain::Resources;
 use crate::endpoint::Endpoint;
+use crate::error::{Code, Result};
 use crate::info::INJECT_SIZE;
 use crate::interfaces::setting;
+use crate::sys::*;
 
-/// A sender is slowed while its message is queued or more than this many wait for one peer,
-const BACKLOG: usize = 1024;
-/// provided that one of them has left this recently,
-const PATIENCE: Duration = Duration::from_millis(5);
-/// and by at most this much in one call.
-const PAUSE: Duration = Duration::from_micros(50);
+/// The most injected writes and atomics that an endpoint has under way.
+const ONE_SIDED_LIMIT: usize = 1024;
 /// A close or an exit that has stalled for this long may be waiting for another, which waits for it.
 const STALL: Duration = Duration::from_millis(500);
+/// How long it waits for targets that confirm nothing. Unlike a message, a write or an atomic counts
+/// as complete only with that confirmation, and fi_close(3) may discard it before.
+const TARGET_PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(Default)]
+/// How many have not ended.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Injections {
-    pub total: usize,
-    /// By the peer's row.
-    backlogs: BTreeMap<u64, Backlog>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Backlog {
-    count: usize,
-    /// When it began, or one last left it.
-    moved: Option<Instant>,
+    messages: usize,
+    one_sided: usize,
 }
 
 impl Injections {
-    pub fn add(&mut self, to: u64) {
+    /// `flags` are those of the operation's entry.
+    pub fn add(&mut self, flags: u64) {
         crate::process::watch_exit();
-        self.total += 1;
-        let backlog = self.backlogs.entry(to).or_default();
-        if backlog.count == 0 {
-            backlog.moved = Some(Instant::now());
+        *self.counter(flags) += 1;
+    }
+
+    pub fn remove(&mut self, flags: u64) {
+        *self.counter(flags) -= 1;
+    }
+
+    fn counter(&mut self, flags: u64) -> &mut usize {
+        match flags & FI_SEND {
+            0 => &mut self.one_sided,
+            _ => &mut self.messages,
         }
-        backlog.count += 1;
     }
 
-    pub fn remove(&mut self, to: u64) {
-        let backlog = self.backlogs.entry(to).or_default();
-        backlog.moved = Some(Instant::now());
-        (self.total, backlog.count) = (self.total - 1, backlog.count - 1);
-    }
-
-    fn backlog(&self, to: u64) -> Backlog {
-        self.backlogs.get(&to).copied().unwrap_or_default()
+    pub fn total(self) -> usize {
+        self.messages + self.one_sided
     }
 }
 
-/// The wait of a close or an exit for injected transfers. It has no time limit: a receiver may be busy
-/// for long, and the transfers to a dead one fail.
+/// The wait of a close or an exit for injected transfers. For messages it has no time limit, and
+/// those to a dead peer fail.
 pub struct Drain {
-    left: usize,
+    left: Injections,
     moved: Instant,
     checked: Instant,
     is_discarding: bool,
@@ -72,7 +69,7 @@ impl Default for Drain {
     fn default() -> Self {
         let now = Instant::now();
         Self {
-            left: 0,
+            left: Injections::default(),
             moved: now,
             checked: now,
             is_discarding: false,
@@ -81,15 +78,17 @@ impl Default for Drain {
 }
 
 impl Drain {
-    /// Goes between rounds of progress. Returns how many transfers are left.
-    pub fn look<'a>(&mut self, endpoints: impl IntoIterator<Item = &'a mut Endpoint>) -> usize {
-        let (mut left, now) = (0, Instant::now());
+    /// Goes between rounds of progress. Returns whether the wait is over.
+    pub fn is_over<'a>(&mut self, endpoints: impl IntoIterator<Item = &'a mut Endpoint>) -> bool {
+        let (mut left, now) = (Injections::default(), Instant::now());
         let is_check_due = now - self.moved.max(self.checked) > STALL;
         for endpoint in endpoints {
-            left += endpoint.injections.total;
+            let own = endpoint.injections;
+            left.messages += own.messages;
+            left.one_sided += own.one_sided;
             if is_check_due {
                 self.checked = now;
-                self.is_discarding |= endpoint.injections.total > 0 && endpoint.may_await_matches();
+                self.is_discarding |= own.messages > 0 && endpoint.may_await_matches();
             }
             if self.is_discarding {
                 endpoint.discard_unexpected();
@@ -98,17 +97,26 @@ impl Drain {
         if std::mem::replace(&mut self.left, left) != left {
             self.moved = now;
         }
-        left
+        left.total() == 0 || left.messages == 0 && self.gives_up_after(TARGET_PATIENCE)
     }
 
-    pub fn stalled_for(&self) -> Duration {
-        self.moved.elapsed()
+    /// Whether nothing has ended for this long. If so it warns.
+    pub fn gives_up_after(&self, patience: Duration) -> bool {
+        let gives_up = self.moved.elapsed() > patience;
+        if gives_up {
+            let left = self.left.total();
+            let text = format!(
+                "{left} injected transfers may be lost, because no peer has taken one in {patience:?}"
+            );
+            Error::new(ErrorKind::TimedOut, text).log_warning();
+        }
+        gives_up
     }
 }
 
 impl Endpoint {
-    /// Whether an injected message can have gone by rendezvous. If none has, the peers' progress is
-    /// enough, and what has come here is kept for an exit handler that may still want it.
+    /// Whether an injected message can have gone by rendezvous. If none has, what has come here is
+    /// kept for an exit handler that may still want it.
     fn may_await_matches(&mut self) -> bool {
         self.worker.counters().get("fallback.window") > Some(&0)
             || setting(self.worker.context(), "eager_limit") != "auto"
@@ -119,7 +127,7 @@ impl Endpoint {
         for channel in CHANNELS {
             let any = Filter::ANY.channel(channel as u16);
             while let Ok(Some((message, found))) = self.worker.claim(any) {
-                // A longer one is no injection. It stays claimed, and its send fails with the close.
+                // A longer one is no injection. It stays matched, and its send fails with the close.
                 if found.length <= INJECT_SIZE {
                     let _ = self.worker.release_message(message);
                 }
@@ -127,45 +135,25 @@ impl Endpoint {
         }
     }
 
-    /// Follows the injection of a message. The application takes it for sent, and may make no other
-    /// call for long.
-    pub fn push_injected_message(
-        &mut self,
-        resources: &mut Resources,
-        to: u64,
-        request: Option<Request>,
-    ) {
-        if self.injections.backlog(to).count == 1 {
-            self.progress(resources);
+    /// Has the application make its call again. Not every one makes progress in between.
+    pub fn try_again<T>(&mut self, resources: &mut Resources) -> Result<T> {
+        self.progress(resources);
+        Err(Code(FI_EAGAIN))
+    }
+
+    /// Keeps injected writes and atomics from piling up while the application reads no completions.
+    pub fn admit_one_sided(&mut self, resources: &mut Resources, flags: u64) -> Result<()> {
+        if flags & FI_INJECT != 0 && self.injections.one_sided >= ONE_SIDED_LIMIT {
+            return self.try_again(resources);
         }
-        // Only once the queue is empty can the next ones leave within their calls again.
-        self.slow_down(resources, to, request);
-        if self.injections.backlog(to).count > 0 {
+        Ok(())
+    }
+
+    /// Follows the injection of a message, after which the application may make no call for long.
+    pub fn push_injected_message(&mut self, resources: &mut Resources) {
+        self.progress(resources);
+        if self.injections.messages > 0 {
             resources.background.request();
-        }
-    }
-
-    /// Keeps injections from piling up while the application reads no completions.
-    pub fn limit_injections(&mut self, resources: &mut Resources, to: u64) {
-        self.slow_down(resources, to, None);
-    }
-
-    fn slow_down(&mut self, resources: &mut Resources, to: u64, newest: Option<Request>) {
-        let mut started = None;
-        while self.injections.backlog(to).count > BACKLOG
-            || newest.is_some_and(|request| self.worker.is_queued(request))
-        {
-            let (activity, now) = (self.progress(resources), Instant::now());
-            let Backlog { count, moved } = self.injections.backlog(to);
-            if moved.is_none_or(|moved| now - moved > PATIENCE)
-                || now - *started.get_or_insert(now) > PAUSE
-            {
-                return;
-            }
-            if activity == 0 && count > BACKLOG {
-                // The peer may be waiting for this core.
-                std::thread::yield_now();
-            }
         }
     }
 }

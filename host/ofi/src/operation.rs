@@ -9,12 +9,9 @@ use crate::cancel::Place;
 use crate::domain::Resources;
 use crate::endpoint::{COUNTED, Endpoint, Side};
 use crate::entries::{Entry, Failure};
-use crate::error::{Code, Result};
+use crate::error::Code;
 use crate::sys::*;
 use crate::update::Update;
-
-/// In place of an operation's index: a peer's write has brought data for the completion queue.
-pub const NOTICE: u64 = u64::MAX;
 
 pub struct Operation {
     pub context: usize,
@@ -36,8 +33,8 @@ pub struct Parts {
     pub error: Option<Error>,
     /// Keeps an injected payload.
     pub _bytes: Vec<u8>,
-    /// The row of an injection's peer.
-    pub injected_to: Option<u64>,
+    /// A close and an exit wait for it.
+    pub is_injected: bool,
     pub then: Then,
 }
 
@@ -67,10 +64,6 @@ impl Operation {
             request: Request::done(),
             parts: None,
         }
-    }
-
-    pub fn is_injected(&self) -> bool {
-        (self.parts.as_ref()).is_some_and(|parts| parts.injected_to.is_some())
     }
 
     /// The entry of a success.
@@ -104,28 +97,21 @@ impl Endpoint {
 
     /// Reports `operation` when its one request ends.
     #[inline(always)]
-    pub fn follow(&mut self, request: Request, operation: Operation) -> Result<()> {
+    pub fn follow(&mut self, resources: &mut Resources, request: Request, operation: Operation) {
         let context = operation.context;
         let index = self.operations.insert(Operation {
             request,
             ..operation
         });
         self.contexts.note(context, Place::Posted(index));
-        Ok(self.worker.queue_completion(request, index as u64)?)
-    }
-
-    /// The same for one that has its request, and whose call has returned.
-    #[inline(always)]
-    pub fn follow_posted(&mut self, resources: &mut Resources, operation: Operation) {
-        let (context, request) = (operation.context, operation.request);
-        let index = self.operations.insert(operation);
-        self.contexts.note(context, Place::Posted(index));
         self.follow_part(resources, (index, 0), Ok(request));
     }
 
     /// Adds an operation that has `parts.left` parts to come, and returns its index.
     pub fn begin(&mut self, operation: Operation, parts: Parts) -> usize {
-        parts.injected_to.inspect(|&to| self.injections.add(to));
+        if parts.is_injected {
+            self.injections.add(operation.flags);
+        }
         self.operations.insert(Operation {
             parts: Some(Box::new(parts)),
             ..operation
@@ -140,9 +126,15 @@ impl Endpoint {
         request: memlane::Result<Request>,
     ) {
         let key = (number as u64) << 32 | index as u64;
-        if let Err(error) = request.and_then(|request| self.worker.queue_completion(request, key)) {
-            self.ended(resources, key, Err(error));
-        }
+        let result = match request {
+            Ok(request) => match self.worker.queue_completion(request, key) {
+                Ok(()) => return,
+                // Short of memory, the queue refuses a request that has completed within its call.
+                Err(error) => self.worker.test(request).unwrap_or(Err(error)),
+            },
+            Err(error) => Err(error),
+        };
+        self.ended(resources, key, result);
     }
 
     /// Lets the worker work, and leaves its completions with it. Returns how many things happened.
@@ -151,7 +143,10 @@ impl Endpoint {
         if !self.writes.unconfirmed.is_empty() {
             self.confirm_writes(resources);
         }
-        let count = self.worker.progress();
+        let mut count = self.worker.progress();
+        if self.writes.has_notices() {
+            count += self.report_notices(resources);
+        }
         if self.deferred.is_due {
             return count + self.serve_deferred(resources);
         }
@@ -190,9 +185,6 @@ impl Endpoint {
         key: u64,
         result: memlane::Result<Completion>,
     ) {
-        if key == NOTICE {
-            return self.report_notice(resources);
-        }
         let (index, number) = (key as u32 as usize, (key >> 32) as usize);
         if let Some(parts) = &mut self.operations[index].parts {
             if let (Ok(done), Then::Store(update)) = (&result, &mut parts.then)
@@ -211,7 +203,10 @@ impl Endpoint {
         let Some(mut parts) = operation.parts.take() else {
             return self.report(resources, &operation, result);
         };
-        parts.injected_to.inspect(|&to| self.injections.remove(to));
+        if parts.is_injected {
+            self.injections.remove(operation.flags);
+            resources.background.put_off();
+        }
         let result = parts.error.take().map_or(result, Err);
         match (std::mem::take(&mut parts.then), &result) {
             (Then::ReportInMulti(key), _) => return self.ended_in_multi(resources, key, result),

@@ -44,7 +44,7 @@ pub struct Peers {
     settled: HashMap<Digest, memlane::Result<Peer>>,
     /// Those that are being looked up.
     sought: HashSet<Digest>,
-    /// Those whose look-up a one-sided call is being repeated for.
+    /// Those whose look-up a call is being repeated for.
     pub polled: HashSet<Digest>,
     misses: VecDeque<Miss>,
     /// Rounds of progress during look-ups.

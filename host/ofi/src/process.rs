@@ -9,8 +9,6 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use memlane::{Error, ErrorKind};
-
 use crate::domain::{Domain, State};
 use crate::error::status;
 use crate::injection::Drain;
@@ -111,14 +109,10 @@ fn drain(states: &mut [Guard<'_, State>], is_failure: bool) {
     let mut drain = Drain::default();
     loop {
         let endpoints = states.iter_mut().flat_map(|state| &mut state.endpoints);
-        let left = drain.look(endpoints.map(|(_, endpoint)| &mut **endpoint));
-        if left == 0 {
+        if drain.is_over(endpoints.map(|(_, endpoint)| &mut **endpoint))
+            || is_failure && drain.gives_up_after(FAILURE_PATIENCE)
+        {
             return;
-        }
-        if is_failure && drain.stalled_for() > FAILURE_PATIENCE {
-            let text =
-                format!("the process fails with {left} injected transfers that have not left");
-            return Error::new(ErrorKind::TimedOut, text).log_warning();
         }
         if states
             .iter_mut()

@@ -155,7 +155,7 @@ impl Endpoint {
     #[inline(never)]
     pub fn queue_newest(&mut self, resources: &mut Resources) -> usize {
         while let Some(operation) = self.receives.newest.pop_front() {
-            self.follow_posted(resources, operation);
+            self.follow(resources, operation.request, operation);
         }
         self.report_queued(resources)
     }
@@ -179,10 +179,9 @@ impl Endpoint {
         let room = (memory.address(), buffer.len());
         // SAFETY: the caller's promise.
         let request = unsafe { self.worker.post_receive(filter, buffer) }?;
-        self.follow(
-            request,
-            self.reception(Channel::Untagged, room, context, flags),
-        )
+        let operation = self.reception(Channel::Untagged, room, context, flags);
+        self.follow(resources, request, operation);
+        Ok(())
     }
 
     fn peek(&mut self, resources: &mut Resources, call: &fi_msg_tagged, flags: u64) -> Result<()> {
@@ -269,10 +268,9 @@ impl Endpoint {
             (self.worker.post_receive_message(message, buffer)?, room)
         };
         self.receives.claimed.remove(&call.context);
-        self.follow(
-            request,
-            self.reception(Channel::Tagged, room, call.context, flags),
-        )
+        let operation = self.reception(Channel::Tagged, room, call.context, flags);
+        self.follow(resources, request, operation);
+        Ok(())
     }
 }
 

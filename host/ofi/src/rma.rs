@@ -3,8 +3,9 @@
 //! A write completes when its bytes are there, which a flush tells. One flush, at the next
 //! progress, serves all the writes to a peer since the last.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use libc::iovec;
 use memlane::{Buffer, Endpoint as Peer, Request, Worker};
@@ -14,7 +15,7 @@ use crate::domain::Resources;
 use crate::endpoint::{Endpoint, transfers};
 use crate::error::{Result, given, only, require};
 use crate::info::TX_FLAGS;
-use crate::operation::{NOTICE, Operation, Parts, Then};
+use crate::operation::{Operation, Parts, Then};
 use crate::region::remote_key;
 use crate::sys::*;
 
@@ -36,28 +37,41 @@ pub const OPS: &fi_ops_rma = table!(fi_ops_rma {
 pub struct Writes {
     /// The operations that no flush covers yet.
     pub unconfirmed: BTreeMap<Peer, Vec<usize>>,
-    /// The headers of the `WRITTEN` messages that have come.
-    notices: Arc<Mutex<VecDeque<u128>>>,
+    notices: Arc<Notices>,
+}
+
+/// The `WRITTEN` messages that have come. They bypass the worker's queue, which may refuse them.
+#[derive(Default)]
+struct Notices {
+    /// Spares each progress the mutex. The domain's lock orders it.
+    has_any: AtomicBool,
+    headers: Mutex<Vec<u128>>,
+}
+
+impl Notices {
+    fn headers(&self) -> MutexGuard<'_, Vec<u128>> {
+        self.headers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Writes {
     pub fn new(worker: &mut Worker) -> Self {
-        let notices = Arc::<Mutex<VecDeque<_>>>::default();
-        let noted = notices.clone();
-        worker.set_active_handler(WRITTEN, move |worker, message| {
-            if let Ok(header) = message.header().try_into()
-                && worker.queue_completion(Request::done(), NOTICE).is_ok()
-            {
-                noted
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .push_back(u128::from_le_bytes(header));
+        let notices = Arc::<Notices>::default();
+        let arrived = notices.clone();
+        worker.set_active_handler(WRITTEN, move |_, message| {
+            if let Ok(header) = message.header().try_into() {
+                arrived.headers().push(u128::from_le_bytes(header));
+                arrived.has_any.store(true, Relaxed);
             }
         });
         Self {
             unconfirmed: BTreeMap::new(),
             notices,
         }
+    }
+
+    pub fn has_notices(&self) -> bool {
+        self.notices.has_any.load(Relaxed)
     }
 }
 
@@ -87,10 +101,9 @@ impl Endpoint {
         );
         // SAFETY: the caller's promise.
         let request = unsafe { self.worker.post_get(&key, target.address, buffer) }?;
-        self.follow(
-            request,
-            Operation::new(context, FI_RMA | FI_READ | flags & FI_COMPLETION),
-        )
+        let operation = Operation::new(context, FI_RMA | FI_READ | flags & FI_COMPLETION);
+        self.follow(resources, request, operation);
+        Ok(())
     }
 
     /// # Safety
@@ -105,10 +118,10 @@ impl Endpoint {
     ) -> Result<()> {
         let peer = self.target(resources, target.peer)?;
         let key = remote_key(peer, target.key, FI_REMOTE_WRITE)?;
+        self.admit_one_sided(resources, flags)?;
         // SAFETY: the caller's promise.
-        let (buffer, mut parts) =
-            unsafe { self.outgoing(resources, memory, target.peer, flags & FI_INJECT) }?;
-        parts.left = 2;
+        let (buffer, mut parts) = unsafe { self.outgoing(resources, memory, flags) }?;
+        (parts.left, parts.is_injected) = (2, flags & FI_INJECT != 0);
         parts.then = data.map_or(Then::Report, |data| Then::Notify(peer, buffer.len(), data));
         // SAFETY: the caller's promise, and the operation keeps a copy until it ends.
         let request = unsafe { self.worker.post_put(&key, target.address, buffer) }?;
@@ -118,9 +131,6 @@ impl Endpoint {
         );
         self.follow_part(resources, (index, 0), Ok(request));
         self.writes.unconfirmed.entry(peer).or_default().push(index);
-        if flags & FI_INJECT != 0 {
-            self.limit_injections(resources, target.peer);
-        }
         Ok(())
     }
 
@@ -149,14 +159,12 @@ impl Endpoint {
         }
     }
 
-    pub fn report_notice(&mut self, resources: &mut Resources) {
-        let notice = self
-            .writes
-            .notices
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .pop_front();
-        if let Some(notice) = notice {
+    /// Returns how many there were.
+    #[cold]
+    pub fn report_notices(&mut self, resources: &mut Resources) -> usize {
+        self.writes.notices.has_any.store(false, Relaxed);
+        let notices = std::mem::take(&mut *self.writes.notices.headers());
+        for &notice in &notices {
             let entry = fi_cq_tagged_entry {
                 flags: FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
                 len: (notice >> 64) as usize,
@@ -165,6 +173,7 @@ impl Endpoint {
             };
             self.write_entry(resources, entry, None);
         }
+        notices.len()
     }
 }
 

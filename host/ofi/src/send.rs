@@ -66,6 +66,12 @@ impl Message {
     }
 }
 
+/// Whether the call's return is all that the application will know of the send's success.
+fn is_injection(flags: u64) -> bool {
+    flags & (FI_INJECT | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE)
+        == FI_INJECT
+}
+
 impl Endpoint {
     /// # Safety
     /// The memory is valid until the send completes, or with `FI_INJECT` during the call.
@@ -77,9 +83,11 @@ impl Endpoint {
         message: Message,
         flags: u64,
     ) -> Result<()> {
-        let Some(peer) = self.peer(resources, message.to)? else {
+        let peer = match self.peer(resources, message.to)? {
+            Some(peer) => peer,
+            None if is_injection(flags) => self.target(resources, message.to)?,
             // SAFETY: the caller's promise.
-            return unsafe { self.send_later(resources, memory, message, flags) };
+            None => return unsafe { self.send_later(resources, memory, message, flags) },
         };
         let (buffer, options) = (self.buffer(resources, memory)?, message.options(flags));
         // SAFETY: the caller's promise.
@@ -92,7 +100,8 @@ impl Endpoint {
             } else {
                 let request = self.worker.post_send(peer, message.tag, buffer, options)?;
                 if !request.is_immediate() {
-                    return self.follow(request, message.operation(flags));
+                    self.follow(resources, request, message.operation(flags));
+                    return Ok(());
                 }
             }
         }
@@ -121,7 +130,7 @@ impl Endpoint {
     ) -> Result<()> {
         // SAFETY: the caller's promise. The operation keeps the copy until the request ends.
         let (request, parts) = unsafe {
-            let (buffer, parts) = self.outgoing(resources, memory, message.to, flags)?;
+            let (buffer, parts) = self.outgoing(resources, memory, flags)?;
             (
                 self.worker
                     .post_send(peer, message.tag, buffer, message.options(flags))?,
@@ -132,9 +141,22 @@ impl Endpoint {
             self.report(resources, &message.operation(flags), result);
             return Ok(());
         }
-        let index = self.begin(message.operation(flags), Parts { left: 1, ..parts });
+        let is_injected = is_injection(flags);
+        if is_injected && self.worker.cancel(request).unwrap_or(false) {
+            // It had not left, and so has ended already.
+            let _ = self.worker.wait(request);
+            return self.try_again(resources);
+        }
+        let parts = Parts {
+            left: 1,
+            is_injected,
+            ..parts
+        };
+        let index = self.begin(message.operation(flags), parts);
         self.follow_part(resources, (index, 0), Ok(request));
-        self.push_injected_message(resources, message.to, Some(request));
+        if is_injected {
+            self.push_injected_message(resources);
+        }
         Ok(())
     }
 
@@ -153,7 +175,7 @@ impl Endpoint {
         self.check_room()?;
         let digest = self.peers.row(resources, message.to)?.digest;
         // SAFETY: the caller's promise.
-        let (buffer, parts) = unsafe { self.outgoing(resources, memory, message.to, flags) }?;
+        let (buffer, parts) = unsafe { self.outgoing(resources, memory, flags) }?;
         let index = self.begin(message.operation(flags), Parts { left: 1, ..parts });
         let (tag, options) = (message.tag, message.options(flags));
         self.defer_send(
@@ -169,9 +191,6 @@ impl Endpoint {
                 options,
             },
         );
-        if flags & FI_INJECT != 0 {
-            self.push_injected_message(resources, message.to, None);
-        }
         Ok(())
     }
 
@@ -184,7 +203,6 @@ impl Endpoint {
         &mut self,
         resources: &Resources,
         memory: Memory<'_>,
-        to: u64,
         flags: u64,
     ) -> Result<(Buffer, Parts)> {
         if flags & FI_INJECT == 0 {
@@ -197,8 +215,6 @@ impl Endpoint {
             buffer,
             Parts {
                 _bytes: bytes,
-                // One that asks to end with its match is not taken for sent, and may never be matched.
-                injected_to: (flags & FI_MATCH_COMPLETE == 0).then_some(to),
                 ..Parts::default()
             },
         ))

@@ -23,14 +23,6 @@ CASE(closing_an_endpoint_fails_a_send_that_it_never_matched) {
     failure(&a, 0, FI_ECONNRESET);
 }
 
-/* A second endpoint of A's domain. */
-static struct fid_ep *sibling(void) {
-    struct fid_ep *ep;
-    OK(fi_endpoint(a.domain, a.info, &ep, NULL) || fi_ep_bind(ep, &a.av->fid, 0));
-    OK(fi_ep_bind(ep, &a.cq->fid, FI_SEND | FI_RECV) || fi_enable(ep));
-    return ep;
-}
-
 CASE(closing_an_endpoint_delivers_its_injections_to_a_sibling) {
     uint64_t target[2] = {0, 1}, five = 5;
     open_pair((options_t){0});
@@ -48,7 +40,7 @@ CASE(closing_is_not_needed_for_injected_atomics_to_drain) {
     uint64_t target = 0, one = 1;
     open_pair((options_t){0});
     struct fid_mr *region = expose(&a, &target, 8, FI_REMOTE_WRITE);
-    for (int i = 0; i < 5000; i++) OK(fi_inject_atomic(a.ep, &one, 1, A, AT(&target), fi_mr_key(region), FI_UINT64, FI_SUM));
+    for (int i = 0; i < 5000; i++) OK(RETRIED_ALONE(fi_inject_atomic(a.ep, &one, 1, A, AT(&target), fi_mr_key(region), FI_UINT64, FI_SUM)));
     CHECK(target > 3000);
     while (target < 5000) progress();
     OK(fi_close(&region->fid));

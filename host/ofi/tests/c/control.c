@@ -3,6 +3,7 @@
 #include <rdma/fi_collective.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -124,10 +125,10 @@ CASE(control_names_of_both_lengths_work) {
         /* A row lasts as long as any insertion of it, and then another peer can have it. */
         EQUAL(insert(&a, a.name), A);
         OK(fi_av_remove(a.av, &(fi_addr_t){A}, 1, 0));
-        OK(fi_tinject(a.ep, "a", 1, A, 0));
+        OK(RETRIED(fi_tinject(a.ep, "a", 1, A, 0)));
         OK(fi_av_remove(a.av, (fi_addr_t[]){A, B}, 2, 0));
         EQUAL(fi_tinject(a.ep, "?", 1, A, 0), -FI_EINVAL);
-        OK(fi_tinject(a.ep, "b", 1, insert(&a, b.name), 0));
+        OK(RETRIED(fi_tinject(a.ep, "b", 1, insert(&a, b.name), 0)));
         OK(fi_trecv(b.ep, &byte, 1, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
         success(&b, 0);
         EQUAL(byte, 'b');
@@ -198,7 +199,7 @@ CASE(peers_a_death_fails_what_names_the_peer) {
     char *large = pattern(1 << 20, 1), byte;
     pid_t child = split();
     if (!child) {
-        OK(fi_tinject(b.ep, "!", 1, 0, 1));
+        OK(RETRIED(fi_tinject(b.ep, "!", 1, 0, 1)));
         for (;;) progress();
     }
     OK(fi_trecv(a.ep, &byte, 1, NULL, 0, 1, 0, CONTEXT(1)));
@@ -210,7 +211,7 @@ CASE(peers_a_death_fails_what_names_the_peer) {
     failure(&a, 2, FI_ECONNRESET);
     struct fi_cq_err_entry error = failure(&a, 2, FI_ECONNRESET);
     CHECK(strstr(fi_cq_strerror(a.cq, error.prov_errno, error.err_data, NULL, 0), "failed on"));
-    EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_ECONNRESET);
+    EQUAL(RETRIED(fi_tinject(a.ep, "?", 1, 0, 0)), -FI_ECONNRESET);
     expect_nothing(&a);
     EQUAL(waitpid(child, NULL, 0), child);
     free(large);
@@ -221,7 +222,7 @@ static void outlive(int count, int waiting) {
     int status;
     pid_t child = split();
     if (!child) {
-        for (int i = 0; i < count; i++) OK(fi_tinject(b.ep, &i, sizeof i, 0, 1));
+        for (int i = 0; i < count; i++) OK(RETRIED(fi_tinject(b.ep, &i, sizeof i, 0, 1)));
         close_side(&b);
         _exit(0);
     }
@@ -241,27 +242,10 @@ CASE(peers_one_that_ended_unheard_is_unreachable) {
     pid_t child = split();
     if (!child) _exit(0);
     EQUAL(waitpid(child, NULL, 0), child);
-    OK(fi_tinject(a.ep, "?", 1, 0, 0) || fi_trecv(a.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(1)));
-    failure(&a, ENDPOINT, FI_EHOSTUNREACH), failure(&a, 1, FI_EHOSTUNREACH);
-    EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_EHOSTUNREACH);
-}
-
-CASE(peers_injections_leave_without_a_further_call) {
-    enum { MESSAGES = 3000 };
-    int message[256] = {0};
-    pid_t child = split();
-    if (!child) {
-        for (; message[0] < MESSAGES; message[0]++) OK(fi_tinject(b.ep, message, sizeof message, 0, 1));
-        for (;;) pause();
-    }
-    usleep(100000);
-    for (int i = 0; i < MESSAGES; i++) {
-        OK(fi_trecv(a.ep, message, sizeof message, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
-        EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 20000), 1);
-        EQUAL(message[0], i);
-    }
-    OK(kill(child, SIGKILL));
-    EQUAL(waitpid(child, NULL, 0), child);
+    EQUAL(fi_tinject(a.ep, "?", 1, 0, 0), -FI_EAGAIN);
+    OK(fi_tsend(a.ep, "?", 1, NULL, 0, 0, CONTEXT(2)) || fi_trecv(a.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(1)));
+    failure(&a, 2, FI_EHOSTUNREACH), failure(&a, 1, FI_EHOSTUNREACH);
+    EQUAL(RETRIED(fi_tinject(a.ep, "?", 1, 0, 0)), -FI_EHOSTUNREACH);
 }
 
 /* The child's directory does not answer while the child is stopped. Then it sends back what it gets. */
@@ -273,7 +257,7 @@ CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
         for (int i = 0; i < 3; i++) {
             OK(fi_trecv(b.ep, got, 1, NULL, 0, 1, 0, NULL));
             success(&b, 0);
-            OK(fi_tinject(b.ep, got, 1, 0, 1));
+            OK(RETRIED(fi_tinject(b.ep, got, 1, 0, 1)));
         }
         close_side(&b);
         _exit(0);
@@ -281,13 +265,14 @@ CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
     EQUAL(waitpid(child, NULL, WUNTRACED), child);
     OK(fi_trecv(a.ep, got, 1, NULL, 0, 1, 0, NULL) || fi_trecv(a.ep, NULL, 0, NULL, 0, 1, 0, CONTEXT(4)));
     for (int i = 1; i < 4; i++) OK(fi_trecv(a.ep, got + i, 1, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
-    OK(fi_tinject(a.ep, "x", 1, 0, 1) || fi_tsend(a.ep, "y", 1, NULL, 0, 1, NULL) || fi_tinject(a.ep, "z", 1, 0, 1));
+    for (int i = 0; i < 3; i++) OK(fi_tsend(a.ep, &"xyz"[i], 1, NULL, 0, 1, NULL));
+    EQUAL(fi_tinject(a.ep, "?", 1, 0, 1), -FI_EAGAIN);
     EQUAL(fi_inject_write(a.ep, "?", 1, 0, 0, 0), -FI_EAGAIN);
     OK(fi_cancel(&a.ep->fid, CONTEXT(4)));
     failure(&a, 4, FI_ECANCELED);
 
     /* The first receive from any source gets this, and a peek must not. */
-    OK(fi_tinject(a.ep, "s", 1, insert(&a, a.name), 1));
+    OK(RETRIED(fi_tinject(a.ep, "s", 1, insert(&a, a.name), 1)));
     OK(fi_trecvmsg(a.ep, &(struct fi_msg_tagged){.addr = FI_ADDR_UNSPEC, .tag = 1, .context = CONTEXT(5)}, FI_PEEK | FI_CLAIM));
     for (int i = 0; i < 2; i++) {
         ssize_t status = fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 10000);
@@ -296,7 +281,7 @@ CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
     EQUAL(got[1], 's');
 
     OK(kill(child, SIGCONT));
-    for (int i = 0; i < 4; i++) success(&a, 0);
+    for (int i = 0; i < 6; i++) success(&a, 0);
     OK(strcmp(got, "xsyz"));
     int status;
     while (!waitpid(child, &status, WNOHANG)) progress();
@@ -304,7 +289,29 @@ CASE(peers_a_look_up_holds_up_no_call_and_no_other_peer) {
 }
 
 static void inject_numbers(side_t *side, int count) {
-    for (int message[256] = {0}; message[0] < count; message[0]++) OK(fi_tinject(side->ep, message, sizeof message, 0, 1));
+    for (int message[256] = {0}; message[0] < count; message[0]++) OK(RETRIED(fi_tinject(side->ep, message, sizeof message, 0, 1)));
+}
+
+/* Returns how many were accepted before the peer had taken none for a while. */
+static int inject_until_refused(side_t *side, size_t length) {
+    int message[256] = {0};
+    for (int refusals = 0; refusals < 100 && message[0] < 50000;) {
+        ssize_t status = fi_tinject(side->ep, message, length, 0, 1);
+        if (status == -FI_EAGAIN) refusals++, usleep(1000);
+        else OK(status), refusals = 0, message[0]++;
+    }
+    return message[0];
+}
+
+static _Atomic int *shared_number(void) {
+    void *page = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED);
+    return page;
+}
+
+static void greet(side_t *side) {
+    OK(fi_trecv(side->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 2, 0, NULL) || RETRIED(fi_tinject(side->ep, NULL, 0, 0, 2)));
+    success(side, 0);
 }
 
 static void receive_numbers(int count) {
@@ -321,11 +328,49 @@ static void expect_exit(pid_t child, int code) {
     EQUAL(status, code << 8);
 }
 
-/* The child injects and ends, while the parent is busy. */
-static void end_with_backlog(int count, bool closes, int seconds) {
+/* The parent makes no call until the child has ended. */
+CASE(peers_that_wait_for_an_exit_or_a_close_do_not_hold_it_up) {
+    for (int variant = 0; variant < 8; variant++) {
+        bool closes = variant & 1, is_connected = variant & 2;
+        _Atomic int *accepted = shared_number();
+        pid_t child = split();
+        if (is_connected) greet(child ? &a : &b);
+        if (!child) {
+            alarm(20);
+            *accepted = inject_until_refused(&b, variant & 4 ? 1024 : sizeof(int));
+            if (closes) close_side(&b);
+            exit(0);
+        }
+        expect_exit(child, 0);
+        CHECK(*accepted > 0 || !is_connected);
+        receive_numbers(*accepted);
+        expect_nothing(&a);
+        close_side(&a);
+    }
+}
+
+/* Returns in both when the child has injected, and the parent has received none. Under a small
+ * `unexpected_limit`, most of the messages then wait in the child for their match. */
+static pid_t split_with_backlog(int count) {
+    _Atomic int *is_done = shared_number();
     pid_t child = split();
+    if (!child) inject_numbers(&b, count), *is_done = true;
+    while (!*is_done) progress();
+    return child;
+}
+
+CASE(exits_are_not_needed_for_injections_to_leave) {
+    pid_t child = split_with_backlog(3000);
+    while (!child) pause();
+    receive_numbers(3000);
+    OK(kill(child, SIGKILL));
+    EQUAL(waitpid(child, NULL, 0), child);
+}
+
+/* The child ends while the parent is busy. */
+static void end_with_backlog(int count, bool closes, int seconds) {
+    pid_t child = split_with_backlog(count);
     if (!child) {
-        inject_numbers(&b, count);
         if (closes) close_side(&b);
         exit(0);
     }
@@ -337,6 +382,26 @@ static void end_with_backlog(int count, bool closes, int seconds) {
 
 CASE(exits_deliver_injections) { end_with_backlog(1, false, 0), end_with_backlog(3000, false, 3); }
 CASE(long_waits_of_a_close_lose_nothing) { end_with_backlog(3000, true, 33); }
+
+/* The write cannot be confirmed, since its target waits for the writer's end. */
+CASE(long_waits_for_a_target_end_and_its_write_arrives) {
+    static uint64_t target;
+    uint64_t key, five = 5;
+    pid_t child = split();
+    if (!child) {
+        OK(fi_trecv(b.ep, &key, sizeof key, NULL, 0, 1, 0, NULL));
+        success(&b, 0), usleep(500000);
+        OK(RETRIED(fi_inject_write(b.ep, &five, sizeof five, 0, (uintptr_t)&target, key)));
+        exit(0);
+    }
+    struct fid_mr *region = expose(&a, &target, sizeof target, FI_REMOTE_WRITE);
+    key = fi_mr_key(region);
+    OK(RETRIED(fi_tinject(a.ep, &key, sizeof key, 0, 1)));
+    expect_exit(child, 0);
+    expect_nothing(&a);
+    EQUAL(target, 5);
+    OK(fi_close(&region->fid));
+}
 
 static void inject_more(void) { inject_numbers(&b, 3000); }
 
@@ -354,10 +419,9 @@ CASE(exits_and_closes_do_not_wait_for_each_other) {
         if (!pair) {
             alarm(60);
             side_t *side = split() ? &a : &b;
-            OK(fi_trecv(side->ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 2, 0, NULL) || fi_tinject(side->ep, NULL, 0, 0, 2));
-            success(side, 0);
+            greet(side);
             /* The other may have ended already. */
-            for (int i = 0, message[256] = {0}; i < 3000; i++) fi_tinject(side->ep, message, sizeof message, 0, 1);
+            for (int i = 0, message[256] = {0}; i < 3000; i++) RETRIED(fi_tinject(side->ep, message, sizeof message, 0, 1));
             if (closes) close_side(side);
             exit(0);
         }
@@ -366,8 +430,8 @@ CASE(exits_and_closes_do_not_wait_for_each_other) {
 }
 
 CASE(exits_that_report_a_failure_wait_for_no_receiver) {
-    pid_t child = split();
-    if (!child) inject_numbers(&b, 3000), exit(3);
+    pid_t child = split_with_backlog(3000);
+    if (!child) exit(3);
     expect_exit(child, 3);
 }
 
@@ -384,9 +448,8 @@ static void exit_now(int number) { exit(number != SIGSEGV); }
 
 /* The provider faults when it copies the message, and so while it has the domain. */
 CASE(exits_from_within_a_call_end) {
-    pid_t child = split();
+    pid_t child = split_with_backlog(3000);
     if (!child) {
-        inject_numbers(&b, 3000);
         signal(SIGSEGV, exit_now);
         fi_tinject(b.ep, (void *)8, 8, 0, 1);
         _exit(1);
@@ -394,9 +457,9 @@ CASE(exits_from_within_a_call_end) {
     expect_exit(child, 0);
 }
 
-CASE(peers_a_forked_child_closes_without_its_parents_injections) {
+CASE(exits_of_a_forked_child_leave_its_parents_injections) {
     pid_t receiver = split();
-    if (!receiver) pause();
+    while (!receiver) progress();
     inject_numbers(&a, 3000);
     pid_t child = fork();
     if (!child) alarm(20), close_side(&a), exit(0);
@@ -406,10 +469,14 @@ CASE(peers_a_forked_child_closes_without_its_parents_injections) {
     EQUAL(waitpid(receiver, NULL, 0), receiver);
 }
 
-CASE(peers_a_close_drives_a_receiver_in_its_own_process) {
+CASE(peers_a_close_drives_a_target_in_its_own_process) {
+    uint64_t target = 0, five = 5;
     open_pair((options_t){0});
-    for (int i = 0, message[256] = {0}; i < 3000; i++) OK(fi_tinject(a.ep, message, sizeof message, B, 1));
+    struct fid_mr *region = expose(&b, &target, sizeof target, FI_REMOTE_WRITE);
+    OK(fi_inject_write(a.ep, &five, sizeof five, B, (uintptr_t)&target, fi_mr_key(region)));
     close_side(&a);
+    EQUAL(target, 5);
+    OK(fi_close(&region->fid));
 }
 
 CASE(peers_a_look_up_that_lacked_a_descriptor_is_repeated) {
@@ -422,6 +489,6 @@ CASE(peers_a_look_up_that_lacked_a_descriptor_is_repeated) {
     while ((status = fi_inject_write(a.ep, "?", 1, B, 0, 0)) == -FI_EAGAIN) {}
     EQUAL(status, -FI_ENOSPC);
     OK(setrlimit(RLIMIT_NOFILE, &usual));
-    OK(fi_tinject(a.ep, NULL, 0, B, 0) || fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
+    OK(RETRIED(fi_tinject(a.ep, NULL, 0, B, 0)) || fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 0, 0, NULL));
     success(&b, 0);
 }

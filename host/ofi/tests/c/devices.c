@@ -17,7 +17,7 @@ CASE(devices_work_unannounced_in_every_kind_of_call) {
     open_device(0);
     open_pair((options_t){0});
     char *source = device_pattern(length, 1), *target = device_pattern(length, 2), *old = device_pattern(8, 3);
-    OK(fi_tinject(a.ep, source, 100, B, 0) || fi_trecv(b.ep, target, length, NULL, A, 0, 0, NULL));
+    OK(RETRIED(fi_tinject(a.ep, source, 100, B, 0)) || fi_trecv(b.ep, target, length, NULL, A, 0, 0, NULL));
     CHECK(success(&b, 0).len == 100 && device_has_pattern(target, 100, 1));
     OK(fi_send(a.ep, source, length, NULL, B, NULL) || fi_recv(b.ep, target, length, NULL, A, NULL));
     success(&b, 0), success(&a, 0);
@@ -92,7 +92,7 @@ CASE(excluded_plugins_make_device_injections_fail) {
     char *source = device_pattern(100, 1);
     for (size_t room = 0; room <= FI_NAME_MAX; room += FI_NAME_MAX) {
         open_pair((options_t){.name_room = room});
-        EQUAL(fi_tinject(a.ep, source, 100, B, 0), -FI_EOPNOTSUPP);
+        EQUAL(RETRIED(fi_tinject(a.ep, source, 100, B, 0)), -FI_EOPNOTSUPP);
         if (!room) EQUAL(fi_inject_write(a.ep, source, 100, B, 0, 0), -FI_EOPNOTSUPP);
         close_side(&a), close_side(&b);
     }

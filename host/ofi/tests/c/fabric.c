@@ -87,6 +87,13 @@ void open_pair(options_t options) {
     }
 }
 
+struct fid_ep *sibling(void) {
+    struct fid_ep *ep;
+    OK(fi_endpoint(a.domain, a.info, &ep, NULL) || fi_ep_bind(ep, &a.av->fid, 0));
+    OK(fi_ep_bind(ep, &a.cq->fid, FI_SEND | FI_RECV) || fi_enable(ep));
+    return ep;
+}
+
 struct fid_mr *expose(side_t *side, void *memory, size_t length, uint64_t access) {
     struct fid_mr *region;
     OK(fi_mr_reg(side->domain, memory, length, access, 0, 0, 0, &region, NULL));
@@ -129,6 +136,10 @@ void expect_nothing(side_t *side) {
         usleep(2000), progress();
         EQUAL(fi_cq_read(side->cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EAGAIN);
     }
+}
+
+void expect_nothing_alone(side_t *side) {
+    for (int i = 0; i < 20; i++) usleep(1000), EQUAL(fi_cq_read(side->cq, &(struct fi_cq_tagged_entry){0}, 1), -FI_EAGAIN);
 }
 
 int main(int argc, char **argv) {

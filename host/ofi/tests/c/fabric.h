@@ -11,6 +11,17 @@
 #define API FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 #define CONTEXT(number) ((void *)(uintptr_t)(number))
 
+/* The status of an injection, which is repeated while it is refused. */
+#define REPEATED(call, meanwhile) \
+    ({ \
+        ssize_t status_; \
+        while ((status_ = (call)) == -FI_EAGAIN) meanwhile; \
+        status_; \
+    })
+#define RETRIED(call) REPEATED(call, progress())
+/* The same where another thread drives the other side. */
+#define RETRIED_ALONE(call) REPEATED(call, usleep(10))
+
 /* Defines a case, which runs if an argument is the start of its name. */
 #define CASE(name) \
     static void name(void); \
@@ -53,6 +64,8 @@ void open_side(side_t *side, options_t options);
 void close_side(side_t *side);
 void open_pair(options_t options);
 fi_addr_t insert(side_t *side, const char *name);
+/* Another endpoint of A's domain. */
+struct fid_ep *sibling(void);
 struct fid_mr *expose(side_t *side, void *memory, size_t length, uint64_t access);
 
 /* Lets both sides of the pair work, and takes no entry. */
@@ -61,3 +74,5 @@ void progress(void);
 struct fi_cq_tagged_entry success(side_t *side, int context);
 struct fi_cq_err_entry failure(side_t *side, int context, int code);
 void expect_nothing(side_t *side);
+/* Only this side works meanwhile. */
+void expect_nothing_alone(side_t *side);

@@ -112,13 +112,15 @@ CASE(messages_are_injected_without_waiting_for_the_peer) {
         CHECK(attempt < 100);
         open_pair((options_t){0});
         longest = 0;
+        int accepted = 0;
         for (int i = 0; i < MESSAGES; i++) {
             double start = seconds(CLOCK_MONOTONIC);
-            OK(fi_tinject(a.ep, bytes, sizeof bytes, B, 0));
+            ssize_t status = fi_tinject(a.ep, bytes, sizeof bytes, B, 0);
             double time = seconds(CLOCK_MONOTONIC) - start;
+            if (status != -FI_EAGAIN) OK(status), accepted++;
             if (time > longest) longest = time;
         }
-        for (int i = 0; i < MESSAGES; i++) OK(fi_trecv(b.ep, bytes, sizeof bytes, NULL, A, 0, 0, NULL)), success(&b, 0);
+        for (int i = 0; i < accepted; i++) OK(fi_trecv(b.ep, bytes, sizeof bytes, NULL, A, 0, 0, NULL)), success(&b, 0);
         close_side(&a), close_side(&b);
     }
 }
@@ -126,17 +128,26 @@ CASE(messages_are_injected_without_waiting_for_the_peer) {
 static fi_addr_t nobody;
 static ssize_t post_receive(void) { return fi_trecv(a.ep, NULL, 0, NULL, B, 1, 0, NULL); }
 static ssize_t post_untagged(void) { return fi_recv(a.ep, NULL, 0, NULL, B, NULL); }
-static ssize_t post_inject(void) { return fi_tinject(a.ep, (char[1024]){0}, 1024, B, 2); }
+static ssize_t post_copy(void) {
+    return fi_tsendmsg(a.ep, &(struct fi_msg_tagged){&(struct iovec){(char[1024]){0}, 1024}, NULL, 1, B, 2, 0, NULL, 0}, FI_INJECT | FI_TRANSMIT_COMPLETE);
+}
 static ssize_t post_deferred(void) { return fi_tsend(a.ep, NULL, 0, NULL, nobody, 0, NULL); }
 
-/* Calls `post` under a limit on data until it is refused. */
-static void exhaust(ssize_t (*post)(void), long mebibytes) {
-    long pages, count = 0;
+/* Lets the process have this much more data. Returns the limit before. */
+static struct rlimit limit_data(long mebibytes) {
+    long pages;
     struct rlimit usual;
     FILE *sizes = fopen("/proc/self/statm", "r");
     CHECK(fscanf(sizes, "%*d %*d %*d %*d %*d %ld", &pages) == 1);
     OK(fclose(sizes) || getrlimit(RLIMIT_DATA, &usual));
     OK(setrlimit(RLIMIT_DATA, &(struct rlimit){pages * getpagesize() + (mebibytes << 20), usual.rlim_max}));
+    return usual;
+}
+
+/* Calls `post` under a limit on data until it is refused. */
+static void exhaust(ssize_t (*post)(void), long mebibytes) {
+    struct rlimit usual = limit_data(mebibytes);
+    long count = 0;
     ssize_t status;
     while (!(status = post())) count++;
     OK(setrlimit(RLIMIT_DATA, &usual));
@@ -151,11 +162,39 @@ CASE(scale_ends_with_an_error_when_memory_runs_out) {
     for (long mebibytes = 40; mebibytes < 130; mebibytes += 40) {
         open_pair((options_t){0}), exhaust(post_receive, mebibytes), close_side(&b), close_side(&a);
         open_pair((options_t){0}), exhaust(post_untagged, mebibytes), close_side(&b), close_side(&a);
-        open_pair((options_t){0}), exhaust(post_inject, mebibytes), close_side(&b), close_side(&a);
+        open_pair((options_t){0}), exhaust(post_copy, mebibytes), close_side(&b), close_side(&a);
         open_pair((options_t){0}), nobody = insert(&a, (char *)name);
         exhaust(post_deferred, mebibytes), close_side(&b), close_side(&a);
         open_pair((options_t){0});
         OK(fi_recvmsg(a.ep, &(struct fi_msg){&(struct iovec){name, sizeof name}, NULL, 1, FI_ADDR_UNSPEC, NULL, 0}, FI_MULTI_RECV));
         exhaust(post_untagged, mebibytes), close_side(&b), close_side(&a);
     }
+}
+
+/* Many writers finish while the target is away. That, short of memory, then finds all their data at once. */
+CASE(remote_writes_lose_no_entry_when_memory_is_short) {
+    enum { WRITERS = 64, EACH = 400 };
+    static uint64_t target;
+    static bool is_reported[WRITERS * EACH];
+    struct fid_ep *writers[WRITERS];
+    open_pair((options_t){0});
+    struct fid_mr *region = expose(&b, &target, sizeof target, FI_REMOTE_WRITE);
+    for (int i = 0; i < WRITERS; i++) {
+        OK(fi_write(writers[i] = sibling(), &target, 8, NULL, B, (uintptr_t)&target, fi_mr_key(region), NULL));
+        success(&a, 0);
+    }
+    for (int data = 0; data < WRITERS * EACH; data++)
+        OK(fi_writedata(writers[data / EACH], &target, 8, NULL, data, B, (uintptr_t)&target, fi_mr_key(region), NULL));
+    fi_cq_read(a.cq, NULL, 0);
+    for (int i = 0; i < 10; i++) expect_nothing_alone(&b);
+    for (int i = 0; i < WRITERS * EACH; i++) EQUAL(fi_cq_sread(a.cq, &(struct fi_cq_tagged_entry){0}, 1, NULL, 10000), 1);
+    struct rlimit usual = limit_data(8);
+    for (int i = 0; i < WRITERS * EACH; i++) {
+        struct fi_cq_tagged_entry entry;
+        EQUAL(fi_cq_sread(b.cq, &entry, 1, NULL, 5000), 1);
+        CHECK(entry.data < COUNT(is_reported) && !is_reported[entry.data]);
+        is_reported[entry.data] = true;
+    }
+    OK(setrlimit(RLIMIT_DATA, &usual) || fi_close(&region->fid));
+    for (int i = 0; i < WRITERS; i++) OK(fi_close(&writers[i]->fid));
 }

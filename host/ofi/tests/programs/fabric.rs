@@ -79,8 +79,12 @@ fn exits_deliver_injections_and_do_not_hang() {
 
 #[test]
 #[ignore = "rig: libfabric1"]
-fn a_close_outwaits_a_receiver_that_is_busy_for_long() {
-    succeed(selected(cases_on_libfabric_1(), 120).arg("long_waits"));
+fn an_end_outwaits_a_busy_receiver_and_not_a_silent_target() {
+    succeed(
+        selected(cases_on_libfabric_1(), 180)
+            .arg("long_waits")
+            .env("MEMLANE_UNEXPECTED_LIMIT", "65536"),
+    );
 }
 
 #[test]
@@ -90,6 +94,17 @@ fn long_queues_cost_in_proportion() {
         selected(cases_on_libfabric_1(), 300)
             .arg("scale")
             .env("MEMLANE_TRANSPORTS", "shm"),
+    );
+}
+
+#[test]
+#[ignore = "rig: libfabric1"]
+fn a_shortage_of_memory_drops_no_completion() {
+    // One poll of TCP takes in far more than one of shared memory.
+    succeed(
+        selected(cases_on_libfabric_1(), 120)
+            .arg("remote_writes")
+            .env("MEMLANE_TRANSPORTS", "tcp"),
     );
 }
 
