@@ -21,7 +21,7 @@ pub enum Memory<'a> {
 impl<'a> Memory<'a> {
     /// # Safety
     /// There are `count` pieces, and as many descriptors unless that pointer is null.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn of(
         pieces: *const iovec,
         descriptors: *const usize,
@@ -41,7 +41,7 @@ impl<'a> Memory<'a> {
     }
 
     /// Its first byte.
-    #[inline(always)]
+    #[inline]
     pub fn address(self) -> usize {
         match self {
             Self::One(address, ..) => address as usize,
@@ -55,7 +55,7 @@ fn extent(piece: &iovec) -> (*const u8, usize) {
 }
 
 impl Endpoint {
-    #[inline(always)]
+    #[inline]
     pub fn buffer(&mut self, resources: &Resources, memory: Memory<'_>) -> Result<Buffer> {
         Ok(match memory {
             Memory::One(address, length, 0) => Buffer::new(address, length),

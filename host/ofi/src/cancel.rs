@@ -10,7 +10,7 @@ use crate::domain::Resources;
 use crate::endpoint::{Channel, Endpoint};
 use crate::name::Digest;
 
-/// Where an operation was when it was noted. It may have ended or moved on since.
+/// Where an operation was when it was recorded. It may have ended or moved on since.
 #[derive(Clone, Copy)]
 pub enum Place {
     Posted(usize),
@@ -21,13 +21,13 @@ pub enum Place {
 #[derive(Default)]
 pub struct Contexts {
     places: HashMap<usize, VecDeque<Place>>,
-    /// How many more operations are noted before the index is dropped. Zero if there is none.
+    /// How many more operations are recorded before the index is dropped. Zero if there is none.
     room: usize,
 }
 
 impl Contexts {
-    #[inline(always)]
-    pub fn note(&mut self, context: usize, place: Place) {
+    #[inline]
+    pub fn record(&mut self, context: usize, place: Place) {
         if self.room > 0 {
             self.add(context, place);
         }
@@ -61,15 +61,15 @@ impl Endpoint {
         contexts.room = 2 * (operations.capacity() + waiting) + 64;
         for (index, operation) in &*operations {
             if !operation.request.is_immediate() {
-                contexts.note(operation.context, Place::Posted(index));
+                contexts.record(operation.context, Place::Posted(index));
             }
         }
         for (&(digest, serial), send) in &deferred.sends {
-            contexts.note(operations[send.index].context, Place::Send(digest, serial));
+            contexts.record(operations[send.index].context, Place::Send(digest, serial));
         }
         for (channel, line) in CHANNELS.into_iter().zip(&deferred.receives) {
             for (&serial, receive) in line {
-                contexts.note(receive.operation.context, Place::Receive(channel, serial));
+                contexts.record(receive.operation.context, Place::Receive(channel, serial));
             }
         }
     }

@@ -79,7 +79,7 @@ impl Deferred {
 
 impl Endpoint {
     /// `None` while the peer's address is being looked up.
-    #[inline(always)]
+    #[inline]
     pub fn peer(&mut self, resources: &mut Resources, address: u64) -> Result<Option<Peer>> {
         match self.peers.cached(address) {
             None => self.find_peer(resources, address),
@@ -123,7 +123,7 @@ impl Endpoint {
     pub fn defer_send(&mut self, digest: Digest, send: Send) {
         let (serial, operation) = (self.deferred.next_serial(), &self.operations[send.index]);
         self.contexts
-            .note(operation.context, Place::Send(digest, serial));
+            .record(operation.context, Place::Send(digest, serial));
         self.deferred.descriptors.insert((send.descriptor, serial));
         self.deferred.sends.insert((digest, serial), send);
     }
@@ -131,7 +131,7 @@ impl Endpoint {
     pub fn defer_receive(&mut self, resources: &mut Resources, channel: Channel, receive: Receive) {
         let serial = self.deferred.next_serial();
         self.contexts
-            .note(receive.operation.context, Place::Receive(channel, serial));
+            .record(receive.operation.context, Place::Receive(channel, serial));
         self.deferred.receives[channel as usize].insert(serial, receive);
         self.deferred.is_due = true;
         self.post_receives(resources, channel);
@@ -184,7 +184,8 @@ impl Endpoint {
                     (peer.clone().and_then(post), &mut self.operations[index]);
                 if let Ok(request) = &request {
                     operation.request = *request;
-                    self.contexts.note(operation.context, Place::Posted(index));
+                    self.contexts
+                        .record(operation.context, Place::Posted(index));
                 }
                 self.follow_part(resources, (index, 0), request);
             }

@@ -34,7 +34,7 @@ pub enum Channel {
 
 impl Channel {
     /// What its completions say.
-    #[inline(always)]
+    #[inline]
     pub fn flag(self) -> u64 {
         if self == Self::Tagged {
             FI_TAGGED
@@ -88,19 +88,16 @@ pub const COUNTED: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
 ///
 /// # Safety
 /// The application keeps to the threading model that it asked for.
-#[inline(always)]
+#[inline]
 pub unsafe fn transfer(
     handle: &Handle,
     body: impl FnOnce(&mut Endpoint, &mut Resources) -> Result<()>,
 ) -> isize {
-    status(
-        #[inline(always)]
-        || {
-            // SAFETY: the caller's promise.
-            let state = &mut *unsafe { handle.data() };
-            body(&mut state.endpoints[handle.index], &mut state.resources)
-        },
-    )
+    status(|| {
+        // SAFETY: the caller's promise.
+        let state = &mut *unsafe { handle.data() };
+        body(&mut state.endpoints[handle.index], &mut state.resources)
+    })
 }
 
 /// Defines entries that start transfers. A body has the endpoint and the domain's resources under
@@ -112,7 +109,7 @@ macro_rules! transfers {
             // SAFETY: libfabric's contract: the arguments are valid, buffers stay so until their
             // operation completes, and calls overlap only as the threading model allows.
             unsafe {
-                $crate::endpoint::transfer(handle, #[inline(always)] |$endpoint, $resources| $body)
+                $crate::endpoint::transfer(handle, |$endpoint, $resources| $body)
             }
         }
     )*};
@@ -149,7 +146,7 @@ impl Endpoint {
     }
 
     /// The flags of a send, read, write or atomic whose call takes none.
-    #[inline(always)]
+    #[inline]
     pub fn default_flags(&self) -> u64 {
         self.tx.op_flags | self.tx.implied
     }

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_char;
 
-use memlane::Error;
+use memlane::{Completion, Error};
 
 use crate::domain::{Resources, State};
 use crate::endpoint::Endpoint;
@@ -56,14 +56,26 @@ pub fn entry_size(format: i32) -> Result<usize> {
 
 /// The application's array of entries. It is valid for `left` more.
 struct Room {
+    /// The queue that is being read.
+    queue: usize,
     next: *mut fi_cq_tagged_entry,
     left: usize,
     entry_size: usize,
 }
 
 impl Room {
+    /// For progress without a reader.
+    fn none() -> Self {
+        Self {
+            queue: 0,
+            next: std::ptr::null_mut(),
+            left: 0,
+            entry_size: 0,
+        }
+    }
+
     /// False if it is full.
-    #[inline(always)]
+    #[inline]
     fn put(&mut self, entry: &fi_cq_tagged_entry) -> bool {
         let (next, size) = (self.next, self.entry_size);
         if self.left == 0 {
@@ -96,7 +108,7 @@ impl Queue {
     }
 
     /// Adds the entry of a send that completed within its call.
-    #[inline(always)]
+    #[inline]
     pub fn add_sent(&mut self, op_context: usize, flags: u64) {
         if self.entries.is_empty() {
             self.sent.push_back((op_context, flags));
@@ -133,85 +145,58 @@ impl Queue {
 }
 
 impl Endpoint {
-    /// Whether a success is only an entry in queue `index`, and would be the next one there.
-    #[inline(always)]
-    fn is_next_in(&self, resources: &Resources, index: usize, operation: &Operation) -> bool {
-        operation.flags & FI_COMPLETION != 0
-            && self.side(operation.flags).queue == Some(index)
+    /// Gives a success straight to the reader, if it is only an entry and would be the next one there.
+    #[inline]
+    fn give(
+        &self,
+        resources: &Resources,
+        room: &mut Room,
+        operation: &Operation,
+        result: &memlane::Result<Completion>,
+    ) -> bool {
+        room.left > 0
+            && operation.flags & FI_COMPLETION != 0
+            && self.side(operation.flags).queue == Some(room.queue)
             && !(self.has_counters && self.counter(operation.flags).is_some())
-            && resources.queues[index].entries.is_empty()
+            && resources.queues[room.queue].entries.is_empty()
+            && (result.as_ref()).is_ok_and(|done| room.put(&operation.entry(done)))
     }
 
-    /// Like `progress`, but what can go straight to the reader of queue `index` does.
-    #[inline(always)]
-    fn progress_into(&mut self, resources: &mut Resources, index: usize, room: &mut Room) -> usize {
-        let activity = self.poll(resources);
+    /// Lets the worker work, and reports the completions. Returns how many things happened.
+    pub fn progress(&mut self, resources: &mut Resources) -> usize {
+        self.progress_into(resources, &mut Room::none())
+    }
+
+    #[inline]
+    fn progress_into(&mut self, resources: &mut Resources, room: &mut Room) -> usize {
+        let mut count = self.poll(resources);
         while let Some((key, result)) = self.worker.next_completion() {
-            if let (Ok(done), Some(operation)) = (&result, self.operations.get(key as usize))
+            if let Some(operation) = self.operations.get(key as usize)
                 && operation.parts.is_none()
-                && self.is_next_in(resources, index, operation)
-                && room.put(&operation.entry(done))
+                && self.give(resources, room, operation, &result)
             {
-                // Without parts, it owns nothing.
-                std::mem::forget(self.operations.try_remove(key as usize));
+                self.operations.remove(key as usize);
             } else {
                 self.ended(resources, key, result);
             }
+            count += 1;
         }
         while let Some(head) = self.receives.newest.front() {
             match self.worker.test(head.request) {
-                Some(Ok(done))
-                    if self.is_next_in(resources, index, head) && room.put(&head.entry(&done)) =>
-                {
-                    // It has no parts, and so owns nothing.
-                    std::mem::forget(self.receives.newest.pop_front());
+                Some(result) if self.give(resources, room, head, &result) => {
+                    self.receives.newest.pop_front();
                     if room.left == 0 {
-                        break;
+                        return count + 1;
                     }
                 }
                 Some(result) => self.head_ended(resources, result),
                 None if self.receives.newest.len() == 1 => break,
-                None => return activity + self.queue_newest(resources),
+                None => return count + self.queue_newest(resources),
             }
+            count += 1;
         }
-        activity
+        count
     }
-
-    /// Polls for a moment more, where queue `index` is empty and `room` is not full. What can be
-    /// checked beforehand is, because the time after an arrival is all latency.
-    #[inline(always)]
-    fn linger(&mut self, resources: &mut Resources, index: usize, mut room: Room) -> Lingered {
-        self.receives.is_answer_due = false;
-        let head = self.receives.newest.front();
-        let head = head.filter(|head| self.is_next_in(resources, index, head));
-        if self.worker.poll_briefly() == 0 {
-            return Lingered::InVain;
-        }
-        // What is in the worker's queue is older.
-        if let Some((key, result)) = self.worker.next_completion() {
-            self.ended(resources, key, result);
-        } else if let Some(head) = head {
-            match self.worker.test(head.request) {
-                Some(Ok(done)) => {
-                    room.put(&head.entry(&done));
-                    // It has no parts, and so owns nothing.
-                    std::mem::forget(self.receives.newest.pop_front());
-                    return Lingered::Answered;
-                }
-                Some(Err(error)) => self.head_ended(resources, Err(error)),
-                None => {}
-            }
-        }
-        Lingered::Stirred
-    }
-}
-
-enum Lingered {
-    InVain,
-    /// The reader has one entry.
-    Answered,
-    /// Something else happened.
-    Stirred,
 }
 
 impl State {
@@ -219,7 +204,7 @@ impl State {
     ///
     /// # Safety
     /// `first` has room for `wanted` entries of the queue's format.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn read(
         &mut self,
         index: usize,
@@ -228,6 +213,7 @@ impl State {
     ) -> (Result<usize>, bool) {
         let queue = &mut self.resources.queues[index];
         let mut room = Room {
+            queue: index,
             next: first,
             left: wanted,
             entry_size: queue.entry_size,
@@ -250,7 +236,7 @@ impl State {
         }
         let mut activity = 0;
         for (_, endpoint) in &mut self.endpoints {
-            activity += endpoint.progress_into(&mut self.resources, index, &mut room);
+            activity += endpoint.progress_into(&mut self.resources, &mut room);
         }
         let queue = &mut self.resources.queues[index];
         if !queue.entries.is_empty() {
@@ -263,44 +249,10 @@ impl State {
         }
         let result = match queue.entries.front() {
             _ if !queue.sent.is_empty() => Ok(0),
-            // SAFETY: the caller's promise.
-            None if activity == 0 && wanted > 0 => return unsafe { self.linger(index, room) },
             None => Err(Code(FI_EAGAIN)),
             Some(Entry { failure: None, .. }) => Ok(0),
             Some(_) => Err(Code(FI_EAVAIL)),
         };
         (result, activity > 0)
-    }
-
-    /// The end of a read that has found nothing. The first one after a tagged receive was posted
-    /// waits a moment for it: the way out to the application and back in takes longer than a poll.
-    ///
-    /// # Safety
-    /// As for `read`.
-    #[inline(always)]
-    unsafe fn linger(&mut self, index: usize, room: Room) -> (Result<usize>, bool) {
-        let (first, wanted) = (room.next, room.left);
-        let due = self.endpoints.iter_mut().find(|(_, endpoint)| {
-            endpoint.receives.is_answer_due && endpoint.rx.queue == Some(index)
-        });
-        match due.map(|(_, endpoint)| endpoint.linger(&mut self.resources, index, room)) {
-            None | Some(Lingered::InVain) => (Err(Code(FI_EAGAIN)), false),
-            Some(Lingered::Answered) => (Ok(1), true),
-            // SAFETY: the caller's promise.
-            Some(Lingered::Stirred) => (unsafe { self.read_again(index, first, wanted) }, true),
-        }
-    }
-
-    /// # Safety
-    /// As for `read`.
-    #[inline(never)]
-    unsafe fn read_again(
-        &mut self,
-        index: usize,
-        first: *mut fi_cq_tagged_entry,
-        wanted: usize,
-    ) -> Result<usize> {
-        // SAFETY: the caller's promise.
-        unsafe { self.read(index, first, wanted) }.0
     }
 }

@@ -40,13 +40,13 @@ impl From<Error> for Code {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub fn require(condition: bool, code: i32) -> Result<()> {
     if condition { Ok(()) } else { Err(Code(code)) }
 }
 
 /// Refuses any flag that is not in `known`.
-#[inline(always)]
+#[inline]
 pub fn only(flags: u64, known: u64) -> Result<()> {
     require(flags & !known == 0, FI_EBADFLAGS)
 }
@@ -55,7 +55,7 @@ pub fn only(flags: u64, known: u64) -> Result<()> {
 ///
 /// # Safety
 /// It is null, or valid during `'a`.
-#[inline(always)]
+#[inline]
 pub unsafe fn given<'a, T>(pointer: *const T) -> Result<&'a T> {
     // SAFETY: the caller's promise.
     unsafe { pointer.as_ref() }.ok_or(Code(FI_EINVAL))
@@ -71,24 +71,21 @@ pub unsafe fn place<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
 }
 
 /// Runs the body of an entry that returns a count or a negative code.
-#[inline(always)]
+#[inline]
 pub fn count(body: impl FnOnce() -> Result<usize>) -> isize {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(count)) => count as isize,
         Ok(Err(Code(code))) => -code as isize,
         Err(payload) => {
             // Dropping it could panic again.
-            std::mem::forget(payload);
+            let _ = std::mem::ManuallyDrop::new(payload);
             -FI_EOTHER as isize
         }
     }
 }
 
 /// Runs the body of an entry that returns zero or a negative code, as an `int` or an `ssize_t`.
-#[inline(always)]
+#[inline]
 pub fn status(body: impl FnOnce() -> Result<()>) -> isize {
-    count(
-        #[inline(always)]
-        || body().map(|()| 0),
-    )
+    count(|| body().map(|()| 0))
 }

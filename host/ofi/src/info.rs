@@ -111,7 +111,7 @@ impl Info {
 }
 
 /// What the provider offers to an application with these hints, or with none.
-fn offer(hints: Option<&Info>) -> Option<Info> {
+fn supported(hints: Option<&Info>) -> Option<Info> {
     let can_register = hints.is_none_or(|hints| hints.domain.mr_mode & MR_MODE == MR_MODE);
     let any = Info::default();
     let hints = hints.unwrap_or(&any);
@@ -230,13 +230,13 @@ pub unsafe extern "C" fn get(
                 && is_ours(domain.name),
             FI_ENODATA,
         )?;
-        let offer = offer(hints.as_ref()).ok_or(Code(FI_ENODATA))?;
+        let found = supported(hints.as_ref()).ok_or(Code(FI_ENODATA))?;
         let (out, info) = (place(out)?, allocate()?);
-        (*info).caps = offer.caps;
-        *(*info).tx_attr = offer.tx;
-        *(*info).rx_attr = offer.rx;
-        *(*info).ep_attr = offer.ep;
-        *(*info).domain_attr = offer.domain;
+        (*info).caps = found.caps;
+        *(*info).tx_attr = found.tx;
+        *(*info).rx_attr = found.rx;
+        *(*info).ep_attr = found.ep;
+        *(*info).domain_attr = found.domain;
         (*(*info).domain_attr).name = libc::strdup(NAME.as_ptr()) as usize;
         (*(*info).fabric_attr).name = libc::strdup(NAME.as_ptr()) as usize;
         *out = info;

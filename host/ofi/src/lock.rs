@@ -48,7 +48,7 @@ impl<T> Lock<T> {
 
     /// # Safety
     /// Unless the lock was made shared, no other thread holds a guard from this function.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn for_data(&self) -> Guard<'_, T> {
         self.is_busy.store(true, Relaxed);
         // With the `membarrier` in `announce`: it sees the flag, or this sees its wish.
@@ -125,7 +125,7 @@ pub fn lock_within<T>(mutex: &Mutex<T>, patience: Duration) -> Option<MutexGuard
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         match self.held.take() {
             // Pairs with the acquire in `has_data_call`.
@@ -138,7 +138,7 @@ impl<T> Drop for Guard<'_, T> {
 impl<T> Deref for Guard<'_, T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: this is the only guard.
         unsafe { &*self.lock.value.get() }
@@ -146,7 +146,7 @@ impl<T> Deref for Guard<'_, T> {
 }
 
 impl<T> DerefMut for Guard<'_, T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this is the only guard.
         unsafe { &mut *self.lock.value.get() }

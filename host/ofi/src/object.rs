@@ -81,7 +81,7 @@ impl<F> Object<F> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn domain(&self) -> &Domain {
         // SAFETY: the domain outlives its objects.
         unsafe { &*self.domain }
@@ -96,7 +96,7 @@ impl<F> Object<F> {
     ///
     /// # Safety
     /// The application keeps to the threading model that it asked for.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn data(&self) -> Guard<'_, State> {
         // SAFETY: the caller's promise.
         unsafe { self.domain().state.for_data() }

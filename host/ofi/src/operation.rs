@@ -54,7 +54,7 @@ pub enum Then {
 }
 
 impl Operation {
-    #[inline(always)]
+    #[inline]
     pub fn new(context: usize, flags: u64) -> Self {
         Self {
             context,
@@ -67,7 +67,7 @@ impl Operation {
     }
 
     /// The entry of a success.
-    #[inline(always)]
+    #[inline]
     pub fn entry(&self, done: &Completion) -> fi_cq_tagged_entry {
         let has_data = if done.immediate.is_some() {
             FI_REMOTE_CQ_DATA
@@ -86,7 +86,7 @@ impl Operation {
 }
 
 impl Endpoint {
-    #[inline(always)]
+    #[inline]
     pub fn side(&self, flags: u64) -> &Side {
         if flags & (FI_RECV | FI_REMOTE_WRITE) != 0 {
             &self.rx
@@ -96,14 +96,14 @@ impl Endpoint {
     }
 
     /// Reports `operation` when its one request ends.
-    #[inline(always)]
+    #[inline]
     pub fn follow(&mut self, resources: &mut Resources, request: Request, operation: Operation) {
         let context = operation.context;
         let index = self.operations.insert(Operation {
             request,
             ..operation
         });
-        self.contexts.note(context, Place::Posted(index));
+        self.contexts.record(context, Place::Posted(index));
         self.follow_part(resources, (index, 0), Ok(request));
     }
 
@@ -138,7 +138,7 @@ impl Endpoint {
     }
 
     /// Lets the worker work, and leaves its completions with it. Returns how many things happened.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self, resources: &mut Resources) -> usize {
         if !self.writes.unconfirmed.is_empty() {
             self.confirm_writes(resources);
@@ -149,21 +149,6 @@ impl Endpoint {
         }
         if self.deferred.is_due {
             return count + self.serve_deferred(resources);
-        }
-        count
-    }
-
-    /// The same, and reports the completions.
-    #[inline(never)]
-    pub fn progress(&mut self, resources: &mut Resources) -> usize {
-        let mut count = self.poll(resources) + self.report_queued(resources);
-        while let Some(head) = self.receives.newest.front() {
-            match self.worker.test(head.request) {
-                Some(result) => self.head_ended(resources, result),
-                None if self.receives.newest.len() == 1 => break,
-                None => return count + self.queue_newest(resources),
-            }
-            count += 1;
         }
         count
     }
@@ -260,7 +245,7 @@ impl Endpoint {
         self.write_entry(resources, entry, Some(failure));
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn write_entry(
         &self,
         resources: &mut Resources,
@@ -275,7 +260,7 @@ impl Endpoint {
     }
 
     /// The counter of the operations that have these flags.
-    #[inline(always)]
+    #[inline]
     pub fn counter(&self, flags: u64) -> Option<usize> {
         let mut bound = COUNTED.iter().zip(self.counters);
         bound.find(|&(way, _)| flags & way != 0)?.1

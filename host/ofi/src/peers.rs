@@ -102,7 +102,7 @@ impl Peers {
     }
 
     /// The peer of a row that has been used before.
-    #[inline(always)]
+    #[inline]
     pub fn cached(&self, address: u64) -> Option<Peer> {
         *self.rows.get(address as usize)?
     }

@@ -65,18 +65,15 @@ unsafe extern "C" fn close(queue: *mut Handle) -> isize {
 }
 
 unsafe extern "C" fn read(queue: &Handle, first: *mut fi_cq_tagged_entry, wanted: usize) -> isize {
-    count(
-        #[inline(always)]
-        || {
-            require(!first.is_null() || wanted == 0, FI_EINVAL)?;
-            // SAFETY: libfabric's contract.
-            let mut state = unsafe { queue.data() };
-            // SAFETY: libfabric's contract.
-            let (result, is_active) = unsafe { state.read(queue.index, first, wanted) };
-            wait::after_poll(state, is_active);
-            result
-        },
-    )
+    count(|| {
+        require(!first.is_null() || wanted == 0, FI_EINVAL)?;
+        // SAFETY: libfabric's contract.
+        let mut state = unsafe { queue.data() };
+        // SAFETY: libfabric's contract.
+        let (result, is_active) = unsafe { state.read(queue.index, first, wanted) };
+        wait::after_poll(state, is_active);
+        result
+    })
 }
 
 unsafe extern "C" fn wait_and_read(

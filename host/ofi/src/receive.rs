@@ -1,4 +1,4 @@
-//! Receiving messages: tagged and untagged receives, peeks and claims.
+//! Receiving messages: tagged and untagged receives, and matched probes (`FI_PEEK` and `FI_CLAIM`).
 
 use std::collections::{HashMap, VecDeque};
 
@@ -22,15 +22,13 @@ pub struct Receives {
     /// progress costs less than the way through the worker's queue. When the head is found
     /// pending, another may have passed it, so all take that way.
     pub newest: VecDeque<Operation>,
-    /// A tagged receive was posted since a read last lingered for one.
-    pub is_answer_due: bool,
     /// By the context of the peek.
-    claimed: HashMap<usize, (Message, Completion)>,
+    probed: HashMap<usize, (Message, Completion)>,
 }
 
 impl Endpoint {
     /// `None` while the source's address is being looked up.
-    #[inline(always)]
+    #[inline]
     fn filter(
         &mut self,
         resources: &mut Resources,
@@ -43,7 +41,7 @@ impl Endpoint {
         Ok(self.peer(resources, from)?.map(|peer| any.source(peer)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn has_deferred(&self, channel: Channel) -> bool {
         !self.deferred.receives[channel as usize].is_empty()
     }
@@ -90,7 +88,7 @@ impl Endpoint {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn reception(
         &self,
         channel: Channel,
@@ -108,7 +106,7 @@ impl Endpoint {
 
     /// # Safety
     /// The memory is valid until the receive completes.
-    #[inline(always)]
+    #[inline]
     unsafe fn receive_tagged(
         &mut self,
         resources: &mut Resources,
@@ -139,7 +137,6 @@ impl Endpoint {
             request,
             ..operation
         });
-        self.receives.is_answer_due = true;
         Ok(())
     }
 
@@ -186,7 +183,7 @@ impl Endpoint {
 
     fn peek(&mut self, resources: &mut Resources, call: &fi_msg_tagged, flags: u64) -> Result<()> {
         require(
-            flags & FI_CLAIM == 0 || !self.receives.claimed.contains_key(&call.context),
+            flags & FI_CLAIM == 0 || !self.receives.probed.contains_key(&call.context),
             FI_EINVAL,
         )?;
         let mut filter = self.filter(
@@ -210,7 +207,7 @@ impl Endpoint {
                     self.worker.release_message(message).map(|()| Some(found))?
                 }
                 Some((message, found)) => {
-                    self.receives.claimed.insert(call.context, (message, found));
+                    self.receives.probed.insert(call.context, (message, found));
                     Some(found)
                 }
                 None => None,
@@ -242,7 +239,7 @@ impl Endpoint {
 
     /// # Safety
     /// The call's memory is valid until the receive completes.
-    unsafe fn receive_claimed(
+    unsafe fn receive_probed(
         &mut self,
         resources: &mut Resources,
         call: &fi_msg_tagged,
@@ -250,11 +247,11 @@ impl Endpoint {
     ) -> Result<()> {
         let (message, found) = *self
             .receives
-            .claimed
+            .probed
             .get(&call.context)
             .ok_or(Code(FI_EINVAL))?;
         if flags & FI_DISCARD != 0 {
-            self.receives.claimed.remove(&call.context);
+            self.receives.probed.remove(&call.context);
             let result = self.worker.release_message(message).map(|()| found);
             let operation = self.reception(Channel::Tagged, (0, 0), call.context, flags);
             self.report(resources, &operation, result);
@@ -267,7 +264,7 @@ impl Endpoint {
             let room = (memory.address(), buffer.len());
             (self.worker.post_receive_message(message, buffer)?, room)
         };
-        self.receives.claimed.remove(&call.context);
+        self.receives.probed.remove(&call.context);
         let operation = self.reception(Channel::Tagged, room, call.context, flags);
         self.follow(resources, request, operation);
         Ok(())
@@ -300,7 +297,7 @@ transfers! {
             return endpoint.peek(resources, call, flags);
         }
         if flags & FI_CLAIM != 0 {
-            return endpoint.receive_claimed(resources, call, flags);
+            return endpoint.receive_probed(resources, call, flags);
         }
         require(flags & FI_DISCARD == 0, FI_EBADFLAGS)?;
         let memory = Memory::of(call.msg_iov, call.desc, call.iov_count)?;

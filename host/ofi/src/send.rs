@@ -22,7 +22,7 @@ struct Message {
 }
 
 impl Message {
-    #[inline(always)]
+    #[inline]
     fn tagged(to: u64, tag: u64, data: Option<u64>, context: usize) -> Self {
         Self {
             channel: Channel::Tagged,
@@ -33,7 +33,7 @@ impl Message {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn untagged(to: u64, data: Option<u64>, context: usize) -> Self {
         Self {
             channel: Channel::Untagged,
@@ -44,7 +44,7 @@ impl Message {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn options(self, flags: u64) -> SendOptions {
         let mut options = SendOptions::new().channel(self.channel as u16);
         if flags & FI_MATCH_COMPLETE != 0 {
@@ -57,7 +57,7 @@ impl Message {
         self.data.map_or(options, |data| options.immediate(data))
     }
 
-    #[inline(always)]
+    #[inline]
     fn operation(self, flags: u64) -> Operation {
         Operation::new(
             self.context,
@@ -75,7 +75,7 @@ fn is_injection(flags: u64) -> bool {
 impl Endpoint {
     /// # Safety
     /// The memory is valid until the send completes, or with `FI_INJECT` during the call.
-    #[inline(always)]
+    #[inline]
     unsafe fn send(
         &mut self,
         resources: &mut Resources,
@@ -221,7 +221,7 @@ impl Endpoint {
     }
 
     /// The data and the flags of a call that takes flags.
-    #[inline(always)]
+    #[inline]
     pub fn explicit(&self, data: u64, flags: u64) -> Result<(Option<u64>, u64)> {
         only(flags, TX_FLAGS | FI_REMOTE_CQ_DATA | FI_MORE)?;
         Ok((

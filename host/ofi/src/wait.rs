@@ -30,7 +30,7 @@ pub fn limit(milliseconds: i32) -> Option<Duration> {
 }
 
 /// Lets go of the domain after a poll.
-#[inline(always)]
+#[inline]
 pub fn after_poll(mut state: Guard<'_, State>, is_active: bool) {
     let idle = &mut state.resources.idle_polls;
     *idle = if is_active { 0 } else { *idle + 1 };

@@ -72,7 +72,7 @@ impl Library {
 ///
 /// # Safety
 /// They are valid and unchanged during `'a`.
-#[inline(always)]
+#[inline]
 pub unsafe fn items<'a, T>(first: *const T, count: usize) -> crate::error::Result<&'a [T]> {
     match count {
         0 => Ok(&[]),

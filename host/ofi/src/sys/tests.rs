@@ -22,9 +22,9 @@ fn assertions(major: u32) -> String {
     if major >= 2 {
         source += "#include <rdma/providers/fi_prov.h>\n";
     }
-    let mut require = |claim: String| {
-        if major >= 2 || !NEWER.iter().any(|name| claim.contains(name)) {
-            writeln!(source, "_Static_assert({claim}, \"\");").unwrap();
+    let mut require = |condition: String| {
+        if major >= 2 || !NEWER.iter().any(|name| condition.contains(name)) {
+            writeln!(source, "_Static_assert({condition}, \"\");").unwrap();
         }
     };
     require(format!("FI_MAJOR_VERSION == {major}"));

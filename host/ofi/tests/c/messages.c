@@ -422,7 +422,7 @@ static void ask_question(int round, bool is_selective) {
     }
 }
 
-/* On two cores, many of these arrive in the middle of the read that waits for them. */
+/* On two cores, many of these arrive in the middle of a read. */
 CASE(messages_that_answer_at_once_are_reported_like_any_other) {
     for (int is_selective = 0; is_selective < 2; is_selective++) {
         pthread_t thread;
