@@ -63,7 +63,9 @@ impl Background {
         } else if let Some(domain) = self.domain {
             let flags = self.flags.clone();
             // Without the thread, the messages leave during the application's next calls.
-            let thread = crate::thread::spawn("memlane-inject", move || flags.serve(domain));
+            let thread = memlane_plugin_api::process::thread::spawn("memlane-inject", move || {
+                flags.serve(domain)
+            });
             self.thread = thread.ok();
         }
     }

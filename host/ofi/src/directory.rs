@@ -138,8 +138,9 @@ impl Directory {
         }
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let (answer, signal) = (masked(digest, address.as_bytes()), stop.clone());
-        let thread =
-            crate::thread::spawn("memlane-names", move || serve(&listeners, &signal, &answer))?;
+        let thread = memlane_plugin_api::process::thread::spawn("memlane-names", move || {
+            serve(&listeners, &signal, &answer)
+        })?;
         Ok(Self {
             body: Body::Directory(digest, ports),
             stop,

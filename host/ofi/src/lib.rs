@@ -11,7 +11,7 @@
 //! | `endpoint`, `operation` | An endpoint, and what is in flight on it |
 //! | `send`, `receive`, `multi`, `rma`, `atomic`, `update` | The transfers |
 //! | `deferred`, `cancel` | Transfers that the runtime does not have yet, and withdrawing any |
-//! | `injection`, `background`, `thread` | Injections that outlast their call, and the provider's threads |
+//! | `injection`, `background` | Injections that outlast their call, and the thread that drives them |
 //! | `process` | The process's domains, and its exit |
 //! | `entries`, `queue`, `counter`, `wait` | Completions |
 //! | `region`, `buffer` | The application's memory |
@@ -47,7 +47,6 @@ mod region;
 mod rma;
 mod send;
 mod sys;
-mod thread;
 mod update;
 mod vector;
 mod wait;

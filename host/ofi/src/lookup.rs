@@ -58,7 +58,9 @@ impl Resolver {
         let mut pool = self.0.pool();
         if pool.threads < MAX_THREADS {
             let shared = self.0.clone();
-            match crate::thread::spawn("memlane-lookup", move || shared.serve()) {
+            match memlane_plugin_api::process::thread::spawn("memlane-lookup", move || {
+                shared.serve()
+            }) {
                 Ok(_) => pool.threads += 1,
                 Err(_) if pool.threads > 0 => {}
                 Err(error) => {

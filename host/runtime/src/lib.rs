@@ -45,8 +45,9 @@ mod memory;
 mod plugin;
 mod protocol;
 mod route;
-mod thread;
 mod wire;
+
+use memlane_plugin_api::process::thread;
 
 pub use api::{
     ActiveMessage, Context, DeviceInfo, LaneInfo, Listener, MemoryInfo, OwnedBuffer, SendOptions,

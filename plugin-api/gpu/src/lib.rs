@@ -15,8 +15,6 @@ mod shield;
 
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
-use std::{io, mem, ptr};
 
 pub use descriptors::adopt;
 pub use driver::{
@@ -26,6 +24,7 @@ pub use memory::classify_unbound;
 pub use queue::Queue;
 pub use shield::{Calls, shield};
 
+use memlane_plugin_api::process::thread::spawn;
 use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status};
 
 /// The plugin for the driver `D`. Its instances all work on the driver's one [`Process`].
@@ -72,19 +71,6 @@ impl<D: Driver> Plugin for Gpu<D> {
 impl<D: Driver> Drop for Gpu<D> {
     fn drop(&mut self) {
         D::process().imports.settle();
-    }
-}
-
-/// Starts a thread with every signal blocked, so that the application's signals go to its own.
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    // SAFETY: both sets are valid places, and the old mask is put back.
-    unsafe {
-        let (mut all, mut old) = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let spawned = thread::Builder::new().name(name.into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
-        spawned
     }
 }
 

@@ -1,8 +1,9 @@
-//! What the runtime and the GPU plugins both ask about the application's process. Not part of the
-//! stable interface.
+//! What the runtime, the provider and the GPU plugins all need of the application's process. Not
+//! part of the stable interface.
 
 mod access;
 pub(crate) mod libraries;
+pub mod thread;
 
 pub use access::is_readable;
 pub use libraries::LibraryWatch;

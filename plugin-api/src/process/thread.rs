@@ -1,11 +1,11 @@
-//! The provider's threads. They block every signal, so that the application's handlers and `sigwait`
-//! calls see what they would without them.
+//! Threads of Memlane's own. They block every signal, so that the application's handlers and
+//! `sigwait` calls see what they would without them.
 
-use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+/// Starts a thread of that name.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read. A new thread inherits this one's mask.
     unsafe {
