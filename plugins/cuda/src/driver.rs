@@ -98,7 +98,7 @@ impl Cuda {
 // the header declares, and other arguments are valid by the contract of this trait.
 #[allow(
     clippy::undocumented_unsafe_blocks,
-    reason = "the note above covers each"
+    reason = "the comment above covers each"
 )]
 unsafe impl Driver for Cuda {
     const KINDS: [&'static str; 3] = ["cuda", "cuda-managed", "cuda-pinned"];
@@ -125,7 +125,7 @@ unsafe impl Driver for Cuda {
         Ok(cuda)
     }
 
-    #[inline(always)]
+    #[inline]
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         match CUDA.resident() {
             Some(Ok(cuda)) => cuda.extent(address, length),

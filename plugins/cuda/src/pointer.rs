@@ -17,7 +17,7 @@ const MAPPINGS_SINCE: c_int = 12000;
 impl Cuda {
     /// The first `count` of the attributes, or zeroes if the driver is not running. The driver
     /// writes as little as a byte of each, which is the low end on every machine that it serves.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn attributes<const N: usize>(
         &self,
         names: &[c_int; N],
@@ -48,7 +48,7 @@ impl Cuda {
     }
 
     /// The allocation at `address`, and the end of the address range that it is mapped into.
-    #[inline(always)]
+    #[inline]
     fn allocation(&self, address: u64) -> Result<Option<(Allocation, u64)>> {
         const NAMES: [c_int; 9] = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,

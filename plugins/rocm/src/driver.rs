@@ -100,7 +100,7 @@ fn mix_in(uuid: &mut [u8; 16], pci_address: &str) {
 // the header declares, and other arguments are valid by the contract of this trait.
 #[allow(
     clippy::undocumented_unsafe_blocks,
-    reason = "the note above covers each"
+    reason = "the comment above covers each"
 )]
 unsafe impl Driver for Hip {
     const KINDS: [&'static str; 3] = ["rocm", "rocm-managed", "rocm-pinned"];
@@ -136,7 +136,7 @@ unsafe impl Driver for Hip {
         Ok(hip)
     }
 
-    #[inline(always)]
+    #[inline]
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         pointer::classify(address, length)
     }

@@ -49,7 +49,7 @@ fn is_our_managed(address: u64) -> bool {
         && (our_managed().range(..=address).next_back()).is_some_and(covers)
 }
 
-#[inline(always)]
+#[inline]
 pub fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
     match HSA.resident() {
         Some(Ok(hsa)) => ask(hsa, address, length),

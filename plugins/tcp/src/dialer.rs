@@ -237,7 +237,7 @@ impl Attempt {
         };
         match secret.check_answer(&self.nonce, answer) {
             Some((Verdict::Welcome, listener)) => {
-                handshake::write(&self.socket, &secret.finish(&listener, own))
+                handshake::write(&self.socket, &secret.confirm(&listener, own))
                     .map(|()| Step::Connected)
                     .map_err(|error| error.to_string())
             }

@@ -10,7 +10,7 @@ use siphasher::sip128::SipHasher24;
 use crate::address::{self, Address, Identity};
 use crate::candidates;
 use crate::frame::{Kind, Span, header};
-use crate::handshake::{ANSWER, FINISH, HELLO, Nonce, Secret, Verdict};
+use crate::handshake::{ANSWER, CONFIRM, HELLO, Nonce, Secret, Verdict};
 use crate::inbox::{Inbox, Sink};
 use crate::interfaces::Interface;
 use crate::outbox::Outbox;
@@ -103,15 +103,15 @@ pub fn handshake(kind: u8, bytes: &[u8]) -> bool {
             answer.is_some()
         }
         2 => {
-            let identity = SECRET.check_finish(&OURS, bytes);
-            if let Some(identity) = identity.filter(|_| bytes.len() == FINISH) {
-                assert_eq!(SECRET.finish(&OURS, &identity), bytes);
+            let identity = SECRET.check_confirm(&OURS, bytes);
+            if let Some(identity) = identity.filter(|_| bytes.len() == CONFIRM) {
+                assert_eq!(SECRET.confirm(&OURS, &identity), bytes);
             }
             identity.is_some()
         }
         _ => {
             let hash = SipHasher24::new_with_key(&SECRET.0);
-            let proof = hash.hash(&[b"finish", &OURS[..], bytes].concat());
+            let proof = hash.hash(&[b"confirm", &OURS[..], bytes].concat());
             handshake(2, &[bytes, &proof.as_bytes()].concat())
         }
     }
@@ -119,14 +119,14 @@ pub fn handshake(kind: u8, bytes: &[u8]) -> bool {
 
 /// Inputs for [`handshake`].
 pub fn handshake_seeds() -> [(u8, Vec<u8>); 6] {
-    let finish = SECRET.finish(&OURS, &Identity::default());
+    let confirm = SECRET.confirm(&OURS, &Identity::default());
     [
         (0, SECRET.hello(&[2; 16])),
         (1, SECRET.answer(&OURS, &[2; 16])),
         (1, Verdict::TryAgain.refusal()),
         (1, Verdict::OutOfDescriptors.refusal()),
-        (2, finish.clone()),
-        (3, finish[..Identity::LENGTH].into()),
+        (2, confirm.clone()),
+        (3, confirm[..Identity::LENGTH].into()),
     ]
 }
 

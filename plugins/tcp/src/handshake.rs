@@ -4,7 +4,7 @@
 //! ```text
 //! hello    dialer to listener    magic, dialer's nonce, proof
 //! answer   listener to dialer    verdict, listener's nonce, proof
-//! finish   dialer to listener    dialer's identity, proof
+//! confirm  dialer to listener    dialer's identity, proof
 //! ```
 //! Records have fixed sizes, so nothing that a stranger sends decides an allocation.
 
@@ -21,7 +21,7 @@ use crate::address::{Identity, VERSION, take};
 const MAGIC: [u8; 8] = [b'm', b'e', b'm', b'l', b'a', b'n', b'e', VERSION];
 pub const HELLO: usize = 8 + 16 + 16;
 pub const ANSWER: usize = 8 + 16 + 16;
-pub const FINISH: usize = Identity::LENGTH + 16;
+pub const CONFIRM: usize = Identity::LENGTH + 16;
 
 pub type Nonce = [u8; 16];
 
@@ -105,15 +105,15 @@ impl Secret {
         (proven || verdict != Verdict::Welcome).then_some((verdict, listener))
     }
 
-    pub fn finish(&self, listener: &Nonce, identity: &Identity) -> Vec<u8> {
+    pub fn confirm(&self, listener: &Nonce, identity: &Identity) -> Vec<u8> {
         let mut record = Vec::new();
         identity.encode(&mut record);
         record.extend(self.proof(&[b"finish", listener, &record]));
         record
     }
 
-    pub fn check_finish(&self, listener: &Nonce, finish: &[u8]) -> Option<Identity> {
-        let (mut identity, &proof) = finish.split_last_chunk()?;
+    pub fn check_confirm(&self, listener: &Nonce, confirm: &[u8]) -> Option<Identity> {
+        let (mut identity, &proof) = confirm.split_last_chunk()?;
         self.proves(proof, &[b"finish", listener, identity])
             .then(|| Identity::decode(&mut identity))?
     }
@@ -121,13 +121,13 @@ impl Secret {
 
 /// Collects one record from a socket, and never reads past it.
 pub struct Record {
-    bytes: [u8; FINISH],
+    bytes: [u8; CONFIRM],
     filled: usize,
 }
 
 impl Record {
     pub const EMPTY: Self = Self {
-        bytes: [0; FINISH],
+        bytes: [0; CONFIRM],
         filled: 0,
     };
 
@@ -167,26 +167,26 @@ mod tests {
         let [dialer, listener, later] = [(); 3].map(|()| random().unwrap());
         let hello = secret.hello(&dialer);
         let answer = secret.answer(&dialer, &listener);
-        let finish = secret.finish(&listener, &Identity::own());
+        let confirm = secret.confirm(&listener, &Identity::own());
         assert_eq!(
-            [hello.len(), answer.len(), finish.len()],
-            [HELLO, ANSWER, FINISH]
+            [hello.len(), answer.len(), confirm.len()],
+            [HELLO, ANSWER, CONFIRM]
         );
 
         assert_eq!(secret.check_hello(&hello), Some(dialer));
         assert!(secret.check_answer(&dialer, &answer) == Some((Verdict::Welcome, listener)));
         assert_eq!(
-            secret.check_finish(&listener, &finish),
+            secret.check_confirm(&listener, &confirm),
             Some(Identity::own())
         );
 
         assert!(other.check_hello(&hello).is_none());
         assert!(other.check_answer(&dialer, &answer).is_none());
-        assert!(other.check_finish(&listener, &finish).is_none());
+        assert!(other.check_confirm(&listener, &confirm).is_none());
         assert!(secret.check_answer(&later, &answer).is_none());
-        assert!(secret.check_finish(&later, &finish).is_none());
+        assert!(secret.check_confirm(&later, &confirm).is_none());
 
-        let wire = [hello, answer, finish].concat();
+        let wire = [hello, answer, confirm].concat();
         assert!(!wire.windows(16).any(|bytes| bytes == secret.0));
     }
 }

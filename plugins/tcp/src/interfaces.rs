@@ -23,7 +23,7 @@ pub struct Interface {
     pub prefix: u32,
     pub up: bool,
     pub allowed: bool,
-    /// Megabits per second of a physical link. Bridges and other virtual links claim speeds that
+    /// Megabits per second of a physical link. Bridges and other virtual links report speeds that
     /// say nothing about the way to another node, so they count as zero.
     pub speed: u32,
     /// The bytes that the interface has received.

@@ -1,12 +1,12 @@
 //! The `tcp` lane: one device that covers every allowed network interface.
 //!
-//! A connection is made by `dialer` on one side and `doorway` on the other, which prove to each
+//! A connection is made by `dialer` on one side and `acceptor` on the other, which prove to each
 //! other that they know the secret in the address. After that it is a `stream` of frames.
 
+mod acceptor;
 mod address;
 mod candidates;
 mod dialer;
-mod doorway;
 mod exit;
 mod fork;
 mod frame;

@@ -168,7 +168,7 @@ impl Link {
                 // Finishes at once where it can, in case this side makes no more calls for a while.
                 stream.outbox.stop_borrowing();
                 stream.outbox.flush(&stream.socket, &shared.regions);
-                stream.outbox.finish(&stream.socket);
+                stream.outbox.shut_down(&stream.socket);
                 State::Closing(stream, next)
             }
             State::Dialing(mut dialer) if is_receiving => {

@@ -145,7 +145,7 @@ impl Outbox {
     }
 
     /// Once all is written, tells the peer that nothing more comes.
-    pub fn finish(&mut self, socket: &OwnedFd) {
+    pub fn shut_down(&mut self, socket: &OwnedFd) {
         if !self.has_output() && !std::mem::replace(&mut self.finished, true) {
             let _ = net::shutdown(socket, Shutdown::Write);
         }

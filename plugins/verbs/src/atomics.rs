@@ -47,7 +47,7 @@ impl Update {
             operand,
             compare,
             target,
-            read_back: read_back(key, target, link.peer_door),
+            read_back: read_back(key, target, link.peer_status),
             guess: if op == AtomicOp::COMPARE_SWAP {
                 compare
             } else {

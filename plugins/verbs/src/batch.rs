@@ -103,7 +103,7 @@ impl Batch {
             .zip(&mut self.entries)
             .rev()
         {
-            // To some cards a length of zero means 2 GiB, so an empty request has no entry.
+            // To some NICs a length of zero means 2 GiB, so an empty request has no entry.
             request.num_sge = (entry.length > 0).into();
             request.sg_list = entry;
             request.next = next;

@@ -83,7 +83,7 @@ mod tests {
     }
 
     /// A node with four RoCE ports on the subnets 10.0 to 10.3, of which the last is down, and an
-    /// iWARP card. Each table has v1 and v2, link-local and IPv4 GIDs, with holes between them.
+    /// iWARP NIC. Each table has v1 and v2, link-local and IPv4 GIDs, with holes between them.
     fn node(host: u8) -> Vec<Port> {
         let root = tempfile::tempdir().unwrap();
         let write = |path: String, text: &str| {

@@ -34,8 +34,8 @@ pub struct Terms {
     pub dynamic: u8,
     pub target_key: U64,
     /// A word of host memory that the peer may always read.
-    pub door: U64,
-    pub door_key: U32,
+    pub status_word: U64,
+    pub status_key: U32,
 }
 
 #[repr(C)]

@@ -2,7 +2,7 @@
 //!
 //! Workers meet through datagrams (`handshake`, `datagrams`) and then talk over reliable queue
 //! pairs (`link`), which share one receive queue (`buffers`, `credits`). Only `nic` calls the
-//! libraries. `mlx5` has the opt-in paths of ConnectX cards.
+//! libraries. `mlx5` has the opt-in paths of ConnectX NICs.
 
 mod address;
 mod atomics;
@@ -105,7 +105,7 @@ export_plugin! {
         "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
         "setting=on_demand_paging choice:auto|always|never auto When memory is registered without pinning it; auto is for managed memory and when pinning fails.",
         "setting=connect_timeout duration 300s How long a peer may take to answer a first contact, which needs it to make progress.",
-        "setting=mlx5 list - Features of ConnectX cards to use, none of which has run on hardware yet: direct, dc, memory, tags.",
+        "setting=mlx5 list - Features of ConnectX NICs to use, none of which has run on hardware yet: direct, dc, memory, tags.",
         "setting=dc_initiators integer 8 With the feature dc, the number of peers to which a worker can be sending at once on each port.",
     ],
     plugin: Verbs,

@@ -73,9 +73,9 @@ pub enum Work {
         /// It takes several packets.
         long: bool,
     },
-    /// A read of the peer's door, which confirms that get or else is a keepalive.
-    Knock(Option<Token>),
-    /// A read of the peer's door, which tells whether the messages before it found their link.
+    /// A read of the peer's status word, which confirms that get or else is a keepalive.
+    StatusRead(Option<Token>),
+    /// A read of the peer's status word, which tells whether the messages before it found their link.
     Receipt,
     /// As `Put`, behind an atomic: the update's slot, and the buffer for the old value.
     Atomic(u32, u32),
@@ -99,7 +99,7 @@ pub struct Link {
     pub peer_tag: u64,
     /// The number of the peer's datagram queue pair.
     pub peer_mailbox: u32,
-    pub peer_door: Rdma,
+    pub peer_status: Rdma,
     /// The dialer's name for it, and the listener's secret.
     pub name: u64,
     pub secret: [u8; 16],
@@ -146,9 +146,9 @@ impl Link {
         };
         self.wire.join(peer, &attributes)?;
         self.label = (peer.labelled != 0).then_some(peer.label.get());
-        self.peer_door = Rdma {
-            remote_addr: peer.door.get(),
-            rkey: peer.door_key.get(),
+        self.peer_status = Rdma {
+            remote_addr: peer.status_word.get(),
+            rkey: peer.status_key.get(),
         };
         self.packet_size = 128 << attributes.path_mtu;
         self.credits.available = peer.credits.get().into();

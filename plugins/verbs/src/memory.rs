@@ -11,13 +11,13 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::VERSION;
-use crate::nic::{self, CardMemory, Device, MemoryRegion};
+use crate::nic::{self, Device, MemoryRegion, NicMemory};
 use crate::settings::Paging;
 use crate::sys::*;
 
 /// In a key's `access`: the NIC counts addresses from the first byte.
 const ZERO_BASED: u8 = 0x80;
-/// In a key's `access`: the memory lies on a GPU or on the card.
+/// In a key's `access`: the memory lies on a GPU or on the NIC.
 const ON_DEVICE: u8 = 0x40;
 
 #[repr(C)]
@@ -89,13 +89,13 @@ pub fn remote_key(key: &[u8], owner: u64, access: u32, address: u64, length: u64
 /// What to read behind a write to `target`, whose `key` has been checked.
 ///
 /// A NIC acknowledges a write once it has posted the bytes on PCIe, and only a read along the same
-/// path is sure to push them into memory. To the host, that is a read of the peer's `door`, which
-/// outlives every key. To a device, it must be of the memory itself.
+/// path is sure to push them into memory. To the host, that is a read of the peer's `status_word`,
+/// which outlives every key. To a device, it must be of the memory itself.
 #[inline]
-pub fn read_back(key: &[u8], target: Rdma, door: Rdma) -> Rdma {
+pub fn read_back(key: &[u8], target: Rdma, status_word: Rdma) -> Rdma {
     match Key::read_from_bytes(key) {
         Ok(key) if key.access & ON_DEVICE != 0 => target,
-        _ => door,
+        _ => status_word,
     }
 }
 
@@ -105,7 +105,7 @@ enum Entry {
         /// The CPU reads it quickly, so small puts can go inline.
         ordinary: bool,
     },
-    OnCard(CardMemory),
+    OnNic(NicMemory),
 }
 
 pub struct Registrations {
@@ -177,7 +177,7 @@ impl Registrations {
         Ok((slot as u64, key))
     }
 
-    /// Allocates and registers memory on the card, and returns its address too.
+    /// Allocates and registers memory on the NIC, and returns its address too.
     pub fn allocate(&mut self, length: u64) -> Result<(u64, (u64, Key))> {
         let flags = IBV_ACCESS_LOCAL_WRITE
             | IBV_ACCESS_REMOTE_READ
@@ -200,7 +200,7 @@ impl Registrations {
         );
         Ok((
             address,
-            (self.entries.insert(Entry::OnCard(memory)) as u64, key),
+            (self.entries.insert(Entry::OnNic(memory)) as u64, key),
         ))
     }
 
@@ -266,7 +266,7 @@ impl Registrations {
     pub fn local(&self, slot: u64, address: u64, length: u32) -> Result<(ibv_sge, bool)> {
         let (region, addr, ordinary) = match self.entries.get(slot as usize) {
             Some(Entry::Application { region, ordinary }) => (region, address, *ordinary),
-            Some(Entry::OnCard(memory)) => {
+            Some(Entry::OnNic(memory)) => {
                 (&memory.region, address.wrapping_sub(memory.address), false)
             }
             None => {
@@ -288,7 +288,7 @@ impl Registrations {
 
     pub fn remote_key(&self, slot: u64) -> u32 {
         match self.entries.get(slot as usize) {
-            Some(Entry::Application { region, .. } | Entry::OnCard(CardMemory { region, .. })) => {
+            Some(Entry::Application { region, .. } | Entry::OnNic(NicMemory { region, .. })) => {
                 region.rkey
             }
             None => 0,

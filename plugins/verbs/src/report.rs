@@ -12,7 +12,7 @@ pub trait Report {
     fn failed(&mut self, cookie: Cookie, error: &Error);
     fn tag_consumed(&mut self, receive: Token);
     fn tag_completed(&mut self, receive: Token, result: Result<TagReceived, &Error>);
-    fn tag_eager(&mut self, fragment: &TagFragment<'_>, note: &mut u64, loan: Loan) -> bool;
+    fn tag_eager(&mut self, fragment: &TagFragment<'_>, host_word: &mut u64, loan: Loan) -> bool;
     fn tag_rendezvous(
         &mut self,
         receive: Token,
@@ -26,12 +26,12 @@ impl Report for Events<'_> {
         self.accepted(connection)
     }
 
-    #[inline(always)]
+    #[inline]
     fn message(&mut self, cookie: Cookie, data: &[u8]) {
         self.message(cookie, data);
     }
 
-    #[inline(always)]
+    #[inline]
     fn completed(&mut self, token: Token, result: Result<u64, &Error>) {
         self.completed(token, result);
     }
@@ -48,8 +48,8 @@ impl Report for Events<'_> {
         self.tag_completed(receive, result);
     }
 
-    fn tag_eager(&mut self, fragment: &TagFragment<'_>, note: &mut u64, loan: Loan) -> bool {
-        self.tag_eager(fragment, note, loan)
+    fn tag_eager(&mut self, fragment: &TagFragment<'_>, host_word: &mut u64, loan: Loan) -> bool {
+        self.tag_eager(fragment, host_word, loan)
     }
 
     fn tag_rendezvous(

@@ -31,7 +31,7 @@ pub enum Wire {
     Gone,
 }
 
-/// Queue pairs on a tag-matching queue. The card carries out rendezvous only on a pair whose send
+/// Queue pairs on a tag-matching queue. The NIC carries out rendezvous only on a pair whose send
 /// side is its own, so each side sends from one pair to the peer's other.
 pub struct Matched {
     pub ring: Box<SendRing>,

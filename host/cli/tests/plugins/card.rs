@@ -158,8 +158,8 @@ fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive(
     };
     let lacking = [
         ("dc", "cannot make a dynamically connected pair"),
-        ("memory", "the card has no memory"),
-        ("tags", "the card does not match tags"),
+        ("memory", "the NIC has no memory"),
+        ("tags", "the NIC does not match tags"),
     ];
     case(
         Nic::new().lacks("dc,memory,tags"),
@@ -183,7 +183,7 @@ fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive(
         Nic::new(),
         ROCE,
         "dc,tags",
-        &[("tags", "cards match tags only on InfiniBand")],
+        &[("tags", "NICs match tags only on InfiniBand")],
     );
     case(
         Nic::new().lacks("blueflame"),
@@ -222,6 +222,6 @@ fn on_soft_roce_every_feature_is_off_with_its_reason() {
         "direct,dc,memory,tags",
     );
     let reasons =
-        ["direct", "dc", "memory", "tags"].map(|feature| (feature, "it is not a ConnectX card"));
+        ["direct", "dc", "memory", "tags"].map(|feature| (feature, "it is not a ConnectX NIC"));
     expect_reasons(&printed, "rxe0:1", &reasons);
 }

@@ -16,10 +16,10 @@ use rustix::event::epoll::{Event, EventFlags};
 use rustix::io::Errno;
 use slab::Slab;
 
+use crate::acceptor::Acceptor;
 use crate::address::{Address, Identity};
 use crate::candidates::{self, Candidate};
 use crate::dialer::Dialer;
-use crate::doorway::Doorway;
 use crate::frame::{self, Kind, MAX_GETS, MAX_MESSAGE, Span};
 use crate::handshake::{self, Secret};
 use crate::interfaces::{self, Interface};
@@ -35,7 +35,7 @@ pub struct TcpTransport {
     plugin: Arc<Tcp>,
     address: Address,
     interfaces: Arc<[Interface]>,
-    doorway: Doorway,
+    acceptor: Acceptor,
     links: Slab<Link>,
     shared: Shared,
     /// The links that have something to write or to report.
@@ -171,7 +171,7 @@ impl Transport for TcpTransport {
         }
         let (poller, secret) = (Poller::new()?, Secret(handshake::random()?));
         let listeners = Listeners::open(&advertised, &plugin.settings)?;
-        let doorway = Doorway::open(plugin, secret, &interfaces, listeners.sockets, &poller)?;
+        let acceptor = Acceptor::open(plugin, secret, &interfaces, listeners.sockets, &poller)?;
         warn_of(plugin, &left_out);
         exit::wait_for_acknowledgements(plugin.settings.peer_timeout);
         let regions = Regions::new(u128::from_ne_bytes(handshake::random()?) as u64);
@@ -185,7 +185,7 @@ impl Transport for TcpTransport {
                 ips: listeners.ips,
             },
             interfaces,
-            doorway,
+            acceptor,
             links: Slab::new(),
             shared: Shared {
                 poller,
@@ -277,7 +277,7 @@ impl Transport for TcpTransport {
         if let Some(when) = self
             .next_check
             .into_iter()
-            .chain(self.doorway.deadline())
+            .chain(self.acceptor.deadline())
             .min()
         {
             self.shared.poller.set_alarm(when)?;
@@ -360,7 +360,7 @@ impl Drop for TcpTransport {
         if std::process::id() != self.address.identity.pid {
             return;
         }
-        self.doorway.shut();
+        self.acceptor.shut();
         let settings = &self.plugin.settings;
         let until = Instant::now() + settings.linger;
         for (_, link) in &mut self.links {
@@ -387,7 +387,7 @@ impl Drop for TcpTransport {
                 if over {
                     stream.end(poller);
                 }
-                stream.outbox.finish(&stream.socket);
+                stream.outbox.shut_down(&stream.socket);
                 !over
             });
             if self.links.is_empty() {

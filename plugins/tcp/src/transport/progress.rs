@@ -77,12 +77,12 @@ impl TcpTransport {
                         self.check_soon();
                     }
                 }
-                Source::Listener(index) => self.doorway.accept(index, &self.shared.poller),
-                Source::Visitor(slot) => self.doorway.hear(slot, &self.shared.poller),
+                Source::Listener(index) => self.acceptor.accept(index, &self.shared.poller),
+                Source::Visitor(slot) => self.acceptor.hear(slot, &self.shared.poller),
                 Source::Timer => count -= 1,
             }
         }
-        while let Some((socket, peer)) = self.doorway.admitted.pop() {
+        while let Some((socket, peer)) = self.acceptor.admitted.pop() {
             let slot = self.links.vacant_key();
             let loopback = self.address.identity.same_network(&peer);
             let stream = Stream::new(socket, slot, loopback, &self.shared.poller);
@@ -191,7 +191,7 @@ impl TcpTransport {
         stream.watch(slot, !unwatched, &self.shared.poller);
         let (broken, more) = (stream.outbox.broken.is_some(), stream.has_work());
         if !open {
-            stream.outbox.finish(&stream.socket);
+            stream.outbox.shut_down(&stream.socket);
         }
         if broken || !open {
             count += self.receive(slot, events);
@@ -209,7 +209,7 @@ impl TcpTransport {
 
     fn keep_house(&mut self, events: &mut Events<'_>) -> u32 {
         let now = Instant::now();
-        self.doorway.expire(now, &self.shared.poller);
+        self.acceptor.expire(now, &self.shared.poller);
         if self.next_check.is_none_or(|next| now < next) {
             return 0;
         }

@@ -1,4 +1,4 @@
-//! Orders the CPU's accesses against the card's. The language's fences order them only against
+//! Orders the CPU's accesses against the NIC's. The language's fences order them only against
 //! other CPUs, and do not flush write-combining memory.
 
 use std::arch::asm;
@@ -6,7 +6,7 @@ use std::arch::asm;
 macro_rules! barrier {
     ($(#[$about:meta])* $name:ident, $x86:literal, $arm:literal) => {
         $(#[$about])*
-        #[inline(always)]
+        #[inline]
         pub fn $name() {
             // SAFETY: a barrier changes no register and no memory.
             unsafe {
@@ -20,11 +20,11 @@ macro_rules! barrier {
 }
 
 barrier!(
-    /// The card sees earlier stores to memory before later ones.
+    /// The NIC sees earlier stores to memory before later ones.
     stores, "", "dmb oshst"
 );
 barrier!(
-    /// Earlier loads of what the card wrote come before later loads and stores.
+    /// Earlier loads of what the NIC wrote come before later loads and stores.
     loads, "", "dmb oshld"
 );
 barrier!(

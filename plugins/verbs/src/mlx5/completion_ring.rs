@@ -1,5 +1,5 @@
 //! A completion queue's ring. An entry is ours when its owner bit equals the parity of the lap, and
-//! stays untouched until `release` tells the card how far we have read.
+//! stays untouched until `release` tells the NIC how far we have read.
 
 use std::mem::offset_of;
 
@@ -18,7 +18,7 @@ const ENTRY: usize = size_of::<mlx5_cqe64>();
 pub struct CompletionRing {
     ring: mlx5dv_cq,
     consumed: u32,
-    /// The events that were taken. The card ignores a request to arm it with an old count.
+    /// The events that were taken. The NIC ignores a request to arm it with an old count.
     pub events: u32,
 }
 
@@ -35,7 +35,7 @@ impl CompletionRing {
     /// `ring` describes an unused queue, which outlives every use of the result.
     pub unsafe fn new(ring: mlx5dv_cq) -> Result<Self> {
         if !matches!(ring.cqe_size, 64 | 128) || !ring.cqe_cnt.is_power_of_two() {
-            let message = format!("the card's completion entries have {} bytes", ring.cqe_size);
+            let message = format!("the NIC's completion entries have {} bytes", ring.cqe_size);
             return Err(Error::new(Status::UNSUPPORTED, message));
         }
         Ok(Self {
@@ -49,8 +49,8 @@ impl CompletionRing {
         self.ring.cqn
     }
 
-    /// The last 64 bytes of the next entry, if the card has written it.
-    #[inline(always)]
+    /// The last 64 bytes of the next entry, if the NIC has written it.
+    #[inline]
     fn peek(&self) -> Option<*const u8> {
         let end =
             ((self.consumed & (self.ring.cqe_cnt - 1)) + 1) as usize * self.ring.cqe_size as usize;
@@ -66,7 +66,7 @@ impl CompletionRing {
             .then_some(place)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn next(&mut self) -> Option<Cqe> {
         let place = self.peek()?;
         barrier::loads();
@@ -112,36 +112,36 @@ impl CompletionRing {
 
 impl Cqe {
     /// One of `MLX5_CQE_*`.
-    #[inline(always)]
+    #[inline]
     pub fn kind(&self) -> u8 {
         self.fields.op_own >> 4
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn pair(&self) -> u32 {
         u32::from_be(self.fields.sop_drop_qpn) & INDEX_MASK
     }
 
     /// The place in its work queue.
-    #[inline(always)]
+    #[inline]
     pub fn index(&self) -> u16 {
         u16::from_be(self.fields.wqe_counter)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn length(&self) -> u32 {
         u32::from_be(self.fields.byte_cnt)
     }
 
     /// Big-endian, as the library leaves it.
-    #[inline(always)]
+    #[inline]
     pub fn immediate(&self) -> Option<u32> {
         (self.kind() == MLX5_CQE_RESP_SEND_IMM).then_some(self.fields.imm_inval_pkey)
     }
 
-    /// A short message that the card has put in the entry instead of its buffer. It can be read
+    /// A short message that the NIC has put in the entry instead of its buffer. It can be read
     /// until `release`.
-    #[inline(always)]
+    #[inline]
     pub fn scattered(&self) -> Option<*const [u8]> {
         let (start, room) =
             match self.fields.op_own & (MLX5_INLINE_SCATTER_32 | MLX5_INLINE_SCATTER_64) {
@@ -156,7 +156,7 @@ impl Cqe {
     }
 
     /// Its status as the library would give it.
-    #[inline(always)]
+    #[inline]
     pub fn completion(&self) -> ibv_wc {
         if !matches!(self.kind(), MLX5_CQE_REQ_ERR | MLX5_CQE_RESP_ERR) {
             return ibv_wc::ZERO;

@@ -5,9 +5,10 @@
 //! and keeps a dead peer's errors from other links. Those that find none wait in a queue.
 //!
 //! The target cannot tell links apart, so each message starts with its link's label. Nor can it
-//! refuse one link's reads, so each link has a door: a word that holds its label while it is open,
+//! refuse one link's reads, so each link has a status word, which holds its label while it is open,
 //! and that the peer reads after each get and as its keepalive. The target also acknowledges
-//! messages for links that have ended, so those count only if the door is found open behind them.
+//! messages for links that have ended, so those count only if a read of that word behind them finds
+//! it open.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,8 +28,9 @@ use crate::sys::*;
 
 /// A link that has posted this many requests gives way to those that wait.
 const TURN: u32 = 64;
-const DOORS_AT_ONCE: usize = 256;
-/// Added to a door's label: the link takes no more reads, but its last messages are on their way.
+const STATUS_WORDS_AT_ONCE: usize = 256;
+/// Added to a status word's label: the link takes no more reads, but its last messages are on their
+/// way.
 pub const CLOSING: u64 = 1 << 63;
 
 /// What a link has in place of a queue pair.
@@ -90,9 +92,9 @@ pub struct Dynamic {
     /// Those whose keepalives wait, and those whose keepalives are under way.
     pub keepalives: VecDeque<usize>,
     pub probing: Vec<usize>,
-    /// For each slot its door.
-    doors: Buffers,
-    /// For each request that an initiator can have, room for what it reads from a peer's door.
+    /// For each slot its status word.
+    status_words: Buffers,
+    /// For each request that an initiator can have, room for what it reads from a peer's status word.
     landings: Buffers,
 }
 
@@ -144,33 +146,35 @@ impl Dynamic {
             queue: VecDeque::new(),
             keepalives: VecDeque::new(),
             probing: Vec::new(),
-            doors: Buffers::readable(device, 8, DOORS_AT_ONCE)?,
+            status_words: Buffers::readable(device, 8, STATUS_WORDS_AT_ONCE)?,
             landings: Buffers::new(device, 8, count * DEPTH)?,
         })
     }
 
-    /// Opens a new link's door, and adds to its terms what the peer needs to reach it.
+    /// Opens a new link's status word, and adds to its terms what the peer needs to reach it.
     pub fn admit(&mut self, device: &Arc<Device>, slot: usize, terms: &mut Terms) -> Result<()> {
-        while slot >= self.doors.count() {
-            self.doors.grow(device, DOORS_AT_ONCE)?;
+        while slot >= self.status_words.count() {
+            self.status_words.grow(device, STATUS_WORDS_AT_ONCE)?;
         }
         self.set_door(slot, terms.label.get());
         terms.queue_pair = self.target.number.into();
         terms.target_key = self.key.into();
-        terms.door = self.doors.entry(slot as u32, 8).addr.into();
-        terms.door_key = self.doors.remote_key(slot as u32).into();
+        terms.status_word = self.status_words.entry(slot as u32, 8).addr.into();
+        terms.status_key = self.status_words.remote_key(slot as u32).into();
         Ok(())
     }
 
     pub fn set_door(&mut self, slot: usize, word: u64) {
-        // SAFETY: the word is aligned, and the card only reads it.
-        unsafe { (self.doors.entry(slot as u32, 8).addr as *mut u64).write_volatile(word.to_le()) };
-        // The card must see it before any store with which the host reuses a buffer.
+        // SAFETY: the word is aligned, and the NIC only reads it.
+        unsafe {
+            (self.status_words.entry(slot as u32, 8).addr as *mut u64).write_volatile(word.to_le())
+        };
+        // The NIC must see it before any store with which the host reuses a buffer.
         super::barrier::stores();
         fence(Ordering::SeqCst);
     }
 
-    /// Where a read of the peer's door lands, if it is the route's request with that number.
+    /// Where a read of the peer's status word lands, if it is the route's request with that number.
     pub fn landing(&self, route: &Route, number: u16) -> ibv_sge {
         let first = route.initiator.unwrap_or_default() * DEPTH;
         self.landings
@@ -178,8 +182,8 @@ impl Dynamic {
     }
 
     /// What that read has found.
-    pub fn peer_door(&self, route: &Route, number: u16) -> u64 {
-        // SAFETY: the word is aligned, and the card writes all of it at once.
+    pub fn peer_status(&self, route: &Route, number: u16) -> u64 {
+        // SAFETY: the word is aligned, and the NIC writes all of it at once.
         u64::from_le(unsafe { (self.landing(route, number).addr as *const u64).read_volatile() })
     }
 
@@ -193,7 +197,7 @@ impl Dynamic {
 
     /// Whether the link may post now. If not, it waits its turn.
     #[inline]
-    pub fn claim(&mut self, slot: usize, route: &mut Route, round: u64) -> bool {
+    pub fn acquire(&mut self, slot: usize, route: &mut Route, round: u64) -> bool {
         if let Some(held) = route.initiator {
             if self.initiators[held].posted < TURN || self.queue.iter().all(|&other| other == slot)
             {

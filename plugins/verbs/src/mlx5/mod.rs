@@ -1,7 +1,7 @@
-//! What only ConnectX cards can do. Each feature is off unless `verbs.mlx5` asks for it, the card
+//! What only ConnectX NICs can do. Each feature is off unless `verbs.mlx5` asks for it, the NIC
 //! says that it has it, and it passes the self-test on the port.
 //!
-//! With `direct`, the plugin writes work requests and reads completions in the card's own rings.
+//! With `direct`, the plugin writes work requests and reads completions in the NIC's own rings.
 //! `dc` and `tags` build on that. Handshakes stay with the library.
 
 mod barrier;
@@ -74,23 +74,21 @@ impl Features {
         }
     }
 
-    /// Asks the card whether it has this one feature.
+    /// Asks the NIC whether it has this one feature.
     pub fn query(self, device: &Arc<Device>, port: &Port) -> Result<()> {
         device.check_connectx()?;
         let lack = match self {
             Self::DC => return device.check_dynamic(),
-            Self::MEMORY if device.card_memory == 0 => "the card has no memory of its own",
-            Self::MEMORY if device.limits.atomic_cap == IBV_ATOMIC_NONE => {
-                "the card has no atomics"
-            }
-            Self::TAGS if port.ethernet => "cards match tags only on InfiniBand",
-            Self::TAGS if !tags::suffice(&device.tag_limits) => "the card does not match tags",
+            Self::MEMORY if device.nic_memory == 0 => "the NIC has no memory of its own",
+            Self::MEMORY if device.limits.atomic_cap == IBV_ATOMIC_NONE => "the NIC has no atomics",
+            Self::TAGS if port.ethernet => "NICs match tags only on InfiniBand",
+            Self::TAGS if !tags::suffice(&device.tag_limits) => "the NIC does not match tags",
             Self::TAGS if device.port(port.number)?.active_mtu < IBV_MTU_1024 => {
                 "the port's MTU is below 1024"
             }
             Self::TAGS => match device.capabilities()? {
                 answer if answer.get(HAS_RENDEZVOUS) == 0 => {
-                    "the card does not carry out rendezvous"
+                    "the NIC does not carry out rendezvous"
                 }
                 answer if answer.get(HAS_FEW_STRIDES) == 0 => {
                     "the firmware has no multi-packet receives"
@@ -105,7 +103,7 @@ impl Features {
 
 /// What a transport holds once it posts and polls directly. Queue pairs come first, so that they
 /// are destroyed before their queues.
-pub struct Card {
+pub struct Mlx5 {
     pub dynamic: Option<Dynamic>,
     pub tags: Option<Tags>,
     /// The shared receive queue's. It is not used if tags are matched.

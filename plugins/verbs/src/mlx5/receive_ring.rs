@@ -1,5 +1,5 @@
 //! A shared receive queue's ring. Its entries complete in any order, so each names the next. The
-//! card reads ahead, so one entry at the end of the list is never posted.
+//! NIC reads ahead, so one entry at the end of the list is never posted.
 
 use super::{barrier, wqe};
 use crate::sys::ibv_sge;
@@ -26,7 +26,7 @@ impl ReceiveRing {
             posted: 0,
         };
         for index in 0..ring.tail {
-            // SAFETY: the entry lies in the ring, and is not the card's.
+            // SAFETY: the entry lies in the ring, and is not the NIC's.
             unsafe { (*this.entry(index)).next_wqe_index = (index as u16 + 1).to_be() };
         }
         this
@@ -36,7 +36,7 @@ impl ReceiveRing {
         self.count
     }
 
-    #[inline(always)]
+    #[inline]
     fn entry(&self, index: u32) -> *mut mlx5_wqe_srq_next_seg {
         self.ring
             .buf
@@ -45,15 +45,15 @@ impl ReceiveRing {
     }
 
     /// The entry that `fill` takes next, if one is free.
-    #[inline(always)]
+    #[inline]
     pub fn vacant(&self) -> Option<usize> {
         (self.ring.head != self.ring.tail).then_some(self.ring.head as usize)
     }
 
-    /// Fills the `vacant` entry, which the card sees after `publish`.
+    /// Fills the `vacant` entry, which the NIC sees after `publish`.
     ///
     /// # Safety
-    /// There is one. It has room for the buffers, which are the card's until they complete.
+    /// There is one. It has room for the buffers, which are the NIC's until they complete.
     #[inline]
     pub unsafe fn fill(&mut self, buffers: impl IntoIterator<Item = ibv_sge>) {
         let entry = self.entry(self.ring.head);
@@ -81,11 +81,11 @@ impl ReceiveRing {
         };
     }
 
-    /// Takes back an entry that the card is done with.
+    /// Takes back an entry that the NIC is done with.
     #[inline]
     pub fn recycle(&mut self, index: u16) {
         assert!(usize::from(index) < self.count);
-        // SAFETY: the tail lies in the ring, and is not the card's.
+        // SAFETY: the tail lies in the ring, and is not the NIC's.
         unsafe { (*self.entry(self.ring.tail)).next_wqe_index = index.to_be() };
         self.ring.tail = index.into();
     }

@@ -1,5 +1,5 @@
-//! A queue pair's send ring. The card must see a request, then the record that counts it, then the
-//! doorbell. A lone request is written to the doorbell whole, which spares the card its fetch.
+//! A queue pair's send ring. The NIC must see a request, then the record that counts it, then the
+//! doorbell. A lone request is written to the doorbell whole, which spares the NIC its fetch.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -39,7 +39,7 @@ pub struct SendRing {
     ring: mlx5dv_qp,
     turn: Arc<AtomicUsize>,
     number: u32,
-    /// The blocks that were filled, and those that the card is known to be done with.
+    /// The blocks that were filled, and those that the NIC is known to be done with.
     filled: u16,
     freed: u16,
     /// By a request's first block: its identifier and the block after its last.
@@ -65,7 +65,7 @@ impl SendRing {
             || !(blocks..=1 << 15).contains(&count)
         {
             let message = format!(
-                "the card's send ring has {count} blocks of {} bytes, which does not suit",
+                "the NIC's send ring has {count} blocks of {} bytes, which does not suit",
                 ring.stride
             );
             return Err(Error::new(Status::UNSUPPORTED, message));
@@ -86,13 +86,13 @@ impl SendRing {
         (self.filled, self.freed) = (0, 0);
     }
 
-    #[inline(always)]
+    #[inline]
     fn place_of(&self, index: u16) -> usize {
         usize::from(index) & (self.requests.len() - 1)
     }
 
     /// Copies `last` into the ring.
-    #[inline(always)]
+    #[inline]
     fn append(&mut self, identifier: u64) -> Result<()> {
         let blocks = self.last.length.div_ceil(BLOCK);
         if usize::from(self.filled.wrapping_sub(self.freed)) + blocks > self.requests.len() {
@@ -100,7 +100,7 @@ impl SendRing {
         }
         let first = self.place_of(self.filled);
         for block in self.last.bytes.chunks_exact(BLOCK).take(blocks) {
-            // SAFETY: the place lies in the ring, and the card is done with it.
+            // SAFETY: the place lies in the ring, and the NIC is done with it.
             unsafe {
                 let place = self.ring.buf.add(self.place_of(self.filled) * BLOCK);
                 place.copy_from_nonoverlapping(block.as_ptr(), BLOCK);
@@ -111,7 +111,7 @@ impl SendRing {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn ring_doorbell(&mut self, lone: bool) {
         let whole = self.last.length.next_multiple_of(BLOCK);
         let length = if lone && whole <= self.ring.size as usize {
@@ -144,7 +144,7 @@ impl SendRing {
     /// Posts a batch that is not empty. An initiator takes the `vector` of its target.
     ///
     /// # Safety
-    /// The requests' buffers are the card's until they complete or the pair is reset or dropped.
+    /// The requests' buffers are the NIC's until they complete or the pair is reset or dropped.
     #[inline]
     pub unsafe fn post(&mut self, batch: &mut Batch, vector: Option<&mlx5_wqe_av>) -> Result<()> {
         let lone = batch.count == 1;
@@ -159,7 +159,7 @@ impl SendRing {
     }
 
     /// # Safety
-    /// An appended buffer is the card's until it has left the list.
+    /// An appended buffer is the NIC's until it has left the list.
     pub unsafe fn change_list(&mut self, operation: &ListOperation, synced: u16) -> Result<()> {
         self.last
             .list_operation((self.number, self.filled), operation, synced);

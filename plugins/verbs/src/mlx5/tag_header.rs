@@ -1,4 +1,4 @@
-//! The headers that a tag-matching card reads, and what the plugin keeps in their free word.
+//! The headers that a tag-matching NIC reads, and what the plugin keeps in their free word.
 
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

@@ -1,7 +1,7 @@
-//! Our mirror of the card's list of posted receives, and the commands that change it.
+//! Our mirror of the NIC's list of posted receives, and the commands that change it.
 //!
 //! Every command asks for a completion, and those come in order. An entry is reused only once it
-//! has left the card's list and none of its commands is outstanding.
+//! has left the NIC's list and none of its commands is outstanding.
 
 use std::collections::VecDeque;
 
@@ -40,7 +40,7 @@ pub struct Entry {
 pub struct TagList {
     ring: Box<SendRing>,
     pub entries: Box<[Entry]>,
-    /// The card has been told of the first, so it is never empty.
+    /// The NIC has been told of the first, so it is never empty.
     free: VecDeque<u16>,
     /// The entry of each outstanding command; none for a synchronisation.
     commands: VecDeque<Option<u16>>,
@@ -106,7 +106,7 @@ impl TagList {
     }
 
     /// # Safety
-    /// The buffer, which the CPU sees at `base`, is the card's until the receive ends.
+    /// The buffer, which the CPU sees at `base`, is the NIC's until the receive ends.
     pub unsafe fn post(
         &mut self,
         receive: Token,
@@ -130,7 +130,7 @@ impl TagList {
             {
                 return Ok(Outcome::Busy);
             }
-            let message = format!("the card's list holds only {} receives", self.capacity());
+            let message = format!("the NIC's list holds only {} receives", self.capacity());
             return Err(Error::new(Status::LIMIT, message));
         };
         // SAFETY: the caller's promise.
@@ -152,7 +152,7 @@ impl TagList {
         Ok(Outcome::Pending)
     }
 
-    /// Returns whether this asked the card to remove it.
+    /// Returns whether this asked the NIC to remove it.
     pub fn cancel(&mut self, receive: Token, force: bool) -> Result<bool> {
         let index = (self.find(receive))
             .ok_or_else(|| Error::new(Status::NOT_FOUND, "the receive has ended"))?;
@@ -192,7 +192,7 @@ impl TagList {
         match command.ok_or_else(|| {
             Error::new(
                 Status::DEVICE,
-                "the card completed a list command that it was not given",
+                "the NIC completed a list command that it was not given",
             )
         })? {
             Some(index) => {
@@ -212,7 +212,7 @@ impl TagList {
         }
     }
 
-    /// The entry has left the card's list. Returns its receive, unless the host has forgotten it.
+    /// The entry has left the NIC's list. Returns its receive, unless the host has forgotten it.
     pub fn end(&mut self, index: usize) -> Token {
         let entry = &mut self.entries[index];
         entry.stage = Stage::Ended;

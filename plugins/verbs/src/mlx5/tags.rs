@@ -19,7 +19,7 @@ use crate::sys::mlx5::mlx5dv_srq;
 use crate::sys::*;
 
 const STRIDES: usize = 8;
-/// The card wants more than 32 entries posted.
+/// The NIC wants more than 32 entries posted.
 const FEWEST_ENTRIES: usize = 64;
 const MAX_TAGS: usize = 1024;
 /// In a completion's length, which is otherwise at most 2^30.
@@ -27,7 +27,7 @@ pub const FILLER: u32 = 1 << 31;
 /// The strides that the host may hold. Spare ones take their places.
 pub const MAX_HELD: usize = 64;
 pub const MAX_RENDEZVOUS: usize = 128;
-/// The most bytes of a rendezvous request, with the card's two headers.
+/// The most bytes of a rendezvous request, with the NIC's two headers.
 pub const RENDEZVOUS_BYTES: usize = 64;
 /// The most completions that the list and the rendezvous can have outstanding.
 pub const COMPLETIONS: usize = 4 * MAX_TAGS + 2 * MAX_RENDEZVOUS;
@@ -58,7 +58,7 @@ pub fn suffice(limits: &ibv_tm_caps) -> bool {
 pub enum Partial {
     #[default]
     Nothing,
-    /// It is passed on in fragments, with the host's note.
+    /// It is passed on in fragments, with the host's word.
     Eager(TagHeader, u64),
     /// It is put together first.
     Gathered,
@@ -83,7 +83,7 @@ pub struct Tags {
     pub stride_size: usize,
     /// The buffer of each stride of each entry.
     strides: Box<[u32]>,
-    /// How many of each entry's strides the card still has.
+    /// How many of each entry's strides the NIC still has.
     left: Box<[u8]>,
     /// The entries that an error has named, and that have not come back since.
     doubtful: Vec<u16>,
@@ -187,7 +187,7 @@ impl Tags {
     }
 
     /// The packet of a completion that has used a stride, which must go to `recycle`. A filler,
-    /// with which the card gives up the rest of an entry, has none.
+    /// with which the NIC gives up the rest of an entry, has none.
     pub fn packet(&mut self, cqe: &Cqe) -> Result<Option<Packet>> {
         const LAST: u32 = 1 << 30;
         let (entry, stride) = (
@@ -203,7 +203,7 @@ impl Tags {
         if left == 0 || stride >= STRIDES || length > self.stride_size {
             return Err(Error::new(
                 Status::DEVICE,
-                "the card completed a stride that it was not given",
+                "the NIC completed a stride that it was not given",
             ));
         }
         let place = usize::from(entry) * STRIDES + stride;
@@ -218,7 +218,7 @@ impl Tags {
 
     /// An error does not say whether it used a stride, and to post an entry early would corrupt a
     /// message. So its entry may stay unposted, and this fails before the queue starves of that.
-    pub fn note_error(&mut self, entry: u16) -> Result<()> {
+    pub fn record_error(&mut self, entry: u16) -> Result<()> {
         if self
             .left
             .get(usize::from(entry))

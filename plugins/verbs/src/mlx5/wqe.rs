@@ -1,4 +1,4 @@
-//! Work requests in the card's format: 16-byte segments of big-endian fields.
+//! Work requests in the NIC's format: 16-byte segments of big-endian fields.
 
 use crate::batch::MAX_INLINE;
 use crate::sys::mlx5::*;
@@ -11,7 +11,7 @@ pub const LARGEST: usize = (2 * SEGMENT + 4 + MAX_INLINE).next_multiple_of(SEGME
 pub const LARGEST_DYNAMIC: usize =
     (LARGEST + size_of::<mlx5_wqe_av>()).next_multiple_of(MLX5_SEND_WQE_BB);
 
-#[inline(always)]
+#[inline]
 pub fn data_segment(entry: &ibv_sge) -> [u8; SEGMENT] {
     (u128::from(entry.length) << 96 | u128::from(entry.lkey) << 64 | u128::from(entry.addr))
         .to_be_bytes()
@@ -30,7 +30,7 @@ pub fn aim(vector: mlx5_wqe_av, target: u32, key: u64) -> mlx5_wqe_av {
 #[derive(Clone, Copy)]
 pub enum ListOperation {
     Sync,
-    /// The card keeps the index of the entry that it fills next; `next` is the one after this.
+    /// The NIC keeps the index of the entry that it fills next; `next` is the one after this.
     Append {
         next: u16,
         tag: u64,
@@ -53,19 +53,19 @@ impl Wqe {
         length: 0,
     };
 
-    #[inline(always)]
+    #[inline]
     fn add(&mut self, bytes: &[u8]) {
         self.bytes[self.length..][..bytes.len()].copy_from_slice(bytes);
         self.length += bytes.len();
     }
 
-    #[inline(always)]
+    #[inline]
     fn add_words(&mut self, first: u64, second: u64) {
         self.add(&(u128::from(first) << 64 | u128::from(second)).to_be_bytes());
     }
 
     /// Writes the control segment, for which the others have left room.
-    #[inline(always)]
+    #[inline]
     fn seal(&mut self, (pair, index): (u32, u16), opcode: u8, flags: u8, immediate: u32) {
         let words = [
             (u32::from(index) << 8 | u32::from(opcode)).to_be_bytes(),
@@ -129,7 +129,7 @@ impl Wqe {
             self.add(inline);
             self.length = self.length.next_multiple_of(SEGMENT);
         }
-        // To the card a length of zero means 2 GiB.
+        // To the NIC a length of zero means 2 GiB.
         if entry.length > 0 {
             self.add(&data_segment(entry));
         }

@@ -1,5 +1,5 @@
 //! What `libmlx5` adds to the library's objects: their rings, the dynamically connected transport
-//! and on-card memory. Call `check_connectx` before anything else here.
+//! and NIC memory. Call `check_connectx` before anything else here.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -17,10 +17,10 @@ impl Device {
         if unsafe { (mlx5::library()?.mlx5dv_is_supported)(self.operations().device) } {
             return Ok(());
         }
-        Err(Error::new(Status::UNSUPPORTED, "it is not a ConnectX card"))
+        Err(Error::new(Status::UNSUPPORTED, "it is not a ConnectX NIC"))
     }
 
-    /// Older libraries have no query for the transport, but a card without it refuses an initiator.
+    /// Older libraries have no query for the transport, but a NIC without it refuses an initiator.
     pub fn check_dynamic(self: &Arc<Self>) -> Result<()> {
         let cap = ibv_qp_cap {
             max_send_wr: 1,
@@ -42,21 +42,21 @@ impl Device {
         unsafe { Ok(*expose(MLX5DV_OBJ_AH, handle.raw(), mlx5dv_ah::ZERO)?.av) }
     }
 
-    /// Allocates zeroed memory on the card. Work requests address it from zero.
-    pub fn allocate(self: &Arc<Self>, length: usize, access: u32) -> Result<CardMemory> {
-        let extended = self.extended().filter(|_| self.card_memory > 0);
+    /// Allocates zeroed memory on the NIC. Work requests address it from zero.
+    pub fn allocate(self: &Arc<Self>, length: usize, access: u32) -> Result<NicMemory> {
+        let extended = self.extended().filter(|_| self.nic_memory > 0);
         let calls =
             extended.and_then(|calls| Some((calls.alloc_dm?, calls.free_dm?, calls.reg_dm_mr?)));
         let (allocate, free, register) = calls
-            .ok_or_else(|| Error::new(Status::UNSUPPORTED, "the card has no memory of its own"))?;
+            .ok_or_else(|| Error::new(Status::UNSUPPORTED, "the NIC has no memory of its own"))?;
         let full = || {
             let message = format!(
-                "the card has no room for {length} bytes; all its users share {} KiB",
-                self.card_memory >> 10
+                "the NIC has no room for {length} bytes; all its users share {} KiB",
+                self.nic_memory >> 10
             );
             Error::new(Status::LIMIT, message)
         };
-        if length as u64 > self.card_memory {
+        if length as u64 > self.nic_memory {
             return Err(full());
         }
         let mut wanted = ibv_alloc_dm_attr {
@@ -72,17 +72,17 @@ impl Device {
             {
                 return Err(full());
             }
-            let memory = self.own(made(raw, "allocate on-card memory")?, free);
+            let memory = self.own(made(raw, "allocate NIC memory")?, free);
             let zeroes = vec![0_u32; length.div_ceil(4)];
-            let clear = |copy: CopyToCard| copy(raw, 0, zeroes.as_ptr().cast(), length);
+            let clear = |copy: CopyToNic| copy(raw, 0, zeroes.as_ptr().cast(), length);
             done(
                 (*raw).memcpy_to_dm.map_or(libc::ENOSYS, clear),
-                "clear on-card memory",
+                "clear NIC memory",
             )?;
             let region = register(self.domain, raw, 0, length, access | IBV_ACCESS_ZERO_BASED);
-            Ok(CardMemory {
+            Ok(NicMemory {
                 region: (self.region(region))
-                    .map_err(|error| Error::system("register on-card memory", error))?,
+                    .map_err(|error| Error::system("register NIC memory", error))?,
                 address: expose(MLX5DV_OBJ_DM, raw.cast(), mlx5dv_dm::ZERO)?.buf as u64,
                 _memory: memory,
             })
@@ -90,7 +90,7 @@ impl Device {
     }
 }
 
-pub struct CardMemory {
+pub struct NicMemory {
     pub region: MemoryRegion,
     /// Where the CPU sees it.
     pub address: u64,
@@ -112,7 +112,7 @@ unsafe fn expose<T>(kind: u64, object: *mut c_void, mut description: T) -> Resul
     };
     // SAFETY: the caller's promise; the library reads only the pair that `kind` names.
     let code = unsafe { (mlx5::library()?.mlx5dv_init_obj)(&mut objects, kind) };
-    done(code, "reach the card's queues").map(|()| description)
+    done(code, "reach the NIC's queues").map(|()| description)
 }
 
 impl Completions {

@@ -46,7 +46,7 @@ fn outcome(code: c_int) -> io::Result<()> {
 }
 
 impl Device {
-    /// The card's current general capabilities.
+    /// The NIC's current general capabilities.
     pub fn capabilities(&self) -> Result<Command> {
         const CURRENT: u8 = 1;
         let ask = mlx5::library()?.mlx5dv_devx_general_cmd;
@@ -77,7 +77,7 @@ impl Device {
     }
 }
 
-/// A ring with its doorbell record behind it, which the card may read.
+/// A ring with its doorbell record behind it, which the NIC may read.
 struct RingMemory {
     registration: Owned<mlx5dv_devx_umem>,
     mapping: Mapping,
@@ -215,7 +215,7 @@ pub struct TagPair {
 }
 
 impl TagPair {
-    /// With a ring of no blocks, its send side is the card's own, for rendezvous.
+    /// With a ring of no blocks, its send side is the NIC's own, for rendezvous.
     pub fn new(queue: &Arc<TagQueue>, blocks: usize) -> Result<Self> {
         const SHARED_QUEUE: u8 = 1;
         let device = &queue.queue.device;

@@ -17,7 +17,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::fork;
 use crate::sys::{self, *};
-pub use connectx::CardMemory;
+pub use connectx::NicMemory;
 pub use firmware::{TagPair, TagQueue, TagQueueShape};
 pub use queues::{Completions, QueuePair, SharedQueue};
 
@@ -108,8 +108,8 @@ pub struct Device {
     /// The `IBV_ODP_SUPPORT_*` bits of reliable connections.
     pub paging: u32,
     pub tag_limits: ibv_tm_caps,
-    /// The bytes of memory on the card.
-    pub card_memory: u64,
+    /// The bytes of memory on the NIC.
+    pub nic_memory: u64,
 }
 
 // SAFETY: the library's calls are thread-safe, and the fields never change.
@@ -151,7 +151,7 @@ impl Device {
                 limits: ibv_device_attr::ZERO,
                 paging: 0,
                 tag_limits: ibv_tm_caps::ZERO,
-                card_memory: 0,
+                nic_memory: 0,
             };
             device.domain = made(
                 (functions.ibv_alloc_pd)(context),
@@ -175,7 +175,7 @@ impl Device {
                 if attributes.general_caps & IBV_ODP_SUPPORT != 0 {
                     device.paging = attributes.rc_odp_caps;
                 }
-                (device.tag_limits, device.card_memory) =
+                (device.tag_limits, device.nic_memory) =
                     (attributes.tm_caps, attributes.max_dm_size);
             }
             Ok(Arc::new(device))

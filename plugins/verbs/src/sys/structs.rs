@@ -43,9 +43,9 @@ pub type Post<Queue, Request> =
 type QueryDevice =
     unsafe extern "C" fn(*mut ibv_context, Opaque, *mut ibv_device_attr_ex, usize) -> c_int;
 
-pub type CopyToCard = unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int;
-type AllocateOnCard = unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
-type RegisterOnCard = unsafe extern "C" fn(Opaque, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
+pub type CopyToNic = unsafe extern "C" fn(*mut ibv_dm, u64, *const c_void, usize) -> c_int;
+type AllocateOnNic = unsafe extern "C" fn(*mut ibv_context, *mut ibv_alloc_dm_attr) -> *mut ibv_dm;
+type RegisterOnNic = unsafe extern "C" fn(Opaque, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr;
 
 /// The union `ibv_send_wr.wr`.
 #[repr(C)]
@@ -123,7 +123,7 @@ structs! {
     }
     start ibv_dm {
         pub context: Opaque,
-        pub memcpy_to_dm: Option<CopyToCard>,
+        pub memcpy_to_dm: Option<CopyToNic>,
     }
     start ibv_port_attr {
         pub state: u32,
@@ -283,8 +283,8 @@ structs! {
         pub abi_compat: usize,
     }
     end verbs_context {
-        pub reg_dm_mr: Option<RegisterOnCard>,
-        pub alloc_dm: Option<AllocateOnCard>,
+        pub reg_dm_mr: Option<RegisterOnNic>,
+        pub alloc_dm: Option<AllocateOnNic>,
         pub free_dm: Option<unsafe extern "C" fn(*mut ibv_dm) -> c_int>,
         pub _newer_ops: [usize; 17],
         pub query_device_ex: Option<QueryDevice>,

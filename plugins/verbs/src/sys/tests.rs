@@ -29,7 +29,7 @@ const UNION_FIELDS: &[(&str, usize)] = &[
 #[test]
 #[ignore = "rig: verbs"]
 fn layouts_constants_and_symbols_match_the_real_header_and_library() {
-    let mut claims = Vec::new();
+    let mut conditions = Vec::new();
     for Layout {
         name,
         part,
@@ -38,7 +38,7 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
     } in LAYOUTS.iter().chain(mlx5::LAYOUTS)
     {
         let whole = format!("sizeof(struct {name})");
-        claims.push(format!(
+        conditions.push(format!(
             "{whole} {} {size}",
             if *part == "whole" { "==" } else { ">=" }
         ));
@@ -48,19 +48,19 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
             "0".into()
         };
         for (path, offset, size) in fields.iter().filter(|field| !field.0.starts_with('_')) {
-            claims.push(format!(
+            conditions.push(format!(
                 "offsetof(struct {name}, {path}) == {skipped} + {offset}"
             ));
-            claims.push(format!("sizeof(((struct {name} *)0)->{path}) == {size}"));
+            conditions.push(format!("sizeof(((struct {name} *)0)->{path}) == {size}"));
         }
     }
     for (path, offset) in UNION_FIELDS {
         let offset = offset_of!(ibv_send_wr, wr) + offset;
-        claims.push(format!(
+        conditions.push(format!(
             "offsetof(struct ibv_send_wr, wr.{path}) == {offset}"
         ));
     }
-    claims.extend(
+    conditions.extend(
         CONSTANTS
             .iter()
             .chain(mlx5::CONSTANTS)
@@ -74,7 +74,7 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
     let symbols = format!("void *symbols[] = {{{}}};", names.join(", "));
     let source = format!(
         "#include <infiniband/mlx5dv.h>\n{}{symbols}",
-        assertions(&claims)
+        assertions(&conditions)
     );
     let libraries = format!("-L{}/usr/lib/x86_64-linux-gnu", rig("VERBS"));
     compile(
@@ -95,14 +95,14 @@ fn layouts_constants_and_symbols_match_the_real_header_and_library() {
 #[ignore = "rig: mlx5-commands"]
 fn firmware_commands_match_the_kernels_description() {
     use commands::*;
-    let mut claims: Vec<_> = commands::CONSTANTS
+    let mut conditions: Vec<_> = commands::CONSTANTS
         .iter()
         .map(|(name, value)| format!("{name} == {value}"))
         .collect();
     for (command, path, offset, width) in FIELDS {
         let name = format!("struct mlx5_ifc_{command}_bits");
-        claims.push(format!("offsetof({name}, {path}) == {offset}"));
-        claims.push(format!("sizeof((({name} *)0)->{path}) == {width}"));
+        conditions.push(format!("offsetof({name}, {path}) == {offset}"));
+        conditions.push(format!("sizeof((({name} *)0)->{path}) == {width}"));
     }
     for (name, opcode) in [
         ("query_hca_cap", MLX5_CMD_OP_QUERY_HCA_CAP),
@@ -115,10 +115,10 @@ fn firmware_commands_match_the_kernels_description() {
         ("qp_2err", MLX5_CMD_OP_2ERR_QP),
     ] {
         let (command, answer) = sizes(opcode);
-        claims.push(format!(
+        conditions.push(format!(
             "sizeof(struct mlx5_ifc_{name}_in_bits) == 8 * {command}"
         ));
-        claims.push(format!(
+        conditions.push(format!(
             "sizeof(struct mlx5_ifc_{name}_out_bits) == 8 * {answer}"
         ));
     }
@@ -126,7 +126,7 @@ fn firmware_commands_match_the_kernels_description() {
         #define BIT_ULL BIT\n#define DECLARE_FLEX_ARRAY(type, name) type name[0]\n";
     let source = format!(
         "{start}#include <linux/mlx5/mlx5_ifc.h>\n{}",
-        assertions(&claims)
+        assertions(&conditions)
     );
     compile("MLX5_COMMANDS", &source, &["-c"]);
 }
@@ -135,11 +135,13 @@ fn rig(name: &str) -> String {
     std::env::var(format!("TEST_RIG_{name}")).expect("run this with `cargo xtask test`")
 }
 
-fn assertions(claims: &[String]) -> String {
-    claims.iter().fold(String::new(), |mut source, claim| {
-        writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-        source
-    })
+fn assertions(conditions: &[String]) -> String {
+    conditions
+        .iter()
+        .fold(String::new(), |mut source, condition| {
+            writeln!(source, "_Static_assert({condition}, \"{condition}\");").unwrap();
+            source
+        })
 }
 
 /// Compiles with a rig's headers, to `output` in the folder that it returns.

@@ -155,7 +155,7 @@ impl Transport for VerbsTransport {
         if self.batch.count > 0
             || !self.owed.is_empty()
             || self.polled_count > 0
-            || !self.arm_card()
+            || !self.arm_mlx5()
         {
             return Ok(false);
         }

@@ -1,4 +1,4 @@
-//! A transport's use of a ConnectX card's own rings: setting them up, and polling them.
+//! A transport's use of a ConnectX NIC's own rings: setting them up, and polling them.
 
 use memlane_plugin_api::{Error, Result, Status};
 
@@ -12,7 +12,7 @@ use crate::mlx5::dynamic::{Dynamic, Use};
 use crate::mlx5::receive_ring::ReceiveRing;
 use crate::mlx5::send_ring::{LINK_BLOCKS, Registers, SendRing};
 use crate::mlx5::tags::{self, Tags};
-use crate::mlx5::{Card, Features};
+use crate::mlx5::{Features, Mlx5};
 use crate::nic::{Completions, TagPair};
 use crate::poller;
 use crate::report::Report;
@@ -73,7 +73,7 @@ impl VerbsTransport {
                 receives * MAX_MESSAGE,
             )
         });
-        self.card = Some(Box::new(Card {
+        self.mlx5 = Some(Box::new(Mlx5 {
             dynamic: dynamic.transpose()?,
             tags: tags.transpose()?,
             posted: vec![0; receive_ring.count()].into(),
@@ -101,11 +101,11 @@ impl VerbsTransport {
 
     /// Queue pairs on the tag-matching queue, if there is one.
     pub(super) fn matched_wire(&mut self, peer: Features) -> Result<Option<Wire>> {
-        let Some(Card {
+        let Some(Mlx5 {
             tags: Some(tags),
             registers,
             ..
-        }) = self.card.as_deref_mut()
+        }) = self.mlx5.as_deref_mut()
         else {
             return Ok(None);
         };
@@ -124,30 +124,30 @@ impl VerbsTransport {
     }
 
     pub(super) fn post_to_ring(&mut self, buffers: &[u32]) -> Result<()> {
-        let Some(card) = self.card.as_deref_mut() else {
+        let Some(mlx5) = self.mlx5.as_deref_mut() else {
             return Ok(());
         };
         for &buffer in buffers {
-            let vacant = card.receives.vacant();
-            card.posted
+            let vacant = mlx5.receives.vacant();
+            mlx5.posted
                 [vacant.ok_or_else(|| Error::new(Status::DEVICE, "the receive ring is full"))?] =
                 buffer;
             // SAFETY: there is an entry, and the buffers outlive the queue pairs.
             unsafe {
-                card.receives
+                mlx5.receives
                     .fill([self.receive_buffers.entry(buffer, BUFFER)])
             };
         }
-        card.receives.publish();
+        mlx5.receives.publish();
         Ok(())
     }
 
     /// As `poll_into`.
     #[inline]
-    pub(super) fn poll_card(&mut self, mut events: Option<&mut impl Report>) -> Result<u32> {
+    pub(super) fn poll_mlx5(&mut self, mut events: Option<&mut impl Report>) -> Result<u32> {
         let mut count = 0;
         while count < AT_ONCE as u32
-            && let Some(cqe) = self.card.as_deref_mut().and_then(|card| card.ring.next())
+            && let Some(cqe) = self.mlx5.as_deref_mut().and_then(|mlx5| mlx5.ring.next())
         {
             count += 1;
             if matches!(cqe.kind(), MLX5_CQE_REQ | MLX5_CQE_REQ_ERR) {
@@ -159,9 +159,9 @@ impl VerbsTransport {
             }
         }
         if count > 0
-            && let Some(card) = self.card.as_deref_mut()
+            && let Some(mlx5) = self.mlx5.as_deref_mut()
         {
-            card.ring.release();
+            mlx5.ring.release();
         }
         count += self.pass_initiators_on();
         if self.datagrams_due || self.polled_count > 0 || self.round.is_multiple_of(DATAGRAMS_EVERY)
@@ -178,7 +178,7 @@ impl VerbsTransport {
 
     #[inline]
     fn ring_sent(&mut self, cqe: &Cqe, events: Option<&mut impl Report>) -> Result<()> {
-        let Some(card) = self.card.as_deref_mut() else {
+        let Some(mlx5) = self.mlx5.as_deref_mut() else {
             return Ok(());
         };
         let found = match self.by_number.get(&cqe.pair()) {
@@ -187,24 +187,24 @@ impl VerbsTransport {
                 Wire::Matched(pairs) if pairs.sender.number == cqe.pair() => {
                     Some((slot, &mut pairs.ring))
                 }
-                // A rendezvous of the card's own has failed.
+                // A rendezvous of the NIC's own has failed.
                 _ => {
                     self.fail_for(slot, &cqe.completion());
                     None
                 }
             },
-            None if card
+            None if mlx5
                 .tags
                 .as_ref()
                 .is_some_and(|tags| tags.commander.number == cqe.pair()) =>
             {
                 let message = format!(
-                    "the card's tag list has failed (vendor code {:#x})",
+                    "the NIC's tag list has failed (vendor code {:#x})",
                     cqe.completion().vendor_err
                 );
                 return Err(Error::new(Status::DEVICE, message));
             }
-            None => (card
+            None => (mlx5
                 .dynamic
                 .iter_mut()
                 .flat_map(|dynamic| &mut dynamic.initiators))
@@ -224,18 +224,18 @@ impl VerbsTransport {
 
     #[inline]
     fn ring_received(&mut self, cqe: &Cqe, events: Option<&mut impl Report>) -> Result<()> {
-        let Some(card) = self.card.as_deref_mut() else {
+        let Some(mlx5) = self.mlx5.as_deref_mut() else {
             return Ok(());
         };
-        let buffer = card.posted.get(usize::from(cqe.index())).copied();
+        let buffer = mlx5.posted.get(usize::from(cqe.index())).copied();
         let buffer = buffer.ok_or_else(|| {
             Error::new(
                 Status::DEVICE,
-                "the card completed a receive that it was not given",
+                "the NIC completed a receive that it was not given",
             )
         })?;
-        card.receives.recycle(cqe.index());
-        let labelled = card
+        mlx5.receives.recycle(cqe.index());
+        let labelled = mlx5
             .dynamic
             .as_ref()
             .is_some_and(|dynamic| dynamic.target.number == cqe.pair());
@@ -265,7 +265,7 @@ impl VerbsTransport {
     }
 
     /// As `Transport::arm`.
-    pub(super) fn arm_card(&mut self) -> bool {
-        !self.has_idle_initiator() && self.card.as_deref_mut().is_none_or(|card| card.ring.arm())
+    pub(super) fn arm_mlx5(&mut self) -> bool {
+        !self.has_idle_initiator() && self.mlx5.as_deref_mut().is_none_or(|mlx5| mlx5.ring.arm())
     }
 }

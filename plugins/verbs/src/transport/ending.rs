@@ -6,7 +6,7 @@ use memlane_plugin_api::{Error, Events, Status};
 use zerocopy::FromZeros;
 
 use super::VerbsTransport;
-use super::turns::dynamic;
+use super::initiators::dynamic;
 use crate::handshake::{ABORT, Packet};
 use crate::link::{SETTLING, State, Work};
 use crate::report::Report;
@@ -32,7 +32,7 @@ impl VerbsTransport {
             return;
         }
         // If this fails, the device is lost and has stopped anyway.
-        let _ = match (&self.links[slot].wire, dynamic(&mut self.card)) {
+        let _ = match (&self.links[slot].wire, dynamic(&mut self.mlx5)) {
             (Wire::Dynamic(route), Some(dynamic)) => route.initiator.map_or(Ok(()), |held| {
                 dynamic.initiators[held]
                     .pair
@@ -170,7 +170,7 @@ impl VerbsTransport {
         for number in wire.numbers().into_iter().flatten() {
             self.by_number.remove(&number);
         }
-        if let (Wire::Dynamic(route), Some(dynamic)) = (&wire, dynamic(&mut self.card)) {
+        if let (Wire::Dynamic(route), Some(dynamic)) = (&wire, dynamic(&mut self.mlx5)) {
             route
                 .initiator
                 .into_iter()

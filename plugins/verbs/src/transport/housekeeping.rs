@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Error, LogLevel, Result, Status};
 
-use super::turns::dynamic;
+use super::initiators::dynamic;
 use super::{VerbsTransport, polling};
 use crate::credits::Notice;
 use crate::link::{SETTLING, State};
@@ -81,11 +81,11 @@ impl VerbsTransport {
             match source {
                 COMPLETIONS => drop(self.completions.acknowledge()),
                 RING => {
-                    if let Some(card) = &mut self.card {
-                        card.ring.events = card
+                    if let Some(mlx5) = &mut self.mlx5 {
+                        mlx5.ring.events = mlx5
                             .ring
                             .events
-                            .wrapping_add(card.completions.acknowledge());
+                            .wrapping_add(mlx5.completions.acknowledge());
                     }
                 }
                 INCIDENTS => self.take_incidents()?,
@@ -118,7 +118,7 @@ impl VerbsTransport {
         let now = Instant::now();
         if self.next_check.take_if(|next| *next <= now).is_none() {
             self.datagrams_due = true;
-            return if self.card.is_some() {
+            return if self.mlx5.is_some() {
                 self.poll(events)
             } else {
                 Ok(0)
@@ -138,10 +138,10 @@ impl VerbsTransport {
         for slot in self.slots() {
             count += self.check(slot, now, keepalive, events);
         }
-        if self.live < live && self.card.is_some() {
+        if self.live < live && self.mlx5.is_some() {
             // The library leaves a dead queue pair's entries in a ring, and its number can be reused.
             count += self.drain(events)?;
-            dynamic(&mut self.card).map_or(Ok(()), |dynamic| dynamic.recover())?;
+            dynamic(&mut self.mlx5).map_or(Ok(()), |dynamic| dynamic.recover())?;
         }
         if self.live > 0 {
             self.check_by(self.next_keepalive);

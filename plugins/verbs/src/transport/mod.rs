@@ -5,6 +5,7 @@ mod connecting;
 mod direct;
 mod ending;
 mod housekeeping;
+mod initiators;
 mod one_sided;
 mod polling;
 mod posting;
@@ -12,7 +13,6 @@ mod resources;
 mod selftest;
 mod tag_calls;
 mod tag_events;
-mod turns;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -31,7 +31,7 @@ use crate::credits::Pool;
 use crate::datagrams::{self, Datagrams};
 use crate::link::Link;
 use crate::memory::Registrations;
-use crate::mlx5::{Card, Features};
+use crate::mlx5::{Features, Mlx5};
 use crate::nic::{Completions, Device, SharedQueue};
 use crate::poller::{self, Poller};
 use crate::ports::{Gid, Port};
@@ -59,14 +59,14 @@ const NOTICE_BUDGET: usize = 512;
 pub struct VerbsTransport {
     links: Slab<Link>,
     /// With it, `completions` has only those of datagrams.
-    card: Option<Box<Card>>,
+    mlx5: Option<Box<Mlx5>>,
     datagrams: Datagrams,
     receive_queue: Arc<SharedQueue>,
     completions: Arc<Completions>,
     receive_buffers: Buffers,
     send_buffers: Buffers,
-    /// The door of every link that has a queue pair of its own. Its value means nothing.
-    door: Buffers,
+    /// The status word of every link that has a queue pair of its own. Its value means nothing.
+    status_word: Buffers,
     registrations: Registrations,
     device: Arc<Device>,
 
@@ -193,13 +193,13 @@ impl VerbsTransport {
             },
             presence,
             links: Slab::new(),
-            card: None,
+            mlx5: None,
             datagrams,
             receive_queue: SharedQueue::new(&device, receives)?,
             completions,
             receive_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
             send_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
-            door: Buffers::readable(&device, 8, 1)?,
+            status_word: Buffers::readable(&device, 8, 1)?,
             registrations: Registrations::new(device.clone(), settings.paging, tag),
             device,
             plugin: plugin.clone(),

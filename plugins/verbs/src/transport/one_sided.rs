@@ -63,7 +63,7 @@ impl VerbsTransport {
                 remote_addr: source.remote_addr + u64::from(length.saturating_sub(1)),
                 ..source
             };
-            let behind = read_back(remote.key, last, link.peer_door);
+            let behind = read_back(remote.key, last, link.peer_status);
             let inline = ordinary && bytes <= self.max_inline;
             let flags = if inline { IBV_SEND_INLINE } else { 0 };
             self.push(opcode, entry, flags, Work::Nothing).wr.rdma = source;
@@ -100,7 +100,7 @@ impl VerbsTransport {
     /// just retired the get.
     pub(super) fn confirm_get(&mut self, slot: usize, token: Token, source: Rdma) {
         self.switch_to(slot);
-        if self.knock(slot, Work::Knock(Some(token))) {
+        if self.read_status(slot, Work::StatusRead(Some(token))) {
             self.flush();
         } else {
             self.read_byte(source, Work::Get(token));

@@ -34,9 +34,9 @@ impl VerbsTransport {
     /// Without `events`, the transport is closing and nobody is told anything.
     #[inline]
     pub(super) fn poll_into(&mut self, events: Option<&mut impl Report>) -> Result<u32> {
-        match self.card {
+        match self.mlx5 {
             None => self.poll_library(events),
-            Some(_) => self.poll_card(events),
+            Some(_) => self.poll_mlx5(events),
         }
     }
 
@@ -75,7 +75,7 @@ impl VerbsTransport {
     /// The buffers are not the NIC's.
     #[inline]
     pub(super) fn post_receives(&mut self, buffers: &[u32]) -> Result<()> {
-        if self.card.is_some() {
+        if self.mlx5.is_some() {
             return self.post_to_ring(buffers);
         }
         for buffers in buffers.chunks(AT_ONCE) {
@@ -280,7 +280,7 @@ impl VerbsTransport {
                 (token, error.cloned().map_or(Ok(0), Err))
             }
             Work::Receipt => {
-                let result = (error.cloned()).map_or_else(|| self.door_is_open(slot, true), Err);
+                let result = (error.cloned()).map_or_else(|| self.peer_is_open(slot, true), Err);
                 let tokens = self.links[slot].acknowledged.drain(..);
                 if let Some(events) = events {
                     tokens.for_each(|token| events.completed(token, result.as_ref().copied()));
@@ -303,11 +303,11 @@ impl VerbsTransport {
                     Err(error.or(link.ending()).cloned().unwrap_or_else(closed)),
                 )
             }
-            Work::Knock(get) => {
+            Work::StatusRead(get) => {
                 let known = error.or(link.ending()).cloned();
                 (
                     get.unwrap_or(Token::NONE),
-                    known.map_or_else(|| self.door_is_open(slot, false), Err),
+                    known.map_or_else(|| self.peer_is_open(slot, false), Err),
                 )
             }
             Work::Atomic(update, buffer) => {

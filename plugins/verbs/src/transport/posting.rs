@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
 use zerocopy::IntoBytes;
 
-use super::turns::dynamic;
+use super::initiators::dynamic;
 use super::{MAX_MESSAGE, NOTICE_BUDGET, VerbsTransport, WORK_BUDGET};
 use crate::batch::BATCH;
 use crate::buffers::Class;
@@ -107,7 +107,7 @@ impl VerbsTransport {
             return;
         }
         let slot = self.batch.link;
-        if std::mem::take(&mut self.batch.is_awaited) && !self.knock(slot, Work::Receipt) {
+        if std::mem::take(&mut self.batch.is_awaited) && !self.read_status(slot, Work::Receipt) {
             self.counters
                 .add(Count::Signalled, self.batch.signal_last().into());
             self.links[slot].unsignalled = 0;
@@ -123,7 +123,7 @@ impl VerbsTransport {
 
     /// # Safety
     /// The requests' buffers are the NIC's until they complete or the link is buried.
-    #[inline(always)]
+    #[inline]
     unsafe fn post_batch(&mut self, slot: usize) -> Result<()> {
         let link = &mut self.links[slot];
         let (ring, vector) = match &mut link.wire {
@@ -136,7 +136,7 @@ impl VerbsTransport {
                 self.counters
                     .add(Count::Signalled, self.batch.signal_last().into());
                 link.unsignalled = 0;
-                let held = route.initiator.zip(dynamic(&mut self.card));
+                let held = route.initiator.zip(dynamic(&mut self.mlx5));
                 let ring = held.map(|(held, dynamic)| {
                     dynamic.initiators[held].posted = dynamic.initiators[held]
                         .posted
@@ -182,7 +182,7 @@ impl VerbsTransport {
     }
 
     /// `fill` writes the payload, which has `length` bytes and at most `MAX_MESSAGE`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn queue_message(
         &mut self,
         slot: usize,
@@ -295,7 +295,7 @@ impl VerbsTransport {
 
     /// An empty write: the peer's NIC acknowledges it even while the peer is busy or stopped.
     pub(super) fn send_keepalive(&mut self) {
-        if self.knock(self.batch.link, Work::Knock(None)) {
+        if self.read_status(self.batch.link, Work::StatusRead(None)) {
             return self.flush();
         }
         self.push(

@@ -10,8 +10,8 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use zerocopy::FromZeros;
 
 use super::connecting::{FIRST_PAUSE, link_name};
+use super::initiators::dynamic;
 use super::tag_calls::tags;
-use super::turns::dynamic;
 use super::{BUFFER, FIRST_BUFFERS, SEND_BUFFERS, VerbsTransport, random};
 use crate::address::Mailbox;
 use crate::buffers::Buffers;
@@ -66,11 +66,11 @@ impl VerbsTransport {
                 ..ibv_qp_cap::ZERO
             };
             let completions = self
-                .card
+                .mlx5
                 .as_ref()
-                .map_or(&self.completions, |card| &card.completions);
+                .map_or(&self.completions, |mlx5| &mlx5.completions);
             match QueuePair::new(completions, Some(&self.receive_queue), cap) {
-                // No query tells how much a card can inline.
+                // No query tells how much a NIC can inline.
                 Err(error)
                     if error.status() == Status::SYSTEM
                         && self.max_inline > 0
@@ -91,7 +91,7 @@ impl VerbsTransport {
             return Ok(wire);
         }
         let pair = self.new_pair()?;
-        let Some(card) = &mut self.card else {
+        let Some(mlx5) = &mut self.mlx5 else {
             return Ok(Wire::Library(pair));
         };
         // SAFETY: the pair is new, and is kept beside its ring.
@@ -100,7 +100,7 @@ impl VerbsTransport {
                 pair.expose()?,
                 pair.number,
                 LINK_BLOCKS,
-                &mut card.registers,
+                &mut mlx5.registers,
             )
         }?;
         Ok(Wire::Direct(pair, ring))
@@ -109,7 +109,7 @@ impl VerbsTransport {
     /// Shares the receive queue out among the links.
     pub(super) fn share_credits(&mut self) {
         let capacity =
-            tags(&mut self.card).map_or(self.receive_buffers.count(), |tags| tags.capacity(BUFFER));
+            tags(&mut self.mlx5).map_or(self.receive_buffers.count(), |tags| tags.capacity(BUFFER));
         self.pool.resize(capacity, self.live);
     }
 
@@ -145,11 +145,11 @@ impl VerbsTransport {
             reads: self.device.limits.max_qp_rd_atom.min(16) as u8,
             // To a tag-matching queue, a label of zeroes says that a message has no tag.
             labelled: matches!(wire, Wire::Dynamic(_) | Wire::Matched(_)).into(),
-            door: self.door.entry(0, 8).addr.into(),
-            door_key: self.door.remote_key(0).into(),
+            status_word: self.status_word.entry(0, 8).addr.into(),
+            status_key: self.status_word.remote_key(0).into(),
             ..Terms::new_zeroed()
         };
-        if let Some(dynamic) = dynamic(&mut self.card).filter(|_| by_initiators) {
+        if let Some(dynamic) = dynamic(&mut self.mlx5).filter(|_| by_initiators) {
             (terms.dynamic, terms.label) = (1, link_name(slot, self.next_serial).into());
             dynamic.admit(&self.device, slot, &mut terms)?;
         }
@@ -173,7 +173,7 @@ impl VerbsTransport {
             path,
             peer_tag: peer.tag.get(),
             peer_mailbox: peer.queue_pair.get(),
-            peer_door: Rdma {
+            peer_status: Rdma {
                 remote_addr: 0,
                 rkey: 0,
             },

@@ -155,7 +155,7 @@ impl Report for Heard {
     fn tag_rendezvous(&mut self, _: Token, _: &TagRendezvous<'_>, _: Loan) -> bool {
         self.error = Some(Error::new(
             Status::DEVICE,
-            "the card left a rendezvous to software",
+            "the NIC left a rendezvous to software",
         ));
         false
     }
@@ -240,7 +240,7 @@ impl Trial {
             return self.atomics(address + 8, registration.1.as_bytes());
         }
         let pattern = self.memory[..SIZE].to_vec();
-        // Each way in which the card carries a message, often enough to reuse receive entries.
+        // Each way in which the NIC carries a message, often enough to reuse receive entries.
         for length in [8, 40, 200, MAX_MESSAGE].repeat(RECEIVES / 2) {
             let pieces = [std::io::IoSlice::new(&pattern[..length])];
             self.start("a send", |transport, slot| {
@@ -326,7 +326,7 @@ impl Trial {
                 transport.list(TOKEN, (0x70, 0xf0), &room)
             })?;
             this.wait("a posting", |this| {
-                Ok(super::tag_calls::tags(&mut this.transport.card)?
+                Ok(super::tag_calls::tags(&mut this.transport.mlx5)?
                     .list
                     .is_idle())
             })
@@ -356,7 +356,7 @@ impl Trial {
         post(self)?;
         // SAFETY: the memory outlives the transport.
         self.start("a rendezvous", |transport, slot| unsafe {
-            transport.offer(slot, (0x76, TOKEN), &[], &source)
+            transport.send_rts(slot, (0x76, TOKEN), &[], &source)
         })?;
         received(self, "a rendezvous", Some(SIZE))?;
         self.complete("a rendezvous")?;

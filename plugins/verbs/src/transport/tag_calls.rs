@@ -1,4 +1,4 @@
-//! The calls of the tag-offload table. A tagged message is a send that starts with the card's
+//! The calls of the tag-offload table. A tagged message is a send that starts with the NIC's
 //! header, and takes a credit like any other.
 
 use memlane_plugin_api::abi::Growable;
@@ -15,7 +15,7 @@ use crate::counters::Count;
 use crate::link::Work;
 use crate::mlx5::tag_header::{REQUEST, RendezvousHeader, TagHeader};
 use crate::mlx5::tags::{MAX_HELD, MAX_RENDEZVOUS, RENDEZVOUS_BYTES, Tags};
-use crate::mlx5::{Card, Features};
+use crate::mlx5::{Features, Mlx5};
 use crate::sys::mlx5::{IBV_TMH_EAGER, IBV_TMH_RNDV};
 use crate::sys::*;
 use crate::wire::Wire;
@@ -25,9 +25,9 @@ const MAX_HEADER: usize = RENDEZVOUS_BYTES - HEADER - size_of::<RendezvousHeader
 /// A request fits in one packet of the smallest MTU.
 const MAX_REQUEST: usize = 1024 - HEADER;
 
-#[inline(always)]
-pub fn tags(card: &mut Option<Box<Card>>) -> Result<&mut Tags> {
-    let tags = card.as_deref_mut().and_then(|card| card.tags.as_mut());
+#[inline]
+pub fn tags(mlx5: &mut Option<Box<Mlx5>>) -> Result<&mut Tags> {
+    let tags = mlx5.as_deref_mut().and_then(|mlx5| mlx5.tags.as_mut());
     tags.ok_or_else(|| Error::unsupported("tag matching on this port"))
 }
 
@@ -46,7 +46,7 @@ fn only(pieces: &[TagPiece]) -> Result<&TagPiece> {
         [piece] => Ok(piece),
         _ => Err(Error::new(
             Status::INVALID,
-            "the card takes a buffer of one piece",
+            "the NIC takes a buffer of one piece",
         )),
     }
 }
@@ -82,7 +82,7 @@ impl VerbsTransport {
         )
     }
 
-    /// The piece for the card, its remote key, and whether the CPU can read it.
+    /// The piece for the NIC, its remote key, and whether the CPU can read it.
     fn piece(&self, piece: &TagPiece, limit: usize) -> Result<(ibv_sge, u32, bool)> {
         within(piece.length as usize, limit, "this buffer")?;
         let (entry, ordinary) =
@@ -97,7 +97,7 @@ impl VerbsTransport {
 
     /// # Safety
     /// As for `TagOffload::send_rendezvous`.
-    pub(super) unsafe fn offer(
+    pub(super) unsafe fn send_rts(
         &mut self,
         slot: usize,
         (tag, token): (u64, Token),
@@ -106,7 +106,7 @@ impl VerbsTransport {
     ) -> Result<Outcome> {
         within(header.len(), MAX_HEADER, "a rendezvous header")?;
         let (entry, rkey, _) = self.piece(payload, self.max_transfer())?;
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         if state.rendezvous.len() >= MAX_RENDEZVOUS {
             return Ok(Outcome::Busy);
         }
@@ -135,7 +135,7 @@ impl VerbsTransport {
         {
             return Ok(Outcome::Busy);
         }
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         state.last_rendezvous = number;
         state.rendezvous.insert(number, (token, slot));
         Ok(Outcome::Pending)
@@ -155,7 +155,7 @@ impl VerbsTransport {
                 "matching into memory where the CPU could not read a header",
             ));
         }
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         // SAFETY: the caller's promise.
         let outcome = unsafe { state.list.post(receive, filter, piece.base as u64, entry) }?;
         state.counters.additions += u64::from(outcome == Outcome::Pending);
@@ -165,7 +165,7 @@ impl VerbsTransport {
 
 impl TagOffload for VerbsTransport {
     fn tag_info(&self) -> Result<TagInfo> {
-        let tags = self.card.as_ref().and_then(|card| card.tags.as_ref());
+        let tags = self.mlx5.as_ref().and_then(|mlx5| mlx5.tags.as_ref());
         let tags = tags.ok_or_else(|| self.why_not(Features::TAGS))?;
         Ok(TagInfo {
             max_receives: tags.list.capacity() as u64,
@@ -254,7 +254,7 @@ impl TagOffload for VerbsTransport {
     ) -> Result<Outcome> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.offer(
+            self.send_rts(
                 connection.0 as usize,
                 (send.tag, send.token),
                 header,
@@ -281,7 +281,7 @@ impl TagOffload for VerbsTransport {
     }
 
     fn cancel_rendezvous(&mut self, token: Token) {
-        if let Ok(state) = tags(&mut self.card)
+        if let Ok(state) = tags(&mut self.mlx5)
             && let Some((&number, _)) = state
                 .rendezvous
                 .iter()
@@ -307,25 +307,25 @@ impl TagOffload for VerbsTransport {
     }
 
     fn cancel(&mut self, receive: Token, force: bool) -> Result<()> {
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         state.counters.removals += u64::from(state.list.cancel(receive, force)?);
         Ok(())
     }
 
     fn sync(&mut self) -> Result<()> {
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         state.counters.syncs += u64::from(state.list.sync()?);
         Ok(())
     }
 
     fn release(&mut self, descriptor: u64) {
-        if let Ok(state) = tags(&mut self.card) {
+        if let Ok(state) = tags(&mut self.mlx5) {
             state.release(descriptor);
         }
     }
 
     fn tag_counters(&self) -> TagCounters {
-        let tags = self.card.as_ref().and_then(|card| card.tags.as_ref());
+        let tags = self.mlx5.as_ref().and_then(|mlx5| mlx5.tags.as_ref());
         tags.map_or(TagCounters::EMPTY, |tags| tags.counters)
     }
 }

@@ -46,18 +46,18 @@ impl VerbsTransport {
             MLX5_CQE_RESP_SEND | MLX5_CQE_RESP_SEND_IMM | MLX5_CQE_NO_PACKET
         ) {
             slot.inspect(|&slot| self.not_a_message(slot, &cqe.completion()));
-            return tags(&mut self.card)?.note_error(cqe.index());
+            return tags(&mut self.mlx5)?.record_error(cqe.index());
         }
         // A filler's event may mean nothing.
         if cqe.kind() != MLX5_CQE_NO_PACKET && cqe.length() & FILLER != 0 {
-            return tags(&mut self.card)?.packet(cqe).map(drop);
+            return tags(&mut self.mlx5)?.packet(cqe).map(drop);
         }
         match cqe.fields.app_op {
             event::UNEXPECTED | event::UNTAGGED => self.take_packet(slot, cqe, events),
             event::APPENDED | event::REMOVED | event::SYNCED => {
                 let found = cqe.fields.tmh[0] & (MLX5_TMC_SUCCESS >> 24) as u8 != 0;
                 let removed = cqe.fields.app_op == event::REMOVED && found;
-                let receive = tags(&mut self.card)?.list.command_done(removed)?;
+                let receive = tags(&mut self.mlx5)?.list.command_done(removed)?;
                 if let Some(events) = events.filter(|_| receive != Token::NONE) {
                     events.tag_completed(
                         receive,
@@ -80,7 +80,7 @@ impl VerbsTransport {
             cqe.fields.app_op,
             usize::from(u16::from_be(cqe.fields.app_info)),
         );
-        let entry = tags(&mut self.card)?
+        let entry = tags(&mut self.mlx5)?
             .list
             .entries
             .get(index)
@@ -128,7 +128,7 @@ impl VerbsTransport {
                     _ => {}
                 }
                 if let (event::CONSUMED | event::CONSUMED_BY_HEADERS, Some(slot)) = (what, slot) {
-                    tags(&mut self.card)?.list.entries[index].stage = Stage::Consumed {
+                    tags(&mut self.mlx5)?.list.entries[index].stage = Stage::Consumed {
                         slot,
                         header,
                         by_headers,
@@ -140,18 +140,18 @@ impl VerbsTransport {
             _ => {
                 return Err(Error::new(
                     Status::DEVICE,
-                    format!("the card reports the event {what} for a receive that cannot have it"),
+                    format!("the NIC reports the event {what} for a receive that cannot have it"),
                 ));
             }
         };
 
-        let list = &mut tags(&mut self.card)?.list;
+        let list = &mut tags(&mut self.mlx5)?.list;
         let ((base, room), length) = (list.entries[index].buffer, cqe.length() as usize);
         let receive = list.end(index);
         if let (event::ABANDONED, Some(slot)) = (what, slot) {
             self.fail(
                 slot,
-                Error::new(Status::PEER_FAILED, "the card could not finish a message"),
+                Error::new(Status::PEER_FAILED, "the NIC could not finish a message"),
             );
         }
         let Some(events) = events.filter(|_| receive != Token::NONE) else {
@@ -186,14 +186,14 @@ impl VerbsTransport {
                 self.fail(slot, malformed());
                 return Ok(());
             }
-            tags(&mut self.card)?.counters.expected_rendezvous += 1;
+            tags(&mut self.mlx5)?.counters.expected_rendezvous += 1;
             return Ok(());
         }
         let immediate = header.immediate(cqe.immediate().filter(|_| !rendezvous));
         let mut received = TagReceived::new(cookie, header.tag.get(), length);
         (received.immediate, received.rendezvous) = (immediate, rendezvous);
         events.tag_completed(receive, Ok(received));
-        let counters = &mut tags(&mut self.card)?.counters;
+        let counters = &mut tags(&mut self.mlx5)?.counters;
         counters.expected_rendezvous += u64::from(rendezvous);
         counters.expected_eager += u64::from(!rendezvous);
         Ok(())
@@ -232,7 +232,7 @@ impl VerbsTransport {
         cqe: &Cqe,
         events: Option<&mut impl Report>,
     ) -> Result<()> {
-        let state = tags(&mut self.card)?;
+        let state = tags(&mut self.mlx5)?;
         let Some(packet) = state.packet(cqe)? else {
             return Ok(());
         };
@@ -255,7 +255,7 @@ impl VerbsTransport {
                 std::mem::take(&mut pairs.partial),
                 std::mem::take(&mut pairs.gathered),
             );
-            // The card counts a message at its first packet, whatever becomes of it here.
+            // The NIC counts a message at its first packet, whatever becomes of it here.
             state.list.reported += u64::from(unexpected && matches!(partial, Partial::Nothing));
             match self.take_piece(slot, piece, (&mut partial, &mut gathered), events) {
                 Some(keeps) => kept = keeps,
@@ -274,7 +274,7 @@ impl VerbsTransport {
         } else {
             state.list.reported += u64::from(unexpected && piece.last);
         }
-        tags(&mut self.card)?.recycle(packet, kept);
+        tags(&mut self.mlx5)?.recycle(packet, kept);
         Ok(())
     }
 
@@ -300,18 +300,18 @@ impl VerbsTransport {
                 self.take_credit(slot);
             }
         }
-        if let Partial::Eager(header, note) = partial {
+        if let Partial::Eager(header, host_word) = partial {
             if piece.last && piece.immediate.is_none() && header.word != EAGER {
                 return None;
             }
             let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) else {
                 return Some(false);
             };
-            tags(&mut self.card).ok()?.counters.unexpected_eager += u64::from(first);
+            tags(&mut self.mlx5).ok()?.counters.unexpected_eager += u64::from(first);
             let mut fragment = TagFragment::new(cookie, header.tag.get(), piece.bytes);
             fragment.immediate = header.immediate(piece.immediate);
             (fragment.first, fragment.more) = (first, !piece.last);
-            return Some(events.tag_eager(&fragment, note, piece.loan));
+            return Some(events.tag_eager(&fragment, host_word, piece.loan));
         }
         if first && piece.last {
             return self.take_whole(slot, piece, events);
@@ -347,7 +347,7 @@ impl VerbsTransport {
         let (header, body) = TagHeader::read_from_prefix(piece.bytes).ok()?;
         if header.opcode == IBV_TMH_FIN {
             let (pending, number) = (
-                &mut tags(&mut self.card).ok()?.rendezvous,
+                &mut tags(&mut self.mlx5).ok()?.rendezvous,
                 header.word.get(),
             );
             // It may have been cancelled.
@@ -375,13 +375,13 @@ impl VerbsTransport {
             piece.loan,
             events,
         )?;
-        tags(&mut self.card).ok()?.counters.unexpected_rendezvous += 1;
+        tags(&mut self.mlx5).ok()?.counters.unexpected_rendezvous += 1;
         Some(kept)
     }
 
     /// Ends the rendezvous of a link whose queue pairs are gone, and the receives that it consumed.
     pub(super) fn end_tagged(&mut self, slot: usize, error: &Error, events: &mut impl Report) {
-        let Ok(state) = tags(&mut self.card) else {
+        let Ok(state) = tags(&mut self.mlx5) else {
             return;
         };
         state.rendezvous.retain(|_, &mut (token, owner)| {

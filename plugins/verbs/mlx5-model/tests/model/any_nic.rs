@@ -72,8 +72,8 @@ pub fn get(
     node.seen.completed.remove(0).1
 }
 
-/// Each peer is a connection of its own, with its own address vector, credits and door. Twenty
-/// workers stand for all of them, as ten thousand would not fit in one process.
+/// Each peer is a connection of its own, with its own address vector, credits and status word.
+/// Twenty workers stand for all of them, as ten thousand would not fit in one process.
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn ten_thousand_peers_take_no_queue_pair() {

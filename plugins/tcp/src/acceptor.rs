@@ -16,7 +16,7 @@ use slab::Slab;
 
 use crate::address::Identity;
 use crate::fork::Socket;
-use crate::handshake::{self, FINISH, HELLO, Nonce, Record, Secret, Verdict};
+use crate::handshake::{self, CONFIRM, HELLO, Nonce, Record, Secret, Verdict};
 use crate::interfaces::{self, Interface};
 use crate::listeners::Listener;
 use crate::poller::{Poller, Source};
@@ -27,7 +27,7 @@ const PLACES: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(5);
 const ACCEPTS_AT_ONCE: usize = 64;
 
-pub struct Doorway {
+pub struct Acceptor {
     plugin: Arc<Tcp>,
     secret: Secret,
     interfaces: Arc<[Interface]>,
@@ -72,7 +72,7 @@ fn strays(socket: &Socket, interfaces: &[Interface]) -> Option<bool> {
     Some(true)
 }
 
-impl Doorway {
+impl Acceptor {
     pub fn open(
         plugin: &Arc<Tcp>,
         secret: Secret,
@@ -185,12 +185,12 @@ impl Doorway {
             record,
             nonce,
         } = &mut self.visitors[slot];
-        let length = if nonce.is_some() { FINISH } else { HELLO };
+        let length = if nonce.is_some() { CONFIRM } else { HELLO };
         let Some(bytes) = record.read(socket, length).ok()? else {
             return Some(());
         };
         if let Some(nonce) = nonce {
-            let identity = self.secret.check_finish(nonce, bytes)?;
+            let identity = self.secret.check_confirm(nonce, bytes)?;
             self.admitted
                 .push((self.visitors.remove(slot).socket, identity));
         } else {

@@ -1,26 +1,26 @@
-//! How links take turns on the initiators, and what they do with their doors.
+//! Schedules connections onto the pool of DC initiators, and reads peers' status words.
 
 use memlane_plugin_api::{Error, Status};
 
 use super::VerbsTransport;
 use crate::link::Work;
-use crate::mlx5::Card;
+use crate::mlx5::Mlx5;
 use crate::mlx5::dynamic::{CLOSING, Dynamic, Use};
 use crate::sys::*;
 use crate::wire::Wire;
 
-#[inline(always)]
-pub fn dynamic(card: &mut Option<Box<Card>>) -> Option<&mut Dynamic> {
-    card.as_deref_mut()?.dynamic.as_mut()
+#[inline]
+pub fn dynamic(mlx5: &mut Option<Box<Mlx5>>) -> Option<&mut Dynamic> {
+    mlx5.as_deref_mut()?.dynamic.as_mut()
 }
 
 impl VerbsTransport {
     /// Whether the link has something to post on. If not, it waits its turn.
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_turn(&mut self, slot: usize) -> bool {
         match &mut self.links[slot].wire {
-            Wire::Dynamic(route) => dynamic(&mut self.card)
-                .is_some_and(|dynamic| dynamic.claim(slot, route, self.round)),
+            Wire::Dynamic(route) => dynamic(&mut self.mlx5)
+                .is_some_and(|dynamic| dynamic.acquire(slot, route, self.round)),
             _ => true,
         }
     }
@@ -29,7 +29,7 @@ impl VerbsTransport {
     /// that is given one has until the next round to use it.
     #[inline]
     pub(super) fn pass_initiators_on(&mut self) -> u32 {
-        let Some(dynamic) = dynamic(&mut self.card) else {
+        let Some(dynamic) = dynamic(&mut self.mlx5) else {
             return 0;
         };
         let mut passed = 0;
@@ -71,7 +71,7 @@ impl VerbsTransport {
                 let is_keepalive = |work: &Work| {
                     matches!(
                         (work, link.busy),
-                        (Work::Knock(None), _) | (Work::Nothing, false)
+                        (Work::StatusRead(None), _) | (Work::Nothing, false)
                     )
                 };
                 link.owes_keepalive && link.is_sending() || link.work.iter().any(is_keepalive)
@@ -92,7 +92,7 @@ impl VerbsTransport {
     /// An ending link that has nothing unfinished need not stop its initiator, and gives it back.
     pub(super) fn spare_initiator(&mut self, slot: usize) {
         let link = &mut self.links[slot];
-        if let (Wire::Dynamic(route), Some(dynamic)) = (&mut link.wire, dynamic(&mut self.card))
+        if let (Wire::Dynamic(route), Some(dynamic)) = (&mut link.wire, dynamic(&mut self.mlx5))
             && let Some(held) = route
                 .initiator
                 .take_if(|_| link.work.is_empty() && link.culprit.is_none())
@@ -104,7 +104,7 @@ impl VerbsTransport {
     /// While the transport closes, no link is buried, so this revives the initiators of those that
     /// fail. Call it when the completion queue is empty.
     pub(super) fn reclaim_initiators(&mut self) {
-        let Some(dynamic) = dynamic(&mut self.card) else {
+        let Some(dynamic) = dynamic(&mut self.mlx5) else {
             return;
         };
         // If this fails, the device is lost.
@@ -137,7 +137,7 @@ impl VerbsTransport {
     /// Has a link that shares the initiators send a keepalive in its turn. False for any other.
     pub(super) fn queue_keepalive(&mut self, slot: usize) -> bool {
         let link = &mut self.links[slot];
-        let (Wire::Dynamic(_), Some(dynamic)) = (&link.wire, dynamic(&mut self.card)) else {
+        let (Wire::Dynamic(_), Some(dynamic)) = (&link.wire, dynamic(&mut self.mlx5)) else {
             return false;
         };
         if !std::mem::replace(&mut link.owes_keepalive, true) {
@@ -148,7 +148,7 @@ impl VerbsTransport {
 
     /// Whether a link waits while an initiator does nothing, which only progress ends.
     pub(super) fn has_idle_initiator(&mut self) -> bool {
-        dynamic(&mut self.card).is_some_and(|dynamic| {
+        dynamic(&mut self.mlx5).is_some_and(|dynamic| {
             dynamic.keepalives_due() > 0
                 || !dynamic.queue.is_empty()
                     && dynamic
@@ -175,7 +175,7 @@ impl VerbsTransport {
 
     /// Voids the peer's gets from now on. With `gone`, its keepalives fail too.
     pub(super) fn close_door(&mut self, slot: usize, gone: bool) {
-        if let (Wire::Dynamic(_), Some(dynamic)) = (&self.links[slot].wire, dynamic(&mut self.card))
+        if let (Wire::Dynamic(_), Some(dynamic)) = (&self.links[slot].wire, dynamic(&mut self.mlx5))
         {
             dynamic.set_door(
                 slot,
@@ -188,29 +188,29 @@ impl VerbsTransport {
         }
     }
 
-    /// Adds a read of the peer's door to the batch, which is the link's and has room. False if the
-    /// link has a queue pair of its own, whose state tells as much.
+    /// Adds a read of the peer's status word to the batch, which is the link's and has room. False
+    /// if the link has a queue pair of its own, whose state tells as much.
     #[inline]
-    pub(super) fn knock(&mut self, slot: usize, work: Work) -> bool {
+    pub(super) fn read_status(&mut self, slot: usize, work: Work) -> bool {
         let link = &self.links[slot];
-        let (Wire::Dynamic(route), Some(dynamic)) = (&link.wire, dynamic(&mut self.card)) else {
+        let (Wire::Dynamic(route), Some(dynamic)) = (&link.wire, dynamic(&mut self.mlx5)) else {
             return false;
         };
         let number = link.retired.wrapping_add(link.work.len() as u16);
-        let (door, landing) = (link.peer_door, dynamic.landing(route, number));
+        let (status_word, landing) = (link.peer_status, dynamic.landing(route, number));
         self.push(IBV_WR_RDMA_READ, landing, IBV_SEND_SIGNALED, work)
             .wr
-            .rdma = door;
+            .rdma = status_word;
         true
     }
 
-    /// Looks at what the knock that was just retired has found. A door that is closing counts as
-    /// open `for_messages`. A link whose peer has let it go is ended.
-    pub(super) fn door_is_open(&mut self, slot: usize, for_messages: bool) -> Result<u64, Error> {
+    /// Looks at what the status read that was just retired has found. A status word that is closing
+    /// counts as open `for_messages`. A link whose peer has let it go is ended.
+    pub(super) fn peer_is_open(&mut self, slot: usize, for_messages: bool) -> Result<u64, Error> {
         let link = &self.links[slot];
-        let word = match (&link.wire, dynamic(&mut self.card)) {
+        let word = match (&link.wire, dynamic(&mut self.mlx5)) {
             (Wire::Dynamic(route), Some(dynamic)) => {
-                dynamic.peer_door(route, link.retired.wrapping_sub(1))
+                dynamic.peer_status(route, link.retired.wrapping_sub(1))
             }
             _ => 0,
         };
