@@ -69,6 +69,18 @@ extern "C" {
 #define MEMLANE_PLUGIN_MEMORY_COMPOSITE 8
 
 /**
+ * Region flag, which `describe` may set: the application's synchronous copies to the memory can
+ * return before they end. An operation that is given no stream then waits for a mark of
+ * `MEMLANE_PLUGIN_IMPLICIT_STREAM`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_MEMORY_IMPLICIT_STREAM 16
+
+/**
+ * For `mark`, in place of a stream: the synchronous copies that have returned. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_IMPLICIT_STREAM 4294967295
+
+/**
  * For `allocate`: the calling thread's current device, or else the first.
  */
 #define MEMLANE_PLUGIN_CURRENT_DEVICE 4294967295

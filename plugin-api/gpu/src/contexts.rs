@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{DeviceInfo, Error, Result, Status};
 
-use super::{DEVICE, Driver, Event, Place, lock};
+use super::null_stream::NullStream;
+use super::{Calls, DEVICE, Driver, Event, Place, Stream, lock, shield};
 
 /// Set when the process starts to exit, after which a driver's own state may be gone.
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -27,6 +28,7 @@ pub struct Context {
     pub device: DeviceInfo,
     life: Life,
     spare_events: Mutex<Vec<Event>>,
+    null_stream: Mutex<Option<NullStream>>,
 }
 
 /// How the end of a context's life is seen.
@@ -40,6 +42,25 @@ enum Life {
 impl Contexts {
     pub const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
+    }
+
+    /// Gives the driver back what marks have needed. None is left, and none is made meanwhile.
+    pub fn free_marks<D: Driver>(&self) {
+        let all = lock(&self.0).clone();
+        for context in all {
+            let events = std::mem::take(&mut *lock(&context.spare_events));
+            let null = lock(&context.null_stream).take();
+            if events.is_empty() && null.is_none() {
+                continue;
+            }
+            shield::<D, _>(Calls::Routine, || {
+                if let Some(driver) = context.enter_to_free::<D>() {
+                    // SAFETY: the events are this context's, and no mark has them.
+                    (events.into_iter()).for_each(|event| unsafe { driver.destroy_event(event) });
+                    null.into_iter().for_each(|null| null.destroy(&*driver));
+                }
+            });
+        }
     }
 }
 
@@ -58,6 +79,7 @@ impl Context {
             device: driver.device_info(place.device)?,
             life: Life::of(driver, place)?,
             spare_events: Mutex::default(),
+            null_stream: Mutex::default(),
         }));
         all.push(context);
         Ok(context)
@@ -106,15 +128,36 @@ impl Context {
         (!is_exiting() && self.exists(driver)).then_some(driver)
     }
 
-    /// An event of this context, which is entered.
-    pub fn take_event<D: Driver>(&self, driver: &D) -> Result<Event> {
+    /// An event behind the work that is in `stream` now.
+    ///
+    /// # Safety
+    /// The stream is live in this context, which is entered.
+    pub unsafe fn mark<D: Driver>(&self, driver: &D, stream: Stream) -> Result<Event> {
         let spare = lock(&self.spare_events).pop();
-        spare.map_or_else(|| driver.create_event(), Ok)
+        let event = spare.map_or_else(|| driver.create_event(), Ok)?;
+        // SAFETY: the event is this context's, and the caller vouches for the stream.
+        unsafe { driver.record(event, stream) }
+            .inspect_err(|_| lock(&self.spare_events).push(event))
+            .map(|()| event)
     }
 
-    /// Keeps an event for reuse, without a driver call.
-    pub fn return_event(&self, event: Event) {
-        lock(&self.spare_events).push(event);
+    /// Keeps a mark's event for reuse, without a driver call.
+    pub fn release_mark(&self, event: Event) {
+        if !(lock(&self.null_stream).as_ref()).is_some_and(|null| null.owns(event)) {
+            lock(&self.spare_events).push(event);
+        }
+    }
+
+    /// Runs `work` on the null stream of this context, which is entered.
+    pub fn with_null_stream<D: Driver, T>(
+        &self,
+        driver: &D,
+        work: impl FnOnce(&NullStream) -> Result<T>,
+    ) -> Result<T> {
+        match &mut *lock(&self.null_stream) {
+            Some(null) => work(null),
+            none => work(none.insert(NullStream::new(driver)?)),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
-use memlane_plugin_api::{Allocation, CopyParams, DeviceInfo, Facts, Region, Result};
+use memlane_plugin_api::{Allocation, CopyParams, DeviceInfo, Error, Facts, Region, Result};
 
 use super::{Calls, Process};
 
@@ -86,6 +86,9 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     const BANDWIDTH: [u64; 3];
     /// Whether `close` waits for every stream of the device.
     const CLOSE_WAITS: bool = false;
+    /// Whether synchronous copies to device memory run on in the null stream after they return, and
+    /// `synchronize_copies` cannot stop that. It then has `create_blocking_stream`.
+    const COPIES_RETURN_EARLY: bool = false;
 
     /// The vendor's own `static` [`Process`].
     fn process() -> &'static Process;
@@ -142,6 +145,10 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
 
     /// Makes a stream that does not synchronise with the null stream.
     fn create_stream(&self) -> Result<Stream>;
+    /// Makes a stream whose work waits for what is in the null stream.
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        Err(Error::unsupported("a blocking stream"))
+    }
     /// Waits for one stream.
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()>;
     /// Whether a stream's work has ended, without waiting. False if the driver will not say now.

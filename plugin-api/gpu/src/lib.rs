@@ -8,6 +8,7 @@ mod descriptors;
 mod driver;
 mod imports;
 mod memory;
+mod null_stream;
 mod pins;
 mod queue;
 mod sharing;
@@ -32,6 +33,8 @@ pub struct Gpu<D: Driver>(PhantomData<D>);
 
 /// What is kept once for each process and vendor, because the driver keeps it that way.
 pub struct Process {
+    /// How many instances of the plugin are open.
+    instances: Mutex<usize>,
     contexts: contexts::Contexts,
     pins: pins::Pins,
     imports: imports::Imports,
@@ -43,6 +46,7 @@ impl Process {
     #[allow(clippy::new_without_default, reason = "it only initialises statics")]
     pub const fn new() -> Self {
         Self {
+            instances: Mutex::new(0),
             contexts: contexts::Contexts::new(),
             pins: pins::Pins::new(Vec::new()),
             imports: imports::Imports::new(),
@@ -53,6 +57,7 @@ impl Process {
 
 impl<D: Driver> Plugin for Gpu<D> {
     fn open(_host: Host) -> Result<Self> {
+        *lock(&D::process().instances) += 1;
         Ok(Self(PhantomData))
     }
 
@@ -70,7 +75,13 @@ impl<D: Driver> Plugin for Gpu<D> {
 
 impl<D: Driver> Drop for Gpu<D> {
     fn drop(&mut self) {
-        D::process().imports.settle();
+        let process = D::process();
+        process.imports.settle();
+        let mut instances = lock(&process.instances);
+        *instances -= 1;
+        if *instances == 0 {
+            process.contexts.free_marks::<D>();
+        }
     }
 }
 

@@ -4,13 +4,16 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
 
-use memlane_plugin_api::abi::{MEMORY_HOST_ACCESSIBLE, MEMORY_MANAGED};
+use memlane_plugin_api::abi::{
+    IMPLICIT_STREAM, MEMORY_HOST_ACCESSIBLE, MEMORY_IMPLICIT_STREAM, MEMORY_MANAGED,
+};
 use memlane_plugin_api::process::is_readable;
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Memory, MemoryOffers, Region, Result, Status,
 };
 
 use super::contexts::Context;
+use super::null_stream::NullStream;
 use super::queue::enqueue;
 use super::shield::shield_stream;
 use super::{Calls, DEVICE, Driver, Event, Gpu, MANAGED, PINNED, Stream, pins, shield};
@@ -65,6 +68,9 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
             // The host's copies, and its peers', run on streams that do not wait for the application's.
             if !region.is_host_accessible() {
                 driver.synchronize_copies(context.place, region.base)?;
+            }
+            if D::COPIES_RETURN_EARLY && region.kind.as_str() == D::KINDS[DEVICE as usize] {
+                region.flags |= MEMORY_IMPLICIT_STREAM;
             }
             region.context = context.name;
             region.device = context.device.uuid;
@@ -137,9 +143,12 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         shield_stream::<D, _>(Stream(stream), |stream| {
             let context = Context::named::<D>(context)?;
             let driver = context.enter::<D>()?;
-            let event = context.take_event(&*driver)?;
-            // SAFETY: see the impl.
-            unsafe { driver.record(event, stream) }.inspect_err(|_| context.return_event(event))?;
+            let event = if stream.0 as usize == IMPLICIT_STREAM as usize {
+                context.with_null_stream(&*driver, |null| null.mark(&*driver, context))?
+            } else {
+                // SAFETY: see the impl.
+                unsafe { context.mark(&*driver, stream) }?
+            };
             Ok(event.0 as u64)
         })
     }
@@ -154,7 +163,7 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
 
     unsafe fn release_mark(&self, context: u64, mark: u64) {
         if let Ok(context) = Context::named::<D>(context) {
-            context.return_event(Event(mark as _));
+            context.release_mark(Event(mark as _));
         }
     }
 
@@ -210,9 +219,17 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         value: u32,
     ) -> Result<()> {
         shield_stream::<D, _>(Stream(stream), |stream| {
-            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            let context = Context::named::<D>(context)?;
+            let driver = context.enter::<D>()?;
             // SAFETY: see the impl.
-            unsafe { driver.wait_flag(stream, flag, value) }
+            let wait = || unsafe { driver.wait_flag(stream, flag, value) };
+            if !(D::COPIES_RETURN_EARLY && NullStream::is(stream)) {
+                return wait();
+            }
+            // SAFETY: it is the null stream.
+            context.with_null_stream(&*driver, |null| unsafe {
+                null.hold(&*driver, stream, wait)
+            })
         })
     }
 }

@@ -13,6 +13,13 @@ pub const MEMORY_DMABUF: u64 = 4;
 /// Allocation and region flag: the range spans several allocations, so `identity` does not
 /// vouch for all of it. Nothing about it is cached, exported or pinned.
 pub const MEMORY_COMPOSITE: u64 = 8;
+/// Region flag, which `describe` may set: the application's synchronous copies to the memory can
+/// return before they end. An operation that is given no stream then waits for a mark of
+/// `IMPLICIT_STREAM`. Since ABI 1.1.
+pub const MEMORY_IMPLICIT_STREAM: u64 = 16;
+
+/// For `mark`, in place of a stream: the synchronous copies that have returned. Since ABI 1.1.
+pub const IMPLICIT_STREAM: u32 = 0xffff_ffff;
 
 /// For `allocate`: the calling thread's current device, or else the first.
 pub const CURRENT_DEVICE: u32 = 0xffff_ffff;

@@ -1,6 +1,6 @@
 //! The SDK's driver primitives in HIP's terms. HIP has a current device where CUDA has a context.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_uint};
 use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::OnceLock;
@@ -81,6 +81,12 @@ impl Hip {
         exchanged.map_or(UNCHANGED, |()| mode)
     }
 
+    fn new_stream(&self, flags: c_uint) -> Result<Stream> {
+        let mut stream = Stream(ptr::null_mut());
+        // SAFETY: the output is a local.
+        unsafe { call!(self.api, hipStreamCreateWithFlags(&mut stream, flags)) }.map(|()| stream)
+    }
+
     fn current(&self) -> Result<i32> {
         let mut device = 0;
         // SAFETY: the output is a local.
@@ -109,6 +115,9 @@ unsafe impl Driver for Hip {
     const LATENCY_NS: [u64; 3] = [10_000, 10_000, 8_000];
     const BANDWIDTH: [u64; 3] = [25_000_000_000, 25_000_000_000, 200_000_000_000];
     const CLOSE_WAITS: bool = true;
+    // `HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS` is no help: a copy heeds it only after 6.2 and only if both
+    // buffers have it, and it makes every fill return early.
+    const COPIES_RETURN_EARLY: bool = true;
 
     fn process() -> &'static Process {
         static PROCESS: Process = Process::new();
@@ -277,14 +286,11 @@ unsafe impl Driver for Hip {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        let mut stream = Stream(ptr::null_mut());
-        unsafe {
-            call!(
-                self.api,
-                hipStreamCreateWithFlags(&mut stream, hipStreamNonBlocking)
-            )
-        }?;
-        Ok(stream)
+        self.new_stream(hipStreamNonBlocking)
+    }
+
+    fn create_blocking_stream(&self) -> Result<Stream> {
+        self.new_stream(hipStreamDefault)
     }
 
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()> {

@@ -36,6 +36,7 @@ vendor_constants! {
     HIP_POINTER_ATTRIBUTE_RANGE_SIZE: c_int = 12;
 
     hipMemcpyDefault: c_int = 4;
+    hipStreamDefault: c_uint = 0;
     hipStreamNonBlocking: c_uint = 1;
     hipStreamWaitValueGte: c_uint = 0;
     hipStreamCaptureModeRelaxed: c_int = 2;

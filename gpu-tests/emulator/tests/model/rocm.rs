@@ -84,6 +84,7 @@ fn a_new_allocation_can_have_an_old_ipc_handle() {
             let export = |value: u8| {
                 let (address, mut handle) = (get!(hipMalloc(8)), IpcHandle([0; 64]));
                 ok!(hipMemset(address, value, 8));
+                ok!(hipDeviceSynchronize());
                 assert_eq!(call!(hipIpcGetMemHandle(&raw mut handle, address + 1)), 1);
                 ok!(hipIpcGetMemHandle(&raw mut handle, address));
                 (address, IpcHandle(swap(&peer, handle.0)))

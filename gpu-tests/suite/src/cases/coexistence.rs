@@ -15,6 +15,7 @@ use crate::{call, try_call};
 
 cases! {
     a_send_right_after_a_synchronous_copy_delivers_the_new_bytes: 1,
+    transfers_follow_hips_synchronous_copies_and_fills: 2,
     detection_keeps_the_other_flags_of_a_context: 1,
     traffic_leaves_a_graph_capture_intact: 2,
     traffic_leaves_the_applications_last_error: 2,
@@ -61,6 +62,56 @@ fn a_send_right_after_a_synchronous_copy_delivers_the_new_bytes(rank: &mut Rank)
             }
             assert_same(&host.read(0, size), &bytes, (kind, round));
         }
+    }
+}
+
+/// The sender's bytes would be old, and the receiver's fill would overwrite what has come. A kernel
+/// in the null stream is stood in for by a wait, which ends long after an unordered transfer would.
+fn transfers_follow_hips_synchronous_copies_and_fills(rank: &mut Rank) {
+    const DEVICE_TO_DEVICE: u32 = 3;
+    if rank.vendor != Vendor::Rocm {
+        skip("ROCm");
+    }
+    Control::current().inspect(|control| control.set("FORBID_NULL_STREAM", 0));
+    let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
+    let [memory, scratch] = [(); 2].map(|()| gpu.allocate(Kind::Device, LARGE));
+    let flag = gpu.allocate(Kind::Pinned, 4);
+    // SAFETY: the word is pinned host memory, which outlives the reference.
+    let word = unsafe { AtomicU32::from_ptr(flag.address as *mut u32) };
+    link.pass_whole(&memory, 99);
+    for round in 0..8 {
+        let (size, is_fill) = ([8, LARGE][round & 1], round & 2 != 0);
+        let is_late = link.sends == (round & 4 == 0);
+        let fill = round as u8 + 1;
+        let bytes = match is_fill {
+            true => vec![fill; size],
+            false => pattern(round as u64, size),
+        };
+        let (ours, fill) = match link.sends {
+            true => (bytes.clone(), fill),
+            false => (vec![0; size], 0),
+        };
+        scratch.write(0, &ours);
+        word.store((!is_late).into(), Ordering::SeqCst);
+        gpu.on_stream(0).hold_stream(&flag);
+        match is_fill {
+            true => call!(gpu, hipMemset(memory.address, i32::from(fill), size)),
+            false => call!(
+                gpu,
+                hipMemcpy(memory.address, scratch.address, size, DEVICE_TO_DEVICE)
+            ),
+        }
+        link.meet();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(Duration::from_millis(100));
+                word.store(1, Ordering::SeqCst);
+            });
+            link.transfer(memory.part(0, size)).unwrap();
+        });
+        gpu.on_stream(0).finish();
+        assert_same(&memory.read(0, size), &bytes, round);
+        link.meet();
     }
 }
 

@@ -108,11 +108,12 @@ fn a_request_does_not_fail_while_its_copy_runs(rank: &mut Rank) {
     );
     control.set("DELAY_US", 2_000_000);
     for functions in refusals {
+        let copies = control.report().copies;
         let requests = [
             link.start_receive(to.whole()),
             link.start_send(from.whole()),
         ];
-        while control.report().pending_operations == 0 {
+        while control.report().copies == copies {
             link.progress();
         }
         for function in functions {

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use memlane::{Config, Context, ErrorKind, Group, Halo, HaloMethod, HaloOptions, HaloSegment};
 use memlane_emulator::Control;
 
+use crate::call;
 use crate::gpu::{Gpu, Kind, Memory};
+use crate::link::{LARGE, Link};
 use crate::pattern::{assert_same, pattern};
 use crate::rank::{Rank, emulator};
 use crate::runner::NOTE;
@@ -20,6 +22,7 @@ cases! {
     halo_streams_are_released_when_the_plan_is_destroyed: 2,
     halo_streams_are_released_when_item_sizes_differ: 2,
     halo_streams_are_released_when_a_driver_fails: 2,
+    halo_streams_that_are_held_hold_up_no_message: 2,
     halo_plans_fall_back_to_blocking_and_to_staging: 2,
     halo_buffers_outlast_a_late_reader_and_a_busy_stream: 2,
     halo_round_times: 2,
@@ -319,6 +322,34 @@ fn halo_streams_are_released_when_a_neighbour_dies(rank: &mut Rank) {
         let error = solver.halo.check().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PeerFailed, "{error}");
         assert!(error.message().contains("rank 1"), "{error}");
+    }
+}
+
+/// Rank 1 starts its round only once it has rank 0's message. The stream is the null stream, or one
+/// that the null stream waits for.
+fn halo_streams_that_are_held_hold_up_no_message(rank: &mut Rank) {
+    Control::current().inspect(|control| control.set("FORBID_NULL_STREAM", 0));
+    let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
+    let (memory, mut blocking) = (gpu.allocate(Kind::Device, LARGE), 0usize);
+    call!(
+        gpu,
+        cuStreamCreate(&raw mut blocking, 0),
+        hipStreamCreateWithFlags(&raw mut blocking, 0)
+    );
+    link.pass_whole(&memory, 1);
+    for stream in [0, blocking] {
+        let mut solver = Solver::new(rank, gpu.on_stream(stream), Way::Ipc, true);
+        solver.rounds(&[8]);
+        solver.verify(stream);
+        if link.sends {
+            solver.rounds(&[8; 2]);
+        }
+        link.pass_whole(&memory, 2);
+        if !link.sends {
+            solver.rounds(&[8; 2]);
+        }
+        solver.verify(stream);
+        link.meet();
     }
 }
 

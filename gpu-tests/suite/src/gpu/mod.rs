@@ -169,6 +169,11 @@ impl Gpu {
         }
     }
 
+    /// The same device with another stream. Zero is the null stream.
+    pub fn on_stream(self, stream: usize) -> Self {
+        Self { stream, ..self }
+    }
+
     /// A function of the library.
     pub fn function<F: Copy>(&self, name: &str) -> F {
         // SAFETY: calling the result is unsafe, and that is where its type matters.

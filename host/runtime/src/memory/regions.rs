@@ -379,6 +379,7 @@ impl Regions {
             self.open(id)?.check(address, extent as u64)?;
         }
         resident.as_ref().map_or(Ok(()), movable)?;
+        let stream = stream.or_else(|| resident.as_ref()?.implicit_stream());
         if let Some(stream) = stream.filter(|_| extent > 0) {
             let owner = resident
                 .clone()

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use memlane_plugin_api::Region;
-use memlane_plugin_api::abi::{MEMORY_COMPOSITE, MEMORY_MANAGED};
+use memlane_plugin_api::abi::{
+    IMPLICIT_STREAM, MEMORY_COMPOSITE, MEMORY_IMPLICIT_STREAM, MEMORY_MANAGED,
+};
 
 use crate::plugin::copier::Attachment;
 use crate::plugin::memory::MemoryPlugin;
@@ -34,6 +36,11 @@ impl Resident {
     /// pinned or registered.
     pub fn is_fixed(&self) -> bool {
         self.region.flags & (MEMORY_MANAGED | MEMORY_COMPOSITE) == 0
+    }
+
+    /// What an operation that is given no stream must wait for.
+    pub fn implicit_stream(&self) -> Option<usize> {
+        (self.region.flags & MEMORY_IMPLICIT_STREAM != 0).then_some(IMPLICIT_STREAM as usize)
     }
 
     pub fn kind(&self) -> &str {

@@ -284,10 +284,11 @@ impl Gpu {
         if source.kind.is_none() || target.kind.is_none() {
             self.ledger.add("pageable_copies", 1);
         }
-        let early = stream.is_none()
-            && (source.is_device() || source.kind.is_none())
-            && !source.sync_memops
-            && self.returns_early(queue, &target);
+        let may_be_early = match rocm_version() {
+            Some(_) => source.is_device() && source.kind != Some(Kind::Managed),
+            None => (source.is_device() || source.kind.is_none()) && !source.sync_memops,
+        };
+        let early = stream.is_none() && may_be_early && self.returns_early(queue, &target);
         let wait = stream.is_none() && !early
             || target.kind.is_none()
             || direction == "host_to_host_bytes";
@@ -344,13 +345,13 @@ impl Gpu {
         )
     }
 
-    /// Whether CUDA lets a synchronous write to `target` return before it has ended.
+    /// Whether the driver lets a synchronous write to `target` return before it has ended.
     fn returns_early(&self, stream: Handle, target: &Place) -> bool {
         let flags = self.contexts[&self.streams[&stream].context].flags;
-        rocm_version().is_none()
-            && target.is_device()
-            && !target.sync_memops
-            && flags & SYNC_MEMOPS == 0
+        match rocm_version() {
+            Some(_) => target.is_device() && target.kind != Some(Kind::Managed),
+            None => target.is_device() && !target.sync_memops && flags & SYNC_MEMOPS == 0,
+        }
     }
 
     fn submit(&mut self, stream: Handle, transfer: Transfer, wait: bool, early: bool) -> Result {
