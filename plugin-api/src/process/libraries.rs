@@ -43,32 +43,45 @@ fn resident(name: &CStr) -> Option<NonNull<c_void>> {
 }
 
 /// Looks for one library, but only when the process has loaded something since the last miss.
-#[derive(Default)]
 pub struct LibraryWatch {
-    /// The record that ended the loader's list at the last miss, if it can never be freed. The
-    /// loader appends, so nothing new is loaded while its link is null.
-    last: AtomicPtr<LinkMap>,
+    /// The link of the record that ended the loader's list at the last miss, if that can never be
+    /// freed; otherwise any that is not null. The loader appends, so while it is null nothing is new.
+    last_link: AtomicPtr<AtomicPtr<c_void>>,
     /// The loader's count of loads at the last miss.
     loads: AtomicU64,
+}
+
+static NO_LINK: AtomicPtr<c_void> = AtomicPtr::new(ptr::dangling_mut());
+
+impl Default for LibraryWatch {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl LibraryWatch {
     /// One that has not looked yet.
     pub const fn new() -> Self {
         Self {
-            last: AtomicPtr::new(ptr::null_mut()),
+            last_link: AtomicPtr::new((&raw const NO_LINK).cast_mut()),
             loads: AtomicU64::new(0),
         }
     }
 
-    /// The loader's handle of the library with one of `names`, which are the same at every call.
-    #[inline(always)]
-    pub fn find(&self, names: &[impl AsRef<CStr>]) -> Option<NonNull<c_void>> {
+    /// Whether two loads show that `find` would miss again.
+    #[inline]
+    pub fn is_unchanged(&self) -> bool {
         // Pairs with the store in `look`.
-        // SAFETY: `look` stores only records of libraries that it holds open.
-        let last = unsafe { self.last.load(Ordering::Acquire).as_ref() };
+        // SAFETY: `look` stores only the links of libraries that it holds open.
+        let link = unsafe { &*self.last_link.load(Ordering::Acquire) };
         // Whoever has a pointer from a new library has synchronised with its loading.
-        if last.is_some_and(|last| last.next.load(Ordering::Relaxed).is_null()) {
+        link.load(Ordering::Relaxed).is_null()
+    }
+
+    /// The loader's handle of the library with one of `names`, which are the same at every call.
+    #[inline]
+    pub fn find(&self, names: &[impl AsRef<CStr>]) -> Option<NonNull<c_void>> {
+        if self.is_unchanged() {
             return None;
         }
         self.look_if_changed(names)
@@ -109,9 +122,9 @@ impl LibraryWatch {
         let last = paths.last().filter(permanent);
         // SAFETY: `resident` opened the handle, and nothing closes it.
         if let Some(last) = last.and_then(|path| unsafe { link_map(resident(path)?) }) {
-            // Pairs with the load in `find`.
-            let last = ptr::from_ref(last).cast_mut();
-            self.last.store(last, Ordering::Release);
+            let link = ptr::from_ref(&last.next).cast_mut();
+            // Pairs with the load in `is_unchanged`.
+            self.last_link.store(link, Ordering::Release);
         }
         self.loads.store(loads, Ordering::Relaxed);
         None

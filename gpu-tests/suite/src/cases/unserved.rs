@@ -1,7 +1,10 @@
 //! Device memory whose plugin is not in use is refused with the reason, and host memory still moves.
 
-use std::fs;
+use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+use std::{fs, thread};
 
 use memlane::{Buffer, ErrorKind, PluginState};
 
@@ -12,6 +15,7 @@ use crate::rank::{Rank, emulator};
 cases! {
     memory_of_an_excluded_plugin_is_refused: 1,
     memory_of_an_excluded_plugin_is_refused_when_the_driver_loads_later: 1,
+    host_messages_ask_the_loader_nothing_until_the_driver_loads: 1,
     memory_of_a_truncated_plugin_is_refused: 1,
     memory_of_a_plugin_without_a_manifest_is_refused: 1,
 }
@@ -67,6 +71,36 @@ fn memory_of_an_excluded_plugin_is_refused_when_the_driver_loads_later(rank: &mu
     link.pass_locally(&Memory::host(8), &Memory::host(8), 1);
     assert_unexamined(&link);
     assert_refused(rank, &mut link, "excluded by");
+}
+
+/// Runs `work` while it holds the lock that any question to the loader takes.
+fn holding_the_loader(mut work: &mut dyn FnMut()) {
+    unsafe extern "C" fn run(_: *mut libc::dl_phdr_info, _: usize, work: *mut c_void) -> c_int {
+        // SAFETY: it is the argument below.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
+        1
+    }
+    // SAFETY: the callback goes with its argument, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(run), (&raw mut work).cast()) };
+}
+
+fn host_messages_ask_the_loader_nothing_until_the_driver_loads(rank: &mut Rank) {
+    let mut link = without_the_plugin(rank);
+    let [from, to] = [(); 2].map(|()| Memory::host(8));
+    link.pass_locally(&from, &to, 1);
+    let ((held, is_held), (done, is_done)) = (channel(), channel());
+    let holder = thread::spawn(move || {
+        let mut is_in_time = false;
+        holding_the_loader(&mut || {
+            _ = held.send(());
+            is_in_time = is_done.recv_timeout(Duration::from_secs(10)).is_ok();
+        });
+        is_in_time
+    });
+    is_held.recv().unwrap();
+    link.pass_locally(&from, &to, 2);
+    _ = done.send(());
+    assert!(holder.join().unwrap(), "a message waited for the loader");
 }
 
 /// A worker that finds only the first `length` bytes of the vendor's plugin.

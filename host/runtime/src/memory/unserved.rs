@@ -4,6 +4,7 @@
 //! costs a system call, so it starts only when the process has loaded the vendor's library.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memlane_plugin_api::process::{LibraryWatch, is_readable};
@@ -13,48 +14,52 @@ use crate::discovery::UnservedPlugin;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
-pub struct Unserved(Vec<Vendor>);
+pub struct Unserved {
+    /// One for all the vendors, so that a buffer pays for one look.
+    watch: LibraryWatch,
+    libraries: Vec<CString>,
+    /// Only saves looking again, so it orders nothing.
+    is_any_loaded: AtomicBool,
+    vendors: Vec<Vendor>,
+}
 
 struct Vendor {
     reason: String,
-    libraries: Vec<CString>,
-    watch: LibraryWatch,
-    /// Only saves looking again, so it orders nothing.
-    is_loaded: AtomicBool,
-}
-
-impl Vendor {
-    #[inline]
-    fn is_loaded(&self) -> bool {
-        if self.is_loaded.load(Relaxed) {
-            return true;
-        }
-        let found = self.watch.find(&self.libraries);
-        found
-            .inspect(|_| self.is_loaded.store(true, Relaxed))
-            .is_some()
-    }
+    /// Its part of `libraries`. Empty if they are not known.
+    libraries: Range<usize>,
 }
 
 impl Unserved {
+    /// Comes before the first look.
     pub(crate) fn add(&mut self, plugin: &UnservedPlugin) {
-        let names = plugin.libraries.iter();
-        self.0.push(Vendor {
+        let (first, names) = (self.libraries.len(), plugin.libraries.iter());
+        self.libraries
+            .extend(names.flat_map(|name| CString::new(&**name)));
+        *self.is_any_loaded.get_mut() |= plugin.libraries.is_empty();
+        self.vendors.push(Vendor {
             reason: plugin.reason.clone(),
-            libraries: names.flat_map(|name| CString::new(&**name)).collect(),
-            watch: LibraryWatch::new(),
-            is_loaded: plugin.libraries.is_empty().into(),
+            libraries: first..self.libraries.len(),
         });
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.vendors.is_empty()
     }
 
     /// Whether the process can have such memory by now.
-    #[inline(never)]
+    #[inline]
     pub fn is_possible(&self) -> bool {
-        self.0.iter().any(Vendor::is_loaded)
+        !self.watch.is_unchanged() && self.look()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look(&self) -> bool {
+        if !self.is_any_loaded.load(Relaxed) && self.watch.find(&self.libraries).is_some() {
+            self.is_any_loaded.store(true, Relaxed);
+        }
+        self.is_any_loaded.load(Relaxed)
     }
 
     /// Checks a buffer that no loaded plugin knows.
@@ -72,7 +77,10 @@ impl Unserved {
 
     #[cold]
     fn refusal(&self, address: u64) -> Error {
-        let vendors = self.0.iter().filter(|vendor| vendor.is_loaded());
+        let vendors = self.vendors.iter().filter(|vendor| {
+            let names = &self.libraries[vendor.libraries.clone()];
+            names.is_empty() || LibraryWatch::new().find(names).is_some()
+        });
         let reasons: Vec<_> = vendors.map(|vendor| vendor.reason.as_str()).collect();
         let message = format!(
             "the CPU cannot reach {address:#x}, so it is device memory or a bad pointer, and {}; \
