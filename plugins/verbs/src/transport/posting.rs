@@ -107,35 +107,41 @@ impl VerbsTransport {
             return;
         }
         let slot = self.batch.link;
-        if std::mem::take(&mut self.batch.is_awaited) && !self.read_status(slot, Work::Receipt) {
+        let is_awaited = std::mem::take(&mut self.batch.is_awaited);
+        let is_dynamic = matches!(self.links[slot].wire, Wire::Dynamic(_));
+        let mut posted = Ok(());
+        if is_awaited && is_dynamic {
+            // Only a post of one request goes to the doorbell whole, which saves the NIC's fetch.
+            if self.batch.count == 1 {
+                posted = self.post_batch(slot);
+            }
+            self.read_status(slot, Work::Receipt);
+        }
+        // An initiator is free again only when its last request is known to be done.
+        if is_awaited || is_dynamic {
             self.counters
                 .add(Count::Signalled, self.batch.signal_last().into());
             self.links[slot].unsignalled = 0;
         }
-        self.counters.add(Count::WorkRequests, self.batch.count);
-        self.counters.add(Count::Posts, 1);
-        // SAFETY: each request's `Work` keeps its buffer from reuse until it is retired, which
-        // takes its completion or the end of the queue pair.
-        if let Err(error) = unsafe { self.post_batch(slot) } {
+        if let Err(error) = posted.and_then(|()| self.post_batch(slot)) {
+            self.batch.count = 0;
             self.fail(slot, Error::new(Status::PEER_FAILED, error.message()));
         }
     }
 
-    /// # Safety
-    /// The requests' buffers are the NIC's until they complete or the link is buried.
+    /// Each request's `Work` keeps its buffer from reuse until it is retired, which takes its
+    /// completion or the end of the queue pair.
     #[inline]
-    unsafe fn post_batch(&mut self, slot: usize) -> Result<()> {
+    fn post_batch(&mut self, slot: usize) -> Result<()> {
+        self.counters.add(Count::WorkRequests, self.batch.count);
+        self.counters.add(Count::Posts, 1);
         let link = &mut self.links[slot];
         let (ring, vector) = match &mut link.wire {
-            // SAFETY: the caller's promise.
+            // SAFETY: the buffers are the NIC's until then.
             Wire::Library(pair) => return unsafe { self.batch.post(pair) },
             Wire::Direct(_, ring) => (Some(ring), None),
             Wire::Matched(pairs) => (Some(&mut pairs.ring), None),
             Wire::Dynamic(route) => {
-                // The initiator is free again only when its last request is known to be done.
-                self.counters
-                    .add(Count::Signalled, self.batch.signal_last().into());
-                link.unsignalled = 0;
                 let held = route.initiator.zip(dynamic(&mut self.mlx5));
                 let ring = held.map(|(held, dynamic)| {
                     dynamic.initiators[held].posted = dynamic.initiators[held]
@@ -148,13 +154,12 @@ impl VerbsTransport {
             Wire::Gone => (None, None),
         };
         let Some(ring) = ring else {
-            self.batch.count = 0;
             return Err(Error::new(
                 Status::PEER_FAILED,
                 "the connection has no queue pair",
             ));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffers are the NIC's until then.
         unsafe { ring.post(&mut self.batch, vector) }
     }
 

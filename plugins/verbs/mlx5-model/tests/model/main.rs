@@ -11,6 +11,7 @@ mod endings;
 #[allow(dead_code, reason = "some of it serves only other plugins")]
 mod harness;
 mod initiators;
+mod lone;
 mod rendezvous;
 mod strictness;
 mod visibility;
