@@ -55,7 +55,7 @@ fn extent(piece: &iovec) -> (*const u8, usize) {
 }
 
 impl Endpoint {
-    #[inline]
+    #[inline(always)]
     pub fn buffer(&mut self, resources: &Resources, memory: Memory<'_>) -> Result<Buffer> {
         Ok(match memory {
             Memory::One(address, length, 0) => Buffer::new(address, length),

@@ -146,7 +146,7 @@ impl Queue {
 
 impl Endpoint {
     /// Gives a success straight to the reader, if it is only an entry and would be the next one there.
-    #[inline]
+    #[inline(always)]
     fn give(
         &self,
         resources: &Resources,
@@ -167,7 +167,7 @@ impl Endpoint {
         self.progress_into(resources, &mut Room::none())
     }
 
-    #[inline]
+    #[inline(always)]
     fn progress_into(&mut self, resources: &mut Resources, room: &mut Room) -> usize {
         let mut count = self.poll(resources);
         while let Some((key, result)) = self.worker.next_completion() {
@@ -204,7 +204,7 @@ impl State {
     ///
     /// # Safety
     /// `first` has room for `wanted` entries of the queue's format.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn read(
         &mut self,
         index: usize,

@@ -106,7 +106,7 @@ impl Endpoint {
 
     /// # Safety
     /// The memory is valid until the receive completes.
-    #[inline]
+    #[inline(always)]
     unsafe fn receive_tagged(
         &mut self,
         resources: &mut Resources,

@@ -75,7 +75,7 @@ fn is_injection(flags: u64) -> bool {
 impl Endpoint {
     /// # Safety
     /// The memory is valid until the send completes, or with `FI_INJECT` during the call.
-    #[inline]
+    #[inline(always)]
     unsafe fn send(
         &mut self,
         resources: &mut Resources,
