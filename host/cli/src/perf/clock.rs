@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 /// Samples are spread over the whole round. A prime, so that they do not beat with a window.
 const SAMPLES: usize = 2039;
 
-#[inline(always)]
+#[inline]
 fn ticks() -> u64 {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has the instruction, which touches no memory.
@@ -56,7 +56,7 @@ impl Clock {
     }
 
     /// Ends an iteration.
-    #[inline(always)]
+    #[inline]
     pub fn tick(&mut self) {
         let now = ticks();
         if let Some(sample) = self.samples.get_mut((self.position >> 48) as usize) {

@@ -26,7 +26,7 @@ pub trait Messages {
 pub struct Tagged<const SYNCHRONOUS: bool>(pub Endpoint);
 
 impl<const SYNCHRONOUS: bool> Messages for Tagged<SYNCHRONOUS> {
-    #[inline(always)]
+    #[inline]
     fn send(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Request> {
         let options = if SYNCHRONOUS {
             SendOptions::new().synchronous()
@@ -37,7 +37,7 @@ impl<const SYNCHRONOUS: bool> Messages for Tagged<SYNCHRONOUS> {
         unsafe { worker.post_send(self.0, TAG, buffer, options) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Option<Request>> {
         // SAFETY: a payload outlives its requests, and nothing reads it while receives share it.
         unsafe { worker.post_receive(Filter::tag(TAG).source(self.0), buffer) }.map(Some)
@@ -88,13 +88,13 @@ impl Active {
 }
 
 impl Messages for Active {
-    #[inline(always)]
+    #[inline]
     fn send(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Request> {
         // SAFETY: a payload outlives its requests.
         unsafe { worker.post_active(self.peer, HANDLER, &[], buffer) }
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Option<Request>> {
         let (inbox, taken) = (&*self.inbox, self.taken);
         let has_arrived = || inbox.arrived.load(Relaxed) > taken;
@@ -163,7 +163,7 @@ impl Round<'_> {
         Ok(sends.drain(self.worker)?)
     }
 
-    #[inline(always)]
+    #[inline]
     fn receive_one<const VERIFY: bool>(
         &mut self,
         messages: &mut impl Messages,

@@ -3,7 +3,6 @@
 mod clock;
 mod control;
 mod halo;
-mod meeting;
 mod messages;
 mod one_sided;
 mod payload;
@@ -13,6 +12,7 @@ mod report;
 mod round;
 mod session;
 mod window;
+mod wireup;
 
 use std::io::{Write, stdout};
 use std::net::IpAddr;
@@ -26,11 +26,11 @@ use memlane::{Context, Worker};
 
 use crate::Usage;
 use control::Control;
-use meeting::Partner;
 use plan::{Buffers, Memory, Plan, Test};
 use plot::Plot;
 use report::Measurement;
 use session::{Length, Session};
+use wireup::Partner;
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -135,7 +135,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.partner {
         // The client says what went wrong, once.
         let mut control = Partner::inherited()?;
-        let worker = meeting::pin(&args.cpu).and_then(|()| Ok(meeting::local_context()?.worker()?));
+        let worker = wireup::pin(&args.cpu).and_then(|()| Ok(wireup::local_context()?.worker()?));
         let served = worker
             .map_err(|error| control.share(error))
             .and_then(|mut worker| serve(&mut control, &mut worker));
@@ -147,21 +147,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     if args.pair {
         // Trying the server's CPU here makes a wrong one a mistake of usage.
-        meeting::pin(&args.cpu[args.cpu.len().saturating_sub(1)..])?;
-        meeting::pin(&args.cpu[..args.cpu.len().min(1)])?;
-        let mut worker = meeting::local_context()?.worker()?;
+        wireup::pin(&args.cpu[args.cpu.len().saturating_sub(1)..])?;
+        wireup::pin(&args.cpu[..args.cpu.len().min(1)])?;
+        let mut worker = wireup::local_context()?.worker()?;
         let (partner, mut control) = Partner::start(args.cpu.last().copied())?;
         lead(&mut control, &mut worker, plans, &args).map_err(|error| control.share(error))?;
         drop(worker);
         partner.finish()?;
     } else {
-        meeting::pin(&args.cpu)?;
+        wireup::pin(&args.cpu)?;
         let mut worker = Context::new()?.worker()?;
         if let Some(host) = &args.host {
-            let mut control = meeting::connect(host, args.port)?;
+            let mut control = wireup::connect(host, args.port)?;
             lead(&mut control, &mut worker, plans, &args).map_err(|error| control.share(error))?;
         } else {
-            serve(&mut meeting::accept(args.bind, args.port)?, &mut worker)?;
+            serve(&mut wireup::accept(args.bind, args.port)?, &mut worker)?;
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -19,7 +19,7 @@ pub struct Keys {
 }
 
 /// The atomic that takes the integer from `number` to `number + 1`.
-#[inline(always)]
+#[inline]
 fn increment(test: Test, size: usize, number: u64) -> Atomic {
     let (op, operand) = match test {
         Test::UcpSwap => (AtomicOp::Swap, number + 1),
@@ -122,7 +122,7 @@ impl Round<'_> {
     }
 
     /// A store into mapped memory wakes nobody, so this wait never sleeps.
-    #[inline(always)]
+    #[inline]
     fn await_mark(&mut self, mark: u8) -> Result<()> {
         let mut spins = 0;
         while self.incoming.last_byte()? != mark {

@@ -147,7 +147,7 @@ impl Payload {
     }
 
     /// One buffer, with no hint: the runtime must find out what it is.
-    #[inline(always)]
+    #[inline]
     pub fn buffer(&self, slot: usize) -> Buffer {
         Buffer::new(self.address.wrapping_add(slot * self.size), self.size)
     }
@@ -188,7 +188,7 @@ impl Payload {
         check(self.read(slot)?, number)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn last_byte(&self) -> Result<u8> {
         let mut byte = [0];
         match &*self.backing {
@@ -199,7 +199,7 @@ impl Payload {
         Ok(byte[0])
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn set_last_byte(&mut self, byte: u8) -> Result<()> {
         match &mut *self.backing {
             Backing::Device(allocation, _) => allocation.write(self.length - 1, &[byte])?,

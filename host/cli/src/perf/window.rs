@@ -17,7 +17,7 @@ impl Window {
     }
 
     /// Waits until one more operation may start.
-    #[inline(always)]
+    #[inline]
     pub fn make_room(&mut self, worker: &mut Worker) -> Result<()> {
         let oldest = std::mem::replace(&mut self.requests[self.next], Request::done());
         if !oldest.is_immediate() {
@@ -27,7 +27,7 @@ impl Window {
     }
 
     /// There is room.
-    #[inline(always)]
+    #[inline]
     pub fn add(&mut self, request: Request) {
         self.requests[self.next] = request;
         self.next += 1;

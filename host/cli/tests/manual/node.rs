@@ -28,18 +28,18 @@ ip link set eth0 up
 pub struct Node {
     home: TempDir,
     variables: BTreeMap<OsString, OsString>,
-    _card: Option<Nic>,
+    _nic: Option<Nic>,
 }
 
 impl Node {
-    /// It has an emulated GPU or ConnectX card if the script speaks of one.
+    /// It has an emulated GPU or ConnectX NIC if the script speaks of one.
     pub fn for_script(script: &str) -> Self {
         let home = tempfile::tempdir().unwrap();
         let stand_ins = source("host/cli/tests/manual/stand-ins");
         symlink(source("examples"), home.path().join("examples")).unwrap();
         symlink(stand_ins.join("program"), home.path().join("program")).unwrap();
 
-        let card = script.contains("mlx5").then(Nic::new);
+        let nic = script.contains("mlx5").then(Nic::new);
         let mut variables = BTreeMap::<OsString, OsString>::new();
         let mut libraries = vec![PREFIX.join("lib")];
         if script.contains("cuda") || script.contains("gpu") {
@@ -50,7 +50,7 @@ impl Node {
                     .map(PathBuf::from),
             );
         }
-        for (name, value) in card.iter().flat_map(Nic::environment) {
+        for (name, value) in nic.iter().flat_map(Nic::environment) {
             match name {
                 "LD_LIBRARY_PATH" => libraries.push(value.into()),
                 _ => drop(variables.insert(name.into(), value)),
@@ -88,7 +88,7 @@ impl Node {
         Self {
             home,
             variables,
-            _card: card,
+            _nic: nic,
         }
     }
 

@@ -1,9 +1,9 @@
-//! Plugins as their authors and users meet them: through the command of an installed tree.
+//! Plugins as their authors and users see them: through the command of an installed tree.
 
-mod card;
 mod check;
 mod doctor;
 mod loading;
+mod nic;
 mod sdk;
 mod site;
 mod tag_offload;

@@ -1,4 +1,4 @@
-//! The tag-offload cases of `memlane plugin check` pass on the software model of a card, and each
+//! The tag-offload cases of `memlane plugin check` pass on the software model of a NIC, and each
 //! of them fails when the model breaks its rule.
 
 use std::collections::BTreeSet;

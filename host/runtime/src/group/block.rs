@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::hub::Hub;
+use super::communicator::Communicator;
 use super::team::{Team, malformed};
 use crate::memory::allocation::HOST_KIND;
 use crate::memory::pages::whole_pages;
@@ -41,7 +41,7 @@ unsafe impl<T: Shared> Sync for Place<T> {}
 impl<T: Shared> std::ops::Deref for Place<T> {
     type Target = T;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &T {
         // SAFETY: `place` checked the range, its holder keeps that mapped, and `Shared` vouches for
         // the contents.
@@ -49,19 +49,19 @@ impl<T: Shared> std::ops::Deref for Place<T> {
     }
 }
 
-/// Zeroed memory that neighbours can map or put to. Dropping it takes the hub's lock.
+/// Zeroed memory that neighbours can map or put to. Dropping it takes the communicator's lock.
 pub struct Block {
     pub extent: Extent,
     pub handle: MemoryHandle,
     /// The plan whose neighbours put to it, and which so keeps it beyond this drop.
     keeper: Option<u32>,
-    hub: Arc<Hub>,
+    comm: Arc<Communicator>,
 }
 
 impl Block {
-    pub fn new(hub: &Arc<Hub>, length: usize) -> Result<Self> {
+    pub fn new(comm: &Arc<Communicator>, length: usize) -> Result<Self> {
         let length = whole_pages(length)?;
-        let (handle, address) = hub.lock().worker.allocate(HOST_KIND, None, length)?;
+        let (handle, address) = comm.lock().worker.allocate(HOST_KIND, None, length)?;
         Ok(Self {
             extent: Extent {
                 address: address as u64,
@@ -69,13 +69,13 @@ impl Block {
             },
             handle,
             keeper: None,
-            hub: hub.clone(),
+            comm: comm.clone(),
         })
     }
 
     /// A block that the team's other ranks put to.
     pub fn for_puts(team: &Team, length: usize) -> Result<Self> {
-        let mut block = Self::new(&team.hub, length)?;
+        let mut block = Self::new(&team.comm, length)?;
         block.keeper = Some(team.number);
         Ok(block)
     }
@@ -87,7 +87,7 @@ impl Block {
     }
 
     pub fn key(&self) -> Result<Vec<u8>> {
-        self.hub.lock().worker.pack_key(self.handle)
+        self.comm.lock().worker.pack_key(self.handle)
     }
 
     /// Describes a part to the worker, which then needs no query and no new registration.
@@ -100,18 +100,18 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         match self.keeper {
-            _ if self.hub.is_inherited() => {}
-            Some(plan) => self.hub.lock().keep(plan, self.handle),
-            None => self.hub.lock().retire(self.handle),
+            _ if self.comm.is_inherited() => {}
+            Some(plan) => self.comm.lock().keep(plan, self.handle),
+            None => self.comm.lock().retire(self.handle),
         }
     }
 }
 
 /// Opens the key of a neighbour's block.
-pub fn open_key(hub: &Hub, rank: usize, key: &[u8]) -> Result<RemoteKey> {
-    let mut office = hub.lock();
-    let endpoint = office.endpoint(rank)?;
-    office.worker.unpack_key(endpoint, key)
+pub fn open_key(comm: &Communicator, rank: usize, key: &[u8]) -> Result<RemoteKey> {
+    let mut control = comm.lock();
+    let endpoint = control.endpoint(rank)?;
+    control.worker.unpack_key(endpoint, key)
 }
 
 /// A neighbour's block. It stays mapped even after the neighbour has freed it or died.
@@ -122,8 +122,8 @@ pub struct View {
 
 impl View {
     /// `None` if the block cannot be mapped here.
-    pub fn open(hub: &Hub, rank: usize, key: &[u8]) -> Result<Option<Self>> {
-        let key = open_key(hub, rank, key)?;
+    pub fn open(comm: &Communicator, rank: usize, key: &[u8]) -> Result<Option<Self>> {
+        let key = open_key(comm, rank, key)?;
         let Some(address) = key.local_pointer() else {
             return Ok(None);
         };

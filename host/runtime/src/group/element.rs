@@ -32,7 +32,7 @@ macro_rules! elements {
         impl Element for $name {
             const CODE: u8 = $code;
 
-            #[inline(always)]
+            #[inline]
             fn combine(self, $b: Self, $op: ReduceOp) -> Self {
                 let $a = self;
                 $combine

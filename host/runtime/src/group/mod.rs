@@ -1,23 +1,23 @@
-//! Groups: numbered processes that exchange halos and reduce values. A group stands on a worker of
-//! its own, which it uses to meet, to learn of deaths, and for neighbours that it cannot map.
+//! Groups: numbered processes that exchange halos and reduce values. A group has a worker of
+//! its own, which it uses for wireup, to detect failures, and for neighbours that it cannot map.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `office` | The worker, its endpoints by rank, and the notes that ranks send each other |
-//! | `hub` | The lock around that, and how to wait for a flag or a message |
+//! | `control` | The control plane: the worker, its endpoints by rank, and control messages |
+//! | `communicator` | The lock around that, and how to wait for a flag or a message |
 //! | `progress` | The thread that moves puts while the application is elsewhere |
-//! | `team` | The ranks of one plan: how they agree, fail and part |
+//! | `team` | The ranks of one plan: how they agree, fail and leave |
 //! | `block` | Host memory that neighbours map |
 //! | `reduce`, `element` | Allreduce and barrier |
 //! | `halo` | Halo plans |
 //!
-//! No driver is called under the hub's lock, so that a thread can always release a stream.
+//! No driver is called under the communicator's lock, so that a thread can always release a stream.
 
 mod block;
+mod communicator;
+mod control;
 mod element;
 mod halo;
-mod hub;
-mod office;
 mod progress;
 mod reduce;
 mod team;
@@ -25,10 +25,10 @@ mod team;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use self::communicator::Communicator;
+use self::control::{ControlPlane, Directory};
 pub use self::element::{ReduceOp, Reducible};
 pub use self::halo::{Halo, HaloMethod, HaloOptions, HaloReport, HaloRoute, HaloSegment};
-use self::hub::Hub;
-use self::office::{Directory, Office};
 use self::reduce::Reducer;
 use crate::{Address, Context, Error, ErrorKind, Result};
 
@@ -56,7 +56,7 @@ use crate::{Address, Context, Error, ErrorKind, Result};
 /// ```
 pub struct Group {
     reducer: Reducer,
-    hub: Arc<Hub>,
+    comm: Arc<Communicator>,
 }
 
 impl Group {
@@ -87,29 +87,29 @@ impl Group {
         let mut addresses = vec![0; size * stride];
         allgather(&address, &mut addresses)?;
         let directory = Directory { addresses, stride };
-        let hub = Hub::new(Office::new(worker, rank, directory))?;
+        let comm = Communicator::new(ControlPlane::new(worker, rank, directory))?;
         Ok(Self {
-            reducer: Reducer::new(&hub),
-            hub,
+            reducer: Reducer::new(&comm),
+            comm,
         })
     }
 
     /// This process's number.
     pub fn rank(&self) -> usize {
-        self.hub.rank
+        self.comm.rank
     }
 
     /// How many processes there are.
     pub fn size(&self) -> usize {
-        self.hub.size
+        self.comm.size
     }
 
     /// The context's counters, with everything that this group has counted so far.
     pub fn counters(&self) -> BTreeMap<String, u64> {
-        if self.hub.is_inherited() {
-            return self.hub.context.counters();
+        if self.comm.is_inherited() {
+            return self.comm.context.counters();
         }
-        self.hub.lock().worker.counters()
+        self.comm.lock().worker.counters()
     }
 
     /// Makes a halo plan. `sends` and `receives` list the segments of the two buffers in order.
@@ -124,15 +124,15 @@ impl Group {
         receives: &[HaloSegment],
         options: &HaloOptions,
     ) -> Result<Halo> {
-        self.hub.origin.check("group")?;
-        Halo::new(&self.hub, sends, receives, options)
+        self.comm.origin.check("group")?;
+        Halo::new(&self.comm, sends, receives, options)
     }
 
-    /// Takes the place of [`halo`](Self::halo) on a rank that cannot make its plan, so that later plans
-    /// still match. The call fails with `cause` on the ranks among `neighbours`.
+    /// Takes the place of [`halo`](Self::halo) on a rank that cannot make its plan, so that later
+    /// plans still match. The call fails with `cause` on the ranks among `neighbours`.
     pub fn decline_halo(&mut self, neighbours: &[usize], cause: &Error) {
-        if !self.hub.is_inherited() {
-            team::Team::new(&self.hub, neighbours.iter().copied()).fail(cause.clone());
+        if !self.comm.is_inherited() {
+            team::Team::new(&self.comm, neighbours.iter().copied()).fail(cause.clone());
         }
     }
 
@@ -142,8 +142,8 @@ impl Group {
     /// Once it has failed, it and [`barrier`](Self::barrier) keep failing.
     #[inline]
     pub fn allreduce<T: Reducible>(&mut self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        self.hub.origin.check("group")?;
-        let detector = self.hub.context.detector();
+        self.comm.origin.check("group")?;
+        let detector = self.comm.context.detector();
         if detector.detects()
             && let Some(device) =
                 detector.device_holding(values.as_ptr() as u64, size_of_val(values))?
@@ -158,7 +158,7 @@ impl Group {
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
-        self.hub.origin.check("group")?;
+        self.comm.origin.check("group")?;
         self.reducer.barrier()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::hub::Hub;
+use super::communicator::Communicator;
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -25,7 +25,7 @@ pub struct ProgressThread {
     handle: Option<JoinHandle<()>>,
 }
 
-/// `unpark` orders the stores before the thread's loads, and the hub's lock orders the rest.
+/// `unpark` orders the stores before the thread's loads, and the communicator's lock orders the rest.
 #[derive(Default)]
 struct Demand {
     open_rounds: AtomicU32,
@@ -36,10 +36,10 @@ struct Demand {
 
 impl Background {
     /// Has the group's worker make progress until `end`, whatever the application does.
-    pub fn begin(&mut self, hub: &Arc<Hub>) -> Result<()> {
+    pub fn begin(&mut self, comm: &Arc<Communicator>) -> Result<()> {
         let thread = match &mut self.thread {
             Some(thread) => thread,
-            none => none.insert(ProgressThread::of(hub)?),
+            none => none.insert(ProgressThread::of(comm)?),
         };
         thread.demand.is_fresh.store(true, Ordering::Relaxed);
         if !std::mem::replace(&mut self.is_wanted, true) {
@@ -64,14 +64,14 @@ impl Drop for Background {
 
 impl ProgressThread {
     #[cold]
-    fn of(hub: &Arc<Hub>) -> Result<Arc<Self>> {
-        let mut shared = (hub.progress_thread.lock()).unwrap_or_else(PoisonError::into_inner);
+    fn of(comm: &Arc<Communicator>) -> Result<Arc<Self>> {
+        let mut shared = (comm.progress_thread.lock()).unwrap_or_else(PoisonError::into_inner);
         if let Some(thread) = shared.upgrade() {
             return Ok(thread);
         }
         let demand = Arc::<Demand>::default();
-        let (hub, served) = (hub.clone(), demand.clone());
-        let handle = crate::thread::spawn("memlane-group", move || served.serve(&hub))
+        let (comm, served) = (comm.clone(), demand.clone());
+        let handle = crate::thread::spawn("memlane-group", move || served.serve(&comm))
             .map_err(|error| Error::system("start a thread", error))?;
         let thread = Arc::new(Self {
             demand,
@@ -95,7 +95,7 @@ impl Drop for ProgressThread {
 }
 
 impl Demand {
-    fn serve(&self, hub: &Hub) {
+    fn serve(&self, comm: &Communicator) {
         while !self.is_stopping.load(Ordering::Relaxed) {
             if self.is_fresh.swap(false, Ordering::Relaxed) {
                 // Unlike parking, this spares each start a system call.
@@ -103,7 +103,7 @@ impl Demand {
             } else if self.open_rounds.load(Ordering::Relaxed) == 0 {
                 thread::park();
             } else {
-                hub.stand_in(TICK);
+                comm.progress_in_background(TICK);
             }
         }
     }
@@ -139,7 +139,13 @@ mod tests {
             halo.start(if rank == 1 { 4 } else { 8 }).unwrap();
             ALL.wait();
             assert!(halo.wait().is_err());
-            let thread = group.hub.progress_thread.lock().unwrap().upgrade().unwrap();
+            let thread = group
+                .comm
+                .progress_thread
+                .lock()
+                .unwrap()
+                .upgrade()
+                .unwrap();
             ALL.wait();
             thread.demand.open_rounds.load(Ordering::Relaxed)
         };

@@ -2,7 +2,7 @@
 //! values to a lower rank first, and get the result from it. The lower rank's operand always comes
 //! first, so the bits depend only on the size of the group.
 //!
-//! A rank writes its operand into a slot of its own board, where a partner on the node reads it;
+//! A rank writes its operand into a slot of its own flag block, where a partner on the node reads it;
 //! other partners are sent the slot. Each step has two slots that take turns, and one is written
 //! again only after the partner has answered the one between.
 
@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::block::{Block, Extent, Place, Shared, View};
+use super::communicator::{Communicator, Pace};
+use super::control::OPERANDS;
 use super::element::{Element, NAMES, ReduceOp};
-use super::hub::{Hub, Pace};
-use super::office::OPERANDS;
 use super::team::{Team, malformed};
 use crate::memory::buffer::copy_bytes;
 use crate::{Endpoint, Error, Filter, Request, Result, SendOptions, Worker};
@@ -31,8 +31,8 @@ struct Slot {
 }
 
 #[repr(C)]
-struct Board {
-    alarm: AtomicU32,
+struct FlagBlock {
+    wakeup_request: AtomicU32,
     /// Where messages are received.
     landing: Slot,
 }
@@ -40,22 +40,22 @@ struct Board {
 // SAFETY: both hold only atomic integers.
 unsafe impl Shared for Slot {}
 // SAFETY: as above.
-unsafe impl Shared for Board {}
+unsafe impl Shared for FlagBlock {}
 
-/// The slots of a step follow the board. Step 0 is for the ranks beyond the power of two.
+/// The slots of a step follow the flag block. Step 0 is for the ranks beyond the power of two.
 fn slot_offset(step: usize, turn: usize) -> usize {
-    size_of::<Board>() + (2 * step + turn) * size_of::<Slot>()
+    size_of::<FlagBlock>() + (2 * step + turn) * size_of::<Slot>()
 }
 
-fn slots(board: Extent, step: usize) -> Option<[Place<Slot>; 2]> {
-    let slot = |turn| board.place(slot_offset(step, turn));
+fn slots(flag_block: Extent, step: usize) -> Option<[Place<Slot>; 2]> {
+    let slot = |turn| flag_block.place(slot_offset(step, turn));
     Some([slot(0)?, slot(1)?])
 }
 
 enum Route {
     Mapped {
         theirs: [Place<Slot>; 2],
-        board: Place<Board>,
+        flag_block: Place<FlagBlock>,
         _view: View,
     },
     Messages(Endpoint),
@@ -71,7 +71,7 @@ struct Partner {
 struct Wiring {
     /// In the order of their steps.
     partners: Vec<Partner>,
-    board: Place<Board>,
+    flag_block: Place<FlagBlock>,
     block: Block,
 }
 
@@ -104,11 +104,11 @@ fn describe(call: u64) -> String {
 }
 
 impl Reducer {
-    pub fn new(hub: &Arc<Hub>) -> Self {
-        let others = partners(hub.rank, hub.size).into_iter();
+    pub fn new(comm: &Arc<Communicator>) -> Self {
+        let others = partners(comm.rank, comm.size).into_iter();
         Self {
             wiring: None,
-            team: Team::new(hub, others.map(|(_, rank)| rank)),
+            team: Team::new(comm, others.map(|(_, rank)| rank)),
             passes: 0,
         }
     }
@@ -147,7 +147,7 @@ impl Reducer {
 impl Drop for Reducer {
     fn drop(&mut self) {
         if self.wiring.is_none() {
-            self.team.slip_away();
+            self.team.leave_silently();
         }
     }
 }
@@ -155,22 +155,22 @@ impl Drop for Reducer {
 impl Wiring {
     #[cold]
     fn new(team: &Team) -> Result<Self> {
-        let hub = &team.hub;
-        let partners = partners(hub.rank, hub.size);
-        let block = Block::new(hub, slot_offset(hub.size.ilog2() as usize + 1, 0))?;
+        let comm = &team.comm;
+        let partners = partners(comm.rank, comm.size);
+        let block = Block::new(comm, slot_offset(comm.size.ilog2() as usize + 1, 0))?;
         let (key, ranks) = (block.key()?, partners.iter().map(|&(_, rank)| rank));
-        let keys = team.swap(0, ranks.clone().map(|rank| (rank, key.clone())))?;
-        let views = (ranks.clone().zip(keys)).map(|(rank, key)| View::open(hub, rank, &key));
+        let keys = team.exchange(0, ranks.clone().map(|rank| (rank, key.clone())))?;
+        let views = (ranks.clone().zip(keys)).map(|(rank, key)| View::open(comm, rank, &key));
         let views = views.collect::<Result<Vec<_>>>()?;
-        let agreed = team.swap(1, ranks.zip(views.iter().map(Option::is_some)))?;
+        let agreed = team.exchange(1, ranks.zip(views.iter().map(Option::is_some)))?;
         let partner = |((step, rank), (view, agreed)): (_, (Option<View>, bool))| {
             let route = match view.filter(|_| agreed) {
                 Some(view) => Route::Mapped {
                     theirs: slots(view.extent, step).ok_or_else(|| malformed(rank))?,
-                    board: view.extent.place(0).ok_or_else(|| malformed(rank))?,
+                    flag_block: view.extent.place(0).ok_or_else(|| malformed(rank))?,
                     _view: view,
                 },
-                None => Route::Messages(hub.lock().endpoint(rank)?),
+                None => Route::Messages(comm.lock().endpoint(rank)?),
             };
             Ok(Partner {
                 rank,
@@ -182,7 +182,7 @@ impl Wiring {
         let partners = partners.iter().copied().zip(views.into_iter().zip(agreed));
         Ok(Self {
             partners: partners.map(partner).collect::<Result<_>>()?,
-            board: block.place(0),
+            flag_block: block.place(0),
             block,
         })
     }
@@ -197,9 +197,9 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    #[inline(always)]
+    #[inline]
     fn run<T: Element>(&self, values: &mut [T], op: ReduceOp) -> Result<()> {
-        let me = self.team.hub.rank;
+        let me = self.team.comm.rank;
         let mut served = None;
         for partner in &self.wiring.partners {
             let (is_outer, is_lower) = (partner.step == 0, partner.rank < me);
@@ -230,14 +230,14 @@ impl Pass<'_> {
     }
 
     /// Gives the partner `values`. With `takes` it waits for the partner's, and returns their slot.
-    #[inline(always)]
+    #[inline]
     fn exchange<'a, T: Element>(
         &'a self,
         partner: &'a Partner,
         values: Option<&[T]>,
         takes: bool,
     ) -> Result<&'a Slot> {
-        let (hub, turn) = (&self.team.hub, self.number as usize % 2);
+        let (comm, turn) = (&self.team.comm, self.number as usize % 2);
         let length = values.map(size_of_val);
         if let Some(values) = values {
             let slot = &partner.ours[turn];
@@ -248,18 +248,20 @@ impl Pass<'_> {
             // Pairs with the partner's load below.
             slot.pass.store(self.number, Ordering::Release);
         }
-        let (theirs, board) = match &partner.route {
-            Route::Mapped { theirs, board, .. } => (&*theirs[turn], board),
+        let (theirs, flag_block) = match &partner.route {
+            Route::Mapped {
+                theirs, flag_block, ..
+            } => (&*theirs[turn], flag_block),
             &Route::Messages(endpoint) => {
                 self.by_messages(partner, endpoint, length, takes)?;
-                return Ok(&self.wiring.board.landing);
+                return Ok(&self.wiring.flag_block.landing);
             }
         };
         // Pairs with the partner's store above.
         let has_come = || !takes || theirs.pass.load(Ordering::Acquire) == self.number;
         // Waking has a fence, which costs least once the store has left.
-        let came = hub.spin(has_come);
-        hub.wake(length.map(|_| (partner.rank, &board.alarm)));
+        let came = comm.spin(has_come);
+        comm.wake(length.map(|_| (partner.rank, &flag_block.wakeup_request)));
         if !came {
             self.wait(partner, &mut || Ok(has_come()))?;
         }
@@ -267,20 +269,20 @@ impl Pass<'_> {
     }
 
     fn wait(&self, partner: &Partner, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
-        let hub = &self.team.hub;
+        let comm = &self.team.comm;
         let pace = Pace {
-            alarm: Some(&self.wiring.board.alarm),
+            wakeup_request: Some(&self.wiring.flag_block.wakeup_request),
             ..Pace::default()
         };
         let mut step = || {
             // It is looked for first, since a partner may do its part and then leave.
-            let departure = self.team.departure(&hub.lock(), partner.rank);
+            let departure = self.team.departure(&comm.lock(), partner.rank);
             match (is_done()?, departure) {
                 (false, Some(departure)) => Err(departure.into_error()),
                 (is_done, _) => Ok(is_done),
             }
         };
-        hub.wait(pace, &mut step).map(drop)
+        comm.wait(pace, &mut step).map(drop)
     }
 
     #[inline(never)]
@@ -291,13 +293,13 @@ impl Pass<'_> {
         length: Option<usize>,
         takes: bool,
     ) -> Result<()> {
-        let (hub, block) = (&self.team.hub, &self.wiring.block);
+        let (comm, block) = (&self.team.comm, &self.wiring.block);
         let message = |slot: usize, length| block.buffer(slot + 8, 8 + length);
         let mut pending: [Option<Request>; 2] = [None; 2];
         // SAFETY: the block is not freed while a request on it is pending here, or is an orphan.
         let mut post = |worker: &mut Worker| unsafe {
             if takes {
-                let room = message(std::mem::offset_of!(Board, landing), CHUNK);
+                let room = message(std::mem::offset_of!(FlagBlock, landing), CHUNK);
                 let filter = Filter::tag(0).channel(OPERANDS).source(endpoint);
                 pending[0] = Some(worker.post_receive(filter, room)?);
             }
@@ -308,12 +310,12 @@ impl Pass<'_> {
             }
             Ok(())
         };
-        let posted = post(&mut hub.lock().worker);
+        let posted = post(&mut comm.lock().worker);
         let result = posted.and_then(|()| {
             self.wait(partner, &mut || {
-                let mut office = hub.lock();
+                let mut control = comm.lock();
                 for request in &mut pending {
-                    if let Some(result) = request.and_then(|request| office.worker.test(request)) {
+                    if let Some(result) = request.and_then(|request| control.worker.test(request)) {
                         *request = None;
                         result?;
                     }
@@ -322,14 +324,14 @@ impl Pass<'_> {
             })
         });
         result.map_err(|error| {
-            let mut office = hub.lock();
+            let mut control = comm.lock();
             for request in pending.into_iter().flatten() {
-                let _ = office.worker.cancel(request);
-                office.adopt(request);
+                let _ = control.worker.cancel(request);
+                control.adopt(request);
             }
-            let has_gone = office.worker.endpoint_status(endpoint).is_err();
-            drop(office);
-            let cause = has_gone.then(|| self.team.last_words(partner.rank));
+            let has_gone = control.worker.endpoint_status(endpoint).is_err();
+            drop(control);
+            let cause = has_gone.then(|| self.team.departure_cause(partner.rank));
             cause.unwrap_or(error)
         })
     }
@@ -338,7 +340,7 @@ impl Pass<'_> {
     fn disagreement(&self, partner: &Partner, call: u64) -> Error {
         Error::invalid(format!(
             "rank {} asked for {}, and rank {} for {}; every rank must make the same calls",
-            self.team.hub.rank,
+            self.team.comm.rank,
             describe(self.call),
             partner.rank,
             describe(call),

@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::hub::{Hub, Pace};
-use super::office::{Office, Topic};
+use super::communicator::{Communicator, Pace};
+use super::control::{ControlPlane, Topic};
 use crate::{Error, ErrorKind, Result};
 
 /// How long the end of a plan waits for anything that it needs from others.
@@ -19,12 +19,12 @@ pub const LINGER: Duration = Duration::from_secs(2);
 const PASSED_ON: &str = "a neighbour failed: ";
 
 pub struct Team {
-    pub hub: Arc<Hub>,
+    pub comm: Arc<Communicator>,
     pub number: u32,
     others: Vec<usize>,
     failure: OnceLock<Error>,
     /// Set once this rank has left, to whether the others were told.
-    farewell: OnceLock<bool>,
+    has_left: OnceLock<bool>,
 }
 
 /// A rank that takes no further part.
@@ -43,17 +43,18 @@ impl Departure {
 }
 
 impl Team {
-    pub fn new(hub: &Arc<Hub>, ranks: impl Iterator<Item = usize>) -> Self {
-        let mut others = Vec::from_iter(ranks.filter(|&rank| rank != hub.rank && rank < hub.size));
+    pub fn new(comm: &Arc<Communicator>, ranks: impl Iterator<Item = usize>) -> Self {
+        let mut others =
+            Vec::from_iter(ranks.filter(|&rank| rank != comm.rank && rank < comm.size));
         others.sort_unstable();
         others.dedup();
-        hub.free_released();
+        comm.free_released();
         Self {
-            number: hub.lock().open(others.clone()),
-            hub: hub.clone(),
+            number: comm.lock().open(others.clone()),
+            comm: comm.clone(),
             others,
             failure: OnceLock::new(),
-            farewell: OnceLock::new(),
+            has_left: OnceLock::new(),
         }
     }
 
@@ -64,41 +65,41 @@ impl Team {
         }
     }
 
-    /// Sends each rank its note, and returns theirs in the same order.
-    pub fn swap<T: Serialize + DeserializeOwned>(
+    /// Sends each rank its message, and returns theirs in the same order.
+    pub fn exchange<T: Serialize + DeserializeOwned>(
         &self,
         step: u32,
-        notes: impl IntoIterator<Item = (usize, T)>,
+        messages: impl IntoIterator<Item = (usize, T)>,
     ) -> Result<Vec<T>> {
         let (topic, mut ranks) = (self.topic(step), Vec::new());
-        for (rank, note) in notes {
-            let bytes = postcard::to_allocvec(&note).expect("plain data can be encoded");
-            self.hub.lock().send(topic, rank, bytes)?;
+        for (rank, message) in messages {
+            let bytes = postcard::to_allocvec(&message).expect("plain data can be encoded");
+            self.comm.lock().send(topic, rank, bytes)?;
             ranks.push(rank);
         }
-        self.hub.wait(Pace::default(), &mut || {
-            let (office, mut is_done) = (self.hub.lock(), true);
+        self.comm.wait(Pace::default(), &mut || {
+            let (control, mut is_done) = (self.comm.lock(), true);
             for &rank in &ranks {
-                if office.note(topic, rank).is_none() || office.is_sending(topic, rank) {
-                    let departure = self.departure(&office, rank);
+                if control.message(topic, rank).is_none() || control.is_sending(topic, rank) {
+                    let departure = self.departure(&control, rank);
                     departure.map_or(Ok(()), |departure| Err(departure.into_error()))?;
                     is_done = false;
                 }
             }
             Ok(is_done)
         })?;
-        let mut office = self.hub.lock();
+        let mut control = self.comm.lock();
         let read = |rank| {
-            let note = office.take_note(topic, rank).unwrap_or_default();
-            postcard::from_bytes(&note).map_err(|_| malformed(rank))
+            let message = control.take_message(topic, rank).unwrap_or_default();
+            postcard::from_bytes(&message).map_err(|_| malformed(rank))
         };
         ranks.into_iter().map(read).collect()
     }
 
-    pub fn departure(&self, office: &Office, rank: usize) -> Option<Departure> {
+    pub fn departure(&self, control: &ControlPlane, rank: usize) -> Option<Departure> {
         let error = |message| Error::new(ErrorKind::PeerFailed, message);
-        Some(match office.note(Topic::farewell(self.number), rank) {
-            None => Departure::Gone(office.death(rank)?),
+        Some(match control.message(Topic::leave(self.number), rank) {
+            None => Departure::Gone(control.death(rank)?),
             Some([]) => Departure::Gone(error(format!("rank {rank} has destroyed its side"))),
             Some(cause) => {
                 let cause = String::from_utf8_lossy(cause);
@@ -107,18 +108,18 @@ impl Team {
         })
     }
 
-    /// Why a rank that is known to have left did so. Its farewell may still be on its way.
+    /// Why a rank that is known to have left did so. Its leave message may still be on its way.
     #[cold]
-    pub fn last_words(&self, rank: usize) -> Error {
-        self.linger(&[rank], |office, rank| {
-            self.departure(office, rank).is_some()
+    pub fn departure_cause(&self, rank: usize) -> Error {
+        self.linger(&[rank], |control, rank| {
+            self.departure(control, rank).is_some()
         });
-        let departure = self.departure(&self.hub.lock(), rank);
+        let departure = self.departure(&self.comm.lock(), rank);
         let unknown = || Error::new(ErrorKind::PeerFailed, format!("rank {rank} has failed"));
         departure.map_or_else(unknown, Departure::into_error)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn health(&self) -> Result<()> {
         self.failure
             .get()
@@ -135,59 +136,65 @@ impl Team {
 
     /// Tells the others that this rank has left, and why if it has failed.
     pub fn leave(&self) {
-        self.farewell.get_or_init(|| {
+        self.has_left.get_or_init(|| {
             let cause = self.failure.get().map_or(String::new(), |error| {
                 let passed_on = error.message().strip_prefix(PASSED_ON);
-                passed_on.map_or_else(|| format!("on rank {}, {error}", self.hub.rank), Into::into)
+                passed_on.map_or_else(
+                    || format!("on rank {}, {error}", self.comm.rank),
+                    Into::into,
+                )
             });
-            let mut office = self.hub.lock();
+            let mut control = self.comm.lock();
             for &rank in &self.others {
-                let _ = office.send(Topic::farewell(self.number), rank, cause.clone().into());
+                let _ = control.send(Topic::leave(self.number), rank, cause.clone().into());
             }
-            drop(office);
+            drop(control);
             if !cause.is_empty() {
-                self.hub.deliver(Topic::farewell(self.number), &self.others);
+                self.comm.deliver(Topic::leave(self.number), &self.others);
             }
             true
         });
     }
 
-    /// Leaves without a word, for a plan on which no note was ever sent.
-    pub fn slip_away(&self) {
-        self.farewell.get_or_init(|| false);
+    /// Leaves without telling the others, for a plan on which no control message was ever sent.
+    pub fn leave_silently(&self) {
+        self.has_left.get_or_init(|| false);
     }
 
     /// Waits a short while for `is_done` to hold for each of the ranks.
-    pub fn linger(&self, ranks: &[usize], is_done: impl Fn(&Office, usize) -> bool) {
+    pub fn linger(&self, ranks: &[usize], is_done: impl Fn(&ControlPlane, usize) -> bool) {
         let pace = Pace {
             limit: Some(LINGER),
             ..Pace::default()
         };
-        let _ = self.hub.wait(pace, &mut || {
-            let office = self.hub.lock();
-            Ok(ranks.iter().all(|&rank| is_done(&office, rank)))
+        let _ = self.comm.wait(pace, &mut || {
+            let control = self.comm.lock();
+            Ok(ranks.iter().all(|&rank| is_done(&control, rank)))
         });
     }
 }
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if self.hub.is_inherited() {
+        if self.comm.is_inherited() {
             return;
         }
         self.leave();
-        (self.hub.lock()).close(self.number, self.farewell.get() == Some(&true));
-        let notes = [Topic::farewell(self.number), Topic::receipt(self.number)];
-        self.linger(&self.others, |office, rank| {
-            !office.keeps_exported(self.number)
-                && !notes.iter().any(|&note| office.is_sending(note, rank))
+        (self.comm.lock()).close(self.number, self.has_left.get() == Some(&true));
+        let topics = [
+            Topic::leave(self.number),
+            Topic::acknowledgement(self.number),
+        ];
+        self.linger(&self.others, |control, rank| {
+            !control.keeps_exported(self.number)
+                && !topics.iter().any(|&topic| control.is_sending(topic, rank))
         });
-        self.hub.free_released();
+        self.comm.free_released();
     }
 }
 
 #[cold]
 pub fn malformed(rank: usize) -> Error {
-    let message = format!("rank {rank} broke the protocol: it sent a malformed note");
+    let message = format!("rank {rank} broke the protocol: it sent a malformed control message");
     Error::new(ErrorKind::PeerFailed, message)
 }

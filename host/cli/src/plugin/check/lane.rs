@@ -63,7 +63,7 @@ impl<'a> Lane<'a> {
         let greeting = [b"hello".to_vec()];
         lane.send_all(0, &greeting)?;
         lane.expect(0, &greeting)?;
-        lane.meet().map(|()| lane)
+        lane.barrier().map(|()| lane)
     }
 
     pub fn address(&self) -> Checked<Vec<u8>> {
@@ -178,7 +178,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Makes progress until the partner gets here too.
-    pub fn meet(&mut self) -> Checked {
+    pub fn barrier(&mut self) -> Checked {
         self.stage.partner.tell(&[])?;
         self.hear().map(drop)
     }
@@ -328,7 +328,7 @@ impl<'a> Lane<'a> {
 
     /// Ends the case in step with the partner.
     pub fn end(mut self) -> Checked {
-        self.meet()?;
+        self.barrier()?;
         self.linger()?;
         let extra: usize = record().links.iter().map(|link| link.messages.len()).sum();
         require!(extra == 0, "{extra} more messages arrived than were sent");

@@ -40,7 +40,7 @@ impl Partner {
     }
 
     /// Waits for the partner to get here too, without calling the plugin.
-    pub fn meet(&self) -> Checked {
+    pub fn barrier(&self) -> Checked {
         self.exchange(&[]).map(drop)
     }
 }

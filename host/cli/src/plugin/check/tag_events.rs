@@ -31,7 +31,7 @@ pub enum Way {
     Placed { length: usize, rendezvous: bool },
     /// In these lengths of fragments.
     Fragments(Vec<usize>),
-    Offered {
+    Rts {
         address: u64,
         length: u64,
         key: Vec<u8>,
@@ -246,7 +246,7 @@ pub unsafe extern "C" fn rendezvous(
     };
     let way = match message.flags & TAG_RENDEZVOUS {
         0 => Way::Requested,
-        _ => Way::Offered {
+        _ => Way::Rts {
             address: message.remote,
             length: message.remote_length,
             key,

@@ -15,7 +15,7 @@ use super::pattern::Move;
 use super::proxy::Proxy;
 use super::round::Round;
 use crate::group::block::Extent;
-use crate::group::hub::{Hub, Pace};
+use crate::group::communicator::{Communicator, Pace};
 use crate::log::log;
 use crate::memory::resident::Resident;
 use crate::plugin::memory::{Mark, Pinned};
@@ -31,7 +31,7 @@ pub struct Stream(pub *mut c_void);
 
 /// The device addresses of the words that the stream waits for and writes.
 struct Flags {
-    /// Of each mapped neighbour: the one that it raises here, and ours in its board.
+    /// Of each mapped neighbour: the one that it raises here, and ours in its flag block.
     links: Vec<[u64; 2]>,
     staged: u64,
     gate: u64,
@@ -62,10 +62,15 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(hub: &Hub, kind: &str, index: Option<u32>, halves: [usize; 2]) -> Result<Self> {
-        let allocate = |length| hub.context.allocate(kind, index, length);
+    pub fn new(
+        comm: &Communicator,
+        kind: &str,
+        index: Option<u32>,
+        halves: [usize; 2],
+    ) -> Result<Self> {
+        let allocate = |length| comm.context.allocate(kind, index, length);
         let send = allocate((2 * halves[0]).next_multiple_of(EXPORTED))?;
-        let resident = hub.context.detector().query(send.as_ptr() as u64, 1)?;
+        let resident = comm.context.detector().query(send.as_ptr() as u64, 1)?;
         let unknown = || Error::new(ErrorKind::Plugin, "a plugin disowns its own allocation");
         Ok(Self {
             mode: Mode::Blocking(String::new()),
@@ -104,9 +109,9 @@ impl Device {
     }
 
     fn pin_flags(&mut self, links: &Links) -> Result<Flags> {
-        let (own, mut pairs) = (self.pin(links.board.extent)?, Vec::new());
+        let (own, mut pairs) = (self.pin(links.flag_block.extent)?, Vec::new());
         for link in &links.mapped {
-            let theirs = self.pin(link.board)?;
+            let theirs = self.pin(link.flag_block)?;
             pairs.push([
                 self.pins[own].on_device(&link.inbox.flag),
                 self.pins[theirs].on_device(&link.outbox.flag),
@@ -156,7 +161,7 @@ impl Device {
         let enqueued = self.enqueue_start(links, round, stream);
         self.mark(0, stream, enqueued)?;
         if let Mode::Blocking(_) = self.mode {
-            self.settle(&links.team.hub, None)?;
+            self.settle(&links.team.comm, None)?;
             links.raise(round)?;
         }
         Ok(())
@@ -284,13 +289,13 @@ impl Device {
 
     /// Waits until the streams have run all that was enqueued. False if the time ran out. After an
     /// error of the device, they run nothing any more.
-    pub fn settle(&mut self, hub: &Hub, limit: Option<Duration>) -> Result<bool> {
+    pub fn settle(&mut self, comm: &Communicator, limit: Option<Duration>) -> Result<bool> {
         let pace = Pace {
             is_silent: true,
             limit,
-            alarm: None,
+            wakeup_request: None,
         };
-        hub.wait(pace, &mut || {
+        comm.wait(pace, &mut || {
             for mark in &mut self.marks {
                 if !mark.as_ref().map_or(Ok(true), Mark::is_reached)? {
                     return Ok(false);
@@ -302,9 +307,9 @@ impl Device {
     }
 
     /// Has the plan's thread, if there is one, look at a failure.
-    pub fn rouse(&self) {
+    pub fn wake_thread(&self) {
         if let Mode::Ordered(_, proxy) = &self.mode {
-            proxy.rouse();
+            proxy.wake_thread();
         }
     }
 

@@ -14,21 +14,21 @@ use crate::log::log;
 use crate::{Error, ErrorKind, Result};
 
 /// How often the end of a plan looks at what its stream is waiting for.
-const GLANCE: Duration = Duration::from_millis(100);
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Wiring {
     /// Ends the plan, and has its stream released. Returns the first cause.
     #[cold]
     pub(super) fn fail(&self, error: Error) -> Error {
         let error = self.links.fail(error);
-        self.device.iter().for_each(|device| device.rouse());
+        self.device.iter().for_each(|device| device.wake_thread());
         error
     }
 
     /// Waits until no stream uses it.
     pub(super) fn settle(&mut self) -> Result<()> {
-        let (hub, device) = (&self.links.team.hub, self.device.as_mut());
-        device.map_or(Ok(()), |device| device.settle(hub, None).map(drop))
+        let (comm, device) = (&self.links.team.comm, self.device.as_mut());
+        device.map_or(Ok(()), |device| device.settle(comm, None).map(drop))
     }
 
     /// Frees it. A stream that a neighbour keeps waiting for a short while is released.
@@ -40,32 +40,33 @@ impl Wiring {
         // The round at which the stream is held, and for how long that has been so.
         let mut held = (None, Duration::ZERO);
         let settled = loop {
-            match device.settle(&team.hub, Some(GLANCE)) {
+            match device.settle(&team.comm, Some(CHECK_INTERVAL)) {
                 Ok(false) if device.is_ordered() && team.health().is_ok() => {}
                 Ok(false) => continue,
                 settled => break settled,
             }
             held = match links.held_round() {
-                Some(round) if held.0 == Some(round) => (held.0, held.1 + GLANCE),
-                round => (round, GLANCE),
+                Some(round) if held.0 == Some(round) => (held.0, held.1 + CHECK_INTERVAL),
+                round => (round, CHECK_INTERVAL),
             };
             if held.1 >= LINGER {
                 let message = "a halo plan was destroyed before its stream had finished with it";
                 log!(WARN, "{message}, so the stream goes on without the data");
                 links.fail(Error::new(ErrorKind::Cancelled, message));
-                device.rouse();
+                device.wake_thread();
             }
         };
         if let Err(error) = settled {
             links.fail(error);
         } else if device.is_lost {
             // The stream may use it for ever, and the thread stays to keep releasing that.
-            return std::mem::forget(self);
+            Box::leak(self);
+            return;
         }
         // The device unpins the links' memory, so it goes first.
         let exported = self.device.take().and_then(Device::into_exported);
         if let Some(allocation) = exported {
-            team.hub.lock().keep_exported(team.number, allocation);
+            team.comm.lock().keep_exported(team.number, allocation);
         }
     }
 }
@@ -98,15 +99,15 @@ impl Halo {
         let wiring = wiring.map_err(|error| self.plan.team.fail(error))?;
         if let (Some(device), None) = (&wiring.device, self.plan.device) {
             // Later buffers go on the same device, whichever is current then.
-            let devices = self.plan.team.hub.context.devices(&self.plan.kind);
+            let devices = self.plan.team.comm.context.devices(&self.plan.kind);
             let is_it = |known: &crate::DeviceInfo| known.uuid == device.resident.region.device;
             let found = devices.into_iter().flatten().find(is_it);
             self.plan.device = found.map(|device| device.index);
         }
         (self.meter, self.round) = (Meter::new(&self.plan, &wiring), Round::default());
         self.wiring = Some(Box::new(wiring));
-        // The neighbours had finished with the old one before they made their offers.
-        self.plan.team.hub.lock().release(self.plan.team.number);
+        // The neighbours had finished with the old one before they sent their exports.
+        self.plan.team.comm.lock().release(self.plan.team.number);
         Ok(())
     }
 }
@@ -116,8 +117,10 @@ impl Drop for Halo {
         let Some(wiring) = self.wiring.take() else {
             return;
         };
-        if self.plan.team.hub.is_inherited() {
-            return std::mem::forget(wiring);
+        if self.plan.team.comm.is_inherited() {
+            // Its memory and its thread are the parent's.
+            Box::leak(wiring);
+            return;
         }
         if self.is_open {
             let message = "the plan was destroyed during a round";

@@ -11,8 +11,8 @@ use super::pattern::Move;
 use super::puts::Puts;
 use super::round::{LAST_ROUND, Round, conflict, sizes_differ};
 use crate::group::block::{Block, Extent, Place, Shared, View};
-use crate::group::hub::Pace;
-use crate::group::office::Topic;
+use crate::group::communicator::Pace;
+use crate::group::control::Topic;
 use crate::group::team::{Departure, Team};
 use crate::{Error, Result};
 
@@ -20,10 +20,10 @@ use crate::{Error, Result};
 #[repr(C, align(128))]
 pub struct Word(pub AtomicU32);
 
-/// The start of a plan's board. An inbox for each neighbour follows.
+/// The start of a plan's flag block. An inbox for each neighbour follows.
 #[repr(C)]
 pub struct Header {
-    pub alarm: Word,
+    pub wakeup_request: Word,
     /// The last round that the stream has staged for puts.
     pub staged: Word,
     /// The last round whose puts are done. The stream waits for it.
@@ -37,7 +37,8 @@ pub struct Header {
 pub struct Inbox {
     /// The last round whose data can be read. The neighbour's CPU stores it, or its stream.
     pub flag: AtomicU32,
-    /// Set before a neighbour that has failed lets its stream run on, raising flags that mean nothing.
+    /// Set before a neighbour that has failed lets its stream run on, raising flags that mean
+    /// nothing.
     has_failed: AtomicU32,
     /// The stamps of the last two rounds that its CPU has started.
     stamps: [AtomicU64; 2],
@@ -52,13 +53,13 @@ pub fn inbox_offset(neighbour: usize) -> usize {
     size_of::<Header>() + neighbour * size_of::<Inbox>()
 }
 
-/// A neighbour whose board and send buffer are mapped here. It may be this rank.
+/// A neighbour whose flag block and send buffer are mapped here. It may be this rank.
 pub struct Link {
     pub rank: usize,
     pub inbox: Place<Inbox>,
     pub outbox: Place<Inbox>,
     pub header: Place<Header>,
-    pub board: Extent,
+    pub flag_block: Extent,
     /// Its send buffer, by turn.
     pub source: [u64; 2],
     pub incoming: Vec<Move>,
@@ -66,7 +67,7 @@ pub struct Link {
 }
 
 impl Link {
-    #[inline(always)]
+    #[inline]
     pub fn has_arrived(&self, number: u32) -> bool {
         // Pairs with the store in `raise`, or with a stream's.
         self.inbox.flag.load(Ordering::Acquire) >= number
@@ -77,17 +78,17 @@ pub struct Links {
     pub mapped: Vec<Link>,
     pub puts: Option<Puts>,
     pub header: Place<Header>,
-    pub board: Block,
+    pub flag_block: Block,
     /// Some neighbour's flags may come from its stream, which wakes nobody.
     pub is_silent: bool,
-    /// The first note of a neighbour that is wiring the plan anew.
+    /// The first message of a neighbour that is wiring the plan anew.
     pub renewal: Topic,
     pub team: Arc<Team>,
 }
 
 impl Links {
     /// Tells mapped neighbours the round's item size. The flags order it for those that read it.
-    #[inline(always)]
+    #[inline]
     pub fn announce(&self, round: Round) {
         for link in &self.mapped {
             link.outbox.stamps[round.turn()].store(round.stamp(), Ordering::Relaxed);
@@ -95,7 +96,7 @@ impl Links {
     }
 
     /// Lets every neighbour have a round whose data is ready.
-    #[inline(always)]
+    #[inline]
     pub fn raise(&self, round: Round) -> Result<()> {
         for link in &self.mapped {
             link.outbox.stamps[round.turn()].store(round.stamp(), Ordering::Relaxed);
@@ -105,22 +106,23 @@ impl Links {
         self.wake();
         self.puts.as_ref().map_or(Ok(()), |puts| {
             puts.post(round)?;
-            puts.background().begin(&self.team.hub)
+            puts.background().begin(&self.team.comm)
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn wake(&self) {
-        let alarms = self.mapped.iter();
-        (self.team.hub).wake(alarms.map(|link| (link.rank, &link.header.alarm.0)));
+        let wakeup_requests = self.mapped.iter();
+        (self.team.comm)
+            .wake(wakeup_requests.map(|link| (link.rank, &link.header.wakeup_request.0)));
     }
 
     /// Waits until a mapped neighbour's data can be read.
-    #[inline(always)]
+    #[inline]
     pub fn await_link(&self, link: &Link, round: Round) -> Result<()> {
         let has_arrived = || link.has_arrived(round.number);
         // Puts need the worker's progress meanwhile.
-        if self.puts.is_some() || !self.team.hub.spin(has_arrived) {
+        if self.puts.is_some() || !self.team.comm.spin(has_arrived) {
             self.wait(round, &mut || Ok(has_arrived()))?;
         }
         self.audit_link(link, round)
@@ -137,40 +139,40 @@ impl Links {
 
     fn wait(&self, round: Round, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()> {
         let pace = Pace {
-            alarm: Some(&self.header.alarm.0),
+            wakeup_request: Some(&self.header.wakeup_request.0),
             is_silent: self.is_silent,
             limit: None,
         };
         let mut step = || Ok(is_done()? || self.watch(round.number).map(|()| false)?);
-        self.team.hub.wait(pace, &mut step).map(drop)
+        self.team.comm.wait(pace, &mut step).map(drop)
     }
 
     /// Fails if the neighbour has failed, or is known to have used another item size.
-    #[inline(always)]
+    #[inline]
     pub fn audit_link(&self, link: &Link, round: Round) -> Result<()> {
         // Pairs with the store in `fail`.
         if link.inbox.has_failed.load(Ordering::Acquire) != 0 {
             return self
                 .team
                 .health()
-                .and_then(|()| Err(self.team.last_words(link.rank)));
+                .and_then(|()| Err(self.team.departure_cause(link.rank)));
         }
         let theirs = link.inbox.stamps[round.turn()].load(Ordering::Relaxed);
         if conflict(round.stamp(), theirs) {
-            return Err(sizes_differ(self.team.hub.rank, link.rank));
+            return Err(sizes_differ(self.team.comm.rank, link.rank));
         }
         Ok(())
     }
 
     /// Fails if some neighbour will never do its part of a round.
     pub fn watch(&self, number: u32) -> Result<()> {
-        let (team, office) = (&self.team, self.team.hub.lock());
+        let (team, control) = (&self.team, self.team.comm.lock());
         // A neighbour raises its flags before it leaves, so they are looked at afterwards.
         let look = |rank, has_arrived: &dyn Fn() -> bool| {
-            if office.note(self.renewal, rank).is_some() && !has_arrived() {
-                return Err(sizes_differ(office.rank, rank));
+            if control.message(self.renewal, rank).is_some() && !has_arrived() {
+                return Err(sizes_differ(control.rank, rank));
             }
-            match team.departure(&office, rank) {
+            match team.departure(&control, rank) {
                 Some(Departure::Gone(_)) if has_arrived() => Ok(()),
                 departure => departure.map_or(Ok(()), |departure| Err(departure.into_error())),
             }

@@ -7,13 +7,13 @@
 //! | `wiring`, `routes` | Buffers and routes, made once for each capacity |
 //! | `links`, `puts` | Flags for mapped neighbours, and puts for the others |
 //! | `device`, `proxy` | The work in the application's stream, and the thread behind it |
-//! | `claim` | Readying a send buffer's cache lines |
+//! | `ownership` | Cache-line ownership of a send buffer |
 //! | `ending` | Growing and destroying |
 
-mod claim;
 mod device;
 mod ending;
 mod links;
+mod ownership;
 mod pattern;
 mod proxy;
 mod puts;
@@ -31,7 +31,7 @@ use self::round::{LAST_ROUND, Round};
 use self::routes::{Choice, Meter};
 pub use self::routes::{HaloMethod, HaloReport, HaloRoute};
 use self::wiring::{Blueprint, Wiring};
-use super::hub::Hub;
+use super::communicator::Communicator;
 use super::team::Team;
 use crate::memory::allocation::HOST_KIND;
 use crate::memory::buffer::copy_bytes;
@@ -114,16 +114,16 @@ pub struct Halo {
 
 impl Halo {
     pub(super) fn new(
-        hub: &Arc<Hub>,
+        comm: &Arc<Communicator>,
         sends: &[HaloSegment],
         receives: &[HaloSegment],
         options: &HaloOptions,
     ) -> Result<Self> {
         // Even a plan that is refused takes its number, so that later ones still match.
         let ranks = sends.iter().chain(receives).map(|segment| segment.rank);
-        let team = Arc::new(Team::new(hub, ranks));
-        let pattern = Pattern::new(hub.size, sends, receives).map_err(|error| team.fail(error))?;
-        let settings = &hub.context.detector().settings;
+        let team = Arc::new(Team::new(comm, ranks));
+        let pattern = Pattern::new(comm.size, sends, receives).map_err(|error| team.fail(error))?;
+        let settings = &comm.context.detector().settings;
         let refusal = (!settings.flag("halo_streams"))
             .then(|| format!("stream order is off: {}", settings.describe("halo_streams")));
         let mut halo = Self {
@@ -145,9 +145,9 @@ impl Halo {
         Ok(halo)
     }
 
-    #[inline(always)]
+    #[inline]
     fn wiring(&self) -> Result<&Wiring> {
-        self.plan.team.hub.origin.check("halo plan")?;
+        self.plan.team.comm.origin.check("halo plan")?;
         self.plan.team.health()?;
         let wiring = self.wiring.as_deref();
         Ok(wiring.expect("a plan without wiring has failed"))
@@ -174,8 +174,9 @@ impl Halo {
         let buffer = wiring.send[1 - self.round.turn()] as *mut u8;
         if is_fresh {
             let length = self.plan.pattern.send_items * item_size;
-            // SAFETY: only host plans claim anything, and this half is neither read nor handed out.
-            unsafe { wiring.claims.before_packing(buffer, length) };
+            // SAFETY: the length is zero unless it is host memory, and this half is neither read
+            // nor handed out.
+            unsafe { ownership::own_lines(buffer, length.min(wiring.owned_bytes)) };
         }
         Ok(buffer)
     }
@@ -239,18 +240,16 @@ impl Halo {
             return Err(out_of_turn("a round was waited for that was not started"));
         }
         let (round, in_place) = (self.round, self.plan.in_place);
-        let length = self.plan.pattern.send_items * round.item_size;
         self.act(|wiring| match &mut wiring.device {
             Some(device) => device.wait(&wiring.links, round, Stream(stream)),
-            None => wait_on_host(wiring, round, in_place)
-                .map(|()| (wiring.claims).after_wait(wiring.send[1 - round.turn()], length)),
+            None => wait_on_host(wiring, round, in_place),
         })?;
         self.meter.count(round.item_size);
         Ok(())
     }
 
     /// Runs a step whose failure ends the plan.
-    #[inline(always)]
+    #[inline]
     fn act(&mut self, step: impl FnOnce(&mut Wiring) -> Result<()>) -> Result<()> {
         let Some(wiring) = &mut self.wiring else {
             return self.plan.team.health();
@@ -258,7 +257,7 @@ impl Halo {
         step(wiring).map_err(|error| wiring.fail(error))
     }
 
-    #[inline(always)]
+    #[inline]
     fn finished_wiring(&self) -> Result<&Wiring> {
         let wiring = self.wiring()?;
         if self.is_open || self.round.number == 0 {
@@ -315,7 +314,7 @@ impl Halo {
         Ok(unsafe { std::slice::from_raw_parts(start, length) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn check_on_host(&self) -> Result<()> {
         match self.wiring()?.device {
             None => Ok(()),
@@ -338,7 +337,7 @@ impl Halo {
 
     /// Waits until the stream has run all that the plan has put into it, and then checks.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.plan.team.hub.origin.check("halo plan")?;
+        self.plan.team.comm.origin.check("halo plan")?;
         self.act(Wiring::settle)?;
         self.check()
     }
@@ -356,7 +355,7 @@ impl std::fmt::Debug for Halo {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn wait_on_host(wiring: &Wiring, round: Round, in_place: bool) -> Result<()> {
     let (links, turn, size) = (&*wiring.links, round.turn(), round.item_size);
     for link in &links.mapped {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::links::Links;
 use super::puts::Puts;
 use super::round::Round;
-use crate::group::hub::Pace;
+use crate::group::communicator::Pace;
 use crate::{Error, ErrorKind, Result};
 
 /// With only mapped neighbours the streams need no help, and it looks for failures this often.
@@ -44,7 +44,7 @@ impl Proxy {
             is_stopping: AtomicBool::new(false),
             unsent: Mutex::new(VecDeque::with_capacity(256)),
         });
-        links.team.hub.note_thread();
+        links.team.comm.note_thread();
         let served = state.clone();
         let thread = crate::thread::spawn("memlane-halo", move || served.serve())
             .map_err(|error| Error::system("start a thread", error))?;
@@ -59,16 +59,16 @@ impl Proxy {
             self.state.unsent().push_back(round);
         }
         self.state.started.store(round.number, Ordering::Relaxed);
-        self.rouse();
+        self.wake_thread();
     }
 
     /// Comes before the waits are enqueued, so that none is ever left unreleased.
     pub fn awaiting(&self, round: Round) {
         self.state.awaited.store(round.number, Ordering::Relaxed);
-        self.rouse();
+        self.wake_thread();
     }
 
-    pub fn rouse(&self) {
+    pub fn wake_thread(&self) {
         (self.thread.iter()).for_each(|thread| thread.thread().unpark());
     }
 }
@@ -76,7 +76,7 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.state.is_stopping.store(true, Ordering::Relaxed);
-        self.rouse();
+        self.wake_thread();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -117,7 +117,7 @@ impl State {
             // Unlike parking, this spares each `start` a system call.
             (None, _) => thread::sleep(WATCH),
         }
-        self.links.team.hub.lock().pump();
+        self.links.team.comm.lock().progress();
         self.watch()
     }
 
@@ -130,13 +130,13 @@ impl State {
     }
 
     fn carry(&self, puts: &Puts, round: Round) -> Result<()> {
-        let (hub, header) = (&self.links.team.hub, &self.links.header);
+        let (comm, header) = (&self.links.team.comm, &self.links.header);
         let pace = Pace {
             is_silent: true,
             ..Pace::default()
         };
         let until = |is_done: &dyn Fn() -> Result<bool>| {
-            hub.wait(
+            comm.wait(
                 pace,
                 &mut || Ok(is_done()? || self.watch().map(|()| false)?),
             )

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::pattern::{Move, Spans, fit};
 use super::round::{Round, conflict, sizes_differ};
 use crate::group::block::{Block, Place, Shared, open_key};
-use crate::group::office::Office;
+use crate::group::control::ControlPlane;
 use crate::group::progress::Background;
 use crate::group::team::{Team, malformed};
 use crate::{Atomic, AtomicOp, Error, RemoteKey, Request, Result, Signal};
@@ -23,7 +23,7 @@ unsafe impl Shared for Stamps {}
 
 /// Where a neighbour is to put.
 #[derive(Serialize, Deserialize)]
-struct Invitation {
+struct PutAddresses {
     key: Vec<u8>,
     half: usize,
     /// The signals go by handle, so that the CPU applies them and a sleeper wakes.
@@ -55,7 +55,7 @@ pub struct Halves {
 }
 
 impl Halves {
-    #[inline(always)]
+    #[inline]
     pub fn address(&self, turn: usize) -> u64 {
         self.block.extent.address + (turn * self.half) as u64
     }
@@ -87,19 +87,20 @@ impl Puts {
             offsets.push(first..total);
         }
         let (stamps, key) = (Block::for_puts(team, total)?, incoming.block.key()?);
-        let invite = |(agreement, offsets): (&Agreement, &std::ops::Range<usize>)| {
-            let invitation = Invitation {
+        let describe = |(agreement, offsets): (&Agreement, &std::ops::Range<usize>)| {
+            let addresses = PutAddresses {
                 key: key.clone(),
                 half: incoming.half,
                 stamps_handle: stamps.handle.to_raw(),
                 stamps_address: stamps.extent.address + offsets.start as u64,
             };
-            (agreement.rank, invitation)
+            (agreement.rank, addresses)
         };
-        let invitations = team.swap(step, agreements.iter().zip(&offsets).map(invite))?;
+        let all_addresses = team.exchange(step, agreements.iter().zip(&offsets).map(describe))?;
         let mut targets = Vec::new();
-        for ((agreement, theirs), offsets) in agreements.into_iter().zip(invitations).zip(offsets) {
-            let data = open_key(&team.hub, agreement.rank, &theirs.key)?.without_offers();
+        for ((agreement, theirs), offsets) in agreements.into_iter().zip(all_addresses).zip(offsets)
+        {
+            let data = open_key(&team.comm, agreement.rank, &theirs.key)?.without_offers();
             if theirs.half as u64 > data.length() / 2
                 || theirs.stamps_address > i64::MAX as u64
                 || !fit(&agreement.theirs.receives, capacity, theirs.half)
@@ -142,11 +143,11 @@ impl Puts {
     pub fn post(&self, round: Round) -> Result<()> {
         let (turn, size) = (round.turn(), round.item_size);
         let atomic = Atomic::u64(AtomicOp::Swap, round.stamp());
-        let (mut office, mut pending) = (self.team.hub.lock(), self.pending());
+        let (mut control, mut pending) = (self.team.comm.lock(), self.pending());
         for (index, target) in self.targets.iter().enumerate() {
             let moves = &target.agreement.outgoing;
             for nth in 0..moves.len().max(1) {
-                let (key, worker) = (&target.signals, &mut office.worker);
+                let (key, worker) = (&target.signals, &mut control.worker);
                 let address = target.their_stamps + (nth * size_of::<Stamps>() + 8 * turn) as u64;
                 let posted = match moves.get(nth).filter(|part| part.count * size > 0) {
                     None => worker.post_atomic(key, address, atomic),
@@ -168,7 +169,7 @@ impl Puts {
                 match posted {
                     Ok(request) if request.is_immediate() => {}
                     Ok(request) => pending.push((index, request)),
-                    Err(error) => target.excuse(&office, error)?,
+                    Err(error) => target.ignore_if_gone(&control, error)?,
                 }
             }
         }
@@ -177,14 +178,14 @@ impl Puts {
 
     /// Whether all of the round has left, and all of it has arrived.
     pub fn is_done(&self, round: Round) -> Result<bool> {
-        let (mut office, mut pending) = (self.team.hub.lock(), self.pending());
+        let (mut control, mut pending) = (self.team.comm.lock(), self.pending());
         while let Some(&(index, request)) = pending.last() {
-            let Some(result) = office.worker.test(request) else {
+            let Some(result) = control.worker.test(request) else {
                 return Ok(false);
             };
             pending.pop();
             if let Err(error) = result {
-                self.targets[index].excuse(&office, error)?;
+                self.targets[index].ignore_if_gone(&control, error)?;
             }
         }
         for target in &self.targets {
@@ -193,7 +194,7 @@ impl Puts {
             }
             let stamp = target.stamps[0].0[round.turn()].load(Ordering::Relaxed);
             if conflict(round.stamp(), stamp) {
-                return Err(sizes_differ(office.rank, target.agreement.rank));
+                return Err(sizes_differ(control.rank, target.agreement.rank));
             }
         }
         Ok(true)
@@ -201,7 +202,7 @@ impl Puts {
 }
 
 impl Target {
-    /// The hub's lock must be held: that orders this after the worker's stores.
+    /// The communicator's lock must be held: that orders this after the worker's stores.
     pub fn has_arrived(&self, number: u32) -> bool {
         let turn = number as usize % 2;
         // They mostly come in order, so a poll in vain looks at only the last.
@@ -210,8 +211,8 @@ impl Target {
     }
 
     /// A neighbour that has gone needs nothing more. If it owes something, the wait for that fails.
-    fn excuse(&self, office: &Office, error: Error) -> Result<()> {
-        match office.worker.endpoint_status(self.data.endpoint()) {
+    fn ignore_if_gone(&self, control: &ControlPlane, error: Error) -> Result<()> {
+        match control.worker.endpoint_status(self.data.endpoint()) {
             Ok(()) => Err(error),
             Err(_) => Ok(()),
         }
@@ -221,7 +222,7 @@ impl Target {
 impl Drop for Puts {
     fn drop(&mut self) {
         let pending = std::mem::take(&mut *self.pending());
-        let mut office = self.team.hub.lock();
-        (pending.into_iter()).for_each(|(_, request)| office.adopt(request));
+        let mut control = self.team.comm.lock();
+        (pending.into_iter()).for_each(|(_, request)| control.adopt(request));
     }
 }

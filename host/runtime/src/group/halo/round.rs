@@ -15,7 +15,7 @@ pub struct Round {
 }
 
 impl Round {
-    #[inline(always)]
+    #[inline]
     pub fn next(self, item_size: usize) -> Self {
         let mixed =
             (u64::from(self.history) << 32 ^ item_size as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -27,20 +27,20 @@ impl Round {
     }
 
     /// Which half of the buffers it uses.
-    #[inline(always)]
+    #[inline]
     pub fn turn(self) -> usize {
         self.number as usize % 2
     }
 
     /// The number is in the low half.
-    #[inline(always)]
+    #[inline]
     pub fn stamp(self) -> u64 {
         u64::from(self.history) << 32 | u64::from(self.number)
     }
 }
 
 /// Whether two stamps are of one round, but of different item sizes.
-#[inline(always)]
+#[inline]
 pub fn conflict(ours: u64, theirs: u64) -> bool {
     ours != theirs && ours as u32 == theirs as u32
 }

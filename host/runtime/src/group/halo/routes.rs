@@ -67,9 +67,9 @@ pub enum Choice {
 
 /// The lane through which a mapped neighbour's data is read.
 fn mapping_lane(plan: &Blueprint, wiring: &Wiring, rank: usize) -> String {
-    let mut sharings = plan.team.hub.context.detector().sharings.iter();
+    let mut sharings = plan.team.comm.context.detector().sharings.iter();
     let sharing = match &wiring.device {
-        _ if rank == plan.team.hub.rank => None,
+        _ if rank == plan.team.comm.rank => None,
         Some(device) => device.resident.sharing.as_ref(),
         None => sharings.find(|sharing| sharing.is_for_host()),
     };
@@ -78,7 +78,7 @@ fn mapping_lane(plan: &Blueprint, wiring: &Wiring, rank: usize) -> String {
 
 /// The lane that copies between a device plan's buffers and the host.
 fn staging_lane(plan: &Blueprint, wiring: &Wiring) -> Option<String> {
-    let copiers = &plan.team.hub.context.detector().copiers;
+    let copiers = &plan.team.comm.context.detector().copiers;
     let accepting = wiring.device.as_ref()?.resident.copiers.iter();
     let mut plugins = accepting.map(|&index| &copiers[index].plugin);
     let plugin = plugins.find(|plugin| !plugin.needs_attachment())?;
@@ -101,10 +101,10 @@ pub fn report(plan: &Blueprint, wiring: &Wiring) -> Result<HaloReport> {
                 )
             }
             Choice::Put(why) => {
-                let mut office = plan.team.hub.lock();
-                let endpoint = office.endpoint(rank)?;
+                let mut control = plan.team.comm.lock();
+                let endpoint = control.endpoint(rank)?;
                 // A neighbour that has gone has no lanes.
-                let routes = office.worker.routes(endpoint).into_iter();
+                let routes = control.worker.routes(endpoint).into_iter();
                 let carriers = routes.flat_map(|report| report.routes).take(1);
                 let lanes = (staging_lane(plan, wiring).into_iter())
                     .chain(carriers.flat_map(|route| route.lanes));
@@ -140,7 +140,7 @@ impl Meter {
     pub fn new(plan: &Blueprint, wiring: &Wiring) -> Self {
         let mut meter = Self::default();
         let mut add = |name: &str, items: usize| {
-            let counter = plan.team.hub.context.detector().counters.get(name);
+            let counter = plan.team.comm.context.detector().counters.get(name);
             match (meter.0.iter_mut()).find(|known| Arc::ptr_eq(&known.0, &counter)) {
                 Some(known) => known.1 += items as u64,
                 None => meter.0.push((counter, items as u64)),
@@ -160,7 +160,7 @@ impl Meter {
         meter
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn count(&self, item_size: usize) {
         for (counter, items) in &self.0 {
             // Counters order nothing.

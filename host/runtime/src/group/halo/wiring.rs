@@ -1,15 +1,15 @@
-//! A plan's buffers and routes for one capacity, and the three notes in which neighbours agree on
-//! them: what each offers, whether each could map the other's, and failing that where to put.
+//! A plan's buffers and routes for one capacity, and the three control messages in which neighbours
+//! agree on them: what each exports, whether each could map the other's, and failing that where to
+//! put.
 //!
-//! Growing makes a new wiring. A rank offers only when it has finished with the old one, so that is
-//! freed once every neighbour's offer has come.
+//! Growing makes a new wiring. A rank sends its exports only when it has finished with the old one,
+//! so that is freed once every neighbour's have come.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::claim::Claims;
 use super::device::Device;
 use super::links::{Link, Links, inbox_offset};
 use super::pattern::{Pattern, Spans, fit, half, moves};
@@ -17,7 +17,7 @@ use super::puts::{Agreement, Halves, Puts};
 use super::round::sizes_differ;
 use super::routes::Choice;
 use crate::group::block::{Block, Extent, View};
-use crate::group::hub::Hub;
+use crate::group::communicator::Communicator;
 use crate::group::team::{Team, malformed};
 use crate::memory::allocation::HOST_KIND;
 use crate::memory::copies::no_lane;
@@ -49,10 +49,10 @@ enum Share {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Offer {
+struct Exports {
     capacity: usize,
     spans: Spans,
-    board: Vec<u8>,
+    flag_block: Vec<u8>,
     /// Where the reader's inbox lies in that.
     inbox: usize,
     share: Share,
@@ -60,9 +60,9 @@ struct Offer {
     may_use_streams: bool,
 }
 
-/// A neighbour's board and send buffer, as they are mapped here.
+/// A neighbour's flag block and send buffer, as they are mapped here.
 struct Mapping {
-    board: Extent,
+    flag_block: Extent,
     buffer: Extent,
     views: Vec<View>,
     import: Option<crate::plugin::sharing::Import>,
@@ -78,7 +78,8 @@ pub struct Wiring {
     /// By turn. `receive` is zero in a plan that needs none.
     pub send: [u64; 2],
     pub receive: [u64; 2],
-    pub claims: Claims,
+    /// How much of a send buffer goes through `ownership::own_lines`. Zero unless it is host memory.
+    pub owned_bytes: usize,
     /// For each of the pattern's neighbours.
     pub choices: Vec<Choice>,
     _send: Option<Arc<Block>>,
@@ -88,37 +89,37 @@ pub struct Wiring {
 /// The buffers that are needed whatever the routes are.
 struct Draft<'a> {
     plan: &'a Blueprint,
-    hub: &'a Arc<Hub>,
+    comm: &'a Arc<Communicator>,
     capacity: usize,
     /// Of the send buffer and of the receive buffer.
     halves: [usize; 2],
     device: Option<Device>,
     on_host: Option<Arc<Block>>,
     send: Extent,
-    board: Block,
+    flag_block: Block,
 }
 
 impl Wiring {
     pub fn new(plan: &Blueprint, generation: u32, capacity: usize) -> Result<Self> {
         let (team, step) = (&plan.team, generation * STEPS);
         let mut draft = Draft::new(plan, capacity)?;
-        let me = draft.hub.rank;
+        let me = draft.comm.rank;
         let neighbours = &plan.pattern.neighbours;
         let others = (0..neighbours.len()).filter(|&index| neighbours[index].0 != me);
         let rank = |index: usize| neighbours[index].0;
 
-        let offers = others.clone().map(|at| Ok((rank(at), draft.offer(at)?)));
-        let mut offers = team.swap(step, offers.collect::<Result<Vec<_>>>()?)?;
+        let all_exports = others.clone().map(|at| Ok((rank(at), draft.exports(at)?)));
+        let mut all_exports = team.exchange(step, all_exports.collect::<Result<Vec<_>>>()?)?;
         if let Some(own) = neighbours.iter().position(|(rank, _)| *rank == me) {
-            offers.insert(own, draft.offer(own)?);
+            all_exports.insert(own, draft.exports(own)?);
         }
         let (mut agreements, mut mappings) = (Vec::new(), Vec::new());
-        for (index, offer) in offers.iter().enumerate() {
-            agreements.push(draft.agree(index, offer)?);
-            mappings.push(draft.map(rank(index), offer)?);
+        for (index, exports) in all_exports.iter().enumerate() {
+            agreements.push(draft.agree(index, exports)?);
+            mappings.push(draft.map(rank(index), exports)?);
         }
         let verdict = |index: usize| (rank(index), mappings[index].as_ref().err().cloned());
-        let verdicts: Vec<Option<String>> = team.swap(step + 1, others.clone().map(verdict))?;
+        let verdicts: Vec<Option<String>> = team.exchange(step + 1, others.clone().map(verdict))?;
         for (index, refusal) in others.zip(verdicts) {
             if let (Ok(_), Some(why)) = (&mappings[index], refusal) {
                 mappings[index] = Err(format!("on rank {}, {why}", rank(index)));
@@ -130,9 +131,9 @@ impl Wiring {
         for (index, (agreement, mapping)) in agreements.into_iter().zip(mappings).enumerate() {
             match mapping {
                 Ok(mapping) => {
-                    is_silent |= offers[index].may_use_streams;
+                    is_silent |= all_exports[index].may_use_streams;
                     choices.push(Choice::Mapped(mapped.len()));
-                    mapped.push(draft.link(index, &offers[index], agreement, mapping)?);
+                    mapped.push(draft.link(index, &all_exports[index], agreement, mapping)?);
                 }
                 Err(why) => {
                     draft.check_staging(agreement.rank, &why)?;
@@ -142,13 +143,13 @@ impl Wiring {
             }
         }
         let puts = (!unmapped.is_empty())
-            .then(|| Puts::new(team, step + 2, capacity, draft.landing()?, unmapped))
+            .then(|| Puts::new(team, step + 2, capacity, draft.put_buffers()?, unmapped))
             .transpose()?;
         let links = Arc::new(Links {
             mapped,
             puts,
-            header: draft.board.place(0),
-            board: draft.board,
+            header: draft.flag_block.place(0),
+            flag_block: draft.flag_block,
             is_silent,
             renewal: team.topic(step + STEPS),
             team: team.clone(),
@@ -165,14 +166,14 @@ impl Wiring {
             (None, None) => [own.as_ref().map_or(0, |pages| pages.address); 2],
         };
         let is_read = draft.device.is_none() && links.mapped.iter().any(|link| link.rank != me);
-        let claim_size = draft
-            .hub
+        let limit = draft
+            .comm
             .context
             .detector()
             .settings
             .size("halo_claim_size");
         Ok(Self {
-            claims: Claims::up_to(if is_read { claim_size as usize } else { 0 }),
+            owned_bytes: if is_read { limit as usize } else { 0 },
             device: draft.device,
             links,
             generation,
@@ -188,23 +189,23 @@ impl Wiring {
 
 impl<'a> Draft<'a> {
     fn new(plan: &'a Blueprint, capacity: usize) -> Result<Self> {
-        let (hub, pattern) = (&plan.team.hub, &plan.pattern);
+        let (comm, pattern) = (&plan.team.comm, &plan.pattern);
         let halves = [
             half(pattern.send_items, capacity)?,
             half(pattern.receive_items, capacity)?,
         ];
         let (device, on_host, address) = if plan.kind == HOST_KIND {
-            let block = Block::new(hub, 2 * halves[0])?;
+            let block = Block::new(comm, 2 * halves[0])?;
             let address = block.extent.address;
             (None, Some(Arc::new(block)), address)
         } else {
-            let device = Device::new(hub, &plan.kind, plan.device, halves)?;
+            let device = Device::new(comm, &plan.kind, plan.device, halves)?;
             let address = device.send_address(0);
             (Some(device), None, address)
         };
         Ok(Self {
             plan,
-            hub,
+            comm,
             capacity,
             halves,
             device,
@@ -213,12 +214,12 @@ impl<'a> Draft<'a> {
                 address,
                 length: 2 * halves[0],
             },
-            board: Block::new(hub, inbox_offset(pattern.neighbours.len()))?,
+            flag_block: Block::new(comm, inbox_offset(pattern.neighbours.len()))?,
         })
     }
 
-    fn offer(&self, index: usize) -> Result<Offer> {
-        let detector = self.hub.context.detector();
+    fn exports(&self, index: usize) -> Result<Exports> {
+        let detector = self.comm.context.detector();
         let export = (self.device.as_ref()).and_then(|device| detector.export(&device.resident));
         let share = match (&self.on_host, export) {
             (Some(block), _) => Share::Host(block.key()?),
@@ -228,10 +229,10 @@ impl<'a> Draft<'a> {
             },
             (None, None) => Share::Unexported,
         };
-        Ok(Offer {
+        Ok(Exports {
             capacity: self.capacity,
             spans: self.plan.pattern.neighbours[index].1.clone(),
-            board: self.board.key()?,
+            flag_block: self.flag_block.key()?,
             inbox: inbox_offset(index),
             share,
             half: self.halves[0],
@@ -239,39 +240,39 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn agree(&self, index: usize, offer: &Offer) -> Result<Agreement> {
-        let (me, &(rank, ref ours)) = (self.hub.rank, &self.plan.pattern.neighbours[index]);
-        if offer.capacity != self.capacity {
+    fn agree(&self, index: usize, exports: &Exports) -> Result<Agreement> {
+        let (me, &(rank, ref ours)) = (self.comm.rank, &self.plan.pattern.neighbours[index]);
+        if exports.capacity != self.capacity {
             return Err(sizes_differ(me, rank));
         }
         Ok(Agreement {
             rank,
-            outgoing: moves((me, &ours.sends), (rank, &offer.spans.receives))?,
-            incoming: moves((rank, &offer.spans.sends), (me, &ours.receives))?,
-            theirs: offer.spans.clone(),
+            outgoing: moves((me, &ours.sends), (rank, &exports.spans.receives))?,
+            incoming: moves((rank, &exports.spans.sends), (me, &ours.receives))?,
+            theirs: exports.spans.clone(),
         })
     }
 
     /// The inner error says why the neighbour cannot be mapped.
-    fn map(&self, rank: usize, offer: &Offer) -> Result<std::result::Result<Mapping, String>> {
+    fn map(&self, rank: usize, exports: &Exports) -> Result<std::result::Result<Mapping, String>> {
         let mut mapping = Mapping {
-            board: self.board.extent,
+            flag_block: self.flag_block.extent,
             buffer: self.send,
             views: Vec::new(),
             import: None,
         };
-        if rank == self.hub.rank {
+        if rank == self.comm.rank {
             return Ok(Ok(mapping));
         }
         let refuse = |why: &str| Ok(Err(why.into()));
-        let Some(board) = View::open(self.hub, rank, &offer.board)? else {
+        let Some(flag_block) = View::open(self.comm, rank, &exports.flag_block)? else {
             return refuse("it is on another node, or no allowed lane can map its memory");
         };
-        mapping.board = board.extent;
-        mapping.views.push(board);
-        match (&offer.share, &self.device) {
+        mapping.flag_block = flag_block.extent;
+        mapping.views.push(flag_block);
+        match (&exports.share, &self.device) {
             (Share::Host(key), None) => {
-                let Some(buffer) = View::open(self.hub, rank, key)? else {
+                let Some(buffer) = View::open(self.comm, rank, key)? else {
                     return refuse("its send buffer cannot be mapped");
                 };
                 mapping.buffer = buffer.extent;
@@ -285,7 +286,8 @@ impl<'a> Draft<'a> {
                 let import = match sharing.import(handle, &resident.region) {
                     Ok(import) => mapping.import.insert(import),
                     Err(error) => {
-                        let fallbacks = self.hub.context.detector().counters.get("fallback.import");
+                        let fallbacks =
+                            self.comm.context.detector().counters.get("fallback.import");
                         fallbacks.fetch_add(1, Ordering::Relaxed);
                         return refuse(&format!("{lane} cannot map its send buffer: {error}"));
                     }
@@ -304,16 +306,18 @@ impl<'a> Draft<'a> {
     fn link(
         &mut self,
         index: usize,
-        offer: &Offer,
+        exports: &Exports,
         agreement: Agreement,
         mapping: Mapping,
     ) -> Result<Link> {
-        let (rank, board, buffer) = (agreement.rank, mapping.board, mapping.buffer);
-        let is_sound =
-            offer.half <= buffer.length / 2 && fit(&offer.spans.sends, self.capacity, offer.half);
-        let (true, Some(header), Some(outbox)) =
-            (is_sound, board.place(0), board.place(offer.inbox))
-        else {
+        let (rank, flag_block, buffer) = (agreement.rank, mapping.flag_block, mapping.buffer);
+        let is_sound = exports.half <= buffer.length / 2
+            && fit(&exports.spans.sends, self.capacity, exports.half);
+        let (true, Some(header), Some(outbox)) = (
+            is_sound,
+            flag_block.place(0),
+            flag_block.place(exports.inbox),
+        ) else {
             return Err(malformed(rank));
         };
         if let Some(device) = &mut self.device {
@@ -321,11 +325,11 @@ impl<'a> Draft<'a> {
         }
         Ok(Link {
             rank,
-            inbox: self.board.place(inbox_offset(index)),
+            inbox: self.flag_block.place(inbox_offset(index)),
             outbox,
             header,
-            board,
-            source: [buffer.address, buffer.address + offer.half as u64],
+            flag_block,
+            source: [buffer.address, buffer.address + exports.half as u64],
             incoming: agreement.incoming,
             _views: mapping.views,
         })
@@ -333,7 +337,7 @@ impl<'a> Draft<'a> {
 
     /// Fails if device memory may not go through the host.
     fn check_staging(&self, rank: usize, why: &str) -> Result<()> {
-        let detector = self.hub.context.detector();
+        let detector = self.comm.context.detector();
         match &self.device {
             Some(device) if !device.resident.can_stage => Err(no_lane(detector, &device.resident)),
             Some(_) if detector.settings.flag("strict_routes") => Err(Error::new(
@@ -348,8 +352,8 @@ impl<'a> Draft<'a> {
     }
 
     /// The host memory that puts leave from and land in.
-    fn landing(&self) -> Result<[Halves; 2]> {
-        let block = |half: usize| Block::new(self.hub, 2 * half).map(Arc::new);
+    fn put_buffers(&self) -> Result<[Halves; 2]> {
+        let block = |half: usize| Block::new(self.comm, 2 * half).map(Arc::new);
         let [send, receive] = self.halves;
         Ok([
             Halves {

@@ -215,7 +215,7 @@ pub fn drain_flood(lane: &mut Lane<'_>, more: usize) -> Checked {
 
 fn backpressure(stage: &Stage) -> Checked {
     let mut lane = Lane::connected(stage)?;
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     if stage.first {
         let count = flood(&mut lane)?;
         stage.partner.tell(&count.to_ne_bytes())?;
@@ -237,10 +237,10 @@ fn idle_sender(stage: &Stage) -> Checked {
         } else {
             lane.expect(0, &small_messages(count, count))?;
             // The sender's completions may need this side's acknowledgements.
-            lane.meet()?;
+            lane.barrier()?;
             continue;
         }
-        stage.partner.meet()?;
+        stage.partner.barrier()?;
     }
     lane.end()
 }
@@ -331,8 +331,8 @@ fn wakeup(stage: &Stage) -> Checked {
             lane.expect(0, &message)?;
         }
     }
-    lane.meet()?;
-    stage.partner.meet()?;
+    lane.barrier()?;
+    stage.partner.barrier()?;
     if stage.first {
         let count = flood(&mut lane)?;
         stage.partner.tell(&count.to_ne_bytes())?;

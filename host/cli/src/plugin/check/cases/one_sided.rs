@@ -234,7 +234,7 @@ fn transfers(stage: &Stage, put: bool) -> Checked {
             &expected,
             &format!("after {length} bytes at offset {offset}"),
         )?;
-        stage.partner.meet()?;
+        stage.partner.barrier()?;
     }
     window.deregister(&lane);
     lane.end()

@@ -87,7 +87,7 @@ fn crossed(stage: &Stage) -> Checked {
 
 fn disconnect(stage: &Stage) -> Checked {
     let mut lane = Lane::connected(stage)?;
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     if stage.first {
         let count = flood(&mut lane)?;
         lane.disconnect(0);
@@ -115,7 +115,7 @@ fn close(stage: &Stage) -> Checked {
         see_failure(lane)?;
     }
     // The closing process stays, so that its exit cannot do the plugin's work.
-    stage.partner.meet()
+    stage.partner.barrier()
 }
 
 fn dead_peer(stage: &Stage) -> Checked {

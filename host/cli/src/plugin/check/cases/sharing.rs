@@ -191,17 +191,17 @@ fn import(stage: &Stage) -> Checked {
     shared.holds(once.base, theirs, "an import")?;
     let retire = shared.table.retire_import.or(shared.table.close_import);
     call!(retire, shared.plugin.instance, &once);
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     shared
         .access
         .write(again.base, &pattern(2 + mine, LENGTH))?;
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     shared.holds(base, 2 + theirs, "after the importer wrote")?;
     shared.release_export();
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     shared.holds(again.base, 2 + mine, "an import whose export was released")?;
     shared.close_import(&again);
-    stage.partner.meet()?;
+    stage.partner.barrier()?;
     shared.free()
 }
 

@@ -48,14 +48,14 @@ pub fn cancel_race(stage: &Stage) -> Checked {
             TAG + round as u64,
         );
         if stage.first {
-            tags.lane.meet()?;
+            tags.lane.barrier()?;
             tags.send(0, &message)?;
             tags.lane.flush()?;
             stage.partner.tell(&[])?;
             continue;
         }
         let receive = tags.expect(message.tag, u64::MAX, message.length)?;
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
         for _ in 0..round % 8 {
             std::thread::yield_now();
             tags.lane.progress()?;

@@ -240,12 +240,12 @@ impl Tags<'_> {
     }
 
     /// The sender's side of one message, which the peer's device takes itself or not. The receiver
-    /// meets it before and after.
+    /// has a barrier with it before and after.
     pub fn send_in_step(&mut self, message: &Message, is_placed: bool) -> Checked {
-        self.lane.meet()?;
+        self.lane.barrier()?;
         let token = self.send(0, message)?;
         if message.kind == Kind::Rendezvous && !is_placed {
-            self.lane.meet()?;
+            self.lane.barrier()?;
             return self.withdraw(token);
         }
         let status = self.outcome(token)?;
@@ -254,7 +254,7 @@ impl Tags<'_> {
             "{message:?} ended with status {}",
             status.0
         );
-        self.lane.meet()
+        self.lane.barrier()
     }
 
     /// Both sides call it. The message must take `receive`, or without one be unexpected.
@@ -267,12 +267,12 @@ impl Tags<'_> {
         if self.is_sender() {
             return self.send_in_step(message, is_expected);
         }
-        self.lane.meet()?;
+        self.lane.barrier()?;
         match receive {
             Some(receive) => self.fills(receive, message),
             None => self.is_unexpected(0, message),
         }?;
-        self.lane.meet()
+        self.lane.barrier()
     }
 
     /// Both sides call it, and the message crosses into a receive of its own or as unexpected.
@@ -375,7 +375,7 @@ impl Tags<'_> {
                 return same_bytes(&seen.data, &message.payload(), "a request's header");
             }
             (
-                Way::Offered {
+                Way::Rts {
                     address,
                     length,
                     key,

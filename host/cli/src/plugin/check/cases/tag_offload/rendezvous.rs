@@ -10,7 +10,7 @@ use crate::plugin::check::child::die;
 use crate::plugin::check::events::{Record, record};
 
 /// Sends `count` rendezvous that nothing matches, and returns when the peer has seen them all.
-fn offer(tags: &mut Tags<'_>, count: usize, payload: &[TagPiece]) -> Checked<Vec<u64>> {
+fn send_rts(tags: &mut Tags<'_>, count: usize, payload: &[TagPiece]) -> Checked<Vec<u64>> {
     let (message, mut tokens) = (tags.message(Kind::Rendezvous, TAG), Vec::new());
     if tags.is_sender() {
         for _ in 0..count {
@@ -23,7 +23,7 @@ fn offer(tags: &mut Tags<'_>, count: usize, payload: &[TagPiece]) -> Checked<Vec
         record().tags.unexpected.drain(..count);
         tags.sync()?;
     }
-    tags.lane.meet().map(|()| tokens)
+    tags.lane.barrier().map(|()| tokens)
 }
 
 pub fn limit(stage: &Stage) -> Checked {
@@ -40,7 +40,7 @@ pub fn limit(stage: &Stage) -> Checked {
     let payload = tags.pieces_for(&message)?;
     // The second round shows that cancels gave every place back.
     for _ in 0..2 {
-        let tokens = offer(&mut tags, limit, &payload)?;
+        let tokens = send_rts(&mut tags, limit, &payload)?;
         if stage.first {
             tags.lane.linger()?;
             let (_, status) = tags.try_send(0, &message, &payload)?;
@@ -87,7 +87,7 @@ pub fn close(stage: &Stage) -> Checked {
             payload.as_mut_ptr(),
             tags.message(Kind::Rendezvous, TAG).length,
         )?;
-        offer(&mut tags, count, &[piece])?;
+        send_rts(&mut tags, count, &[piece])?;
         tags.lane.close()?;
         *record() = Record::new();
         let now = in_use();
@@ -113,7 +113,7 @@ pub fn dead_peer(stage: &Stage) -> Checked {
         ..tags.message(Kind::Rendezvous, TAG)
     };
     if !stage.first {
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
         tags.send(0, &message)?;
         // A message that follows is sure to arrive only when the rendezvous is.
         let token = tags.send(0, &tags.message(Kind::Short, TAG + 1))?;
@@ -124,7 +124,7 @@ pub fn dead_peer(stage: &Stage) -> Checked {
     let bystander = tags.idle_receive()?;
     tags.post(&bystander)?;
     let token = tags.send(0, &message)?;
-    tags.lane.meet()?;
+    tags.lane.barrier()?;
     tags.lane
         .until("`failed`", || record().links[0].failure.is_some())?;
     tags.lane.disconnect(0);

@@ -129,7 +129,7 @@ pub fn oldest_first(stage: &Stage) -> Checked {
             continue;
         }
         let receive = receive.as_ref().expect("the receiver has them");
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
         tags.lane
             .until("a receive to end", || !record().tags.ended.is_empty())?;
         require!(
@@ -137,7 +137,7 @@ pub fn oldest_first(stage: &Stage) -> Checked {
             "a message passed over an older receive that it fits"
         );
         tags.fills(receive, message)?;
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
     }
     tags.end()
 }
@@ -190,7 +190,7 @@ pub fn untagged(stage: &Stage) -> Checked {
     let messages = (0..plain.len()).map(|index| tags.message(KINDS[index % 4], TAG + index as u64));
     let messages: Vec<_> = messages.collect();
     if stage.first {
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
         for (message, plain) in messages.iter().zip(&plain) {
             tags.send(0, message)?;
             let (_, status) = tags
@@ -209,7 +209,7 @@ pub fn untagged(stage: &Stage) -> Checked {
                 .transpose()?,
         );
     }
-    tags.lane.meet()?;
+    tags.lane.barrier()?;
     for (index, (message, receive)) in messages.iter().zip(receives).enumerate() {
         let seen = match receive {
             Some(receive) => tags.fills(&receive, message),

@@ -19,7 +19,7 @@ fn stream(tags: &mut Tags<'_>, messages: &[Message], links: usize) -> Checked {
             tags.sync()?;
         }
     }
-    tags.lane.meet()
+    tags.lane.barrier()
 }
 
 /// Eager messages of two packets and more.
@@ -70,8 +70,8 @@ pub fn interleaved(stage: &Stage) -> Checked {
     }
     for batch in messages.chunks(6) {
         // While the receiver makes no call, messages pile up on both connections.
-        tags.lane.meet()?;
-        stage.partner.meet()?;
+        tags.lane.barrier()?;
+        stage.partner.barrier()?;
         if !stage.first {
             stage.partner.hear()?;
             stream(&mut tags, batch, 2)?;
@@ -89,7 +89,7 @@ pub fn interleaved(stage: &Stage) -> Checked {
         for (index, message) in batch.iter().enumerate().skip(sent) {
             tags.send(index % 2, message)?;
         }
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
     }
     tags.end()?;
     if !stage.first && record().tags.interleavings == 0 {
@@ -108,7 +108,7 @@ fn hold(mut tags: Tags<'_>, messages: &[Message], first: Option<Message>) -> Che
     }
     for _ in 0..2 {
         record().tags.to_hold = count;
-        tags.lane.meet()?;
+        tags.lane.barrier()?;
         first
             .iter()
             .try_for_each(|message| tags.pass(message, false))?;

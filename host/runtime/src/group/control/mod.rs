@@ -1,7 +1,8 @@
-//! A group's worker, its endpoints by rank, and the notes by which plans are set up and ended.
+//! A group's control plane: its worker, its endpoints by rank, and the control messages by which
+//! plans are set up and ended.
 //!
-//! Every note is taken in at once, so none stays in the worker. One for a plan that does not expect
-//! its sender is answered with a farewell, so that nobody waits for ever.
+//! Every control message is received at once, so none stays in the worker. One for a plan that does
+//! not expect its sender is answered with a leave message, so that nobody waits for ever.
 
 mod ending;
 
@@ -19,14 +20,14 @@ use crate::{
     Request, Result, SendOptions, Worker,
 };
 
-const NOTES: u16 = 0xff00;
+const CONTROL: u16 = 0xff00;
 /// The channel of allreduce's operands.
 pub const OPERANDS: u16 = 0xff01;
 
 /// Far more than the longest pattern needs.
-const LONGEST_NOTE: usize = 1 << 30;
+const LONGEST_MESSAGE: usize = 1 << 30;
 
-/// What a note is about. Plans have the same number on every rank.
+/// What a message is about. Plans have the same number on every rank.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Topic {
     pub plan: u32,
@@ -35,19 +36,19 @@ pub struct Topic {
 
 impl Topic {
     /// Wakes a rank that sleeps while it waits for a flag.
-    const BELL: Self = Self::farewell(u32::MAX);
+    const WAKEUP: Self = Self::leave(u32::MAX);
 
-    /// The sender will not touch the receiver's memory of the plan again. The note is empty, unless
-    /// it answers a receipt that was not expected.
-    pub const fn receipt(plan: u32) -> Self {
+    /// The sender will not touch the receiver's memory of the plan again. The message is empty,
+    /// unless it answers an acknowledgement that was not expected.
+    pub const fn acknowledgement(plan: u32) -> Self {
         Self {
             plan,
             step: u32::MAX - 1,
         }
     }
 
-    /// The sender has left the plan. The note is the cause, or empty if it left in good order.
-    pub const fn farewell(plan: u32) -> Self {
+    /// The sender has left the plan. The message is the cause, or empty if it left in good order.
+    pub const fn leave(plan: u32) -> Self {
         Self {
             plan,
             step: u32::MAX,
@@ -67,38 +68,39 @@ enum Pending {
     Leaving {
         topic: Topic,
         rank: usize,
-        _note: Vec<u8>,
+        _message: Vec<u8>,
     },
     Orphan,
 }
 
-/// Fields drop in order: the worker stops before the notes that it may use are freed.
-pub struct Office {
+/// Fields drop in order: the worker stops before the messages that it may use are freed.
+pub struct ControlPlane {
     pub worker: Worker,
     pub rank: usize,
     directory: Directory,
     endpoints: HashMap<usize, Endpoint>,
-    /// An endpoint is entered only after all that its peer had sent was taken in.
+    /// An endpoint is added only after all that its peer had sent was received.
     failures: Arc<Mutex<HashMap<Endpoint, Error>>>,
-    /// One was entered since the endings last looked. The hub's lock orders it.
+    /// One was added since the endings last looked. The communicator's lock orders it.
     has_new_failure: Arc<AtomicBool>,
-    mail: BTreeMap<(Topic, usize), Vec<u8>>,
+    received: BTreeMap<(Topic, usize), Vec<u8>>,
     pending: Slab<Pending>,
-    /// How many of those are notes of each topic to each rank.
+    /// How many of those are messages of each topic to each rank.
     leaving: HashMap<(Topic, usize), usize>,
     /// The other ranks of each open plan, in ascending order.
     plans: HashMap<u32, Vec<usize>>,
     next_plan: u32,
-    /// Counts the requests of plans that have ended. Memory in `retired` is freed once there are none.
+    /// Counts the requests of plans that have ended. Memory in `retired` is freed once there are
+    /// none.
     orphans: usize,
     retired: Vec<MemoryHandle>,
     endings: Endings,
     kept: HashMap<u32, Kept>,
-    /// Device memory that an application's thread is to free, outside the hub's lock.
+    /// Device memory that an application's thread is to free, outside the communicator's lock.
     pub released: Vec<Allocation>,
 }
 
-impl Office {
+impl ControlPlane {
     pub fn new(mut worker: Worker, rank: usize, directory: Directory) -> Self {
         let failures = Arc::<Mutex<HashMap<_, _>>>::default();
         let has_new_failure = Arc::<AtomicBool>::default();
@@ -117,7 +119,7 @@ impl Office {
             endpoints: HashMap::default(),
             failures,
             has_new_failure,
-            mail: BTreeMap::new(),
+            received: BTreeMap::new(),
             pending: Slab::new(),
             leaving: HashMap::default(),
             plans: HashMap::default(),
@@ -160,21 +162,21 @@ impl Office {
         let plan = self.next_plan;
         self.next_plan += 1;
         self.plans.insert(plan, others);
-        self.sort_mail(plan);
+        self.refile_messages(plan);
         plan
     }
 
-    /// A note that cannot be delivered is dropped: its sender learns of that from `death`.
-    pub fn send(&mut self, topic: Topic, rank: usize, note: Vec<u8>) -> Result<()> {
+    /// A message that cannot be delivered is dropped: its sender learns of that from `death`.
+    pub fn send(&mut self, topic: Topic, rank: usize, message: Vec<u8>) -> Result<()> {
         let (to, tag) = (
             self.endpoint(rank)?,
             u64::from(topic.plan) << 32 | u64::from(topic.step),
         );
         let options = SendOptions::new()
-            .channel(NOTES)
+            .channel(CONTROL)
             .immediate(self.rank as u64);
-        let buffer = Buffer::new(note.as_ptr(), note.len()).in_host_memory();
-        // SAFETY: the note is kept until the request has ended.
+        let buffer = Buffer::new(message.as_ptr(), message.len()).in_host_memory();
+        // SAFETY: the message is kept until the request has ended.
         if let Ok(request) = unsafe { self.worker.post_send(to, tag, buffer, options) }
             && self.worker.test(request).is_none()
             && self.follow(
@@ -182,7 +184,7 @@ impl Office {
                 Pending::Leaving {
                     topic,
                     rank,
-                    _note: note,
+                    _message: message,
                 },
             )
         {
@@ -211,20 +213,20 @@ impl Office {
         }
     }
 
-    pub fn ring(&mut self, rank: usize) {
-        let _ = self.send(Topic::BELL, rank, Vec::new());
+    pub fn send_wakeup(&mut self, rank: usize) {
+        let _ = self.send(Topic::WAKEUP, rank, Vec::new());
     }
 
     pub fn is_sending(&self, topic: Topic, rank: usize) -> bool {
         self.leaving.contains_key(&(topic, rank))
     }
 
-    pub fn note(&self, topic: Topic, rank: usize) -> Option<&[u8]> {
-        self.mail.get(&(topic, rank)).map(Vec::as_slice)
+    pub fn message(&self, topic: Topic, rank: usize) -> Option<&[u8]> {
+        self.received.get(&(topic, rank)).map(Vec::as_slice)
     }
 
-    pub fn take_note(&mut self, topic: Topic, rank: usize) -> Option<Vec<u8>> {
-        self.mail.remove(&(topic, rank))
+    pub fn take_message(&mut self, topic: Topic, rank: usize) -> Option<Vec<u8>> {
+        self.received.remove(&(topic, rank))
     }
 
     /// Frees memory of the worker's as soon as no request can be using it.
@@ -234,9 +236,9 @@ impl Office {
     }
 
     /// Makes progress, and returns how many things happened.
-    pub fn pump(&mut self) -> usize {
+    pub fn progress(&mut self) -> usize {
         let mut count = self.worker.progress();
-        while let Ok(Some((message, about))) = self.worker.claim(Filter::ANY.channel(NOTES)) {
+        while let Ok(Some((probed, about))) = self.worker.claim(Filter::ANY.channel(CONTROL)) {
             count += 1;
             let topic = Topic {
                 plan: (about.tag >> 32) as u32,
@@ -244,18 +246,18 @@ impl Office {
             };
             let sender = about.immediate.filter(|&rank| rank < self.size() as u64);
             match sender {
-                Some(rank) if topic != Topic::BELL && about.length <= LONGEST_NOTE => {
+                Some(rank) if topic != Topic::WAKEUP && about.length <= LONGEST_MESSAGE => {
                     let mut room = vec![0; about.length];
                     let buffer = Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory();
                     // SAFETY: the room is kept until the request has ended.
-                    match unsafe { self.worker.post_receive_message(message, buffer) } {
+                    match unsafe { self.worker.post_receive_message(probed, buffer) } {
                         Ok(request) => {
                             _ = self.follow(request, Pending::Arriving(topic, rank as usize, room))
                         }
-                        Err(_) => drop(self.worker.release_message(message)),
+                        Err(_) => drop(self.worker.release_message(probed)),
                     }
                 }
-                _ => drop(self.worker.release_message(message)),
+                _ => drop(self.worker.release_message(probed)),
             }
         }
         while let Some((key, result)) = self.worker.next_completion() {
@@ -269,10 +271,10 @@ impl Office {
 
     fn ended(&mut self, key: usize, is_success: bool) {
         match self.pending.remove(key) {
-            Pending::Arriving(topic, rank, note) if is_success => {
-                // Of two farewells, the first has the better cause.
-                self.mail.entry((topic, rank)).or_insert(note);
-                self.sort_note(topic, rank);
+            Pending::Arriving(topic, rank, message) if is_success => {
+                // Of two leave messages, the first has the better cause.
+                self.received.entry((topic, rank)).or_insert(message);
+                self.file_message(topic, rank);
             }
             Pending::Arriving(..) => {}
             Pending::Leaving { topic, rank, .. } => {
@@ -295,34 +297,34 @@ impl Office {
         }
     }
 
-    /// Looks again at the notes of a plan that has opened or closed.
-    fn sort_mail(&mut self, plan: u32) {
-        let range = (Topic { plan, step: 0 }, 0)..=(Topic::farewell(plan), usize::MAX);
-        for (topic, rank) in Vec::from_iter(self.mail.range(range).map(|(&key, _)| key)) {
-            self.sort_note(topic, rank);
+    /// Looks again at the messages of a plan that has opened or closed.
+    fn refile_messages(&mut self, plan: u32) {
+        let range = (Topic { plan, step: 0 }, 0)..=(Topic::leave(plan), usize::MAX);
+        for (topic, rank) in Vec::from_iter(self.received.range(range).map(|(&key, _)| key)) {
+            self.file_message(topic, rank);
         }
     }
 
-    /// Leaves a note in the mail if its plan may yet want it. Otherwise it is counted or refused.
-    fn sort_note(&mut self, topic: Topic, rank: usize) {
+    /// Keeps a received message if its plan may yet want it. Otherwise it is counted or refused.
+    fn file_message(&mut self, topic: Topic, rank: usize) {
         let others = self.plans.get(&topic.plan);
         if topic.plan >= self.next_plan
             || others.is_some_and(|others| others.binary_search(&rank).is_ok())
         {
             return;
         }
-        let note = self.take_note(topic, rank).unwrap_or_default();
-        let (farewell, me) = (Topic::farewell(topic.plan), self.rank);
-        if topic == Topic::receipt(topic.plan) {
-            if !self.stop_awaiting(topic.plan, rank) && note.is_empty() {
+        let message = self.take_message(topic, rank).unwrap_or_default();
+        let (leave, me) = (Topic::leave(topic.plan), self.rank);
+        if topic == Topic::acknowledgement(topic.plan) {
+            if !self.stop_awaiting(topic.plan, rank) && message.is_empty() {
                 let _ = self.send(topic, rank, vec![1]);
             }
-        } else if topic != farewell {
+        } else if topic != leave {
             let cause = match self.plans.contains_key(&topic.plan) {
                 true => format!("rank {me} does not list rank {rank} as a neighbour"),
                 false => format!("rank {me} has destroyed its plan, or could not make it"),
             };
-            let _ = self.send(farewell, rank, cause.into());
+            let _ = self.send(leave, rank, cause.into());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The verbs plugin between processes on the model of a ConnectX card, with each of its features.
+//! The verbs plugin between processes on the model of a ConnectX NIC, with each of its features.
 
 use std::fs;
 use std::path::Path;
@@ -18,25 +18,25 @@ const TRANSPORT: &[&str] = &[
 ];
 
 /// Runs checked traffic, and returns what it has printed about features and what it has counted.
-fn traffic(site: &Site, card: Option<&Nic>, port: &str, features: &str) -> String {
+fn traffic(site: &Site, nic: Option<&Nic>, port: &str, features: &str) -> String {
     let mut perf = site.memlane("perf --pair -t tag_bw -s 20000 -n 20 -w 0 --verify");
-    perf.envs(card.iter().flat_map(|card| card.environment()))
+    perf.envs(nic.iter().flat_map(|nic| nic.environment()))
         .env("MEMLANE_TRANSPORTS", "verbs")
         .env("MEMLANE_NET_DEVICES", port)
         .env("MEMLANE_VERBS_MLX5", features);
     String::from_utf8(succeed(&mut perf).stderr).unwrap()
 }
 
-fn conforms(card: Nic, port: &str, features: &str, cases: &[&str]) {
+fn conforms(nic: Nic, port: &str, features: &str, cases: &[&str]) {
     let site = Site::new(&["verbs"]);
     assert_eq!(
-        traffic(&site, Some(&card), port, features),
+        traffic(&site, Some(&nic), port, features),
         "",
         "a feature is off"
     );
     let mut check = check(&site, "verbs");
     check
-        .envs(card.environment())
+        .envs(nic.environment())
         .env("MEMLANE_NET_DEVICES", port);
     passes(
         check.env("MEMLANE_VERBS_MLX5", features),
@@ -47,10 +47,10 @@ fn conforms(card: Nic, port: &str, features: &str, cases: &[&str]) {
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn figures_are_marked_as_emulated_if_the_model_carried_them() {
-    let (site, card) = (Site::new(&["verbs", "shm"]), Nic::new());
+    let (site, nic) = (Site::new(&["verbs", "shm"]), Nic::new());
     for (lanes, emulated) in [("verbs", true), ("verbs,shm", false)] {
         let mut perf = site.memlane("perf --pair -s 8 -n 10 --json");
-        perf.envs(card.environment())
+        perf.envs(nic.environment())
             .env("MEMLANE_TRANSPORTS", lanes)
             .env("MEMLANE_NET_DEVICES", INFINIBAND);
         let row = json(&succeed(&mut perf));
@@ -63,8 +63,8 @@ fn figures_are_marked_as_emulated_if_the_model_carried_them() {
 fn info_shows_which_gid_of_a_roce_port_is_chosen() {
     const LOCAL: &str = "fe80:0000:0000:0000:0000:0000:0000:0001";
     const IPV4: &str = "0000:0000:0000:0000:0000:ffff:7f00:0001";
-    let (site, card) = (Site::new(&["verbs"]), Nic::new());
-    let mut variables = card.environment().into_iter();
+    let (site, nic) = (Site::new(&["verbs"]), Nic::new());
+    let mut variables = nic.environment().into_iter();
     let (_, sysfs) = variables.find(|(name, _)| *name == "SYSFS_PATH").unwrap();
     let port = Path::new(&sysfs).join("class/infiniband/mlx5_1/ports/1");
     for (index, gid, kind) in [
@@ -78,7 +78,7 @@ fn info_shows_which_gid_of_a_roce_port_is_chosen() {
         fs::write(port.join(format!("gid_attrs/ndevs/{index}")), "lo").unwrap();
     }
     let mut info = site.info();
-    info.envs(card.environment())
+    info.envs(nic.environment())
         .env("MEMLANE_TRANSPORTS", "verbs")
         .env("MEMLANE_NET_DEVICES", INFINIBAND);
     let shown = text(&succeed(&mut info));
@@ -151,10 +151,10 @@ fn expect_reasons(printed: &str, port: &str, reasons: &[(&str, &str)]) {
 
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
-fn a_feature_that_the_card_lacks_or_gets_wrong_is_off_and_messages_still_arrive() {
+fn a_feature_that_the_nic_lacks_or_gets_wrong_is_off_and_messages_still_arrive() {
     let site = Site::new(&["verbs"]);
-    let case = |card: Nic, port, features, reasons: &[_]| {
-        expect_reasons(&traffic(&site, Some(&card), port, features), port, reasons);
+    let case = |nic: Nic, port, features, reasons: &[_]| {
+        expect_reasons(&traffic(&site, Some(&nic), port, features), port, reasons);
     };
     let lacking = [
         ("dc", "cannot make a dynamically connected pair"),

@@ -1,13 +1,13 @@
 //! The memory of plans that have ended. Neighbours may still be putting to it or copying from it, so
-//! it is kept until each has died or has sent a receipt, which it does when its own side is gone. A
-//! put to memory that was freed would fail every later signal between the two ranks.
+//! it is kept until each has died or has sent an acknowledgement, which it does when its own side
+//! is gone. A put to memory that was freed would fail every later signal between the two ranks.
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Office, Topic};
+use super::{ControlPlane, Topic};
 use crate::{Allocation, MemoryHandle};
 
 /// What a plan keeps beyond its end.
@@ -20,13 +20,13 @@ pub struct Kept {
 
 #[derive(Default)]
 pub struct Endings {
-    /// By plan, the ranks whose receipts have not come.
+    /// By plan, the ranks whose acknowledgements have not come.
     awaited: HashMap<u32, HashSet<usize>>,
-    /// The plans whose own receipts have not been sent, each with its other ranks.
+    /// The plans whose own acknowledgements have not been sent, each with its other ranks.
     unsent: HashMap<u32, Vec<usize>>,
 }
 
-impl Office {
+impl ControlPlane {
     pub fn keep(&mut self, plan: u32, handle: MemoryHandle) {
         self.kept.entry(plan).or_default().handles.push(handle);
     }
@@ -46,22 +46,22 @@ impl Office {
         self.released.extend(exported.map(ManuallyDrop::into_inner));
     }
 
-    /// Ends a plan. `has_spoken` says whether the others know of it.
-    pub fn close(&mut self, plan: u32, has_spoken: bool) {
-        let others = self.plans.remove(&plan).filter(|_| has_spoken);
+    /// Ends a plan. `is_announced` says whether the others know of it.
+    pub fn close(&mut self, plan: u32, is_announced: bool) {
+        let others = self.plans.remove(&plan).filter(|_| is_announced);
         let others = others.unwrap_or_default();
         (self.endings.awaited).insert(plan, others.iter().copied().collect());
         self.endings.unsent.insert(plan, others);
-        self.sort_mail(plan);
+        self.refile_messages(plan);
         self.advance_endings();
     }
 
     pub(super) fn advance_endings(&mut self) {
-        // A receipt must not overtake the plan's last puts.
+        // An acknowledgement must not overtake the plan's last puts.
         if self.orphans == 0 && !self.endings.unsent.is_empty() {
             for (plan, others) in std::mem::take(&mut self.endings.unsent) {
                 for rank in others {
-                    let sent = self.send(Topic::receipt(plan), rank, Vec::new());
+                    let sent = self.send(Topic::acknowledgement(plan), rank, Vec::new());
                     if sent.is_err() || self.death(rank).is_some() {
                         self.stop_awaiting(plan, rank);
                     }
@@ -81,7 +81,8 @@ impl Office {
         }
     }
 
-    /// The rank has sent its receipt, or has died. False if the plan was not waiting for that.
+    /// The rank has sent its acknowledgement, or has died. False if the plan was not waiting for
+    /// that.
     pub(super) fn stop_awaiting(&mut self, plan: u32, rank: usize) -> bool {
         let ranks = self.endings.awaited.get_mut(&plan);
         let was_awaited = ranks.is_some_and(|ranks| ranks.remove(&rank));

@@ -1,32 +1,32 @@
 //! What a group and its plans share, and how they wait: spin, then yield the core, then sleep.
 //!
-//! A store to mapped memory wakes nobody. So a rank sets an alarm word before it sleeps, and a
-//! neighbour that finds the word set after its store sends it a message.
+//! A store to mapped memory wakes nobody. So a rank sets a wake-up request before it sleeps, and a
+//! neighbour that finds it set after its store sends it a message.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use super::office::{Office, Topic};
+use super::control::{ControlPlane, Topic};
 use super::progress::ProgressThread;
 use crate::api::sleep::{Backoff, Next, Patience, sleep_on, yield_core};
 use crate::fork::Origin;
 use crate::{Context, Error, Result};
 
-/// Looks at a flag between two steps of the backoff.
+/// The polls of a flag between two steps of the backoff.
 const CLOSE_POLLS: u32 = 32;
 /// A sleep for something that wakes nobody lies between these, and adds about 3% to a long wait.
 const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 /// Bounds every other sleep, since another thread that uses the group may take its wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
-pub struct Hub {
+pub struct Communicator {
     pub rank: usize,
     pub size: usize,
     pub context: Context,
     pub progress_thread: Mutex<Weak<ProgressThread>>,
-    office: Mutex<Office>,
+    control: Mutex<ControlPlane>,
     wakeup: OwnedFd,
     patience: Patience,
     /// A plan's thread uses the worker too. It orders nothing, so access is relaxed.
@@ -40,32 +40,32 @@ pub struct Hub {
 #[derive(Clone, Copy, Default)]
 pub struct Pace<'a> {
     /// The word that neighbours look at after they have stored a flag.
-    pub alarm: Option<&'a AtomicU32>,
+    pub wakeup_request: Option<&'a AtomicU32>,
     /// It may happen without a wake-up, as when a GPU does it.
     pub is_silent: bool,
     pub limit: Option<Duration>,
 }
 
-impl Hub {
-    pub fn new(office: Office) -> Result<Arc<Self>> {
-        let context = office.worker.context().clone();
-        let wakeup = office.worker.wakeup_fd().try_clone_to_owned();
+impl Communicator {
+    pub fn new(control: ControlPlane) -> Result<Arc<Self>> {
+        let context = control.worker.context().clone();
+        let wakeup = control.worker.wakeup_fd().try_clone_to_owned();
         Ok(Arc::new(Self {
-            rank: office.rank,
-            size: office.size(),
+            rank: control.rank,
+            size: control.size(),
             wakeup: wakeup.map_err(|error| Error::system("copy a descriptor", error))?,
             patience: Patience::new(&context.detector().settings),
             context,
             progress_thread: Mutex::default(),
-            office: Mutex::new(office),
+            control: Mutex::new(control),
             waiters: AtomicU32::new(0),
             has_thread: AtomicBool::new(false),
             origin: Origin::here(),
         }))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Office> {
-        self.office.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> MutexGuard<'_, ControlPlane> {
+        self.control.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether this is a forked child, which must leave its parent's neighbours alone.
@@ -83,21 +83,21 @@ impl Hub {
         drop(released);
     }
 
-    /// Sees that notes leave even if the application makes no further call, as after a failure. Those
-    /// that wait behind other data get a thread.
+    /// Makes sure that control messages are sent even if the application makes no further call, as
+    /// after a failure. Those that wait behind other data get a thread.
     #[cold]
     pub fn deliver(self: &Arc<Self>, topic: Topic, ranks: &[usize]) {
-        let (hub, ranks) = (Arc::downgrade(self), ranks.to_vec());
+        let (comm, ranks) = (Arc::downgrade(self), ranks.to_vec());
         let is_due =
-            move |office: &Office| ranks.iter().any(|&rank| office.is_sending(topic, rank));
+            move |control: &ControlPlane| ranks.iter().any(|&rank| control.is_sending(topic, rank));
         if !is_due(&self.lock()) {
             return;
         }
         self.note_thread();
         let carry = move || {
-            while let Some(hub) = hub.upgrade().filter(|hub| is_due(&hub.lock())) {
-                let activity = hub.lock().pump();
-                drop(hub);
+            while let Some(comm) = comm.upgrade().filter(|comm| is_due(&comm.lock())) {
+                let activity = comm.lock().progress();
+                drop(comm);
                 if activity == 0 {
                     std::thread::sleep(NAPS[1]);
                 }
@@ -108,7 +108,7 @@ impl Hub {
     }
 
     /// Polls for as long as a wait would spin, without touching the worker.
-    #[inline(always)]
+    #[inline]
     pub fn spin(&self, is_done: impl Fn() -> bool) -> bool {
         if is_done() {
             return true;
@@ -130,29 +130,33 @@ impl Hub {
     #[inline(never)]
     pub fn wait(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
         self.waiters.fetch_add(1, Ordering::Relaxed);
-        let result = self.pump_until(pace, step);
+        let result = self.progress_until(pace, step);
         self.waiters.fetch_sub(1, Ordering::Relaxed);
         result
     }
 
     /// Makes progress, or sleeps for at most `nap`. It leaves the worker to a thread that waits,
     /// whose wake-up it would otherwise take.
-    pub fn stand_in(&self, nap: Duration) {
+    pub fn progress_in_background(&self, nap: Duration) {
         let is_unattended = || self.waiters.load(Ordering::Relaxed) == 0;
-        let office = is_unattended().then(|| self.lock());
-        let Some(mut office) = office.filter(|_| is_unattended()) else {
+        let control = is_unattended().then(|| self.lock());
+        let Some(mut control) = control.filter(|_| is_unattended()) else {
             return std::thread::sleep(nap);
         };
-        if office.pump() == 0 && office.worker.arm() {
-            drop(office);
+        if control.progress() == 0 && control.worker.arm() {
+            drop(control);
             sleep_on([self.wakeup.as_fd()], Some(nap));
         }
     }
 
-    fn pump_until(&self, pace: Pace<'_>, step: &mut dyn FnMut() -> Result<bool>) -> Result<bool> {
+    fn progress_until(
+        &self,
+        pace: Pace<'_>,
+        step: &mut dyn FnMut() -> Result<bool>,
+    ) -> Result<bool> {
         let (mut backoff, mut napped) = (Backoff::new(self.patience, pace.limit), Duration::ZERO);
         loop {
-            let activity = self.lock().pump();
+            let activity = self.lock().progress();
             if step()? {
                 return Ok(true);
             }
@@ -169,7 +173,7 @@ impl Hub {
             let nap = (napped / 32).clamp(NAPS[0], NAPS[1]);
             napped += nap;
             let longest = if is_silent { nap } else { LONGEST_SLEEP };
-            if self.sleep(pace.alarm, left.min(longest), step)? {
+            if self.sleep(pace.wakeup_request, left.min(longest), step)? {
                 return Ok(true);
             }
         }
@@ -177,37 +181,37 @@ impl Hub {
 
     fn sleep(
         &self,
-        alarm: Option<&AtomicU32>,
+        wakeup_request: Option<&AtomicU32>,
         time: Duration,
         step: &mut dyn FnMut() -> Result<bool>,
     ) -> Result<bool> {
-        alarm.inspect(|alarm| alarm.store(1, Ordering::Relaxed));
-        // Pairs with the fence in `wake`: either `step` sees the flag, or its writer the alarm.
+        wakeup_request.inspect(|wakeup_request| wakeup_request.store(1, Ordering::Relaxed));
+        // Pairs with the fence in `wake`: either `step` sees the flag, or its writer the request.
         fence(Ordering::SeqCst);
         let is_done = step();
         if matches!(is_done, Ok(false)) && self.lock().worker.arm() {
             sleep_on([self.wakeup.as_fd()], Some(time));
         }
-        alarm.inspect(|alarm| alarm.store(0, Ordering::Relaxed));
+        wakeup_request.inspect(|wakeup_request| wakeup_request.store(0, Ordering::Relaxed));
         is_done
     }
 
     /// Wakes those of the ranks that sleep. It follows the stores of their flags.
-    #[inline(always)]
-    pub fn wake<'a>(&self, alarms: impl IntoIterator<Item = (usize, &'a AtomicU32)>) {
+    #[inline]
+    pub fn wake<'a>(&self, wakeup_requests: impl IntoIterator<Item = (usize, &'a AtomicU32)>) {
         // Pairs with the fence in `sleep`.
         fence(Ordering::SeqCst);
-        for (rank, alarm) in alarms {
-            if alarm.load(Ordering::Relaxed) != 0 {
-                self.ring(rank, alarm);
+        for (rank, wakeup_request) in wakeup_requests {
+            if wakeup_request.load(Ordering::Relaxed) != 0 {
+                self.send_wakeup(rank, wakeup_request);
             }
         }
     }
 
     #[cold]
-    fn ring(&self, rank: usize, alarm: &AtomicU32) {
-        if alarm.swap(0, Ordering::Relaxed) != 0 && rank != self.rank {
-            self.lock().ring(rank);
+    fn send_wakeup(&self, rank: usize, wakeup_request: &AtomicU32) {
+        if wakeup_request.swap(0, Ordering::Relaxed) != 0 && rank != self.rank {
+            self.lock().send_wakeup(rank);
         }
     }
 }
