@@ -1,5 +1,5 @@
-//! The abstract Unix socket over which two workers connect. It carries one greeting with descriptors in
-//! each direction, and after that only wake-ups.
+//! The abstract Unix socket over which two workers connect. It carries one greeting with
+//! descriptors in each direction, and after that only wake-ups.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -167,12 +167,9 @@ fn loom(sh: &Shell) -> Result<()> {
             continue;
         }
         let name = package["name"].as_str().unwrap_or_default();
-        let output = cmd!(
-            sh,
-            "cargo test -p {name} --tests --target-dir {target} loom_"
-        )
-        .env("RUSTFLAGS", "--cfg loom")
-        .ignore_status();
+        let output = cmd!(sh, "cargo test -p {name} --lib --target-dir {target} loom_")
+            .env("RUSTFLAGS", "--cfg loom")
+            .ignore_status();
         let (status, report) = suite::capture(output)?;
         print!("{report}");
         ensure!(status.success(), "{name} failed");

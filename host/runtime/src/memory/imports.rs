@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use memlane_plugin_api::Region;
 
-use super::mappable::{Seat, is_open};
+use super::mappable::{HazardSlot, is_open};
 use super::resident::{ContextKey, Resident};
 use crate::ErrorKind;
 use crate::config::Settings;
@@ -29,8 +29,8 @@ struct Entry {
     end: u64,
     /// One for each context that needed it. `None` where the import failed.
     mappings: Vec<(Option<ContextKey>, Option<Arc<Import>>)>,
-    /// In the roster of a host allocation, while a remote key has it.
-    seat: Weak<Seat>,
+    /// The hazard slot in a host allocation, while a remote key has it.
+    slot: Weak<HazardSlot>,
     /// What counts against the budget: nothing for host memory.
     bytes: u64,
     /// Its place in the order of use.
@@ -49,6 +49,8 @@ fn is_borrowed(import: Option<&Import>, near: Option<&Resident>) -> bool {
 pub struct Imports {
     /// By peer, and by base in the peer's address space.
     entries: BTreeMap<(u64, u64), Entry>,
+    /// The hazard slots in open tables. A remote key may keep one beyond its entry.
+    slots: Vec<Weak<HazardSlot>>,
     bytes: u128,
     turn: u64,
     budget: u128,
@@ -63,6 +65,7 @@ impl Imports {
         );
         Self {
             entries: BTreeMap::new(),
+            slots: Vec::new(),
             bytes: 0,
             turn: 0,
             budget,
@@ -111,7 +114,7 @@ impl Imports {
                     identity: share.identity,
                     end,
                     mappings: Vec::new(),
-                    seat: Weak::new(),
+                    slot: Weak::new(),
                     bytes,
                     turn: 0,
                     idle_since: None,
@@ -164,13 +167,23 @@ impl Imports {
         import
     }
 
-    /// This worker's seat at a host allocation that `get` has just returned for `share`.
-    pub fn seat(&mut self, peer: u64, share: &Share, import: &Arc<Import>) -> Option<Arc<Seat>> {
+    /// This worker's hazard slot in a host allocation that `get` has just returned for `share`.
+    pub fn hazard_slot(
+        &mut self,
+        peer: u64,
+        share: &Share,
+        import: &Arc<Import>,
+    ) -> Option<Arc<HazardSlot>> {
         let entry = self.entries.get_mut(&(peer, share.base))?;
-        let known = entry.seat.upgrade().filter(|seat| seat.is_in(import));
-        let seat = known.or_else(|| Seat::take(import).map(Arc::new))?;
-        entry.seat = Arc::downgrade(&seat);
-        Some(seat)
+        if let Some(known) = entry.slot.upgrade().filter(|slot| slot.is_in(import)) {
+            return Some(known);
+        }
+        let slot = Arc::new(HazardSlot::take(import)?);
+        entry.slot = Arc::downgrade(&slot);
+        // Without a sweep in between, dead ones would pile up.
+        while self.slots.pop_if(|last| last.strong_count() == 0).is_some() {}
+        self.slots.push(entry.slot.clone());
+        Some(slot)
     }
 
     fn make_room(&mut self, bytes: u128) {
@@ -210,6 +223,8 @@ impl Imports {
     }
 
     pub fn sweep(&mut self, now: Duration) {
+        self.slots
+            .retain(|slot| slot.upgrade().is_some_and(|slot| !slot.acknowledge_close()));
         let max_age = self.max_age;
         self.retain(|_, entry| {
             let young = now - *entry.idle_since.get_or_insert(now) <= max_age;
@@ -223,6 +238,6 @@ impl Imports {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.entries.is_empty() && self.slots.is_empty()
     }
 }

@@ -7,7 +7,7 @@ use slotmap::Key;
 use super::engine::Engine;
 use super::peer::Endpoint;
 use super::tally::Fallback;
-use crate::memory::mappable::{Seat, Visit};
+use crate::memory::mappable::{Hazard, HazardSlot};
 use crate::memory::regions::{Backing, MemoryHandle, lies_in, outside, stale_key};
 use crate::plugin::sharing::Import;
 use crate::route::Lane;
@@ -29,7 +29,7 @@ pub struct RemoteKey {
     /// What to add to the peer's addresses to get those of the mapping.
     shift: u64,
     /// Without one, operations do not use the mapping.
-    seat: Option<Arc<Seat>>,
+    seat: Option<Arc<HazardSlot>>,
     /// The keys of one-sided lanes.
     pub(super) rails: Option<Arc<[RailKey]>>,
     /// The keys of lanes with a streamed put.
@@ -101,8 +101,8 @@ impl RemoteKey {
 
     /// Where a checked address lies in this process. It may be touched while the visit lasts.
     #[inline(always)]
-    pub(super) fn mapped(&self, address: u64) -> Option<Result<(*mut u8, Visit<'_>)>> {
-        let visit = self.seat.as_ref()?.visit().ok_or_else(stale_key);
+    pub(super) fn mapped(&self, address: u64) -> Option<Result<(*mut u8, Hazard<'_>)>> {
+        let visit = self.seat.as_ref()?.protect().ok_or_else(stale_key);
         Some(visit.map(|visit| (address.wrapping_add(self.shift) as *mut u8, visit)))
     }
 
@@ -201,7 +201,7 @@ impl Engine {
             let import = self.imports.get(owner, share, sharing, None);
             if let Some(import) = &import {
                 shift = import.region.base.wrapping_sub(share.base);
-                seat = self.imports.seat(owner, share, import);
+                seat = self.imports.hazard_slot(owner, share, import);
             }
             if seat.is_none() {
                 self.tally.fall_back(Fallback::Import);

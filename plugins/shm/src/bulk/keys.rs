@@ -1,5 +1,5 @@
-//! The table of registered memory. It lies in the control segment, so that a peer that reads the memory on its
-//! own can check, afterwards, that it was registered all along.
+//! The table of registered memory. It lies in the control segment, so that a peer that reads the
+//! memory on its own can check, afterwards, that it was registered all along.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;

@@ -27,7 +27,8 @@ pub struct StealWord(pub AtomicU64);
 pub struct WritingFlag(AtomicU32);
 
 impl WritingFlag {
-    /// For the getter, after `Work::close`. Once this is false, the owner no longer touches the buffer.
+    /// For the getter, after `Work::close`. Once this is false, the owner no longer touches the
+    /// buffer.
     pub fn is_set(&self) -> bool {
         // Pairs with the store that ends a `Writing`.
         self.0.load(Acquire) != 0

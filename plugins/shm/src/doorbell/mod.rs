@@ -80,13 +80,16 @@ impl RingFlags {
 
     /// Returns whether the producer may have written anything: it cannot before it has greeted.
     pub fn close(&self) -> bool {
-        // Pairs with the fence in `is_closed`.
-        self.0.fetch_or(CLOSED, SeqCst) & HELD == 0
+        let before = self.0.fetch_or(CLOSED, Relaxed);
+        // Pairs with the fence in `is_closed`: the flag precedes any reuse of this side's buffers.
+        // It also precedes the last reads of the ring.
+        fence(SeqCst);
+        before & HELD == 0
     }
 
     /// Whether the consumer has disconnected, as seen after everything that this side read before.
     pub fn is_closed(&self) -> bool {
-        // Pairs with the update in `close`, which precedes the peer's reuse of its buffers.
+        // Pairs with the fence in `close`.
         fence(Acquire);
         self.0.load(Relaxed) & CLOSED != 0
     }

@@ -83,13 +83,31 @@ mod models {
     fn loom_a_doorbell_comes_after_its_record() {
         loom::model(|| {
             let shared = Arc::new(Shared::default());
-            ParkFence::default().park(&shared.flags, 5, Instant::now());
-            let producer = send(&shared);
+            let theirs = shared.clone();
+            // Without `needs_doorbell`, whose fence is stronger in the model than it really is.
+            let producer = thread::spawn(move || {
+                Producer::default().commit(&theirs.ring, 1, 8);
+                theirs.doorbell.ring(5)
+            });
             if shared.doorbell.is_ringing() {
                 assert_eq!(shared.doorbell.take(), 1 << 5);
                 assert!(Consumer::default().is_ready(&shared.ring));
             }
             producer.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn loom_whoever_reads_a_reused_buffer_sees_the_close() {
+        loom::model(|| {
+            let shared = Arc::new((RingFlags::default(), AtomicU32::new(0)));
+            let theirs = shared.clone();
+            let owner = thread::spawn(move || {
+                theirs.0.close();
+                theirs.1.store(1, Relaxed);
+            });
+            assert!(shared.1.load(Relaxed) == 0 || shared.0.is_closed());
+            owner.join().unwrap();
         });
     }
 

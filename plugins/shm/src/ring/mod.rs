@@ -4,7 +4,8 @@
 //! also its ready flag, so a small message and its flag cross between cores in one cache line, and
 //! the consumer writes nothing for it.
 //!
-//! A position counts bytes and never wraps. A record may run past the last cell, since the memory after that mirrors the ring.
+//! A position counts bytes and never wraps. A record may run past the last cell, since the memory
+//! after that mirrors the ring.
 //!
 //! The consumer polls the cell after the last record, so that cell must never look ready by
 //! chance. Old headers carry old positions. Old payload could be anything, so the producer

@@ -42,7 +42,7 @@ fn thousands_of_allocations_are_mapped_and_take_few_descriptors(rank: &mut Rank,
             rank.put(&key, key.address(), &pattern(!number, 100))
                 .unwrap();
         }
-        // Each mapping is one allocation and its roster, and shows nothing of any other.
+        // Each mapping is one allocation and its hazard slots, and shows nothing of any other.
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         let sizes = maps
             .lines()

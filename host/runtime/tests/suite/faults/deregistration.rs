@@ -7,6 +7,7 @@ use std::time::Duration;
 use memlane::{Atomic, AtomicOp, Endpoint, ErrorKind, MemoryHandle, RemoteKey, Request};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
+use rustix::thread::{MembarrierCommand, membarrier_query};
 
 use crate::harness::*;
 
@@ -16,6 +17,7 @@ on_lanes! { [shm]
     it_does_not_wait_for_a_peer_that_is_idle_or_stopped_between_puts: HOST,
     no_atomic_lands_after_it: HOST,
     no_atomic_lands_after_it_without_membarrier: HOST.after(seccomp::deny_membarrier),
+    it_waits_for_the_peer_to_notice_if_membarrier_is_denied_after_the_allocation: HOST,
     a_key_that_is_opened_again_and_again_stays_mapped: HOST,
 }
 
@@ -195,7 +197,33 @@ fn no_atomic_lands_after_it_without_membarrier(rank: &mut Rank, peer: Endpoint) 
     no_atomic_lands_after_it(rank, peer);
 }
 
-/// More keys than a roster has seats: all at once, and then one after another.
+/// The peer runs no fence of its own, and the owner can no longer run one for it.
+fn it_waits_for_the_peer_to_notice_if_membarrier_is_denied_after_the_allocation(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    rank.settle(peer);
+    if rank.index == 1 {
+        let key = rank.key(peer);
+        rank.put(&key, key.address(), &pattern(1, SIZE)).unwrap();
+        rank.quiet_barrier();
+        rank.quiet_barrier();
+        return rank.barrier();
+    }
+    let has_barrier = membarrier_query().contains_command(MembarrierCommand::GlobalExpedited);
+    let (handle, watch) = share(rank, SIZE);
+    rank.barrier();
+    seccomp::deny_membarrier();
+    let request = rank.deregister(handle).unwrap();
+    rank.wait_until(Some(Duration::from_millis(50)), |_| false);
+    assert_eq!(rank.is_pending(request), has_barrier);
+    rank.barrier();
+    rank.succeeds(request);
+    rank.barrier();
+    same(&contents(&watch), &pattern(1, SIZE));
+}
+
+/// More keys than an allocation has hazard slots: all at once, and then one after another.
 fn a_key_that_is_opened_again_and_again_stays_mapped(rank: &mut Rank, peer: Endpoint) {
     const KEYS: usize = 600;
     rank.settle(peer);
