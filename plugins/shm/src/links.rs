@@ -172,7 +172,7 @@ impl Links {
 
     /// Delivers the messages in the polled rings, and returns how many. It stops at the first record
     /// that is anything else, and then also returns that record's link.
-    // Inlined into the C entry, a progress needs only one stack frame, which saves 20 instructions.
+    // Inlined into the C entry, it saves 10 instructions.
     #[inline(always)]
     pub fn deliver(&mut self, events: &mut Events<'_>) -> (u32, Option<usize>) {
         let (mut next, mut count) = (self.first_polled, 0);

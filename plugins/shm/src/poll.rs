@@ -10,8 +10,7 @@ use crate::transport::ShmTransport;
 
 impl ShmTransport {
     /// Reads the polled rings, and returns how many records it took.
-    // As for `Links::deliver`.
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self, events: &mut Events<'_>) -> u32 {
         match self.links.deliver(events) {
             (count, None) => count,

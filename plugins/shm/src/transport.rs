@@ -249,7 +249,7 @@ impl Transport for ShmTransport {
         Ok(())
     }
 
-    // As for `Links::deliver`.
+    // Inlined into the C entry, it saves a stack frame: 20 instructions.
     #[inline(always)]
     fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
         if housekeeping || !self.working.is_empty() || self.control.doorbell.is_ringing() {
