@@ -1,22 +1,6 @@
-//! The ABI still starts with every released version of it, and the comparison can tell.
+//! The comparison of layouts tells growth from change.
 
-use memlane_plugin_api::layout::{LAYOUTS, Layouts, compare, target};
-
-#[allow(warnings, clippy::all, reason = "it is frozen")]
-#[rustfmt::skip]
-#[path = "../../host/compat/releases/1.0/abi/mod.rs"]
-mod v1_0;
-
-#[test]
-fn the_abi_extends_release_1_0() {
-    compare(LAYOUTS, v1_0::LAYOUTS).unwrap();
-    for frozen in v1_0::LAYOUTS {
-        let (name, fields) = target(frozen);
-        let mut now = LAYOUTS.iter().map(|now| target(now));
-        let kept = now.any(|now| now.0 == name && now.1.len() >= fields.len());
-        assert!(kept && fields.len() > 1, "{name} has lost fields");
-    }
-}
+use memlane_plugin_api::layout::{LAYOUTS, Layouts, compare};
 
 /// The layouts of an ABI whose `KindInfo` has these fields after its size.
 macro_rules! kind_info {

@@ -1,14 +1,12 @@
-//! What worked with a release works with today's build. `releases/VERSION` holds programs that were
-//! written against it, and copies of its headers, its sample plugins and its public names.
-//!
-//! `FREEZE=1 cargo xtask test -p memlane-compat` makes those copies for the workspace's version.
+//! What worked with a release works with today's build. The rig `releases` has each release's source,
+//! from git's history.
 
 mod c_names;
 mod command_names;
-mod freeze;
+mod dependent;
 mod names;
 mod programs;
-mod rust_names;
+mod rust_api;
 #[path = "../../../capi/tests/installed/staging.rs"]
 mod staging;
 
@@ -17,16 +15,35 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
+/// Where a release has the headers for programs, and the one for plugins.
+const HEADERS: [&str; 2] = ["host/capi/include", "plugin-api/include"];
+
 /// Today's build, installed.
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| staging::install(stdout));
 
-/// The folder of each release.
+/// The source of each release, in a folder that is named after its version.
 static RELEASES: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
-    if env::var_os("FREEZE").is_some() {
-        freeze::this_release();
-    }
-    files(&source("host/compat/releases"))
+    let mut folders = files(&rig("RELEASES"));
+    folders.retain(|folder| folder.is_dir());
+    folders
 });
+
+fn rig(name: &str) -> PathBuf {
+    let folder = env::var_os(format!("TEST_RIG_{name}"));
+    folder.expect("run this with `cargo xtask test`").into()
+}
+
+/// What a release's commit holds only for these tests: its `programs`, and its lists of `names`.
+fn frozen(release: &Path) -> PathBuf {
+    let version = release.file_name().unwrap();
+    release.join("host/compat/releases").join(version)
+}
+
+/// A folder for what is built from a release.
+fn scratch(release: &Path) -> PathBuf {
+    let builds = Path::new(env!("CARGO_TARGET_TMPDIR")).join("releases");
+    builds.join(release.file_name().unwrap())
+}
 
 /// A path in the repository.
 fn source(path: &str) -> PathBuf {
@@ -41,6 +58,27 @@ fn files(folder: &Path) -> Vec<PathBuf> {
     assert!(!paths.is_empty(), "{} is empty", folder.display());
     paths.sort();
     paths
+}
+
+fn write(path: &Path, text: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    // Cargo would build an untouched file again.
+    if !fs::read_to_string(path).is_ok_and(|old| old == text) {
+        fs::write(path, text).unwrap();
+    }
+}
+
+/// Cargo in `folder`, with these words as its arguments.
+fn cargo(folder: &Path, words: &str) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    // Build scripts watch some of what Cargo tells a test about its package.
+    let is_cargos =
+        |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in env::vars().filter(|(name, _)| is_cargos(name)) {
+        cargo.env_remove(name);
+    }
+    cargo.args(words.split(' ')).current_dir(folder);
+    cargo
 }
 
 #[track_caller]

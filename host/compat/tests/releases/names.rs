@@ -2,18 +2,16 @@
 //! lines.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::process::Command;
+use std::{env, fs};
 
-use crate::{PREFIX, RELEASES, c_names, command_names, rust_names, stdout};
+use crate::{HEADERS, PREFIX, RELEASES, c_names, command_names, frozen, source, stdout, write};
 
 pub type Lines = BTreeSet<String>;
 type List = (&'static str, fn() -> Lines);
 
-const RUST: List = ("rust", rust_names::list);
 const SYMBOLS: List = ("symbols", symbols);
 const COMMAND: List = ("command", command_names::list);
-pub const LISTS: [List; 3] = [RUST, SYMBOLS, COMMAND];
 
 fn symbols() -> Lines {
     let mut lines = Lines::new();
@@ -34,7 +32,7 @@ fn symbols() -> Lines {
 }
 
 #[track_caller]
-fn assert_kept(released: &Lines, today: &Lines) {
+pub fn assert_kept(released: &Lines, today: &Lines) {
     assert!(released.len() > 50, "the release lists only {released:?}");
     let lost = String::from_iter(released.difference(today).flat_map(|line| ["\n  ", line]));
     assert!(
@@ -47,7 +45,7 @@ fn assert_kept(released: &Lines, today: &Lines) {
 #[track_caller]
 fn keeps((name, list): List) -> (Lines, Vec<Lines>) {
     let released = Vec::from_iter(RELEASES.iter().map(|release| {
-        let text = fs::read_to_string(release.join(format!("names/{name}.txt"))).unwrap();
+        let text = fs::read_to_string(frozen(release).join(format!("names/{name}.txt"))).unwrap();
         Lines::from_iter(text.lines().map(String::from))
     }));
     let today = list();
@@ -57,17 +55,34 @@ fn keeps((name, list): List) -> (Lines, Vec<Lines>) {
     (today, released)
 }
 
+/// With `FREEZE` set, this writes the lists that the commit of a new release must hold.
 #[test]
-fn the_rust_api_only_grows() {
-    keeps(RUST);
+#[ignore = "rig: releases"]
+fn this_version_is_frozen() {
+    let version = concat!(
+        env!("CARGO_PKG_VERSION_MAJOR"),
+        ".",
+        env!("CARGO_PKG_VERSION_MINOR")
+    );
+    let new = source("host/compat/releases").join(version);
+    if env::var_os("FREEZE").is_some() {
+        for (name, list) in [SYMBOLS, COMMAND] {
+            let lines = String::from_iter(list().into_iter().map(|line| line + "\n"));
+            write(&new.join(format!("names/{name}.txt")), &lines);
+        }
+    }
+    let is_out = RELEASES.iter().any(|release| release.ends_with(version));
+    assert!(is_out || new.join("names").exists() && new.join("programs").exists());
 }
 
 #[test]
+#[ignore = "rig: releases"]
 fn commands_flags_json_fields_settings_and_counters_only_grow() {
     keeps(COMMAND);
 }
 
 #[test]
+#[ignore = "rig: releases"]
 fn symbols_stay_and_new_ones_take_a_new_version() {
     let (today, released) = keeps(SYMBOLS);
     let version = |line: &str| line.split_once('@').map(|(_, version)| version.to_owned());
@@ -83,21 +98,20 @@ fn symbols_stay_and_new_ones_take_a_new_version() {
 }
 
 #[test]
+#[ignore = "rig: releases"]
 fn the_c_headers_only_grow() {
     for release in RELEASES.iter() {
-        for header in ["memlane.h", "memlane_plugin.h"] {
-            let [released, today] = [release, &*PREFIX].map(|top| {
-                c_names::list(&fs::read_to_string(top.join("include").join(header)).unwrap())
-            });
+        let both = |folder: &str, header: &str, list: fn(&str) -> Lines| {
+            [release.join(folder), PREFIX.join("include")]
+                .map(|folder| list(&fs::read_to_string(folder.join(header)).unwrap()))
+        };
+        for (folder, header) in HEADERS.into_iter().zip(["memlane.h", "memlane_plugin.h"]) {
+            let [released, today] = both(folder, header, c_names::list);
             assert_kept(&released, &today);
         }
         // These are compiled into their users, so only their names count.
         for header in ["memlane_mpi.h", "memlane_occa.hpp"] {
-            let [released, today] = [release, &*PREFIX].map(|top| {
-                c_names::inline_calls(
-                    &fs::read_to_string(top.join("include").join(header)).unwrap(),
-                )
-            });
+            let [released, today] = both(HEADERS[0], header, c_names::inline_calls);
             let lost = Vec::from_iter(released.difference(&today));
             assert!(
                 !released.is_empty() && lost.is_empty(),

@@ -1,26 +1,30 @@
 //! Each release's programs and plugins run with today's build. Those in C get that release's headers.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use serde_json::Value;
 
-use crate::freeze::VERSION;
-use crate::{PREFIX, RELEASES, files, memlane, run, stdout};
+use crate::{HEADERS, PREFIX, RELEASES, dependent, frozen, memlane, run, stdout};
 
-/// One of this package's examples, which Cargo builds against today's crates.
-fn built(name: &str) -> PathBuf {
-    let this = env::current_exe().unwrap();
-    this.ancestors().nth(2).unwrap().join("examples").join(name)
-}
+/// Each plugin's name, and its source if that is in C.
+const PLUGINS: [(&str, Option<&str>); 3] = [
+    (
+        "skeleton",
+        Some("host/cli/src/plugin/templates/c/skeleton.c"),
+    ),
+    ("skeleton", None),
+    ("vault", Some("examples/plugins/vault.c")),
+];
 
 fn cc(release: &Path, file: &Path, output: &Path) -> Command {
     let mut cc = Command::new("cc");
-    cc.args(["-O1", "-Wall", "-Wextra", "-Werror", "-I"]);
-    cc.args([&release.join("include"), file])
-        .arg("-o")
-        .arg(output);
+    cc.args(["-O1", "-Wall", "-Wextra", "-Werror"]);
+    for folder in HEADERS {
+        cc.arg("-I").arg(release.join(folder));
+    }
+    cc.arg(file).arg("-o").arg(output);
     cc
 }
 
@@ -31,16 +35,16 @@ fn works_on_both_lanes(program: &Path) {
 }
 
 #[test]
-fn this_version_is_frozen() {
-    assert!(RELEASES.iter().any(|release| release.ends_with(VERSION)));
-}
-
-#[test]
+#[ignore = "rig: releases"]
 fn the_c_programs_run() {
     for release in RELEASES.iter() {
         let (folder, libraries) = (tempfile::tempdir().unwrap(), PREFIX.join("lib"));
         let program = folder.path().join("program");
-        let mut cc = cc(release, &release.join("programs/program.c"), &program);
+        let mut cc = cc(
+            release,
+            &frozen(release).join("programs/program.c"),
+            &program,
+        );
         cc.arg(libraries.join("libmemlane.so.1"));
         stdout(cc.arg(format!("-Wl,-rpath,{}", libraries.display())));
         works_on_both_lanes(&program);
@@ -48,25 +52,25 @@ fn the_c_programs_run() {
 }
 
 #[test]
+#[ignore = "rig: releases"]
 fn the_rust_programs_run() {
     for release in RELEASES.iter() {
-        let version = release.file_name().unwrap().to_str().unwrap();
-        works_on_both_lanes(&built(&format!("program_{}", version.replace('.', "_"))));
+        works_on_both_lanes(&dependent::build(release, "--bin program").join("program"));
     }
 }
 
 #[test]
+#[ignore = "rig: releases"]
 fn the_plugins_pass_their_checks_and_carry_messages() {
     for release in RELEASES.iter() {
-        for file in files(&release.join("plugins")) {
+        for (name, c_source) in PLUGINS {
             let folder = tempfile::tempdir().unwrap();
-            let name = file.file_stem().unwrap().to_str().unwrap();
             let library = format!("libmemlane_{name}.so");
             let plugin = folder.path().join(&library);
-            if file.extension().unwrap() == "c" {
-                stdout(cc(release, &file, &plugin).args(["-shared", "-fPIC"]));
+            if let Some(file) = c_source {
+                stdout(cc(release, &release.join(file), &plugin).args(["-shared", "-fPIC"]));
             } else {
-                fs::copy(built(&library), &plugin).unwrap();
+                fs::copy(dependent::build(release, "--lib").join(&library), &plugin).unwrap();
             }
             let json = |command: &mut Command| -> Value {
                 serde_json::from_str(&stdout(command)).unwrap()
@@ -74,7 +78,7 @@ fn the_plugins_pass_their_checks_and_carry_messages() {
             let report = json(memlane("plugin check --json --timeout 60").arg(&plugin));
             assert!(report["passed"].as_u64() > Some(2), "{report:#}");
 
-            let (memory, lanes) = match name.starts_with("vault") {
+            let (memory, lanes) = match name == "vault" {
                 true => (name, format!("shm,{name}")),
                 false => ("host", name.into()),
             };
