@@ -111,7 +111,7 @@ pub fn handshake(kind: u8, bytes: &[u8]) -> bool {
         }
         _ => {
             let hash = SipHasher24::new_with_key(&SECRET.0);
-            let proof = hash.hash(&[b"confirm", &OURS[..], bytes].concat());
+            let proof = hash.hash(&[b"finish", &OURS[..], bytes].concat());
             handshake(2, &[bytes, &proof.as_bytes()].concat())
         }
     }
