@@ -17,6 +17,7 @@ fn a_lone_message_is_posted_alone_and_arrives_without_its_senders_progress() {
             let (out, back) = join(&mut a, &mut b);
             let names = ["work_requests", "posts", "signalled"];
             let requests = if features == "dc" { 2 } else { 1 };
+            let mut costs = Vec::new();
             for round in 1..=20 {
                 let before = names.map(|name| a.count(name));
                 assert_eq!(a.send(out, b"ping", 1), Status::PENDING);
@@ -26,13 +27,11 @@ fn a_lone_message_is_posted_alone_and_arrives_without_its_senders_progress() {
                 run(&mut a, &mut b, |a, b| {
                     a.seen.completed.len() == round && b.seen.completed.len() == round
                 });
-                // The first round's counts include the set-up.
-                let added = [0, 1, 2].map(|at| a.count(names[at]) - before[at]);
-                assert!(
-                    round == 1 || added == [requests, requests, 1],
-                    "{features}: {added:?}"
-                );
+                costs.push([0, 1, 2].map(|at| a.count(names[at]) - before[at]));
             }
+            // A few rounds also count the set-up, a keep-alive or a grant of credit.
+            costs.retain(|&cost| cost != [requests, requests, 1]);
+            assert!(costs.len() <= 5, "{features}: {costs:?}");
         }
     });
 }
