@@ -210,6 +210,10 @@ impl Link {
             .own_lines(self.channels.outgoing(), length, is_burst);
     }
 
+    pub fn forgo_lines(&mut self, length: usize) {
+        self.producer.forgo_lines(self.channels.outgoing(), length);
+    }
+
     /// Reads how far the peer has consumed.
     pub fn refresh(&mut self) {
         self.producer.refresh(self.channels.outgoing());

@@ -126,7 +126,7 @@ impl Links {
         if is_reply {
             // SAFETY: `sent` was not zero.
             let link = unsafe { &self.last_sent.unwrap_unchecked().as_ref().link };
-            link.producer.own_next_line(link.outgoing());
+            link.producer.own_next_lines(link.outgoing());
         }
         is_reply
     }

@@ -26,6 +26,9 @@ use crate::segment::Segment;
 use crate::socket::Address;
 use crate::wireup::{Caller, LISTENER, TIMER};
 
+/// A deferrable message that is longer than this is taken for part of a stream.
+const STREAMED: usize = 4 << 10;
+
 pub struct ShmTransport {
     /// Those that are read and not parked are polled.
     pub links: Links,
@@ -200,7 +203,7 @@ impl Transport for ShmTransport {
         &mut self,
         connection: Connection,
         pieces: &[IoSlice<'_>],
-        _deferrable: bool,
+        deferrable: bool,
         _token: Token,
     ) -> Result<Outcome> {
         let length: usize = pieces.iter().map(|piece| piece.len()).sum();
@@ -214,6 +217,9 @@ impl Transport for ShmTransport {
         let link = unsafe { self.links.link_of(connection) };
         if link.stage != Stage::Open || link.peer_has_closed() {
             return Err(peer_gone());
+        }
+        if deferrable && length > STREAMED {
+            link.forgo_lines(length);
         }
         let mut room = link.reserve(length);
         if room.is_null() {

@@ -28,8 +28,10 @@ pub const HEADER: usize = 8;
 
 /// The longest payload of a record of one cell.
 const SHORT: usize = CELL - HEADER;
-/// How far ahead a burst gets ownership of cache lines. Their stores fit in a store buffer.
-const AHEAD: u64 = 32 * STEP;
+/// How far ahead a burst gets ownership of cache lines.
+const AHEAD: u64 = 64 * STEP;
+/// How many lines a consumer that polls takes back.
+const AGAIN: u64 = 8;
 /// The lines of a payload this long are not asked for early: two do not fit the ring, and its copy
 /// overlaps its own misses.
 const LONG: usize = 30 << 10;
@@ -159,10 +161,21 @@ impl Producer {
     }
 
     /// Gets ownership of the next cell's line, which the consumer polls, for a record that follows
-    /// at once.
+    /// at once. Its prefetcher has taken back the lines after that, so the first few are asked for again.
     #[inline]
-    pub fn own_next_line<C: Cells>(&self, cells: &C) {
+    pub fn own_next_lines<C: Cells>(&self, cells: &C) {
         cells.store(self.position, 0, Relaxed);
+        if self.owned_until > self.position + STEP {
+            self.own_lines_again(cells);
+        }
+    }
+
+    #[inline(never)]
+    fn own_lines_again<C: Cells>(&self, cells: &C) {
+        let count = ((self.owned_until - self.position) / STEP - 1).min(AGAIN);
+        cells.clear(self.position + STEP, count as usize);
+        // A payload may reach the same cells through the mirror.
+        compiler_fence(Ordering::SeqCst);
     }
 
     /// Whether a next record of `length` would gain from `own_lines`.
@@ -193,6 +206,16 @@ impl Producer {
             // A payload may reach the same cells through the mirror.
             compiler_fence(Ordering::SeqCst);
         }
+    }
+
+    /// Does without the lines of a next record of `length`, and of one more like it. In a stream of
+    /// long records there is no pause in which to ask for them, so their copies get them sooner.
+    pub fn forgo_lines<C: Cells>(&mut self, cells: &C, length: usize) {
+        let end = self.position + 2 * size_for(length);
+        if end > self.limit {
+            self.refresh(cells);
+        }
+        self.owned_until = self.owned_until.max(end.min(self.limit));
     }
 
     /// Publishes the reserved record. `kind` is not 0.

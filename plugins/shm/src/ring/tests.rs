@@ -59,9 +59,10 @@ impl<const N: usize> Model<N> {
         }
         producer.commit(self, 1, length);
         match serial % 7 {
+            1 => producer.forgo_lines(self, length),
             3 => producer.own_lines(self, length, false),
             6 => producer.own_lines(self, length, true),
-            5 => producer.own_next_line(self),
+            5 => producer.own_next_lines(self),
             _ => {}
         }
         true
