@@ -73,13 +73,15 @@ fn the_benchmark_runs_each_kind_of_program() {
 
 #[cfg(target_arch = "x86_64")]
 #[test]
-#[ignore = "rig: valgrind"]
+#[ignore = "rig: valgrind, ucx"]
 fn a_small_message_takes_no_more_instructions_than_it_did() {
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/instructions.json");
-    let text = stdout(optimised("bench instructions_* --json").arg(file));
+    let styles = ["polled", "callback", "unexpected", "second", "active"];
+    let names = styles.map(|style| format!("instructions_{style}_8"));
+    let text = stdout(optimised("bench --json").arg(file).args(names));
     let results: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     let rows = results["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), 2);
+    assert_eq!(rows.len(), styles.len());
     for row in rows {
         assert!(
             row["median"].as_f64().unwrap() <= row["at_most"].as_f64().unwrap(),

@@ -11,8 +11,9 @@
  * - A struct that starts with `size` grows only at its end. Set `size` to its sizeof, for outputs
  *   too. Zero means default, and so does a null pointer to parameters or options. Unknown flags,
  *   and unknown fields that are not zero, give MEMLANE_ERROR_UNSUPPORTED.
- * - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Handles that are integers mean
- *   something only to the worker that made them.
+ * - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Memory handles and remote keys
+ *   serve every worker of their context. Other handles that are integers mean something only to the
+ *   worker that made them.
  * - One thread at a time uses a worker, unless it was made thread-safe; the same goes for a group
  *   and for a halo plan. Contexts and allocations are thread-safe. Nothing is destroyed while a
  *   call is using it.
@@ -73,6 +74,9 @@
 
 // Flag of tagged sends: carry `immediate` to the receiver's completion.
 #define MEMLANE_OP_IMMEDIATE UINT64_C(0x20)
+
+// Operation flag: `buffer` is a memlane_packer_t, which is copied at once, for `length` packed bytes.
+#define MEMLANE_OP_PACKED UINT64_C(0x40)
 
 // Completion flag: the message carried `immediate`.
 #define MEMLANE_COMPLETION_IMMEDIATE 1
@@ -220,7 +224,8 @@ typedef void (*memlane_completion_callback_t)(memlane_worker_t *worker,
                                               const memlane_completion_t *completion,
                                               void *argument);
 
-// A memory handle: memory that is registered with a worker. Never zero.
+// A memory handle: registered memory. Every worker of the context can use it, until it is released or
+// the worker that made it is destroyed. Never zero.
 typedef uint64_t memlane_mem_t;
 
 // The options of one operation. The two sides of a message may differ in shape and in kind of
@@ -277,7 +282,8 @@ typedef struct memlane_alloc_params_t {
   uint64_t device;
 } memlane_alloc_params_t;
 
-// A remote key: access to one memory handle of one peer. Never zero.
+// A remote key: access to one memory handle of one peer. Every worker of the context can use it, for
+// as long as a memory handle, and goes by its own endpoint for that peer. Never zero.
 typedef uint64_t memlane_key_t;
 
 // What a remote key gives access to.
@@ -441,6 +447,26 @@ typedef struct memlane_iovec_t {
   size_t length;
 } memlane_iovec_t;
 
+// Fills all `length` bytes with those of the message from `offset`. Ranges come in rising order, but
+// may start anywhere, and one that the lane had no room for is asked for again.
+typedef memlane_status_t (*memlane_pack_t)(void *argument, size_t offset, void *bytes, size_t length);
+
+// Takes `length` bytes of the message from `offset`. Each range comes once, in rising order.
+typedef memlane_status_t (*memlane_unpack_t)(void *argument,
+                                             size_t offset,
+                                             const void *bytes,
+                                             size_t length);
+
+// For MEMLANE_OP_PACKED. A send or put needs `pack`, and a receive or get `unpack`. They run inside any
+// call on the worker until the operation completes, and must not call Memlane. Any status but
+// MEMLANE_OK fails the operation.
+typedef struct memlane_packer_t {
+  uint64_t size;
+  memlane_pack_t pack;
+  memlane_unpack_t unpack;
+  void *argument;
+} memlane_packer_t;
+
 // Success.
 #define MEMLANE_OK 0
 
@@ -551,6 +577,8 @@ memlane_status_t memlane_worker_create(memlane_context_t *context,
 
 // Ends a worker and everything that it made. Pending requests are abandoned without their
 // callbacks, and nothing touches their buffers afterwards. Sends that had completed still arrive.
+// If other workers use one of its memory handles, release that first, or keep the memory valid until
+// they are destroyed too.
 memlane_status_t memlane_worker_destroy(memlane_worker_t *worker);
 
 // The bytes that peers need to reach the worker, valid while it lives. Whoever has them can
@@ -782,7 +810,7 @@ memlane_status_t memlane_active_hold(memlane_worker_t *worker, memlane_message_t
 // atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 // it is host memory.
 //
-// The kind "nic" is a little zeroed memory on a network card, for 64-bit atomics. It is no
+// The kind "nic" is a little zeroed memory on a NIC, for 64-bit atomics. It is no
 // buffer for other calls, and the CPU may only load and store aligned words of it.
 memlane_status_t memlane_mem_alloc(memlane_worker_t *worker,
                                    size_t length,
@@ -808,7 +836,9 @@ memlane_status_t memlane_mem_register_restricted(memlane_worker_t *worker,
 
 // Ends a memory handle, and frees its memory if memlane_mem_alloc() made it. Later accesses
 // fail. The request completes when no peer can touch the memory any more. It does not wait for a
-// receive that has not matched: cancel those first.
+// receive that has not matched: cancel those first. It needs the progress of the other workers that
+// have operations which name the handle, or that have packed its key or allocated it on a NIC. It
+// does not wait for their other operations, or for one that another thread is only now starting.
 memlane_status_t memlane_mem_release(memlane_worker_t *worker,
                                      memlane_mem_t mem,
                                      memlane_request_t *request);
@@ -821,7 +851,9 @@ memlane_status_t memlane_key_pack(memlane_worker_t *worker,
                                   void *bytes,
                                   size_t *length);
 
-// Checks and opens a key that the endpoint's peer packed. Padding after it is ignored.
+// Checks and opens a key that the endpoint's peer packed, or another worker of that peer's context. In
+// that case, unless the memory is mapped here, every operation needs the peer's progress. Padding
+// after it is ignored.
 memlane_status_t memlane_key_unpack(memlane_worker_t *worker,
                                     memlane_endpoint_t endpoint,
                                     const void *bytes,

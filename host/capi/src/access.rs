@@ -7,54 +7,46 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use memlane::{
-    ActiveMessage, Address, Completion, RemoteKey, Request, Result, SharedWorker, Waker, Worker,
-    WorkerGuard,
+    ActiveMessage, Address, Completion, Request, Result, SharedWorker, Waker, Worker, WorkerGuard,
 };
-use slotmap::{DefaultKey, SlotMap};
 
 use crate::handle::{self, Kind, Opaque};
+use crate::keys::Keys;
+use crate::status::{guard_status, memlane_status_t};
 
 /// Sends and receives. Nothing moves unless it makes progress, which every wait does.
 pub struct memlane_worker_t {
-    /// Null for a worker of one thread, which `State::current` owns.
+    /// Null for a worker of one thread, which `current` owns.
     shared: *mut SharedWorker,
-    state: Arc<State>,
+    // Only whoever may use the worker touches the cells.
+    current: Cell<*mut Worker>,
+    active: Cell<*mut ActiveMessage>,
+    keys: UnsafeCell<Keys>,
+    /// The `caller` that is in a callback, or zero. A thread only ever acts on finding itself here, so
+    /// access is relaxed.
+    calling_back: AtomicUsize,
     pub(crate) address: Address,
     pub(crate) waker: Waker,
 }
 
-/// What callbacks share with calls. Only whoever may use the worker touches the cells.
-struct State {
-    current: Cell<*mut Worker>,
-    /// The thread that is in a callback, or zero. A thread only ever acts on finding itself here,
-    /// so access is relaxed.
-    calling_back: AtomicUsize,
-    active: Cell<*mut ActiveMessage>,
-    keys: UnsafeCell<SlotMap<DefaultKey, RemoteKey>>,
-}
-
-// SAFETY: the cells are guarded by the worker's lock, or by the header's rule of one thread at a time.
-unsafe impl Sync for State {}
-// SAFETY: the same; the worker that it points to is `Send`.
-unsafe impl Send for State {}
-
 impl Opaque for memlane_worker_t {
-    const KIND: Kind = Kind::Worker;
+    const KINDS: &[Kind] = &[Kind::Worker, Kind::SharedWorker];
     const NAME: &str = "worker";
-}
 
-impl Drop for memlane_worker_t {
-    fn drop(&mut self) {
-        // SAFETY: the pointer came from a box. No callback runs on this thread, and dropping a
-        // shared worker waits for its progress thread.
+    fn kind(&self) -> Kind {
+        Self::KINDS[usize::from(self.is_thread_safe())]
+    }
+
+    fn stop(&self) {
+        // SAFETY: the pointer came from a box, and this is called once. No callback runs on this thread,
+        // and dropping a shared worker waits for its progress thread.
         unsafe {
             if self.shared.is_null() {
-                drop(Box::from_raw(self.state.current.get()));
+                drop(Box::from_raw(self.current.get()));
             } else {
                 drop(Box::from_raw(self.shared));
             }
@@ -62,15 +54,10 @@ impl Drop for memlane_worker_t {
     }
 }
 
-fn this_thread() -> usize {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::pthread_self() as usize }
-}
-
 /// The sole use of a worker, for one call.
 pub struct Access<'call> {
     worker: *mut Worker,
-    state: &'call State,
+    state: &'call memlane_worker_t,
     _lock: Option<WorkerGuard<'call>>,
 }
 
@@ -83,7 +70,7 @@ impl Access<'_> {
 
     /// The worker must make no progress while the keys are borrowed: a callback could change them.
     #[inline(always)]
-    pub fn with_keys(&mut self) -> (&mut Worker, &mut SlotMap<DefaultKey, RemoteKey>) {
+    pub fn with_keys(&mut self) -> (&mut Worker, &mut Keys) {
         // SAFETY: the keys go with the use of the worker.
         unsafe { (&mut *self.worker, &mut *self.state.keys.get()) }
     }
@@ -97,7 +84,12 @@ impl Access<'_> {
 
 impl memlane_worker_t {
     /// A progress thread implies that it is thread-safe.
-    pub fn new(mut worker: Worker, is_thread_safe: bool, has_thread: bool) -> Result<Self> {
+    pub fn new(
+        mut worker: Worker,
+        keys: Keys,
+        is_thread_safe: bool,
+        has_thread: bool,
+    ) -> Result<Self> {
         let (address, waker) = (worker.address().clone(), worker.waker()?);
         let (shared, current) = if is_thread_safe || has_thread {
             let shared = SharedWorker::new(worker)?;
@@ -108,18 +100,25 @@ impl memlane_worker_t {
         } else {
             (ptr::null_mut(), Box::into_raw(Box::new(worker)))
         };
-        let state = Arc::new(State {
-            current: Cell::new(current),
-            calling_back: AtomicUsize::new(0),
-            active: Cell::new(ptr::null_mut()),
-            keys: UnsafeCell::default(),
-        });
         Ok(Self {
             shared,
-            state,
+            current: Cell::new(current),
+            active: Cell::new(ptr::null_mut()),
+            keys: UnsafeCell::new(keys),
+            calling_back: AtomicUsize::new(0),
             address,
             waker,
         })
+    }
+
+    /// What tells this thread from the others that may be in a call on the worker.
+    #[inline]
+    fn caller(&self) -> usize {
+        match self.shared.is_null() {
+            true => 1,
+            // SAFETY: it has no preconditions.
+            false => unsafe { libc::pthread_self() as usize },
+        }
     }
 
     pub fn is_thread_safe(&self) -> bool {
@@ -127,7 +126,7 @@ impl memlane_worker_t {
     }
 
     pub fn is_calling_back(&self) -> bool {
-        self.state.calling_back.load(Ordering::Relaxed) == this_thread()
+        self.calling_back.load(Ordering::Relaxed) == self.caller()
     }
 
     /// The thread-safe worker, unless there is none or this thread holds its lock already.
@@ -144,10 +143,10 @@ impl memlane_worker_t {
         let mut lock = self.lockable().map(SharedWorker::lock);
         let worker = lock
             .as_deref_mut()
-            .map_or_else(|| self.state.current.get(), ptr::from_mut);
+            .map_or_else(|| self.current.get(), ptr::from_mut);
         Access {
             worker,
-            state: &self.state,
+            state: self,
             _lock: lock,
         }
     }
@@ -159,7 +158,7 @@ impl memlane_worker_t {
             (Some(shared), None) => shared.wait(request),
             (Some(shared), Some(timeout)) => shared.wait_timeout(request, timeout),
             // SAFETY: as in `access`, with no lock to take.
-            (None, None) => unsafe { &mut *self.state.current.get() }.wait(request),
+            (None, None) => unsafe { &mut *self.current.get() }.wait(request),
             (None, Some(timeout)) => self.access().worker().wait_timeout(request, timeout),
         }
     }
@@ -185,15 +184,39 @@ pub fn access<'call>(worker: *mut memlane_worker_t) -> Result<Access<'call>> {
 /// A worker that needs no lock, for the shortest paths. `None` also for a handle that is not valid.
 #[inline(always)]
 pub fn unshared<'call>(worker: *mut memlane_worker_t) -> Option<&'call mut Worker> {
-    let this = handle::find(worker).filter(|this| this.shared.is_null())?;
-    // SAFETY: as in `memlane_worker_t::access`, with no lock to take.
-    Some(unsafe { &mut *this.state.current.get() })
+    let this = handle::find_kind(worker, Kind::Worker)?;
+    // SAFETY: as in `memlane_worker_t::access`, with no lock to take. This kind's pointer is never null.
+    Some(unsafe { ptr::NonNull::new_unchecked(this.current.get()).as_mut() })
+}
+
+/// Runs an entry point on a worker. It is compiled apart for one that needs a lock, so that any other
+/// keeps everything in registers.
+#[inline(always)]
+pub fn enter(
+    worker: *mut memlane_worker_t,
+    body: impl FnOnce(&mut Worker) -> Result<memlane_status_t>,
+) -> memlane_status_t {
+    #[inline(never)]
+    fn locked<F: FnOnce(&mut Worker) -> Result<memlane_status_t>>(
+        worker: *mut memlane_worker_t,
+        body: F,
+    ) -> memlane_status_t {
+        guard_status(|| body(access(worker)?.worker()))
+    }
+    match unshared(worker) {
+        Some(worker) => guard_status(
+            #[inline(always)]
+            || body(worker),
+        ),
+        None => locked(worker, body),
+    }
 }
 
 /// What it takes to call the application back.
 pub struct Callback {
     worker: *mut memlane_worker_t,
-    state: Arc<State>,
+    /// It outlives the runtime's worker, and so everything that can run this.
+    state: &'static memlane_worker_t,
     argument: *mut c_void,
 }
 
@@ -201,10 +224,11 @@ pub struct Callback {
 unsafe impl Send for Callback {}
 
 impl Callback {
+    #[inline(always)]
     pub fn new(worker: *mut memlane_worker_t, argument: *mut c_void) -> Result<Self> {
         Ok(Self {
             worker,
-            state: handle::get(worker)?.state.clone(),
+            state: handle::get(worker)?,
             argument,
         })
     }
@@ -216,13 +240,13 @@ impl Callback {
         worker: &mut Worker,
         call: impl FnOnce(*mut memlane_worker_t, *mut c_void) -> T,
     ) -> T {
-        let state = &*self.state;
+        let state = self.state;
         // A condition may run inside a callback, and callbacks inside a condition.
         let outer = (
             state.current.replace(worker),
             state.calling_back.load(Ordering::Relaxed),
         );
-        state.calling_back.store(this_thread(), Ordering::Relaxed);
+        state.calling_back.store(state.caller(), Ordering::Relaxed);
         let result = call(self.worker, self.argument);
         state.current.set(outer.0);
         state.calling_back.store(outer.1, Ordering::Relaxed);

@@ -3,13 +3,13 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use memlane::ActiveMessage;
+use memlane::{ActiveMessage, Buffer};
 
-use crate::access::{Callback, access, memlane_worker_t};
+use crate::access::{Callback, access, memlane_worker_t, unshared};
 use crate::argument::{Growable, array, growable, required};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::options::{buffer_of, memlane_options_t};
-use crate::request::{memlane_request_t, start};
+use crate::request::{memlane_request_t, number_of, start};
 use crate::status::{guard, invalid, memlane_status_t};
 use crate::tagged::memlane_message_t;
 
@@ -42,6 +42,7 @@ pub type memlane_active_handler_t = Option<
     ),
 >;
 
+#[inline]
 fn describe(message: &ActiveMessage) -> memlane_active_message_t {
     memlane_active_message_t {
         source: message.source().to_raw(),
@@ -87,6 +88,54 @@ pub unsafe extern "C" fn memlane_active_set_handler(
 /// Starts to send an active message. The header is host memory, and is copied at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_active_send(
+    worker: *mut memlane_worker_t,
+    endpoint: memlane_endpoint_t,
+    id: u16,
+    header: *const c_void,
+    header_length: usize,
+    buffer: *const c_void,
+    length: usize,
+    options: *const memlane_options_t,
+    request: Option<&mut memlane_request_t>,
+) -> memlane_status_t {
+    match (unshared(worker).filter(|_| options.is_null()), request) {
+        (Some(worker), Some(out)) => guard(|| {
+            // SAFETY: the header's rules for buffers.
+            let request = unsafe {
+                let header = array(header, header_length, "header")?;
+                worker.post_active(
+                    endpoint_of(endpoint)?,
+                    id,
+                    header,
+                    Buffer::new(buffer.cast(), length),
+                )
+            };
+            request.map(|request| *out = number_of(request))
+        }),
+        // SAFETY: the caller's promise.
+        (_, request) => unsafe {
+            send_fully(
+                worker,
+                endpoint,
+                id,
+                header,
+                header_length,
+                buffer,
+                length,
+                options,
+                request,
+            )
+        },
+    }
+}
+
+/// Apart, so that a plain call keeps everything in registers.
+///
+/// # Safety
+/// The header's rules for structs and buffers.
+#[inline(never)]
+#[allow(clippy::too_many_arguments, reason = "they are the C function's")]
+unsafe fn send_fully(
     worker: *mut memlane_worker_t,
     endpoint: memlane_endpoint_t,
     id: u16,

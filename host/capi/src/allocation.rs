@@ -15,7 +15,7 @@ use crate::status::{guard, memlane_status_t};
 pub struct memlane_allocation_t(Mutex<Allocation>);
 
 impl Opaque for memlane_allocation_t {
-    const KIND: Kind = Kind::Allocation;
+    const KINDS: &[Kind] = &[Kind::Allocation];
     const NAME: &str = "allocation";
 }
 

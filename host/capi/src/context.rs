@@ -1,23 +1,28 @@
 //! Contexts.
 
 use std::ffi::c_char;
+use std::sync::Arc;
 
 use memlane::{Config, Context, Error, ErrorKind, Result};
 
 use crate::argument::{growable, input, known_flags, required, text};
 use crate::handle::{self, Kind, Opaque};
+use crate::keys::ContextKeys;
 use crate::status::{guard, memlane_status_t};
 
 /// The loaded plugins and the settings.
-pub struct memlane_context_t(Context);
+pub struct memlane_context_t {
+    pub(crate) context: Context,
+    pub(crate) keys: Arc<ContextKeys>,
+}
 
 impl Opaque for memlane_context_t {
-    const KIND: Kind = Kind::Context;
+    const KINDS: &[Kind] = &[Kind::Context];
     const NAME: &str = "context";
 }
 
 pub fn context_of<'call>(context: *mut memlane_context_t) -> Result<&'call Context> {
-    handle::get(context).map(|context| &context.0)
+    handle::get(context).map(|context| &context.context)
 }
 
 /// For memlane_context_create().
@@ -58,7 +63,10 @@ pub unsafe extern "C" fn memlane_context_create(
                 next = next.add(1);
             }
         }
-        *context = handle::insert(memlane_context_t(Context::with_config(&config)?))?;
+        *context = handle::insert(memlane_context_t {
+            context: Context::with_config(&config)?,
+            keys: ContextKeys::new(),
+        })?;
         Ok(())
     })
 }

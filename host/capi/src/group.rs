@@ -15,7 +15,7 @@ use crate::status::{guard, invalid, memlane_status_t};
 pub struct memlane_group_t(UnsafeCell<Group>);
 
 impl Opaque for memlane_group_t {
-    const KIND: Kind = Kind::Group;
+    const KINDS: &[Kind] = &[Kind::Group];
     const NAME: &str = "group";
 }
 

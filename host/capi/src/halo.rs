@@ -24,7 +24,7 @@ use crate::status::{guard, invalid, memlane_status_t};
 pub struct memlane_halo_t(UnsafeCell<Halo>);
 
 impl Opaque for memlane_halo_t {
-    const KIND: Kind = Kind::Halo;
+    const KINDS: &[Kind] = &[Kind::Halo];
     const NAME: &str = "halo plan";
 }
 

@@ -1,12 +1,12 @@
-//! Handles. Those that C sees as pointers are really numbers: a slot in one table, the kind of
-//! object and a serial number. So a null, stale or mistyped one is caught with one comparison, and
+//! Handles. Those that C sees as pointers are really numbers: a slot's offset in one table, below a
+//! serial number. The slot holds that number plus a mark for the kind of object. So a null, stale or mistyped one is caught with one comparison, and
 //! is never followed. The header's rule that nothing is destroyed while a call uses it does the rest.
 //!
-//! In a forked child, the slots of inherited objects are marked so that the same comparison fails.
+//! In a forked child, the slots of inherited objects get another mark, so that the same comparison fails.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
@@ -14,21 +14,21 @@ use memlane::{Error, ErrorKind, Result};
 
 use crate::status::invalid;
 
-const SLOT_BITS: u32 = 18;
-const SLOTS: usize = 1 << SLOT_BITS;
-const KIND_BITS: u32 = 4;
-/// Flipped in the slot of an inherited object, which then holds a handle of another slot.
-const INHERITED: usize = 1;
+const SLOTS: usize = 1 << 18;
+/// A handle's remainder by this is the offset of its slot.
+const TABLE_BYTES: usize = SLOTS * size_of::<Slot>();
+/// Added to the mark of an inherited object.
+const INHERITED: usize = 64 * size_of::<Slot>();
 
 struct Slot {
-    handle: AtomicUsize,
+    marked: AtomicUsize,
     object: AtomicPtr<()>,
 }
 
 /// Only the pages in use take memory.
 static TABLE: [Slot; SLOTS] = [const {
     Slot {
-        handle: AtomicUsize::new(0),
+        marked: AtomicUsize::new(0),
         object: AtomicPtr::new(ptr::null_mut()),
     }
 }; SLOTS];
@@ -64,10 +64,10 @@ fn watch_forks() {
         let held = HELD.take().map(ManuallyDrop::into_inner);
         let used = held.map_or(0, |vacancies| vacancies.untouched);
         for (index, slot) in TABLE.iter().enumerate().take(used) {
-            let handle = slot.handle.load(Ordering::Relaxed);
-            // A context serves the child too.
-            if handle != 0 && handle % SLOTS == index && kind(handle) != Kind::Context as usize {
-                slot.handle.store(handle ^ INHERITED, Ordering::Relaxed);
+            let marked = slot.marked.load(Ordering::Relaxed);
+            let is_of = |kind: &Kind| place(marked.wrapping_sub(kind.mark())) == index;
+            if marked != 0 && Kind::BOUND_TO_PROCESS.iter().any(is_of) {
+                slot.marked.store(marked + INHERITED, Ordering::Relaxed);
             }
         }
     }
@@ -78,9 +78,9 @@ fn watch_forks() {
     });
 }
 
-#[inline(always)]
-fn kind(handle: usize) -> usize {
-    (handle >> SLOT_BITS) % (1 << KIND_BITS)
+#[inline]
+fn place(handle: usize) -> usize {
+    handle % TABLE_BYTES / size_of::<Slot>()
 }
 
 /// Each type of object has its own.
@@ -88,49 +88,74 @@ fn kind(handle: usize) -> usize {
 pub enum Kind {
     Context = 1,
     Worker,
+    /// One that needs a lock.
+    SharedWorker,
     Allocation,
     Group,
     Halo,
 }
 
+impl Kind {
+    /// A context serves a forked child too.
+    const BOUND_TO_PROCESS: [Self; 5] = [
+        Self::Worker,
+        Self::SharedWorker,
+        Self::Allocation,
+        Self::Group,
+        Self::Halo,
+    ];
+
+    /// Two marks differ in the bits of the offset, so no number passes for a slot of another kind. They
+    /// are large, so that no likely number passes for an empty one.
+    #[inline]
+    const fn mark(self) -> usize {
+        0x5a00_0000 + self as usize * size_of::<Slot>()
+    }
+}
+
 /// One of the header's opaque types.
 pub trait Opaque: Sized {
-    const KIND: Kind;
+    const KINDS: &[Kind];
     const NAME: &str;
+
+    fn kind(&self) -> Kind {
+        Self::KINDS[0]
+    }
+
+    /// Runs before it is dropped, while other threads may still have references to it.
+    fn stop(&self) {}
 }
 
 pub fn insert<T: Opaque>(object: T) -> Result<*mut T> {
     watch_forks();
     let mut vacancies = vacancies();
     let index = vacancies.freed.pop().unwrap_or(vacancies.untouched);
-    let slot = TABLE.get(index).ok_or_else(|| {
-        Error::new(
-            ErrorKind::Limit,
-            format!("a process can hold at most {SLOTS} of Memlane's objects"),
-        )
-    })?;
+    let Some(slot) = TABLE.get(index) else {
+        drop(vacancies);
+        object.stop();
+        let message = format!("a process can hold at most {SLOTS} of Memlane's objects");
+        return Err(Error::new(ErrorKind::Limit, message));
+    };
     vacancies.untouched = vacancies.untouched.max(index + 1);
     vacancies.serial += 1;
-    let handle = (vacancies.serial << KIND_BITS | T::KIND as usize) << SLOT_BITS | index;
+    let handle = vacancies.serial * TABLE_BYTES + index * size_of::<Slot>();
+    let marked = handle + object.kind().mark();
     slot.object
         .store(Box::into_raw(Box::new(object)).cast(), Ordering::Relaxed);
     // Pairs with the load in `slot`.
-    slot.handle.store(handle, Ordering::Release);
+    slot.marked.store(marked, Ordering::Release);
     Ok(ptr::without_provenance_mut(handle))
 }
 
 #[inline(always)]
-fn slot<T: Opaque>(handle: *const T) -> Option<&'static Slot> {
-    let (handle, slot) = (handle.addr(), &TABLE[handle.addr() % SLOTS]);
+fn slot(handle: usize, mark: usize) -> Option<&'static Slot> {
+    let slot = &TABLE[place(handle)];
     // Pairs with the store in `insert`.
-    (slot.handle.load(Ordering::Acquire) == handle && kind(handle) == T::KIND as usize)
-        .then_some(slot)
+    (slot.marked.load(Ordering::Acquire) == handle.wrapping_add(mark)).then_some(slot)
 }
 
 fn inherited_slot<T: Opaque>(handle: *const T) -> Option<&'static Slot> {
-    let (handle, slot) = (handle.addr(), &TABLE[handle.addr() % SLOTS]);
-    let is_marked = slot.handle.load(Ordering::Relaxed) == handle ^ INHERITED;
-    (is_marked && kind(handle) == T::KIND as usize).then_some(slot)
+    (T::KINDS.iter()).find_map(|kind| slot(handle.addr(), kind.mark() + INHERITED))
 }
 
 #[cold]
@@ -153,21 +178,38 @@ pub fn get<'call, T: Opaque>(handle: *const T) -> Result<&'call T> {
 /// The same, without the words for a failure.
 #[inline(always)]
 pub fn find<'call, T: Opaque>(handle: *const T) -> Option<&'call T> {
+    T::KINDS.iter().find_map(|&kind| find_kind(handle, kind))
+}
+
+/// The same, for one of the type's kinds.
+#[inline(always)]
+pub fn find_kind<'call, T: Opaque>(handle: *const T, kind: Kind) -> Option<&'call T> {
+    let object = slot(handle.addr(), kind.mark())?
+        .object
+        .load(Ordering::Relaxed);
     // SAFETY: the slot holds a live `T`, and the caller of the C API does not destroy it meanwhile.
-    Some(unsafe { &*slot(handle)?.object.load(Ordering::Relaxed).cast() })
+    Some(unsafe { NonNull::new_unchecked(object).cast().as_ref() })
 }
 
 /// Makes the handle stale, and then drops the object unless it is the parent process's.
 pub fn destroy<T: Opaque>(handle: *const T) -> Result<()> {
     let (mut vacancies, inherited) = (vacancies(), inherited_slot(handle));
-    let slot = inherited.or(slot(handle)).ok_or_else(|| refusal(handle))?;
-    slot.handle.store(0, Ordering::Relaxed);
+    let own = || {
+        T::KINDS
+            .iter()
+            .find_map(|kind| slot(handle.addr(), kind.mark()))
+    };
+    let slot = inherited.or_else(own).ok_or_else(|| refusal(handle))?;
+    slot.marked.store(0, Ordering::Relaxed);
     let object = slot.object.swap(ptr::null_mut(), Ordering::Relaxed);
-    vacancies.freed.push(handle.addr() % SLOTS);
+    vacancies.freed.push(place(handle.addr()));
     drop(vacancies);
     if inherited.is_none() {
         // SAFETY: it came from `insert`, only one caller gets here under the lock, and no call uses it.
-        drop(unsafe { Box::from_raw(object.cast::<T>()) });
+        unsafe {
+            (*object.cast::<T>()).stop();
+            drop(Box::from_raw(object.cast::<T>()));
+        }
     }
     Ok(())
 }

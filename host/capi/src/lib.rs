@@ -10,8 +10,9 @@
 //! - A struct that starts with `size` grows only at its end. Set `size` to its sizeof, for outputs
 //!   too. Zero means default, and so does a null pointer to parameters or options. Unknown flags,
 //!   and unknown fields that are not zero, give MEMLANE_ERROR_UNSUPPORTED.
-//! - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Handles that are integers mean
-//!   something only to the worker that made them.
+//! - A null or stale handle gives MEMLANE_ERROR_INVALID_ARGUMENT. Memory handles and remote keys
+//!   serve every worker of their context. Other handles that are integers mean something only to the
+//!   worker that made them.
 //! - One thread at a time uses a worker, unless it was made thread-safe; the same goes for a group
 //!   and for a halo plan. Contexts and allocations are thread-safe. Nothing is destroyed while a
 //!   call is using it.
@@ -39,6 +40,8 @@ mod listener;
 
 mod options;
 
+mod packer;
+
 mod request;
 
 mod tagged;
@@ -60,6 +63,7 @@ mod report;
 mod access;
 mod argument;
 mod handle;
+mod keys;
 
 #[global_allocator]
 static ALLOCATOR: memlane::ReserveAllocator = memlane::ReserveAllocator;

@@ -3,19 +3,20 @@
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use memlane::{Error, ErrorKind, MemoryHandle, RemoteAccess, RemoteKey, Result};
-use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+use memlane::{Error, ErrorKind, MemoryHandle, RemoteAccess, Result};
 
 use crate::access::{access, memlane_worker_t};
 use crate::argument::{Growable, Output, array, growable, input, known_flags, required, text};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
-use crate::handle::{numbered, stale};
+use crate::handle::numbered;
 use crate::request::{memlane_request_t, start};
 use crate::status::{guard, invalid, memlane_status_t};
 
-/// A memory handle: memory that is registered with a worker. Never zero.
+/// A memory handle: registered memory. Every worker of the context can use it, until it is released or
+/// the worker that made it is destroyed. Never zero.
 pub type memlane_mem_t = u64;
-/// A remote key: access to one memory handle of one peer. Never zero.
+/// A remote key: access to one memory handle of one peer. Every worker of the context can use it, for
+/// as long as a memory handle, and goes by its own endpoint for that peer. Never zero.
 pub type memlane_key_t = u64;
 
 /// Allocation flag: use `device` instead of the calling thread's current device.
@@ -84,27 +85,11 @@ pub fn mem_of(mem: memlane_mem_t) -> Result<MemoryHandle> {
     numbered(mem, MemoryHandle::from_raw, "memory handle")
 }
 
-#[inline(always)]
-pub fn key_of(keys: &SlotMap<DefaultKey, RemoteKey>, key: memlane_key_t) -> Result<&RemoteKey> {
-    let id = KeyData::from_ffi(key);
-    (keys.get(id.into()).filter(|_| id.as_ffi() == key)).ok_or_else(|| stale(key, "remote key"))
-}
-
-/// Before an insertion, which may double the table.
-fn check_room(keys: &SlotMap<DefaultKey, RemoteKey>) -> Result<()> {
-    match keys.len() < keys.capacity().max(64) {
-        true => Ok(()),
-        false => {
-            memlane::check_memory(2 * keys.len() * size_of::<RemoteKey>(), "keep a remote key")
-        }
-    }
-}
-
 /// Allocates registered memory. Peers on this node map host memory, so that their puts, gets and
 /// atomics are plain loads and stores, and a large send from it is one copy. It starts zeroed if
 /// it is host memory.
 ///
-/// The kind "nic" is a little zeroed memory on a network card, for 64-bit atomics. It is no
+/// The kind "nic" is a little zeroed memory on a NIC, for 64-bit atomics. It is no
 /// buffer for other calls, and the CPU may only load and store aligned words of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_mem_alloc(
@@ -175,7 +160,9 @@ pub unsafe extern "C" fn memlane_mem_register_restricted(
 
 /// Ends a memory handle, and frees its memory if memlane_mem_alloc() made it. Later accesses
 /// fail. The request completes when no peer can touch the memory any more. It does not wait for a
-/// receive that has not matched: cancel those first.
+/// receive that has not matched: cancel those first. It needs the progress of the other workers that
+/// have operations which name the handle, or that have packed its key or allocated it on a NIC. It
+/// does not wait for their other operations, or for one that another thread is only now starting.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_mem_release(
     worker: *mut memlane_worker_t,
@@ -218,7 +205,9 @@ pub unsafe extern "C" fn memlane_key_pack(
     })
 }
 
-/// Checks and opens a key that the endpoint's peer packed. Padding after it is ignored.
+/// Checks and opens a key that the endpoint's peer packed, or another worker of that peer's context. In
+/// that case, unless the memory is mapped here, every operation needs the peer's progress. Padding
+/// after it is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_key_unpack(
     worker: *mut memlane_worker_t,
@@ -235,11 +224,7 @@ pub unsafe extern "C" fn memlane_key_unpack(
         );
         let mut access = access(worker)?;
         let (worker, keys) = access.with_keys();
-        check_room(keys)?;
-        *key = keys
-            .insert(worker.unpack_key(endpoint_of(endpoint)?, bytes)?)
-            .data()
-            .as_ffi();
+        *key = keys.insert(worker.unpack_key(endpoint_of(endpoint)?, bytes)?)?;
         Ok(())
     })
 }
@@ -260,12 +245,7 @@ pub extern "C" fn memlane_key_from_mem(
             access(worker)?,
         );
         let (worker, keys) = access.with_keys();
-        worker.endpoint_status(endpoint)?;
-        check_room(keys)?;
-        *key = keys
-            .insert(RemoteKey::from_handle(endpoint, mem_of(peer_mem)?.to_raw()))
-            .data()
-            .as_ffi();
+        *key = keys.insert(worker.key_for_handle(endpoint, mem_of(peer_mem)?.to_raw())?)?;
         Ok(())
     })
 }
@@ -280,9 +260,11 @@ pub unsafe extern "C" fn memlane_key_query(
     guard(|| {
         // SAFETY: the header's rules for structs.
         let (output, mut access) = (unsafe { Output::required(info, "info") }?, access(worker)?);
-        let key = key_of(access.with_keys().1, key)?;
+        let (worker, keys) = access.with_keys();
+        let [key] = keys.find([key])?;
+        let endpoint = worker.key_endpoint(key)?.to_raw();
         output.write(|| memlane_key_info_t {
-            endpoint: key.endpoint().to_raw(),
+            endpoint,
             address: key.address(),
             length: key.length(),
             local_pointer: key.local_pointer().map_or(ptr::null_mut(), <*mut u8>::cast),
@@ -298,11 +280,5 @@ pub extern "C" fn memlane_key_release(
     worker: *mut memlane_worker_t,
     key: memlane_key_t,
 ) -> memlane_status_t {
-    guard(|| {
-        let mut access = access(worker)?;
-        let keys = access.with_keys().1;
-        key_of(keys, key)?;
-        keys.remove(KeyData::from_ffi(key).into());
-        Ok(())
-    })
+    guard(|| access(worker)?.with_keys().1.release(key))
 }

@@ -7,7 +7,7 @@ use memlane::{Atomic, AtomicOp, Error, ErrorKind, Result, Signal};
 use crate::access::{access, memlane_worker_t};
 use crate::argument::{growable, input, null};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
-use crate::memory::{key_of, memlane_key_t};
+use crate::memory::memlane_key_t;
 use crate::options::{buffer_of, memlane_options_t};
 use crate::request::{memlane_request_t, start};
 use crate::status::{guard, memlane_status_t};
@@ -92,7 +92,7 @@ pub unsafe extern "C" fn memlane_put(
         // SAFETY: the header's rules for structs and buffers.
         unsafe {
             worker.post_put(
-                key_of(keys, key)?,
+                keys.find([key])?[0],
                 address,
                 buffer_of(buffer, length, options)?,
             )
@@ -118,17 +118,13 @@ pub unsafe extern "C" fn memlane_put_signal(
     // SAFETY: the header's rules for structs and buffers.
     start(worker, request, |access| unsafe {
         let (worker, keys) = access.with_keys();
+        let [key, signal_key] = keys.find([key, signal_key])?;
         let signal = Signal {
-            key: key_of(keys, signal_key)?,
+            key: signal_key,
             address: signal_address,
             atomic: atomic_of(atomic)?,
         };
-        worker.post_put_signal(
-            key_of(keys, key)?,
-            address,
-            buffer_of(buffer, length, options)?,
-            signal,
-        )
+        worker.post_put_signal(key, address, buffer_of(buffer, length, options)?, signal)
     })
 }
 
@@ -148,7 +144,7 @@ pub unsafe extern "C" fn memlane_get(
         // SAFETY: the header's rules for structs and buffers.
         unsafe {
             worker.post_get(
-                key_of(keys, key)?,
+                keys.find([key])?[0],
                 address,
                 buffer_of(buffer, length, options)?,
             )
@@ -168,7 +164,7 @@ pub unsafe extern "C" fn memlane_atomic(
     start(worker, request, |access| {
         let (worker, keys) = access.with_keys();
         // SAFETY: the header's rules for structs.
-        worker.post_atomic(key_of(keys, key)?, address, unsafe { atomic_of(atomic) }?)
+        worker.post_atomic(keys.find([key])?[0], address, unsafe { atomic_of(atomic) }?)
     })
 }
 
@@ -184,7 +180,7 @@ pub unsafe extern "C" fn memlane_fetch_atomic(
     start(worker, request, |access| {
         let (worker, keys) = access.with_keys();
         // SAFETY: the header's rules for structs.
-        worker.post_fetch_atomic(key_of(keys, key)?, address, unsafe { atomic_of(atomic) }?)
+        worker.post_fetch_atomic(keys.find([key])?[0], address, unsafe { atomic_of(atomic) }?)
     })
 }
 

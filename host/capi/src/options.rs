@@ -6,6 +6,7 @@ use memlane::{Buffer, Result, SendOptions};
 
 use crate::argument::{array, growable, input, known_flags};
 use crate::memory::{mem_of, memlane_mem_t};
+use crate::packer::packed;
 use crate::status::invalid;
 
 /// Operation flag: the CPU can use the buffer, so no driver need be asked about it.
@@ -20,10 +21,13 @@ pub const MEMLANE_OP_AFTER_STREAM: u64 = 8;
 pub const MEMLANE_OP_SYNCHRONOUS: u64 = 16;
 /// Flag of tagged sends: carry `immediate` to the receiver's completion.
 pub const MEMLANE_OP_IMMEDIATE: u64 = 32;
+/// Operation flag: `buffer` is a memlane_packer_t, which is copied at once, for `length` packed bytes.
+pub const MEMLANE_OP_PACKED: u64 = 64;
 
+/// The flags that give a buffer's shape.
+const SHAPE_FLAGS: u64 = MEMLANE_OP_IOVEC | MEMLANE_OP_STRIDED | MEMLANE_OP_PACKED;
 /// The flags that describe a buffer.
-pub(crate) const BUFFER_FLAGS: u64 =
-    MEMLANE_OP_HOST_MEMORY | MEMLANE_OP_IOVEC | MEMLANE_OP_STRIDED | MEMLANE_OP_AFTER_STREAM;
+pub(crate) const BUFFER_FLAGS: u64 = MEMLANE_OP_HOST_MEMORY | SHAPE_FLAGS | MEMLANE_OP_AFTER_STREAM;
 
 /// One piece of a buffer, laid out like struct iovec. Pieces may be of different kinds of memory.
 #[repr(C)]
@@ -97,17 +101,20 @@ impl memlane_options_t {
     }
 
     /// # Safety
-    /// With `MEMLANE_OP_IOVEC`, `address` points to `length` pieces.
+    /// With `MEMLANE_OP_IOVEC`, `address` points to `length` pieces, and with `MEMLANE_OP_PACKED` to a
+    /// packer.
     #[inline(always)]
     pub unsafe fn buffer(&self, address: *const c_void, length: usize) -> Result<Buffer> {
-        let mut buffer = match self.flags & (MEMLANE_OP_IOVEC | MEMLANE_OP_STRIDED) {
+        let mut buffer = match self.flags & SHAPE_FLAGS {
             0 => Buffer::new(address.cast(), length),
             MEMLANE_OP_STRIDED => Buffer::strided(address.cast(), length, self.stride, self.count)?,
             // SAFETY: the caller's promise.
             MEMLANE_OP_IOVEC => unsafe { pieces(address, length) }?,
+            // SAFETY: the caller's promise.
+            MEMLANE_OP_PACKED => unsafe { packed(address, length) }?,
             _ => {
                 return Err(invalid(
-                    "a buffer cannot be both MEMLANE_OP_IOVEC and MEMLANE_OP_STRIDED",
+                    "a buffer can be only one of MEMLANE_OP_IOVEC, MEMLANE_OP_STRIDED and MEMLANE_OP_PACKED",
                 ));
             }
         };

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use memlane::{Completion, Endpoint, Error, ErrorKind, Request, Result, Worker};
 
-use crate::access::{Access, Callback, access, memlane_worker_t, unshared};
+use crate::access::{Access, Callback, access, enter, memlane_worker_t, unshared};
 use crate::argument::{Growable, Output, growable, required, timeout};
 use crate::endpoint::memlane_endpoint_t;
 use crate::handle::{self, numbered};
@@ -140,8 +140,17 @@ fn hand_over(
     result: Result<Completion>,
     output: Output<memlane_completion_t>,
 ) -> Result<memlane_status_t> {
-    output.write(|| memlane_completion_t::of(&result));
-    result.map(|_| MEMLANE_OK)
+    match result {
+        Ok(done) => output.write(|| memlane_completion_t::new(&done)),
+        Err(error) => return Ok(hand_over_error(error, output)),
+    }
+    Ok(MEMLANE_OK)
+}
+
+#[cold]
+fn hand_over_error(error: Error, output: Output<memlane_completion_t>) -> memlane_status_t {
+    output.write(|| memlane_completion_t::failed(&error));
+    report(&error)
 }
 
 /// Returns MEMLANE_PENDING, or else the operation's status, which ends the request. `completion`
@@ -152,12 +161,18 @@ pub unsafe extern "C" fn memlane_request_test(
     request: memlane_request_t,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
-    guard_status(|| {
-        // SAFETY: the header's rules for structs.
-        let output = unsafe { Output::optional(completion, "completion") }?;
-        let result = access(worker)?.worker().test(request_of(request)?);
-        result.map_or(Ok(MEMLANE_PENDING), |result| hand_over(result, output))
-    })
+    enter(
+        worker,
+        #[inline(always)]
+        move |worker| {
+            // SAFETY: the header's rules for structs.
+            let output = unsafe { Output::optional(completion, "completion") }?;
+            match worker.test(request_of(request)?) {
+                Some(result) => hand_over(result, output),
+                None => Ok(MEMLANE_PENDING),
+            }
+        },
+    )
 }
 
 /// Makes progress until the request completes, and returns the operation's status. That ends the
@@ -225,14 +240,16 @@ pub unsafe extern "C" fn memlane_request_on_complete(
     callback: memlane_completion_callback_t,
     argument: *mut c_void,
 ) -> memlane_status_t {
-    guard(|| {
-        let (callback, caller) = (
-            required(callback, "callback")?,
-            Callback::new(worker, argument)?,
-        );
-        access(worker)?
-            .worker()
-            .on_complete(request_of(request)?, move |worker, result| {
+    let handle = worker;
+    enter(
+        handle,
+        #[inline(always)]
+        move |worker| {
+            let (callback, caller) = (
+                required(callback, "callback")?,
+                Callback::new(handle, argument)?,
+            );
+            worker.on_complete(request_of(request)?, move |worker, result| {
                 caller.run(worker, |worker, argument| {
                     let completion = memlane_completion_t {
                         argument,
@@ -241,8 +258,10 @@ pub unsafe extern "C" fn memlane_request_on_complete(
                     // SAFETY: the application's own function and argument.
                     unsafe { callback(worker, &completion, argument) }
                 });
-            })
-    })
+            })?;
+            Ok(MEMLANE_OK)
+        },
+    )
 }
 
 /// Hands the result to the worker's completion queue, together with `argument`.

@@ -148,6 +148,11 @@ pub fn report(error: &Error) -> memlane_status_t {
 }
 
 #[cold]
+fn report_owned(error: Error) -> memlane_status_t {
+    report(&error)
+}
+
+#[cold]
 fn report_panic(panic: Box<dyn Any + Send>) -> memlane_status_t {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied());
@@ -158,14 +163,20 @@ fn report_panic(panic: Box<dyn Any + Send>) -> memlane_status_t {
 /// Runs an entry point that has more than one way to succeed.
 #[inline(always)]
 pub fn guard_status(body: impl FnOnce() -> Result<memlane_status_t>) -> memlane_status_t {
-    let body = AssertUnwindSafe(|| body().unwrap_or_else(|error| report(&error)));
+    let body = AssertUnwindSafe(
+        #[inline(always)]
+        || body().unwrap_or_else(report_owned),
+    );
     catch_unwind(body).unwrap_or_else(report_panic)
 }
 
 /// Runs an entry point. Neither an error nor a panic gets past this.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result<()>) -> memlane_status_t {
-    guard_status(|| body().map(|()| MEMLANE_OK))
+    guard_status(
+        #[inline(always)]
+        || body().map(|()| MEMLANE_OK),
+    )
 }
 
 #[cold]

@@ -5,10 +5,11 @@ use std::os::fd::AsRawFd;
 
 use memlane::{Error, ErrorKind, Worker};
 
-use crate::access::{Callback, access, memlane_worker_t};
+use crate::access::{Callback, access, enter, memlane_worker_t};
 use crate::argument::{growable, input, known_flags, required, timeout};
-use crate::context::{context_of, memlane_context_t};
+use crate::context::memlane_context_t;
 use crate::handle;
+use crate::keys::Keys;
 use crate::status::{MEMLANE_OK, MEMLANE_PENDING, guard, guard_status, invalid, memlane_status_t};
 
 /// Worker flag: any number of threads may use it at once.
@@ -47,8 +48,10 @@ pub unsafe extern "C" fn memlane_worker_create(
             flags,
             MEMLANE_WORKER_THREAD_SAFE | MEMLANE_WORKER_PROGRESS_THREAD,
         )?;
+        let context = handle::get(context)?;
         *out = handle::insert(memlane_worker_t::new(
-            context_of(context)?.worker()?,
+            context.context.worker()?,
+            Keys::new(&context.keys),
             flags & MEMLANE_WORKER_THREAD_SAFE != 0,
             flags & MEMLANE_WORKER_PROGRESS_THREAD != 0,
         )?)?;
@@ -58,6 +61,8 @@ pub unsafe extern "C" fn memlane_worker_create(
 
 /// Ends a worker and everything that it made. Pending requests are abandoned without their
 /// callbacks, and nothing touches their buffers afterwards. Sends that had completed still arrive.
+/// If other workers use one of its memory handles, release that first, or keep the memory valid until
+/// they are destroyed too.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_worker_destroy(worker: *mut memlane_worker_t) -> memlane_status_t {
     guard(
@@ -88,7 +93,11 @@ pub extern "C" fn memlane_worker_address(
 /// happened, or a negative status.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_worker_progress(worker: *mut memlane_worker_t) -> c_int {
-    guard_status(|| Ok(access(worker)?.worker().progress().min(c_int::MAX as usize) as c_int))
+    enter(
+        worker,
+        #[inline(always)]
+        |worker| Ok(worker.progress().min(c_int::MAX as usize) as c_int),
+    )
 }
 
 /// Makes progress until `condition` holds. The wait spins, yields and then sleeps, so the

@@ -34,7 +34,7 @@ fn generate() -> String {
         style: cbindgen::Style::Both,
         documentation_style: cbindgen::DocumentationStyle::C99,
         export: cbindgen::ExportConfig {
-            include: vec!["memlane_iovec_t".into()],
+            include: vec!["memlane_iovec_t".into(), "memlane_packer_t".into()],
             ..Default::default()
         },
         ..Default::default()
@@ -64,6 +64,10 @@ fn generate() -> String {
     }
     text.replace("struct memlane_", "memlane_")
         .replace("typedef memlane_", "typedef struct memlane_")
+        .replace(
+            "typedef struct memlane_status_t (",
+            "typedef memlane_status_t (",
+        )
 }
 
 #[test]

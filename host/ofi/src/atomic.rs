@@ -209,7 +209,7 @@ impl Endpoint {
         let parts = Parts {
             left: count,
             is_injected: call.flags & FI_INJECT != 0,
-            then: Then::Store(update),
+            then: Then::Store(Box::new(update)),
             ..Parts::default()
         };
         let flags = FI_ATOMIC | way | call.flags & FI_COMPLETION;

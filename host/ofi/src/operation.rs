@@ -48,7 +48,7 @@ pub enum Then {
     /// Tell the peer of a write's length and data.
     Notify(Peer, usize, u64),
     /// Copy an atomic's old values to the application's memory.
-    Store(Update),
+    Store(Box<Update>),
     /// It is a flush, and these writes have waited for it.
     Confirm(Vec<usize>),
 }
@@ -205,7 +205,7 @@ impl Endpoint {
                 return self.follow_part(resources, (index, 0), request);
             }
             (Then::Store(update), _) => {
-                return self.end_update(resources, &operation, update, result);
+                return self.end_update(resources, &operation, *update, result);
             }
             _ => {}
         }

@@ -7,7 +7,7 @@ use memlane_plugin_api::loader::Manifest;
 
 use crate::config::{Settings, Sources};
 use crate::wire::frame::{Class, Frame, MessageFrame};
-use crate::wire::key::{Offer, PackedKey, RailKey, Share};
+use crate::wire::key::{PackedKey, RailKey, RemoteBuffer, Share};
 use crate::wire::password::{self, Greeter};
 use crate::{Config, Error, Result};
 
@@ -18,17 +18,20 @@ pub fn frame(bytes: &[u8], inspect: impl FnOnce(Error)) -> bool {
     let (message, other) = (MessageFrame::parse(bytes), Frame::parse(bytes));
     assert!(message.is_none() || other.is_none());
     for class in [Class::Tagged, Class::Active, Class::Put, Class::Reply] {
-        if let Some(small) = MessageFrame::parse_small(bytes, class) {
+        if let Some(small) = MessageFrame::parse_self_contained(bytes, class) {
             let full = message.as_ref().unwrap();
-            assert_eq!((small.envelope, small.kind), (full.envelope, full.kind));
+            assert_eq!(small.envelope, full.envelope);
             assert_eq!((small.header, small.body), (full.header, full.body));
         }
     }
     if let Some(message) = &message {
-        let mut prefix = vec![0; message.envelope.prefix_length()];
-        (message.envelope).write_prefix(message.kind, message.header.len(), &mut prefix);
-        assert_eq!([&prefix, message.header, message.body].concat(), bytes);
-        message.offer();
+        let prefix = message.envelope.prefix(message.header.len());
+        let prefix = &prefix.as_flattened()[..message.envelope.prefix_length()];
+        assert_eq!([prefix, message.header, message.body].concat(), bytes);
+        rts(message.body);
+        if let Some((length, start)) = message.first_fragment() {
+            assert!((start.len() as u64) < length);
+        }
         if let Some(fault) = message.fault() {
             inspect(fault.into());
         }
@@ -45,17 +48,13 @@ pub fn packed_key(bytes: &[u8]) -> Result<()> {
 
 /// The body of a rendezvous's RTS.
 pub fn rts(bytes: &[u8]) -> bool {
-    if let Some(plain) = Offer::decode_plain(bytes) {
-        let whole = Offer::decode(bytes).expect("what the short parser takes, the full one does");
-        let rail = (whole.keys[0].entry as u64, &whole.keys[0].key[..]);
-        assert_eq!((whole.address, whole.length), (plain.address, plain.length));
-        assert_eq!(rail, (plain.entry.into(), plain.key));
-    }
-    Offer::decode(bytes).is_some_and(|rts| {
+    let length = RemoteBuffer::decode(bytes).map(|rts| rts.length);
+    assert_eq!(RemoteBuffer::length_of(bytes), length);
+    RemoteBuffer::decode(bytes).is_some_and(|rts| {
         assert!(rts.address.checked_add(rts.length).is_some());
         let [mut once, mut twice] = [Vec::new(), Vec::new()];
         rts.encode(&mut once);
-        Offer::decode(&once).unwrap().encode(&mut twice);
+        RemoteBuffer::decode(&once).unwrap().encode(&mut twice);
         assert_eq!(once, twice);
         true
     })
@@ -64,11 +63,11 @@ pub fn rts(bytes: &[u8]) -> bool {
 /// Inputs for [`packed_key`] and [`rts`]: a valid key, with every optional part added.
 pub fn key_seeds(valid: &[u8]) -> [Vec<u8>; 2] {
     let mut key = PackedKey::from_bytes(valid).unwrap();
-    key.offer.keys.push(RailKey {
+    key.buffer.keys.push(RailKey {
         entry: 2,
         key: vec![7; 40].into(),
     });
-    key.offer.share = Some(Box::new(Share {
+    key.buffer.share = Some(Box::new(Share {
         lane: "shm".into(),
         identity: 1,
         base: 4096,
@@ -76,7 +75,7 @@ pub fn key_seeds(valid: &[u8]) -> [Vec<u8>; 2] {
         handle: vec![7; 32],
     }));
     let mut rts = Vec::new();
-    key.offer.encode(&mut rts);
+    key.buffer.encode(&mut rts);
     [key.to_bytes(), rts]
 }
 

@@ -1,11 +1,55 @@
-//! The form of the public handles: small, copyable, and checked on every use, so that a stale one
-//! is an error and never another object.
+//! The keys of a worker's tables, and the form of the public handles: small, copyable, and checked on
+//! every use, so that a stale one is an error and never another object.
+
+/// A key of one word, which is passed, stored and compared in one piece.
+macro_rules! key {
+    ($name:ident) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub struct $name(std::num::NonZeroU64);
+
+        impl $name {
+            /// The number of one that is stale, or that was never made, finds nothing.
+            #[inline]
+            pub fn from_raw(raw: u64) -> Self {
+                // The upper half of a key is its version, which is odd.
+                Self(std::num::NonZeroU64::new(1 << 32).unwrap() | raw)
+            }
+
+            #[inline]
+            pub fn to_raw(self) -> u64 {
+                self.0.get()
+            }
+        }
+
+        impl From<slotmap::KeyData> for $name {
+            #[inline]
+            fn from(key: slotmap::KeyData) -> Self {
+                Self::from_raw(key.as_ffi())
+            }
+        }
+
+        impl Default for $name {
+            #[inline]
+            fn default() -> Self {
+                slotmap::KeyData::default().into()
+            }
+        }
+
+        // SAFETY: `from_ffi` gives back exactly the key that `as_ffi` was given, so every method acts
+        // as it would on that key.
+        unsafe impl slotmap::Key for $name {
+            #[inline]
+            fn data(&self) -> slotmap::KeyData {
+                slotmap::KeyData::from_ffi(self.to_raw())
+            }
+        }
+    };
+}
+pub(crate) use key;
 
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($key:ty)) => {
         $(#[$doc])*
-        ///
-        /// It means something only to the worker that made it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(pub(crate) $key);
 
@@ -13,14 +57,14 @@ macro_rules! handle {
             /// The handle as a number, which is never zero.
             #[inline]
             pub fn to_raw(self) -> u64 {
-                slotmap::Key::data(&self.0).as_ffi()
+                self.0.to_raw()
             }
 
             /// Undoes [`to_raw`](Self::to_raw). `None` for a number that no handle has.
             #[inline]
             pub fn from_raw(raw: u64) -> Option<Self> {
-                // The upper half of a key is its version, which is odd.
-                (raw & 1 << 32 != 0).then(|| Self(slotmap::KeyData::from_ffi(raw).into()))
+                let key = <$key>::from_raw(raw);
+                (key.to_raw() == raw).then_some(Self(key))
             }
         }
     };

@@ -29,6 +29,7 @@
 //! ```
 
 mod api;
+mod callback;
 mod clock;
 mod config;
 mod counters;
@@ -44,7 +45,9 @@ mod matching;
 mod memory;
 mod plugin;
 mod protocol;
+mod queue;
 mod route;
+mod table;
 mod wire;
 
 use memlane_plugin_api::process::thread;
@@ -62,7 +65,8 @@ pub use group::{
 pub use memlane_plugin_api::manifest::Linked;
 pub use memory::allocation::Allocation;
 pub use memory::buffer::Buffer;
-pub use memory::regions::{MemoryHandle, RemoteAccess};
+pub use memory::handles::{MemoryHandle, RemoteAccess};
+pub use memory::packed::Packer;
 pub use memory::reserve::ReserveAllocator;
 #[doc(hidden)]
 pub use memory::reserve::check_memory;

@@ -45,8 +45,8 @@ pub enum Run {
     Limit(&'static str, u64),
     /// A program in `probes` on two MPI ranks, its workload and a size.
     Mpi(Transport, &'static str, &'static str, u64),
-    /// The instructions for one message of a kind, by `probes/steps.c`.
-    Instructions(&'static str),
+    /// The instructions for one message of a style and a size, by `probes/steps.c`.
+    Instructions(Library, &'static str, u64),
 }
 
 /// How a row's figures are shown.
@@ -269,21 +269,31 @@ fn growth() -> Vec<Row> {
     jobs.chain(queues).map(row).collect()
 }
 
-/// The whole path of one 8-byte message, through the C API on both sides. The tests hold it to
-/// these bounds, which leave a few percent for other releases of the compilers.
+/// The whole path of one message, through the C API on both sides. The sizes lie on both sides of where
+/// either library changes its way of copying. The tests hold each style to its bound at 8 bytes, which
+/// leaves a few percent for other releases of the compilers.
 fn instructions() -> Vec<Row> {
-    let row = |(kind, most)| Row {
-        at_most: Some(most),
-        ..Row::new(
-            format!("instructions_{kind}"),
-            Unit::Instructions,
-            Run::Instructions(kind),
-        )
+    let row = |(style, bound): (&'static str, f64), size| {
+        let run = |library| Run::Instructions(library, style, size);
+        let name = format!("instructions_{style}_{}", size_name(size));
+        let row = Row::new(name, Unit::Instructions, run(Library::Memlane));
+        Row {
+            at_most: (size == 8).then_some(bound),
+            ..row.against("UCX", run(Library::Ucx), 1.0)
+        }
     };
-    [("tagged", 1050.0), ("active", 1230.0)].map(row).into()
+    let styles = [
+        ("polled", 770.0),
+        ("callback", 960.0),
+        ("unexpected", 865.0),
+        ("second", 800.0),
+        ("active", 800.0),
+    ];
+    (styles.into_iter())
+        .flat_map(|style| [8, 64, 80, KIB].map(|size| row(style, size)))
+        .collect()
 }
 
-/// The rows of a plain `cargo xtask bench`.
 pub fn standard() -> Vec<Row> {
     [transfers(), with_mpi(), growth(), instructions()]
         .into_iter()

@@ -122,10 +122,10 @@ impl Runner {
                 return self.cuda().and_then(|cuda| self.perf(test, &[], cuda));
             }
             Run::UcxPerftest(test) => return self.ucx_perftest(test),
-            Run::Instructions(kind) => {
+            Run::Instructions(_, style, size) => {
                 return self
                     .probe(run)
-                    .and_then(|program| self.instructions(&program, kind));
+                    .and_then(|program| self.instructions(&program, style, size));
             }
             Run::Workload(_, what, number)
             | Run::Limit(what, number)
@@ -271,14 +271,18 @@ impl Runner {
         Ok(self.rigs.entry(name).or_insert(folder).clone())
     }
 
-    fn instructions(&mut self, program: &Path, kind: &str) -> Result<f64> {
-        const MESSAGES: u32 = 50_000;
-        let file = self.folder.join(format!("callgrind.{kind}"));
+    fn instructions(&mut self, program: &Path, style: &str, size: u64) -> Result<f64> {
+        const MESSAGES: u32 = 20_000;
+        let file = program.with_extension(format!("{style}.{size}.callgrind"));
         // Debian's is a script that looks for the program beside itself.
         let mut valgrind = limited(self.rig("valgrind")?.join("bin/valgrind").canonicalize()?);
         valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=counted"]);
         valgrind.arg(format!("--callgrind-out-file={}", file.display()));
-        stdout(valgrind.arg(program).args([kind, &MESSAGES.to_string()]))?;
+        stdout(
+            valgrind
+                .arg(program)
+                .args([style, &size.to_string(), &MESSAGES.to_string()]),
+        )?;
         let counts = fs::read_to_string(&file)?;
         let total = counts
             .lines()
@@ -305,7 +309,12 @@ impl Runner {
                 vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],
             ),
             Run::Mpi(_, name, ..) => (name, name, vec![(self.rig("openmpi")?, "mpi"), memlane]),
-            Run::Instructions(_) => ("steps", "steps", vec![memlane]),
+            Run::Instructions(Library::Ucx, ..) => (
+                "steps_ucx",
+                "steps",
+                vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],
+            ),
+            Run::Instructions(..) => ("steps_memlane", "steps", vec![memlane]),
             _ => ("limits", "limits", Vec::new()),
         };
         let program = self.folder.join(name);

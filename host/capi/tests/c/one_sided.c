@@ -123,7 +123,35 @@ static void restricted(uint64_t access) {
     CHECK(word == (writes ? 7 : 10u + rank));
 }
 
+/* One worker makes the handle and unpacks the key, and another uses and ends both. */
+static void siblings(void) {
+    memlane_worker_t *const first = worker, *second;
+    const memlane_endpoint_t first_peer = peer;
+    uint64_t words[2] = {10 + rank, 0};
+    memlane_mem_t mem;
+    memlane_key_info_t remote;
+    memlane_request_t request;
+    worker = join(0, &peer);
+    OK(memlane_worker_create(context, NULL, &second));
+    OK(memlane_mem_register(worker, words, sizeof words, &mem));
+    const memlane_key_t key = swap_keys(mem, &remote);
+    const memlane_options_t in_handle = {.size = sizeof in_handle, .mem = mem};
+    OK(memlane_get(second, key, remote.address, &words[1], 8, &in_handle, &request));
+    while (memlane_request_wait(second, request, 0, NULL) == MEMLANE_ERROR_TIMED_OUT) memlane_worker_progress(worker);
+    CHECK(words[1] == 10u + !rank);
+    OK(memlane_key_release(second, key));
+    FAILS(memlane_get(worker, key, remote.address, &words[1], 8, NULL, &request), INVALID_ARGUMENT, "key is not valid");
+    barrier();
+    OK(memlane_mem_release(second, mem, &request));
+    while (memlane_request_wait(second, request, 0, NULL) == MEMLANE_ERROR_TIMED_OUT) memlane_worker_progress(worker);
+    FAILS(memlane_mem_release(worker, mem, &request), INVALID_ARGUMENT, "handle");
+    OK(memlane_worker_destroy(second));
+    OK(memlane_worker_destroy(worker));
+    worker = first, peer = first_peer;
+}
+
 void test_one_sided(void) {
+    siblings();
     for (uint64_t access = 0; access <= (MEMLANE_ACCESS_READ | MEMLANE_ACCESS_WRITE); access++) restricted(access);
 
     void *words;

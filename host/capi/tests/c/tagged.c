@@ -65,6 +65,49 @@ static void shapes(block_t out, size_t length) {
     discard(in);
 }
 
+/* The packed form of a message is its bytes from last to first. */
+typedef struct {
+    char *bytes;
+    size_t length, refused_from;
+} mirror_t;
+
+static memlane_status_t pack_mirror(void *argument, size_t offset, void *bytes, size_t length) {
+    const mirror_t *mirror = argument;
+    for (size_t i = 0; i < length; i++) ((char *)bytes)[i] = mirror->bytes[mirror->length - 1 - offset - i];
+    return offset + length > mirror->refused_from ? -77 : MEMLANE_OK;
+}
+
+static memlane_status_t unpack_mirror(void *argument, size_t offset, const void *bytes, size_t length) {
+    const mirror_t *mirror = argument;
+    for (size_t i = 0; i < length; i++) mirror->bytes[mirror->length - 1 - offset - i] = ((const char *)bytes)[i];
+    return MEMLANE_OK;
+}
+
+static void packed(block_t out, size_t length) {
+    block_t in = block(length, 100);
+    mirror_t source = {malloc(length), length, length}, target = {malloc(length), length, length};
+    memlane_packer_t sending = {.size = sizeof sending, .pack = pack_mirror, .argument = &source};
+    memlane_packer_t receiving = {.size = sizeof receiving, .unpack = unpack_mirror, .argument = &target};
+    memlane_options_t options = {.size = sizeof options, .flags = MEMLANE_OP_PACKED};
+    memlane_request_t send, receive;
+    OK(memlane_allocation_read(out.allocation, 0, source.bytes, length));
+    FAILS(memlane_send(worker, peer, 9, NULL, length, &options, &send), INVALID_ARGUMENT, "`buffer` is null");
+    OK(memlane_receive(worker, peer, 9, MEMLANE_EXACT_TAG, &receiving, length, &options, &receive));
+    OK(memlane_send(worker, peer, 9, &sending, length, &options, &send));
+    CHECK(finish(receive).length == length);
+    finish(send);
+    OK(memlane_allocation_write(in.allocation, 0, target.bytes, length));
+    CHECK(holds(in, 0, length, !rank));
+
+    source.refused_from = length - 1;
+    OK(memlane_receive(worker, peer, 9, MEMLANE_EXACT_TAG, in.address, length, NULL, &receive));
+    OK(memlane_send(worker, peer, 9, &sending, length, &options, &send));
+    FAILS(memlane_request_wait(worker, send, PATIENCE, NULL), INVALID_ARGUMENT, "`pack` returned -77");
+    FAILS(memlane_request_wait(worker, receive, PATIENCE, NULL), PEER_FAILED, "`pack` returned -77");
+    free(source.bytes), free(target.bytes);
+    discard(in);
+}
+
 static void claimed(block_t out, size_t length) {
     block_t in = block(length, 100);
     memlane_request_t receive, sends[] = {send_block(out, length, 7, NULL), send_block(out, length, 8, NULL)};
@@ -95,7 +138,7 @@ static void claimed(block_t out, size_t length) {
 
 void test_tagged(void) {
     block_t out = block(LARGE, rank);
-    void (*const cases[])(block_t, size_t) = {plain_and_truncated, with_options, shapes, claimed};
+    void (*const cases[])(block_t, size_t) = {plain_and_truncated, with_options, shapes, packed, claimed};
     for (size_t i = 0; i < 2 * sizeof cases / sizeof *cases; i++) {
         cases[i / 2](out, i % 2 ? LARGE : SMALL);
         barrier();

@@ -26,7 +26,7 @@ pub trait Messages {
 pub struct Tagged<const SYNCHRONOUS: bool>(pub Endpoint);
 
 impl<const SYNCHRONOUS: bool> Messages for Tagged<SYNCHRONOUS> {
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Request> {
         let options = if SYNCHRONOUS {
             SendOptions::new().synchronous()
@@ -37,7 +37,7 @@ impl<const SYNCHRONOUS: bool> Messages for Tagged<SYNCHRONOUS> {
         unsafe { worker.post_send(self.0, TAG, buffer, options) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, worker: &mut Worker, buffer: Buffer) -> memlane::Result<Option<Request>> {
         // SAFETY: a payload outlives its requests, and nothing reads it while receives share it.
         unsafe { worker.post_receive(Filter::tag(TAG).source(self.0), buffer) }.map(Some)

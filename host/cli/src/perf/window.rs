@@ -17,7 +17,7 @@ impl Window {
     }
 
     /// Waits until one more operation may start.
-    #[inline]
+    #[inline(always)]
     pub fn make_room(&mut self, worker: &mut Worker) -> Result<()> {
         let oldest = std::mem::replace(&mut self.requests[self.next], Request::done());
         if !oldest.is_immediate() {

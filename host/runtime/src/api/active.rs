@@ -3,7 +3,7 @@
 use super::worker::Worker;
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Arrival, Endpoint, Message, Notice, Request};
-use crate::wire::frame::{Class, Envelope, Head, MAX_HEADER};
+use crate::wire::frame::{Class, Envelope, MAX_HEADER};
 use crate::{Error, ErrorKind, Result};
 
 type Handler = Box<dyn FnMut(&mut Worker, &mut ActiveMessage) + Send>;
@@ -84,6 +84,12 @@ impl ActiveMessage {
     }
 }
 
+#[cold]
+fn long_header(length: usize) -> Error {
+    let message = format!("the header has {length} bytes, and at most {MAX_HEADER} are allowed");
+    Error::new(ErrorKind::Limit, message)
+}
+
 impl Worker {
     /// Sets the handler of the active messages with this `id`. Those that arrive before there is
     /// one wait for it.
@@ -97,7 +103,11 @@ impl Worker {
         slot.handler = Some(Box::new(handler));
         slot.version = slot.version.wrapping_add(1);
         for arrival in std::mem::take(&mut slot.backlog).into_iter().rev() {
-            inner.engine.notices.push_front(Notice::Active(arrival));
+            inner
+                .engine
+                .core_mut()
+                .notices
+                .push_front(Notice::Active(arrival));
         }
     }
 
@@ -106,13 +116,14 @@ impl Worker {
         let inner = &mut **self.0;
         let slot = inner.handlers.slot(id);
         (slot.handler, slot.version) = (None, slot.version.wrapping_add(1));
-        slot.backlog.extend(inner.engine.unqueue_for_header(id));
+        let (am, core) = inner.engine.am();
+        slot.backlog.extend(am.unqueue(core, id));
     }
 
     /// Keeps an active message beyond its handler, to receive, read or release it later.
     pub fn hold(&mut self, message: &mut ActiveMessage) -> Result<Message> {
         let arrival = message.arrival.take_if(|_| message.worker == self.0.serial);
-        Ok(self.0.engine.hold(arrival.ok_or_else(|| {
+        Ok(self.0.engine.core_mut().hold(arrival.ok_or_else(|| {
             Error::invalid("the active message is already held, or came to another worker")
         })?))
     }
@@ -127,87 +138,58 @@ impl Worker {
         to: Endpoint,
         id: u16,
         header: &[u8],
-        mut buffer: Buffer,
+        buffer: Buffer,
     ) -> Result<Request> {
         if header.len() > MAX_HEADER {
-            return Err(Error::new(
-                ErrorKind::Limit,
-                format!(
-                    "the header has {} bytes, and at most {MAX_HEADER} are allowed",
-                    header.len()
-                ),
-            ));
+            return Err(long_header(header.len()));
         }
+        let (engine, envelope) = (
+            &mut self.0.engine,
+            Envelope::new(Class::Active, id, 0, None),
+        );
         // SAFETY: the caller's promise.
         unsafe {
-            let (engine, head) = (&mut self.0.engine, Head::new(Class::Active, id, false));
-            if engine.regions.is_plain_host(&mut buffer)?
-                && header.is_empty()
-                && engine.send_small(to, head, 0, buffer.address as *const u8, buffer.length, 0)
-            {
-                return Ok(Request::done());
-            }
-            self.post_any_active(to, id, header, buffer.rebuilt())
-        }
-    }
-
-    /// # Safety
-    /// As for `post_active`.
-    #[inline(never)]
-    unsafe fn post_any_active(
-        &mut self,
-        to: Endpoint,
-        id: u16,
-        header: &[u8],
-        mut buffer: Buffer,
-    ) -> Result<Request> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
-            self.0.engine.send(
-                to,
-                &Envelope {
-                    channel: id,
-                    ..Envelope::new(Class::Active, 0)
-                },
-                header,
-                buffer,
-            )
+            let buffer = engine.core_mut().locate(buffer)?;
+            engine.send(to, envelope, header, buffer)
         }
     }
 
     /// Sends an active message from host memory, and waits until that may be reused.
     pub fn send_active(&mut self, to: Endpoint, id: u16, header: &[u8], data: &[u8]) -> Result<()> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_active(
-                    to,
-                    id,
-                    header,
-                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_active(
+                to,
+                id,
+                header,
+                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+            )
+        })
         .map(drop)
     }
 
     #[inline(always)]
     pub(super) fn run_handler(&mut self, arrival: Arrival) {
         let index = self.0.handlers.index(arrival.channel());
-        if self.0.engine.waits_for_header(&arrival)
-            && self.0.handlers.slots[index].handler.is_some()
-        {
-            return self.0.engine.queue_for_header(arrival);
+        let inner = &mut **self.0;
+        let (am, core) = inner.engine.am();
+        if am.must_wait(&arrival) && inner.handlers.slots[index].handler.is_some() {
+            return am.queue(core, arrival);
         }
         self.call_handler(index, arrival);
+    }
+
+    #[cold]
+    fn drop_handler(&mut self, handler: Handler) {
+        self.call(|_| drop(handler));
     }
 
     /// Runs the handlers of the messages that waited for their headers.
     #[cold]
     pub(super) fn resume_handlers(&mut self, from: Endpoint) {
-        while let Some(arrival) = self.0.engine.next_with_header(from) {
+        while let (am, core) = self.0.engine.am()
+            && let Some(arrival) = am.next_ready(core, from)
+        {
             let index = self.0.handlers.index(arrival.channel());
             self.call_handler(index, arrival);
         }
@@ -219,26 +201,28 @@ impl Worker {
         let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
             return slot.backlog.push(arrival);
         };
-        let (source, length, worker) =
-            (arrival.source(), arrival.completion().length, self.0.serial);
+        let (source, length, worker) = (arrival.source(), arrival.length, self.0.serial);
         let mut message = ActiveMessage {
             arrival: Some(arrival),
             source,
             length,
             worker,
         };
-        self.call(|worker| handler(worker, &mut message));
+        self.call(
+            #[inline(always)]
+            |worker| handler(worker, &mut message),
+        );
         let slot = &mut self.0.handlers.slots[index];
         if slot.version == version {
             slot.handler = Some(handler);
         } else {
-            self.call(|_| drop(handler));
+            self.drop_handler(handler);
         }
         // A stopped worker's engine is no longer the one that the message came to.
         if let Some(arrival) =
             (message.arrival).filter(|_| message.worker == worker && !self.is_halted())
         {
-            self.0.engine.release_handled(arrival);
+            self.0.engine.release(arrival);
         }
     }
 }

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use super::stats::Stats;
-use super::worker::Worker;
+use super::worker::{Worker, random_id};
 use crate::Result;
 use crate::config::{Config, SettingInfo};
 use crate::discovery::{Discovery, PluginReport, discover};
 use crate::fork::Origin;
 use crate::memory::allocation::{Allocation, Allocator, HOST_KIND};
 use crate::memory::devices::Devices;
+use crate::memory::handles::Handles;
 use crate::memory::reserve::check_memory;
 use crate::plugin::instance::Instance;
 use crate::route::Tuning;
+use crate::wire::address::ContextId;
 
 /// The loaded plugins and the settings. Clones are cheap and thread-safe, and each worker keeps
 /// its context alive.
@@ -25,6 +27,8 @@ pub struct Context(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub(super) allocator: Arc<Allocator>,
     pub(super) devices: Arc<Devices>,
+    pub(super) handles: Arc<Handles>,
+    pub(super) id: ContextId,
     /// For workers that have been stopped.
     pub(super) no_devices: Arc<Devices>,
     pub(super) tuning: Tuning,
@@ -98,6 +102,8 @@ impl Context {
             origin: Origin::here(),
             config: config.clone(),
             successor: OnceLock::new(),
+            handles: Arc::default(),
+            id: random_id()?,
             devices,
             loopback,
             discovery,

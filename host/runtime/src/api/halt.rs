@@ -18,7 +18,7 @@ pub(super) struct StandIn {
 
 impl Inner {
     fn halt(&mut self, cause: Halt) {
-        if self.engine.halt().is_none() {
+        if self.engine.core().halt().is_none() {
             mem::swap(&mut self.listeners, &mut self.stand_in.listeners);
         }
         self.engine.give_way_to(&mut self.stand_in.engine, cause);
@@ -32,7 +32,7 @@ impl Drop for Loan<'_> {
     #[cold]
     fn drop(&mut self) {
         let inner = &mut **self.0.0;
-        if inner.engine.halt().is_none() {
+        if inner.engine.core().halt().is_none() {
             inner.halt(Halt::Panicked);
             inner.stand_in.listeners = Listeners::default();
             (inner.engine).wind_up(&mut inner.stand_in.engine, &Halt::Panicked.error());
@@ -72,17 +72,17 @@ impl Worker {
 
     #[inline]
     pub(super) fn is_halted(&self) -> bool {
-        self.0.engine.halt().is_some()
+        self.0.engine.core().halt().is_some()
     }
 
     pub(super) fn check_halt(&self) -> Result<()> {
-        (self.0.engine.halt()).map_or(Ok(()), |halt| Err(halt.error()))
+        (self.0.engine.core().halt()).map_or(Ok(()), |halt| Err(halt.error()))
     }
 
     /// A stopped worker knows none of its handles. This says why.
     #[cold]
     pub(super) fn explain(&self, error: Error) -> Error {
-        let halt = self.0.engine.halt();
+        let halt = self.0.engine.core().halt();
         (halt.filter(|_| error.kind() == ErrorKind::InvalidArgument)).map_or(error, Halt::error)
     }
 }
@@ -92,7 +92,7 @@ mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::time::{Duration, Instant};
 
-    use crate::{Completion, Config, Context, Endpoint, Filter, RemoteKey, SendOptions, Worker};
+    use crate::{Config, Context, Endpoint, Filter, RemoteKey, SendOptions, Worker};
 
     const SIZE: usize = 1 << 20;
     const KEPT: u8 = 1;
@@ -120,9 +120,8 @@ mod tests {
             near.progress();
         }
 
-        // A completion for a callback that does not exist stands for a bug in the runtime.
-        let callbacks = &mut near.0.engine.requests.callbacks;
-        callbacks.push_back((99, Ok(Completion::default())));
+        // A panic that a lane's callback has left stands for a bug in the runtime.
+        near.0.engine.panic_at_next_poll();
         let call = AssertUnwindSafe(|| call(&mut near, to_far, &key, &mut buffer));
         assert!(catch_unwind(call).is_err());
 

@@ -6,8 +6,11 @@
 use super::worker::Worker;
 use crate::Result;
 use crate::memory::buffer::Buffer;
-use crate::memory::regions::{MemoryHandle, RemoteAccess};
+use crate::memory::handles::{MemoryHandle, RemoteAccess};
 use crate::protocol::{Atomic, Endpoint, RemoteKey, Request};
+
+/// The kind of memory that lies on a NIC.
+const NIC_KIND: &str = "nic";
 
 /// The atomic that tells a peer that a put has landed.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +28,20 @@ impl Worker {
     /// and lanes keep their registrations of it.
     ///
     /// # Safety
-    /// The memory stays valid and writable until its deregistration completes or the worker is
-    /// dropped. Peers may change it at any time until then.
+    /// The memory stays valid and writable until its deregistration completes, or this worker and all
+    /// others that use the handle are dropped. Peers may change it at any time until then.
     pub unsafe fn register(&mut self, address: *mut u8, length: usize) -> Result<MemoryHandle> {
-        self.0.engine.check_room_for_object("register memory")?;
+        self.0
+            .engine
+            .core_mut()
+            .check_room_for_object("register memory")?;
         // SAFETY: the caller's promise.
-        unsafe { self.0.engine.register_memory(address as u64, length) }
+        unsafe {
+            self.0
+                .engine
+                .core_mut()
+                .register_memory(address as u64, length, None)
+        }
     }
 
     /// Registers memory that peers may use only as `access` says, through [`RemoteKey::from_handle`];
@@ -45,17 +56,17 @@ impl Worker {
         length: usize,
         access: RemoteAccess,
     ) -> Result<MemoryHandle> {
+        let core = self.0.engine.core_mut();
+        core.check_room_for_object("register memory")?;
         // SAFETY: the caller's promise.
-        let handle = unsafe { self.register(address, length) }?;
-        self.0.engine.regions.restrict(handle.0, access);
-        Ok(handle)
+        unsafe { core.register_memory(address as u64, length, Some(access)) }
     }
 
     /// Allocates registered memory, and returns its handle and its first byte. Peers on this node
     /// map `host` memory, so that their puts, gets and atomics are plain loads and stores, and a
     /// large send from it is one copy. It starts zeroed if it is `host` memory.
     ///
-    /// The kind `nic` is a little zeroed memory on a network card, for 64-bit atomics. It is
+    /// The kind `nic` is a little zeroed memory on a NIC, for 64-bit atomics. It is
     /// no buffer for other calls, and the CPU may only load and store aligned words of it.
     pub fn allocate(
         &mut self,
@@ -63,12 +74,15 @@ impl Worker {
         device: Option<u32>,
         length: usize,
     ) -> Result<(MemoryHandle, *mut u8)> {
-        self.0.engine.check_room_for_object("allocate")?;
+        self.0.engine.core_mut().check_room_for_object("allocate")?;
         let inner = &mut **self.0;
-        let (handle, address) =
-            inner
-                .engine
-                .allocate_memory(&inner.context.0.allocator, kind, device, length)?;
+        let (engine, allocator) = (&mut inner.engine, &inner.context.0.allocator);
+        let (handle, address) = match kind {
+            NIC_KIND => engine.allocate_on_nic(device, length, &inner.sleep.waker()?),
+            _ => engine
+                .core_mut()
+                .allocate_memory(allocator, kind, device, length),
+        }?;
         Ok((handle, address as *mut u8))
     }
 
@@ -77,24 +91,39 @@ impl Worker {
     /// that has the memory mapped only while that peer is inside a put, get or atomic on it: until
     /// that ends or the peer's process does, even if it is stopped or calls `exec` meanwhile. It does
     /// not wait for a receive that has not matched: cancel those first.
+    ///
+    /// Any worker of the context may call it. It then needs the progress of the others that have
+    /// operations which name the handle, or that have packed its key or allocated it on a NIC. It does
+    /// not wait for their other operations, or for one that another thread is only now starting.
     pub fn deregister(&mut self, handle: MemoryHandle) -> Result<Request> {
         self.0.engine.deregister_memory(handle)
     }
 
     /// The handle's remote key, in the form in which to hand it to peers.
     pub fn pack_key(&mut self, handle: MemoryHandle) -> Result<Vec<u8>> {
-        if self.0.engine.regions.open(handle.0)?.access.is_some() {
-            return Err(crate::Error::invalid(
-                "a restricted handle has no packed key, since a NIC would not keep to its access",
-            ));
-        }
-        self.0.engine.pack_key(handle)
+        let inner = &mut **self.0;
+        inner.engine.pack_key(handle, || inner.sleep.waker())
     }
 
-    /// Checks and opens a key that the endpoint's peer packed. Padding after it is ignored.
+    /// [`RemoteKey::from_handle`], for every worker of the context.
+    pub fn key_for_handle(&self, endpoint: Endpoint, handle: u64) -> Result<RemoteKey> {
+        self.0.engine.key_for_handle(endpoint, handle)
+    }
+
+    /// Checks and opens a key that the endpoint's peer packed, or another worker of that peer's context.
+    /// In that case, unless the memory is mapped here, every operation needs the peer's progress. Padding after it is ignored.
     pub fn unpack_key(&mut self, endpoint: Endpoint, bytes: &[u8]) -> Result<RemoteKey> {
-        self.0.engine.check_room_for_object("unpack a key")?;
+        self.0
+            .engine
+            .core_mut()
+            .check_room_for_object("unpack a key")?;
         self.0.engine.unpack_key(endpoint, bytes)
+    }
+
+    /// This worker's endpoint for the peer that owns the key's memory.
+    pub fn key_endpoint(&mut self, key: &RemoteKey) -> Result<Endpoint> {
+        let foreign = self.0.engine.translate(key)?;
+        Ok(foreign.as_deref().unwrap_or(key).endpoint())
     }
 
     /// Starts to write the buffer at `address` in the peer's process. When it completes, the
@@ -107,11 +136,11 @@ impl Worker {
         &mut self,
         key: &RemoteKey,
         address: u64,
-        mut buffer: Buffer,
+        buffer: Buffer,
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
+            let buffer = self.0.engine.core_mut().locate(buffer)?;
             self.0.engine.put_or_get(key, address, buffer, false)
         }
     }
@@ -125,12 +154,12 @@ impl Worker {
         &mut self,
         key: &RemoteKey,
         address: u64,
-        mut buffer: Buffer,
+        buffer: Buffer,
         signal: Signal<'_>,
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
+            let buffer = self.0.engine.core_mut().locate(buffer)?;
             self.0.engine.put_with_signal(
                 (key, address),
                 buffer,
@@ -149,11 +178,11 @@ impl Worker {
         &mut self,
         key: &RemoteKey,
         address: u64,
-        mut buffer: Buffer,
+        buffer: Buffer,
     ) -> Result<Request> {
         // SAFETY: the caller's promise.
         unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
+            let buffer = self.0.engine.core_mut().locate(buffer)?;
             self.0.engine.put_or_get(key, address, buffer, true)
         }
     }
@@ -161,32 +190,26 @@ impl Worker {
     /// Puts host memory, and waits until it may be reused.
     pub fn put(&mut self, key: &RemoteKey, address: u64, data: &[u8]) -> Result<()> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_put(
-                    key,
-                    address,
-                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_put(
+                key,
+                address,
+                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+            )
+        })
         .map(drop)
     }
 
     /// Gets into host memory, and waits for it.
     pub fn get(&mut self, key: &RemoteKey, address: u64, room: &mut [u8]) -> Result<()> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_get(
-                    key,
-                    address,
-                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_get(
+                key,
+                address,
+                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+            )
+        })
         .map(drop)
     }
 

@@ -4,20 +4,21 @@
 use std::time::Duration;
 
 use super::worker::Worker;
-use crate::protocol::{Completion, Notify, Request};
+use crate::callback::Callback;
+use crate::protocol::{Action, Completion, Request};
 use crate::{Error, ErrorKind, Result};
 
 impl Worker {
     /// The result, or `None` while the request is pending. It makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, request: Request) -> Option<Result<Completion>> {
-        self.0.engine.requests.take(request)
+        self.0.engine.core_mut().requests.take(request)
     }
 
     /// Whether the request may still use its buffer. It leaves the result where it is.
     #[inline]
     pub fn is_pending(&self, request: Request) -> bool {
-        self.0.engine.requests.is_pending(request)
+        self.0.engine.core().requests.is_pending(request)
     }
 
     /// Makes progress until the request completes.
@@ -34,68 +35,57 @@ impl Worker {
     #[inline(always)]
     fn wait_for(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
         loop {
-            if let Some(done) = self.0.engine.requests.take_success(request) {
-                return Ok(done);
+            match self.test(request) {
+                Some(result) => return result.map_err(|error| self.explain(error)),
+                None => self.wait_while_pending(request, timeout)?,
             }
-            if request.is_immediate() {
-                return Ok(Completion::default());
-            }
-            self.wait_while_pending(request, timeout)?;
         }
     }
 
-    /// Fails unless the request has then succeeded.
     #[inline(never)]
     fn wait_while_pending(&mut self, request: Request, timeout: Option<Duration>) -> Result<()> {
-        if !self.wait_until(timeout, |worker| !worker.is_pending(request)) {
-            return Err(timed_out(timeout));
-        }
-        let result = self.0.engine.requests.check_success(request);
-        result.map_err(|error| self.explain(error))
+        let has_ended = self.wait_until(timeout, |worker| !worker.is_pending(request));
+        has_ended.then_some(()).ok_or_else(|| timed_out(timeout))
     }
 
-    /// Hands the result to `callback`, during progress; also if the request has completed already.
+    /// Hands the result to `callback`, during progress; also if the request has completed already. A
+    /// closure of up to four words needs no allocation.
+    #[inline(always)]
     pub fn on_complete(
         &mut self,
         request: Request,
         callback: impl FnOnce(&mut Worker, Result<Completion>) + Send + 'static,
     ) -> Result<()> {
-        let inner = &mut **self.0;
-        inner
-            .engine
-            .check_room_for_result(request, inner.callbacks.len())?;
-        let entry = inner.callbacks.vacant_entry();
-        inner
-            .engine
-            .requests
-            .redirect(request, Notify::Callback(entry.key()))?;
-        entry.insert(Box::new(callback));
-        Ok(())
+        self.redirect(request, Action::Call(Callback::new(callback)))
     }
 
     /// Hands the result to the worker's completion queue, together with `context`.
     #[inline]
     pub fn queue_completion(&mut self, request: Request, context: u64) -> Result<()> {
-        let engine = &mut self.0.engine;
-        engine.check_room_for_result(request, engine.requests.queue.len())?;
-        engine.requests.redirect(request, Notify::Queue(context))
+        self.redirect(request, Action::Queue(context))
+    }
+
+    #[inline(always)]
+    fn redirect(&mut self, request: Request, action: Action) -> Result<()> {
+        let core = self.0.engine.core_mut();
+        core.check_room_for_result(request, core.requests.due_results())?;
+        core.requests.redirect(request, action)
     }
 
     /// The oldest result in the completion queue, with its context. It makes no progress.
     #[inline]
     pub fn next_completion(&mut self) -> Option<(u64, Result<Completion>)> {
-        self.0.engine.requests.queue.pop_front()
+        self.0.engine.core_mut().requests.next_queued()
     }
 
     /// Lets the request run on and drops its result. Its buffer stays in use until it ends.
     #[inline]
     pub fn detach(&mut self, request: Request) -> Result<()> {
-        self.0.engine.requests.redirect(request, Notify::Nobody)
-    }
-
-    /// Whether it is a send that its lane has not taken yet, and that later ones would wait behind.
-    pub fn is_queued(&self, request: Request) -> bool {
-        self.0.engine.is_queued(request)
+        self.0
+            .engine
+            .core_mut()
+            .requests
+            .redirect(request, Action::Discard)
     }
 
     /// Withdraws a receive that has not matched, or a send that has not left. If so it returns

@@ -139,7 +139,7 @@ impl Shared {
             state.followers -= 1;
             return 0;
         }
-        if state.worker.0.engine.is_paused() {
+        if state.worker.0.engine.core().is_paused() {
             drop(state);
             std::thread::sleep(limit.unwrap_or(PAUSE).min(PAUSE));
             state = self.lock();

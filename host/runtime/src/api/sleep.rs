@@ -61,6 +61,10 @@ impl Waker {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Whether it was woken since the last call.
     pub(super) fn take(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
@@ -144,6 +148,15 @@ impl Sleep {
             epoll::EventFlags::IN,
         )
         .map_err(|error| Error::system("watch a descriptor", error))
+    }
+
+    pub(super) fn waker(&mut self) -> Result<Waker> {
+        if let Some(waker) = &self.waker {
+            return Ok(waker.clone());
+        }
+        let waker = Waker::new()?;
+        self.watch(waker.fd())?;
+        Ok(self.waker.insert(waker).clone())
     }
 
     /// Setting the timer also forgets that it has expired.
@@ -306,7 +319,7 @@ impl Worker {
         limit: Option<Duration>,
         is_done: &mut dyn FnMut(&mut Worker, usize) -> bool,
     ) -> usize {
-        if self.0.engine.is_paused() {
+        if self.0.engine.core().is_paused() {
             // The frames that it leaves in its lanes would end every sleep.
             std::thread::sleep(limit.unwrap_or(PAUSE).min(PAUSE));
         } else if self.arm_lanes() && !self.take_wake() && !is_done(self, 0) {
@@ -340,12 +353,7 @@ impl Worker {
 
     /// A handle through which other threads can wake this worker.
     pub fn waker(&mut self) -> Result<Waker> {
-        if let Some(waker) = &self.0.sleep.waker {
-            return Ok(waker.clone());
-        }
-        let waker = Waker::new()?;
-        self.0.sleep.watch(waker.fd())?;
-        Ok(self.0.sleep.waker.insert(waker).clone())
+        self.0.sleep.waker()
     }
 
     /// A descriptor for `epoll` or `poll`. After [`arm`](Self::arm) has returned true, it becomes

@@ -2,10 +2,9 @@
 
 use super::worker::Worker;
 use crate::Result;
-
 use crate::memory::buffer::Buffer;
 use crate::protocol::{Completion, Endpoint, Filter, Message, Request};
-use crate::wire::frame::{Class, Envelope, Head};
+use crate::wire::frame::{Class, Envelope};
 
 /// What a tagged send may have besides its tag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,6 +76,15 @@ impl SendOptions {
     pub const fn channel(self, channel: u16) -> Self {
         Self { channel, ..self }
     }
+
+    #[inline]
+    fn envelope(self, tag: u64) -> Envelope {
+        let envelope = Envelope::new(Class::Tagged, self.channel, tag, self.immediate);
+        match self.until {
+            Until::Sent => envelope,
+            until => envelope.with_fin(until == Until::Arrived),
+        }
+    }
 }
 
 impl Worker {
@@ -91,24 +99,14 @@ impl Worker {
         &mut self,
         to: Endpoint,
         tag: u64,
-        mut buffer: Buffer,
+        buffer: Buffer,
         options: SendOptions,
     ) -> Result<Request> {
+        let engine = &mut self.0.engine;
         // SAFETY: the caller's promise.
         unsafe {
-            if self.send_at_once(to, tag, &mut buffer, options)? {
-                return Ok(Request::done());
-            }
-            self.post_any_send(
-                to,
-                tag,
-                buffer.rebuilt(),
-                SendOptions {
-                    until: options.until,
-                    immediate: options.immediate,
-                    channel: options.channel,
-                },
-            )
+            let buffer = engine.core_mut().locate(buffer)?;
+            engine.send(to, options.envelope(tag), &[], buffer)
         }
     }
 
@@ -122,66 +120,14 @@ impl Worker {
         &mut self,
         to: Endpoint,
         tag: u64,
-        mut buffer: Buffer,
-        options: SendOptions,
-    ) -> Result<bool> {
-        // SAFETY: the caller's promise.
-        unsafe { self.send_at_once(to, tag, &mut buffer, options) }
-    }
-
-    /// # Safety
-    /// As for `try_send`.
-    #[inline(always)]
-    unsafe fn send_at_once(
-        &mut self,
-        to: Endpoint,
-        tag: u64,
-        buffer: &mut Buffer,
+        buffer: Buffer,
         options: SendOptions,
     ) -> Result<bool> {
         let engine = &mut self.0.engine;
-        let head = Head::new(Class::Tagged, options.channel, options.immediate.is_some());
-        Ok(engine.regions.is_plain_host(buffer)?
-            && options.until == Until::Sent
-            // SAFETY: the caller's promise, and it is host memory.
-            && unsafe {
-                engine.send_small(to,
-                    head,
-                    tag,
-                    buffer.address as *const u8,
-                    buffer.length,
-                    options.immediate.unwrap_or(0),
-                )
-            })
-    }
-
-    /// # Safety
-    /// As for `post_send`.
-    #[inline(never)]
-    unsafe fn post_any_send(
-        &mut self,
-        to: Endpoint,
-        tag: u64,
-        mut buffer: Buffer,
-        options: SendOptions,
-    ) -> Result<Request> {
-        let SendOptions {
-            until,
-            immediate,
-            channel,
-        } = options;
-        let envelope = Envelope {
-            class: Class::Tagged,
-            channel,
-            word: tag,
-            extra: immediate,
-            ticket: (until != Until::Sent).then_some(0),
-            ends_on_arrival: until == Until::Arrived,
-        };
         // SAFETY: the caller's promise.
         unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
-            self.0.engine.send(to, &envelope, &[], buffer)
+            let buffer = engine.core_mut().locate(buffer)?;
+            Ok(engine.try_send(to, options.envelope(tag), &[], &buffer))
         }
     }
 
@@ -193,28 +139,11 @@ impl Worker {
     /// is dropped. Its hint and its stream, if it has them, are true.
     #[inline(always)]
     pub unsafe fn post_receive(&mut self, filter: Filter, buffer: Buffer) -> Result<Request> {
-        let (engine, room) = (&mut self.0.engine, buffer.address as *const u8);
+        let engine = &mut self.0.engine;
         // SAFETY: the caller's promise.
         unsafe {
-            if engine.regions.is_known_as_host(&buffer)
-                && let Some(request) = engine.receive_plainly(filter.pattern(), room, buffer.length)
-            {
-                // It has no detail, and so needs no drop.
-                std::mem::forget(buffer);
-                return Ok(request);
-            }
-            self.post_any_receive(filter.rebuilt(), buffer.rebuilt())
-        }
-    }
-
-    /// # Safety
-    /// As for `post_receive`.
-    #[inline(never)]
-    unsafe fn post_any_receive(&mut self, filter: Filter, mut buffer: Buffer) -> Result<Request> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.0.engine.regions.locate(&mut buffer)?;
-            self.0.engine.receive(&filter, buffer)
+            let buffer = engine.core_mut().locate(buffer)?;
+            engine.receive(filter, buffer)
         }
     }
 
@@ -222,17 +151,14 @@ impl Worker {
     #[inline]
     pub fn send(&mut self, to: Endpoint, tag: u64, data: &[u8]) -> Result<()> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_send(
-                    to,
-                    tag,
-                    Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
-                    SendOptions::new(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_send(
+                to,
+                tag,
+                Buffer::new(data.as_ptr(), data.len()).in_host_memory(),
+                SendOptions::new(),
+            )
+        })
         .map(drop)
     }
 
@@ -240,15 +166,12 @@ impl Worker {
     #[inline]
     pub fn receive(&mut self, filter: Filter, room: &mut [u8]) -> Result<Completion> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_receive(
-                    filter,
-                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_receive(
+                filter,
+                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+            )
+        })
     }
 
     /// Describes the message that a receive would get now, if there is one. It makes no progress.
@@ -258,13 +181,13 @@ impl Worker {
 
     /// Like [`probe`](Self::probe), but takes the message, so that no receive can match it.
     pub fn claim(&mut self, filter: Filter) -> Result<Option<(Message, Completion)>> {
-        self.0.engine.claim(&filter)
+        self.0.engine.probe_and_hold(&filter)
     }
 
     /// The payload of a claimed or held message, if it came with its envelope. It stays at this
     /// address until the message is received or released.
     pub fn message_data(&self, message: Message) -> Result<Option<&[u8]>> {
-        Ok(self.0.engine.held(message)?.payload())
+        Ok(self.0.engine.core().held(message)?.payload())
     }
 
     /// Starts to receive a claimed or held message. After an error the message is still there.
@@ -274,34 +197,30 @@ impl Worker {
     pub unsafe fn post_receive_message(
         &mut self,
         message: Message,
-        mut buffer: Buffer,
+        buffer: Buffer,
     ) -> Result<Request> {
         let engine = &mut self.0.engine;
         // SAFETY: the caller's promise.
         unsafe {
-            engine.regions.locate(&mut buffer)?;
-            let arrival = engine.unhold(message)?;
-            Ok(engine.receive_arrival(arrival, buffer))
+            let buffer = engine.core_mut().locate(buffer)?;
+            engine.receive_held(message, buffer)
         }
     }
 
     /// Receives a claimed or held message into host memory, and waits for it.
     pub fn receive_message(&mut self, message: Message, room: &mut [u8]) -> Result<Completion> {
         // SAFETY: the slice is host memory, and `block_on` outlasts every use of it.
-        self.block_on(
-            #[inline(always)]
-            |worker| unsafe {
-                worker.post_receive_message(
-                    message,
-                    Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
-                )
-            },
-        )
+        self.block_on(|worker| unsafe {
+            worker.post_receive_message(
+                message,
+                Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory(),
+            )
+        })
     }
 
     /// Drops a claimed or held message. Its send completes with success.
     pub fn release_message(&mut self, message: Message) -> Result<()> {
-        let arrival = self.0.engine.unhold(message)?;
+        let arrival = self.0.engine.core_mut().unhold(message)?;
         self.0.engine.release(arrival);
         Ok(())
     }

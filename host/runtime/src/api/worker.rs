@@ -6,8 +6,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use slab::Slab;
-
 use super::active::Handlers;
 use super::context::Context;
 use super::halt::StandIn;
@@ -20,7 +18,7 @@ use crate::log::log;
 use crate::memory::reserve::check_memory;
 use crate::plugin::SELF_LANE;
 use crate::plugin::transport::Transport;
-use crate::protocol::{Completion, Endpoint, EndpointEvent, Engine, Notice, Request};
+use crate::protocol::{Endpoint, EndpointEvent, Engine, Notice, Request, Setup};
 use crate::route::RouteReport;
 use crate::wire::address::Address;
 use crate::{Error, ErrorKind, Result};
@@ -31,7 +29,6 @@ const CALLS_PER_CLOCK: u32 = 16;
 
 const CLOSE_POLLS: u32 = 32;
 
-pub(super) type Callback = Box<dyn FnOnce(&mut Worker, Result<Completion>) + Send>;
 type EndpointCallback = Box<dyn FnMut(&mut Worker, EndpointEvent) + Send>;
 
 /// Sends and receives for one thread at a time, without locks. Nothing moves unless the
@@ -52,7 +49,6 @@ pub(super) struct Inner {
     pub(super) stand_in: Box<StandIn>,
     pub(super) owned: Owned,
     pub(super) sleep: Sleep,
-    pub(super) callbacks: Slab<Callback>,
     pub(super) handlers: Handlers,
     pub(super) listeners: Listeners,
     on_endpoint: Option<EndpointCallback>,
@@ -60,7 +56,7 @@ pub(super) struct Inner {
     in_callback: bool,
     /// No other worker of this process has it.
     pub(super) serial: u64,
-    calls: u32,
+    calls_to_clock: u32,
     pub(super) next_housekeeping: Duration,
     unavailable: Vec<String>,
     /// A forked child must not close its parent's connections.
@@ -86,9 +82,9 @@ pub struct LaneInfo {
     pub note: String,
 }
 
-fn random_id() -> Result<[u8; 16]> {
-    let mut id = [0; 16];
-    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+pub(super) fn random_id<const N: usize>() -> Result<[u8; N]> {
+    let mut id = [0; N];
+    rustix::rand::getrandom(&mut id[..], rustix::rand::GetRandomFlags::empty())
         .map_err(|error| Error::system("get random bytes", error))?;
     Ok(id)
 }
@@ -141,16 +137,23 @@ impl Worker {
             failure.filter(is_fatal).map_or(Ok(()), Err)?;
         }
         unavailable.dedup();
-        let mut engine = Engine::new(
-            opened,
-            random_id()?,
-            node_id(),
-            &shared.devices,
-            &shared.tuning,
-        )?;
-        engine.claim_headroom()?;
+        let setup = Setup {
+            serial: WORKERS.fetch_add(1, Ordering::Relaxed),
+            worker: random_id()?,
+            context: shared.id,
+            node: node_id(),
+            devices: &shared.devices,
+            handles: &shared.handles,
+            tuning: &shared.tuning,
+        };
+        let mut engine = Engine::new(opened, &setup)?;
+        engine.core_mut().reserve_headroom()?;
         let stand_in = Box::new(StandIn {
-            engine: engine.stand_in(&shared.no_devices, &shared.tuning)?,
+            engine: engine.stand_in(&Setup {
+                devices: &shared.no_devices,
+                handles: &Default::default(),
+                ..setup
+            })?,
             listeners: Listeners::default(),
         });
         let mut worker = Self(ManuallyDrop::new(Box::new(Inner {
@@ -159,13 +162,12 @@ impl Worker {
             sleep: Sleep::new(engine.wakeup_fds(), settings)?,
             engine,
             owned: Owned::default(),
-            callbacks: Slab::new(),
             handlers: Handlers::default(),
             listeners: Listeners::default(),
             on_endpoint: None,
             in_callback: false,
-            serial: WORKERS.fetch_add(1, Ordering::Relaxed),
-            calls: 0,
+            serial: setup.serial,
+            calls_to_clock: CALLS_PER_CLOCK,
             next_housekeeping: Duration::ZERO,
             unavailable,
             origin: Origin::here(),
@@ -182,7 +184,7 @@ impl Worker {
 
     /// What peers need to reach it.
     pub fn address(&self) -> &Address {
-        self.0.engine.address()
+        &self.0.engine.core().address
     }
 
     /// Its transports.
@@ -195,7 +197,9 @@ impl Worker {
             bytes_per_s: info.transfer_bandwidth,
             note: info.note.as_str().into(),
         };
-        self.0.engine.lanes().map(describe).collect()
+        (self.0.engine.core().lane_info.iter())
+            .map(|lane| describe(&lane.info))
+            .collect()
     }
 
     /// The context's counters, with everything that this worker has counted so far.
@@ -225,12 +229,12 @@ impl Worker {
 
     /// Why nothing can be sent to the endpoint, if that is so.
     pub fn endpoint_status(&self, endpoint: Endpoint) -> Result<()> {
-        self.0.engine.endpoint_status(endpoint)
+        self.0.engine.core().endpoint_status(endpoint)
     }
 
     /// The address of the endpoint's peer.
     pub fn endpoint_address(&self, endpoint: Endpoint) -> Result<&Address> {
-        self.0.engine.endpoint_address(endpoint)
+        self.0.engine.core().endpoint_address(endpoint)
     }
 
     /// The lane and protocol of each size and kind, and why faster ones are not used. This connects.
@@ -270,13 +274,9 @@ impl Worker {
     pub fn progress(&mut self) -> usize {
         let inner = &mut **self.0;
         let mut count = inner.engine.progress();
-        inner.calls = inner.calls.wrapping_add(1);
-        if count == 0 || inner.calls.is_multiple_of(CALLS_PER_CLOCK) {
-            inner.engine.free_handled();
-            let now = coarse_now();
-            if now >= inner.next_housekeeping || inner.engine.wants_housekeeping() {
-                count += self.housekeeping(now);
-            }
+        inner.calls_to_clock -= 1;
+        if inner.calls_to_clock == 0 || count == 0 {
+            count += self.look_at_clock();
         }
         if self.has_callbacks() {
             count += self.run_callbacks();
@@ -285,12 +285,23 @@ impl Worker {
         count
     }
 
+    #[inline(never)]
+    fn look_at_clock(&mut self) -> usize {
+        let inner = &mut **self.0;
+        inner.calls_to_clock = CALLS_PER_CLOCK;
+        let now = coarse_now();
+        match now >= inner.next_housekeeping || inner.engine.wants_housekeeping() {
+            true => self.housekeeping(now),
+            false => 0,
+        }
+    }
+
     /// For a caller that may not block, when [`progress`](Self::progress) has found nothing and an
     /// answer is due: polls for about a microsecond more, or until something happens. It returns
     /// zero at once while a poll needs a system call or a GPU's driver.
     ///
     /// It is no substitute for `progress`, which alone notices new peers and dead ones.
-    #[inline(always)]
+    #[inline]
     pub fn poll_briefly(&mut self) -> usize {
         if self.0.engine.is_cheap_to_poll() {
             self.poll_closely()
@@ -324,53 +335,57 @@ impl Worker {
         let inner = &mut **self.0;
         inner.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         inner.sleep.clear_timer();
-        if inner.engine.halt().is_some() {
+        if inner.engine.core().halt().is_some() {
             return 0;
         }
         inner
             .listeners
-            .serve(inner.engine.address(), &inner.sleep, now)
+            .serve(&inner.engine.core().address, &inner.sleep, now)
             + inner.engine.housekeeping(now)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn has_callbacks(&self) -> bool {
-        let engine = &self.0.engine;
-        !(engine.notices.is_empty() && engine.requests.callbacks.is_empty() || self.0.in_callback)
+        self.0.engine.core().has_callbacks() && !self.0.in_callback
     }
 
     /// Runs those that are due now, so that callbacks that start more cannot keep it here.
-    #[inline(never)]
+    #[inline(always)]
     fn run_callbacks(&mut self) -> usize {
-        let (notices, completions) = (
-            self.0.engine.notices.len(),
-            self.0.engine.requests.callbacks.len(),
-        );
+        let core = self.0.engine.core();
+        let (notices, completions) = (core.notices.len(), core.requests.due_callbacks());
         for _ in 0..notices {
-            match self.0.engine.notices.pop_front() {
+            match self.0.engine.core_mut().notices.pop_front() {
                 Some(Notice::Active(arrival)) => self.run_handler(arrival),
                 Some(Notice::Headers(from)) => self.resume_handlers(from),
-                Some(Notice::Endpoint(event)) => {
-                    let Some(mut callback) = self.0.on_endpoint.take() else {
-                        continue;
-                    };
-                    self.call(|worker| callback(worker, event));
-                    if self.0.on_endpoint.is_none() {
-                        self.0.on_endpoint = Some(callback);
-                    } else {
-                        self.call(|_| drop(callback));
-                    }
-                }
+                Some(Notice::Endpoint(event)) => self.report_event(*event),
                 None => {}
             }
         }
         for _ in 0..completions {
-            if let Some((index, result)) = self.0.engine.requests.callbacks.pop_front() {
-                let callback = self.0.callbacks.remove(index);
-                self.call(|worker| callback(worker, result));
+            if let Some((callback, slot)) = self.0.engine.core_mut().requests.next_callback() {
+                let slot = std::ptr::from_mut(slot);
+                // SAFETY: the slot lies outside the worker's own memory, and `call` leaves the pool alone.
+                self.call(
+                    #[inline(always)]
+                    |worker| unsafe { callback.call(worker, slot) },
+                );
             }
         }
         notices + completions
+    }
+
+    #[cold]
+    fn report_event(&mut self, event: EndpointEvent) {
+        let Some(mut callback) = self.0.on_endpoint.take() else {
+            return;
+        };
+        self.call(|worker| callback(worker, event));
+        if self.0.on_endpoint.is_none() {
+            self.0.on_endpoint = Some(callback);
+        } else {
+            self.call(|_| drop(callback));
+        }
     }
 
     /// Runs the application's code. A blocking call further up may have lent a buffer to this
@@ -379,17 +394,30 @@ impl Worker {
     pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
         let serial = self.0.serial;
         self.0.in_callback = true;
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| callback(self))) {
-            // Dropping it could panic again.
-            std::mem::forget(payload);
-            log!(ERROR, "a callback panicked");
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || callback(self),
+        )) {
+            callback_panicked(payload);
         }
         if self.0.serial != serial {
-            log!(ERROR, "a callback replaced its own worker");
-            std::process::abort();
+            worker_was_replaced();
         }
         self.0.in_callback = false;
     }
+}
+
+#[cold]
+fn callback_panicked(payload: Box<dyn std::any::Any + Send>) {
+    // Dropping it could panic again.
+    std::mem::forget(payload);
+    log!(ERROR, "a callback panicked");
+}
+
+#[cold]
+fn worker_was_replaced() -> ! {
+    log!(ERROR, "a callback replaced its own worker");
+    std::process::abort();
 }
 
 /// Counts what it still holds, which helps to find a hang or a request that was never finished.

@@ -24,8 +24,8 @@ pub(super) const RUNTIME: &[&str] = &[
     "endpoint_limit integer 1048576 The most endpoints that one worker may have.",
     "request_limit integer 16777216 The most requests that one worker may have, pending or with a \
      result that has not been taken.",
-    "tag_offload bool false Let a network card match tags, where both sides have one that can.",
-    "tag_offload_min_size size|auto auto The shortest receive that such a card is given. With \
+    "tag_offload bool false Let a NIC match tags, where both sides have one that can.",
+    "tag_offload_min_size size|auto auto The shortest receive that such a NIC is given. With \
      `auto`, those that it can fill without a copy.",
     "spin_time duration 3us How long a wait spins before it starts to yield the CPU.",
     "yield_time duration 1ms How long a wait yields the CPU before it sleeps.",

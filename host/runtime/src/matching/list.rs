@@ -43,7 +43,7 @@ impl List {
         std::iter::successors(self.head(), |&number| links[number].next())
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, links: &mut Vec<Link>, number: usize) {
         let link = Link {
             previous: self.tail,
@@ -60,7 +60,7 @@ impl List {
         self.tail = number as u32;
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn unlink(&mut self, links: &mut [Link], number: usize) {
         let Link { previous, next } = links[number];
         match present(previous) {

@@ -7,7 +7,6 @@
 mod index;
 mod list;
 mod posted;
-mod queue;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -31,7 +30,7 @@ pub struct Label {
 
 impl std::hash::Hash for Label {
     /// One round of the hasher. The channel overlaps bits of the source that rarely vary.
-    #[inline(always)]
+    #[inline]
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
         hasher.write_u128(
             u128::from(self.source ^ u64::from(self.channel) << 48) << 64 | u128::from(self.tag),

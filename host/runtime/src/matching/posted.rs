@@ -1,17 +1,17 @@
 //! The receives that wait for a message.
 //!
 //! Most programs receive in the order that they post, so the newest receives stand in a plain
-//! queue whose head is tried first. They are filed when a message misses that head: those of the
+//! queue whose first few are tried in turn. They are filed when a message misses those: those of the
 //! first few classes in a hash table, which takes one look-up for each class, and all others in a
 //! tree. Everything that is filed is older than everything in the queue.
 
 use std::hash::BuildHasher;
 
 use super::list::{Link, List};
-use super::queue::Queue;
 use super::sources::Sources;
 use super::tree::Tree;
-use super::{Class, Label, Pattern};
+use super::{Class, Label, Pattern, WALK};
+use crate::queue::Queue;
 
 const HASHED_CLASSES: usize = 8;
 /// A queue that is no longer than this is searched for a source, and not filed.
@@ -72,45 +72,37 @@ impl<T: Numbered> Default for Posted<T> {
 impl<T: Numbered> Posted<T> {
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, value: T) {
-        if !self.has_room() {
-            self.queue.grow();
-        }
-        self.insert_in_room(pattern, value);
-    }
-
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.count == 0 && self.queue.is_empty()
-    }
-
-    /// Whether an insertion needs no allocation.
-    #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        self.queue.has_room()
-    }
-
-    /// `insert`, after `has_room` has said yes.
-    #[inline(always)]
-    pub fn insert_in_room(&mut self, pattern: Pattern, value: T) {
         self.queue.push_back((pattern, value));
     }
 
-    /// The oldest receive of all, if `label` fits it and it was never filed.
-    #[inline(always)]
-    pub fn first_if_fits(&mut self, label: &Label) -> Option<T> {
-        let (pattern, value) = self.queue.front()?;
-        (self.count == 0 && pattern.fits(label)).then_some(*value)
-    }
-
-    /// Removes what `first_if_fits` found.
-    #[inline(always)]
-    pub fn remove_first(&mut self) {
-        self.queue.remove_front();
-    }
-
     /// Removes the oldest receive that `label` fits.
-    #[inline]
-    pub fn take(&mut self, label: &Label) -> Option<T> {
+    #[inline(always)]
+    pub fn take(&mut self, label: Label) -> Option<T> {
+        if self.count == 0 {
+            if self.queue.is_empty() {
+                return None;
+            }
+            if let Some((_, value)) = self.queue.pop_front_if(|(pattern, _)| pattern.fits(&label)) {
+                return Some(value);
+            }
+            for place in 1..WALK {
+                if self.queue.get(place)?.0.fits(&label) {
+                    return self.queue.remove(place).map(|(_, value)| value);
+                }
+            }
+        }
+        self.search(label.tag, label.source, label.channel)
+    }
+
+    /// It takes scalars, so that its caller can keep the label in registers.
+    #[cold]
+    #[inline(never)]
+    fn search(&mut self, tag: u64, source: u64, channel: u16) -> Option<T> {
+        let label = &Label {
+            tag,
+            source,
+            channel,
+        };
         if self.count > 0
             && let Some(number) = self.find(label)
         {
@@ -128,7 +120,7 @@ impl<T: Numbered> Posted<T> {
             .is_some_and(|filed| filed.sequence != 0)
         {
             self.unfile(number);
-        } else if !self.queue.remove_back_if(|&(_, last)| is_it(last)) {
+        } else if (self.queue.pop_back_if(|&(_, last)| is_it(last))).is_none() {
             self.take_queued(|_, other| is_it(other));
         }
     }
@@ -180,13 +172,13 @@ impl<T: Numbered> Posted<T> {
     }
 
     /// Classes with equal keys get different buckets, so that none walks another's list.
-    #[inline(always)]
+    #[inline]
     fn bucket(&self, key: &Label, class: usize) -> usize {
         (self.hasher.hash_one(key) as usize ^ class) & (self.buckets.len() - 1)
     }
 
     /// The number of the oldest filed receive that `label` fits.
-    #[inline(always)]
+    #[inline]
     fn find(&mut self, label: &Label) -> Option<usize> {
         let mut oldest = (u64::MAX, None);
         for (place, (class, count)) in self.classes.iter().enumerate() {
@@ -225,7 +217,7 @@ impl<T: Numbered> Posted<T> {
         oldest
     }
 
-    #[inline(always)]
+    #[inline]
     fn file(&mut self, pattern: Pattern, value: T) {
         (self.sequence, self.count) = (self.sequence + 1, self.count + 1);
         if 2 * self.count > self.buckets.len() {
@@ -256,7 +248,7 @@ impl<T: Numbered> Posted<T> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn unfile(&mut self, number: usize) -> T {
         (self.filed[number].sequence, self.count) = (0, self.count - 1);
         let filed = &self.filed[number];
@@ -288,7 +280,7 @@ impl<T: Numbered> Posted<T> {
     }
 
     /// The class's place in `classes`, or `HASHED_CLASSES` if it can have none.
-    #[inline(always)]
+    #[inline]
     fn place(&mut self, class: Class) -> usize {
         let known = self.classes.iter().position(|(known, _)| *known == class);
         known.unwrap_or_else(|| self.new_place(class))

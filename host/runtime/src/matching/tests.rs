@@ -74,7 +74,7 @@ proptest! {
             match step {
                 Step::Post(pattern) => {
                     let wanted = messages.iter().position(|(label, _)| fits(&pattern, label)).map(|at| messages.remove(at).1);
-                    prop_assert_eq!(unexpected.take(&pattern), wanted);
+                    prop_assert_eq!(unexpected.take(pattern), wanted);
                     if wanted.is_none() {
                         // Numbers are reused, as those of requests are.
                         let number = (0..).find(|&number| receives.iter().all(|(_, other)| other.number != number)).unwrap();
@@ -88,8 +88,7 @@ proptest! {
                 }
                 Step::Arrive(label) => {
                     let wanted = receives.iter().position(|(pattern, ..)| fits(pattern, &label)).map(|at| receives.remove(at).1);
-                    let first = posted.first_if_fits(&label).inspect(|_| posted.remove_first());
-                    prop_assert_eq!(first.or_else(|| posted.take(&label)), wanted);
+                    prop_assert_eq!(posted.take(label), wanted);
                     if wanted.is_none() {
                         messages.push((label, id));
                         unexpected.push(label, id);
@@ -104,13 +103,14 @@ proptest! {
                     prop_assert_eq!(posted.take_from(source), wanted);
                 }
             }
-            prop_assert_eq!(unexpected.is_empty(), messages.is_empty());
         }
         // Nothing that was cancelled is left, and nothing else is gone.
         for (tag, source, channel) in (0..TAGS).flat_map(|tag| (1..4).flat_map(move |source| [(tag, source, 0), (tag, source, 1)])) {
             let label = Label { tag, source, channel };
             let wanted: Vec<_> = receives.extract_if(.., |(pattern, _)| fits(pattern, &label)).map(|(_, receive)| receive).collect();
-            prop_assert_eq!(std::iter::from_fn(|| posted.take(&label)).collect::<Vec<_>>(), wanted);
+            prop_assert_eq!(std::iter::from_fn(|| posted.take(label)).collect::<Vec<_>>(), wanted);
+            let wanted: Vec<_> = messages.extract_if(.., |(its, _)| *its == label).map(|(_, message)| message).collect();
+            prop_assert_eq!(std::iter::from_fn(|| unexpected.take(Pattern { label, mask: u64::MAX })).collect::<Vec<_>>(), wanted);
         }
     }
 }
@@ -193,7 +193,7 @@ fn finding_unexpected_messages_costs_in_proportion_with_any_masks() {
         for &(label, _) in entries {
             unexpected.push(label, ());
         }
-        let found = order.iter().filter_map(|&n| unexpected.take(&entries[n].1));
+        let found = order.iter().filter_map(|&n| unexpected.take(entries[n].1));
         assert!(found.count() > order.len() * 3 / 4);
     });
 }
@@ -202,7 +202,7 @@ fn finding_unexpected_messages_costs_in_proportion_with_any_masks() {
 fn finding_posted_receives_costs_in_proportion_with_any_masks() {
     grows_with_the_work(|entries, order| {
         let mut posted = post_all(entries);
-        let found = order.iter().filter_map(|&n| posted.take(&entries[n].0));
+        let found = order.iter().filter_map(|&n| posted.take(entries[n].0));
         assert!(found.count() > order.len() * 3 / 4);
     });
 }
@@ -216,9 +216,9 @@ fn removing_posted_receives_costs_in_proportion_with_any_masks() {
                 channel: 1,
                 ..entries[number].0
             };
-            assert_eq!(posted.take(&stray), None);
+            assert_eq!(posted.take(stray), None);
             posted.remove(Receive { id: 0, number });
         }
-        assert!(posted.is_empty());
+        assert_eq!(posted.take_from(ANY_SOURCE), []);
     });
 }

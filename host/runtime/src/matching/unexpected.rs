@@ -1,5 +1,6 @@
 //! The messages that wait for a receive, in the order of their arrival.
 //!
+//! The newest stand in a plain queue whose head is tried first, and are filed when a receive misses it.
 //! A message does not know which masks will be used on it. So a search walks the shortest list that
 //! any index offers it, and an index is built once searches have wasted as many steps as that takes.
 //! Classes share an index, on the bits that they have in common, if those tell the messages apart.
@@ -10,6 +11,7 @@ use slab::Slab;
 use super::index::Index;
 use super::list::{Link, List};
 use super::{Class, Label, Pattern, WALK};
+use crate::queue::Queue;
 
 /// Each takes about 24 bytes for a message.
 const MOST_INDEXES: usize = 32;
@@ -17,6 +19,8 @@ const MOST_INDEXES: usize = 32;
 const KEPT_INDEXES: usize = 4;
 
 pub struct Unexpected<T> {
+    queue: Queue<(Label, T)>,
+    /// The filed ones, all older than those in the queue.
     messages: Slab<(Label, T)>,
     arrivals: List,
     links: Vec<Link>,
@@ -31,6 +35,7 @@ pub struct Unexpected<T> {
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
         Self {
+            queue: Queue::default(),
             messages: Slab::new(),
             arrivals: List::EMPTY,
             links: Vec::new(),
@@ -43,22 +48,9 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T> Unexpected<T> {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.messages.is_empty()
-    }
-
-    pub fn len(&self) -> usize {
-        self.messages.len()
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, label: Label, value: T) {
-        let number = self.messages.insert((label, value));
-        self.arrivals.push(&mut self.links, number);
-        if !self.indexes.is_empty() {
-            self.index(number);
-        }
+        self.queue.push_back((label, value));
     }
 
     /// The oldest message that fits `pattern`.
@@ -67,9 +59,30 @@ impl<T> Unexpected<T> {
     }
 
     /// Removes the oldest message that fits `pattern`.
-    #[inline]
-    pub fn take(&mut self, pattern: &Pattern) -> Option<T> {
-        let number = self.find(pattern)?;
+    #[inline(always)]
+    pub fn take(&mut self, pattern: Pattern) -> Option<T> {
+        if self.messages.is_empty() {
+            if self.queue.is_empty() {
+                return None;
+            }
+            if let Some((_, value)) = self.queue.pop_front_if(|(label, _)| pattern.fits(label)) {
+                return Some(value);
+            }
+        }
+        let Pattern { label, mask } = pattern;
+        self.take_filed(label.tag, label.source, label.channel, mask)
+    }
+
+    /// It takes scalars, so that its caller can keep the pattern in registers.
+    #[cold]
+    #[inline(never)]
+    fn take_filed(&mut self, tag: u64, source: u64, channel: u16, mask: u64) -> Option<T> {
+        let label = Label {
+            tag,
+            source,
+            channel,
+        };
+        let number = self.find(&Pattern { label, mask })?;
         self.arrivals.unlink(&mut self.links, number);
         if !self.indexes.is_empty() {
             self.unindex(number);
@@ -108,8 +121,15 @@ impl<T> Unexpected<T> {
         }
     }
 
-    #[inline]
+    /// Files the queue, and then searches.
     fn find(&mut self, pattern: &Pattern) -> Option<usize> {
+        while let Some(message) = self.queue.pop_front() {
+            let number = self.messages.insert(message);
+            self.arrivals.push(&mut self.links, number);
+            if !self.indexes.is_empty() {
+                self.index(number);
+            }
+        }
         let oldest = self.arrivals.head()?;
         if pattern.fits(&self.messages[oldest].0) {
             return Some(oldest);

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use super::regions::{MemoryHandle, RegionId};
+use super::handles::{MemoryHandle, RegionId};
+use super::packed::{Packed, Packer};
 use super::resident::Resident;
 use crate::plugin::memory::Mark;
 use crate::{Error, Result};
@@ -56,6 +57,18 @@ pub enum Shape {
         stride: usize,
     },
     Pieces(Vec<Piece>),
+    /// It has no address.
+    Packed(Packed),
+}
+
+impl Shape {
+    /// From the first of `length` bytes to the last, for shapes that have one address.
+    pub fn extent(&self, length: usize) -> usize {
+        match self {
+            Self::Strided { width, stride } => (length / width - 1) * stride + width,
+            _ => length,
+        }
+    }
 }
 
 pub struct Piece {
@@ -127,6 +140,14 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// `length` bytes that `packer` makes for a send or put, or takes for a receive or get.
+    pub fn packed(length: usize, packer: impl Packer + 'static) -> Result<Self> {
+        check_range(1, length)?;
+        let mut buffer = Self::new(std::ptr::null(), length);
+        buffer.detail_mut().shape = Shape::Packed(Packed::new(Box::new(packer)));
+        Ok(buffer)
+    }
+
     /// Promises that the CPU can use this memory, so that no driver is asked.
     #[inline]
     #[must_use]
@@ -165,13 +186,33 @@ impl Buffer {
 
     /// The same buffer, moved field by field, so that the original can stay in registers.
     #[inline(always)]
-    pub(crate) fn rebuilt(mut self) -> Self {
+    pub(crate) fn rebuilt(self) -> Self {
         Self {
             address: self.address,
             length: self.length,
             hint: self.hint,
-            detail: self.detail.take(),
+            detail: self.detail,
         }
+    }
+
+    /// No bytes, at no address.
+    #[inline]
+    pub(crate) fn none() -> Self {
+        Self::new(std::ptr::null(), 0)
+    }
+
+    /// The same memory, if it is plain.
+    pub(crate) fn without_detail(&self) -> Self {
+        Self {
+            detail: None,
+            ..*self
+        }
+    }
+
+    /// Leaves an empty one in its place.
+    #[inline]
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::none())
     }
 
     pub(crate) fn detail_mut(&mut self) -> &mut Detail {
@@ -179,13 +220,13 @@ impl Buffer {
     }
 
     /// Contiguous host memory that waits for nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         self.detail.is_none()
     }
 
     /// The region of the handle that it names.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn region(&self) -> Option<RegionId> {
         match self.hint {
             Hint::Handle(id) => Some(id),
@@ -211,15 +252,25 @@ impl Buffer {
         self.detail.as_ref()?.resident.as_ref()
     }
 
-    /// From its first byte to its last, for shapes other than pieces.
-    pub(crate) fn extent(&self) -> usize {
-        match self.detail.as_deref() {
-            Some(Detail {
-                shape: Shape::Strided { width, stride },
-                ..
-            }) => (self.length / width - 1) * stride + width,
-            _ => self.length,
+    fn packer(&self) -> Option<&Packed> {
+        match &self.detail.as_ref()?.shape {
+            Shape::Packed(packed) => Some(packed),
+            _ => None,
         }
+    }
+
+    /// The bytes of a contiguous buffer.
+    ///
+    /// # Safety
+    /// They are valid host memory that does not change during `'a`.
+    #[inline]
+    pub(crate) unsafe fn bytes<'a>(&self) -> &'a [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { host_bytes(self.address, self.length) }
+    }
+
+    pub(crate) fn waits_for_stream(&self) -> bool {
+        (self.detail.as_ref()).is_some_and(|detail| detail.mark.is_some())
     }
 
     /// Whether its stream has let it go.
@@ -256,6 +307,7 @@ impl Buffer {
                 resident,
             };
             let run = match self.detail.as_ref().map(|detail| &detail.shape) {
+                Some(Shape::Packed(_)) => unreachable!("a packed buffer has no memory"),
                 None | Some(Shape::Contiguous) => {
                     row(self.address + offset as u64, left, self.device())
                 }
@@ -291,29 +343,73 @@ impl Buffer {
         }
     }
 
-    /// Copies the message's bytes from `offset` into `out`.
+    /// Copies the message's bytes from `offset` into `out`. Only a packer can fail.
     ///
     /// # Safety
     /// The buffer is valid host memory.
-    pub(crate) unsafe fn pack(&self, offset: usize, out: &mut [u8]) {
+    pub(crate) unsafe fn pack(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        if let Some(packer) = self.packer().filter(|_| !out.is_empty()) {
+            return packer.call(|packer| packer.pack(offset, out));
+        }
         let (length, mut packed) = (out.len(), out.as_mut_ptr());
         self.runs(offset, length, |run| {
             // SAFETY: the caller's promise; the runs add up to the length of `out`.
             packed = unsafe { run.copy_on_host(packed, false) }
         });
+        Ok(())
     }
 
-    /// Copies `length` bytes at `packed` into the message's bytes from `offset`.
+    /// `length` of the message's bytes from `offset`: where they lie if it is contiguous, and otherwise
+    /// packed into `scratch`.
+    ///
+    /// # Safety
+    /// The buffer is valid host memory that does not change while the result lives.
+    pub(crate) unsafe fn range<'a>(
+        &self,
+        offset: usize,
+        length: usize,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<&'a [u8]> {
+        if self.is_contiguous() {
+            // SAFETY: the caller's promise.
+            return Ok(&unsafe { self.bytes() }[offset..][..length]);
+        }
+        scratch.resize(length, 0);
+        // SAFETY: the caller's promise.
+        unsafe { self.pack(offset, scratch) }.map(|()| &scratch[..])
+    }
+
+    /// Copies `length` bytes at `packed` into the message's bytes from `offset`. Only a packer can
+    /// fail.
     ///
     /// # Safety
     /// The buffer is valid, writable host memory, and the bytes at `packed` are readable.
-    pub(crate) unsafe fn unpack(&self, offset: usize, packed: *const u8, length: usize) {
+    pub(crate) unsafe fn unpack(
+        &self,
+        offset: usize,
+        packed: *const u8,
+        length: usize,
+    ) -> Result<()> {
+        if let Some(packer) = self.packer().filter(|_| length > 0) {
+            // SAFETY: the caller's promise.
+            let bytes = unsafe { std::slice::from_raw_parts(packed, length) };
+            return packer.call(|packer| packer.unpack(offset, bytes));
+        }
         let mut packed = packed.cast_mut();
         self.runs(offset, length, |run| {
             // SAFETY: the caller's promise; the runs add up to `length`, and `packed` is only read.
             packed = unsafe { run.copy_on_host(packed, true) }
         });
+        Ok(())
     }
+}
+
+/// # Safety
+/// The bytes are valid host memory that does not change during `'a`.
+#[inline]
+pub unsafe fn host_bytes<'a>(address: u64, length: usize) -> &'a [u8] {
+    // SAFETY: the caller's promise. A range at null is empty, and then any other address serves.
+    unsafe { std::slice::from_raw_parts(address.max(1) as *const u8, length) }
 }
 
 impl Run<'_> {
@@ -345,7 +441,7 @@ fn too_long() -> Error {
 }
 
 /// Refuses null and wrapping ranges, unless they are empty.
-#[inline(always)]
+#[inline]
 pub fn check_range(address: u64, length: usize) -> Result<()> {
     if address != 0 && (address | length as u64) <= isize::MAX as u64 || length == 0 {
         return Ok(());
@@ -364,7 +460,7 @@ pub fn check_range(address: u64, length: usize) -> Result<()> {
 #[inline(always)]
 pub unsafe fn copy_bytes(source: *const u8, target: *mut u8, length: usize) {
     /// Copies the first and the last `T`, which may overlap.
-    #[inline(always)]
+    #[inline]
     unsafe fn ends<T>(source: *const u8, target: *mut u8, length: usize) {
         // SAFETY: `length` is at least the size of `T`, and both ranges are valid.
         unsafe {

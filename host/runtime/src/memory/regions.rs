@@ -1,220 +1,99 @@
-//! A worker's memory handles, and the look-up that tells what a buffer is.
+//! The memory handles that one worker has met, and its operations' uses of them. After the first use
+//! of a handle, nothing here takes a lock.
 //!
-//! A region that is being deregistered takes no new users, and goes when its last one has ended.
+//! A closed region takes no new users. It is retired here when its last one has ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use slotmap::{Key, SlotMap};
+use foldhash::HashMap;
 
-use super::allocation::Allocation;
-use super::buffer::{Buffer, Detail, Hint, Shape, check_range};
-use super::copies::no_lane;
-use super::devices::Devices;
-use super::mappable::Mappable;
+use super::buffer::{Buffer, Hint};
+use super::handles::{
+    Handles, MemoryHandle, Region, RegionId, RemoteAccess, lies_in, stale_handle, stale_key,
+};
 use super::resident::Resident;
-use crate::plugin::transport::Registration;
-use crate::{Error, ErrorKind, Request, Result};
+use crate::{Error, ErrorKind, Result, Waker};
 
-slotmap::new_key_type! {
-    pub struct RegionId;
-}
-
-crate::handle::handle! {
-    /// Memory that is registered with one worker, and that holders of its remote key may access.
-    MemoryHandle(RegionId)
-}
-
-/// Who owns a region's memory.
-pub enum Backing {
-    Application,
-    Mappable(Box<Mappable>),
-    Allocated {
-        _allocation: Allocation,
-    },
-    /// A lane's device. Its registration frees it, and the CPU must not copy to or from it.
-    Nic,
-}
-
-/// What carries out all the atomics on a region.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Applier {
-    /// The CPU, until its key is first packed.
-    Undecided,
-    Cpu,
-    /// The device of this lane.
-    Nic(usize),
-}
-
-/// What peers may do to a memory handle. An atomic counts as a write, unless it is an `Or` with zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum RemoteAccess {
-    /// Nothing.
-    None,
-    /// Gets.
-    Read,
-    /// Puts.
-    Write,
-    /// Both.
-    ReadWrite,
-}
-
-pub struct Region {
-    pub base: u64,
-    pub length: usize,
-    pub device: Option<Arc<Resident>>,
-    pub backing: Backing,
-    pub applier: Applier,
-    /// Set if it is restricted.
-    pub access: Option<RemoteAccess>,
-    /// By lane. `None` where the lane refused.
-    pub registrations: Vec<(usize, Option<Registration>)>,
-    /// By lane, for streamed puts.
-    pub streams: Vec<(usize, Registration)>,
-    /// The operations that touch it now, or are queued to.
-    pub users: usize,
-    /// Its deregistration.
-    pub closing: Option<Request>,
-}
-
-/// Whether `length` bytes at `address` lie in the `size` bytes at `base`.
-#[inline(always)]
-pub fn lies_in(address: u64, length: u64, base: u64, size: u64) -> bool {
-    address >= base && length <= size && address - base <= size - length
-}
-
-impl Region {
-    /// Whether peers may read all of it, whatever is being sent.
-    pub fn is_readable(&self) -> bool {
-        matches!(
-            self.access,
-            None | Some(RemoteAccess::Read | RemoteAccess::ReadWrite)
-        )
-    }
-
-    #[inline]
-    fn check(&self, address: u64, length: u64) -> Result<()> {
-        let size = self.length as u64;
-        if lies_in(address, length, self.base, size) {
-            Ok(())
-        } else {
-            Err(outside(address, length, self.base, size))
-        }
-    }
+struct Known {
+    region: Arc<Region>,
+    /// The operations that touch it now or are queued to, and one more while it is exposed.
+    users: usize,
+    /// This worker counts in the region's own count.
+    has_entered: bool,
+    /// This worker's lanes let peers write to it.
+    is_exposed: bool,
+    /// This worker made it.
+    is_own: bool,
 }
 
 pub struct Regions {
-    pub table: SlotMap<RegionId, Region>,
-    by_base: BTreeMap<(u64, u64), RegionId>,
-    /// The regions on devices that deny peers something, each after the base of its allocation.
-    guarded: BTreeSet<(u64, u64)>,
-    /// Regions that are being deregistered while a peer is at their mapping. Each counts as a user.
-    pub visited: Vec<RegionId>,
-    /// False where every buffer is host memory, whatever the application loads.
-    may_detect: bool,
-    devices: Arc<Devices>,
+    known: HashMap<RegionId, Known>,
+    /// Those that a buffer finds without naming them: all but the restricted.
+    by_base: BTreeSet<(u64, RegionId)>,
+    handles: Arc<Handles>,
+    /// The closes that are accounted for.
+    closes: u64,
+    waker: Option<Waker>,
 }
 
 impl Regions {
-    pub fn new(devices: &Arc<Devices>) -> Self {
+    pub fn new(handles: &Arc<Handles>) -> Self {
         Self {
-            table: SlotMap::with_key(),
-            by_base: BTreeMap::new(),
-            guarded: BTreeSet::new(),
-            visited: Vec::new(),
-            may_detect: devices.may_detect(),
-            devices: devices.clone(),
+            known: HashMap::default(),
+            by_base: BTreeSet::new(),
+            closes: handles.closes(),
+            handles: handles.clone(),
+            waker: None,
         }
     }
 
-    pub fn insert(
-        &mut self,
-        base: u64,
-        length: usize,
-        device: Option<Arc<Resident>>,
-        backing: Backing,
-    ) -> RegionId {
-        let id = self.table.insert(Region {
-            base,
-            length,
-            device,
-            backing,
-            applier: Applier::Undecided,
-            access: None,
-            registrations: Vec::new(),
-            streams: Vec::new(),
-            users: 0,
-            closing: None,
-        });
-        self.by_base.insert((base, id.data().as_ffi()), id);
+    pub fn len(&self) -> usize {
+        self.known.len()
+    }
+
+    pub fn insert(&mut self, region: Region) -> RegionId {
+        let region = Arc::new(region);
+        let id = self.handles.insert(region.clone());
+        self.meet(id, region, true);
         id
     }
 
-    /// From now on, only its handle finds the region, and peers may do no more than `access`.
-    pub fn restrict(&mut self, id: RegionId, access: RemoteAccess) {
-        let region = &mut self.table[id];
-        region.access = Some(access);
-        self.by_base.remove(&(region.base, id.data().as_ffi()));
-        if let Some(device) = region
-            .device
-            .as_ref()
-            .filter(|_| access != RemoteAccess::ReadWrite)
-        {
-            self.guarded
-                .insert((device.region.base, id.data().as_ffi()));
+    fn meet(&mut self, id: RegionId, region: Arc<Region>, is_own: bool) {
+        if region.access.is_none() {
+            self.by_base.insert((region.base, id));
         }
+        let known = Known {
+            region,
+            users: 0,
+            has_entered: false,
+            is_exposed: false,
+            is_own,
+        };
+        self.known.insert(id, known);
+    }
+
+    /// A region that this worker uses, or has just opened.
+    pub fn get(&self, id: RegionId) -> &Arc<Region> {
+        &self.known[&id].region
+    }
+
+    /// Any region of the context that is not closed.
+    pub fn open(&mut self, id: RegionId) -> Result<&Arc<Region>> {
+        if !self.known.contains_key(&id) {
+            let region = self.handles.get(id).ok_or_else(stale_handle)?;
+            self.meet(id, region, false);
+        }
+        (Some(self.get(id)).filter(|region| !region.is_closed())).ok_or_else(stale_handle)
     }
 
     /// Whether a mapping of the allocation would get round a region's restriction.
     pub fn guards(&self, device: &Resident) -> bool {
-        let base = device.region.base;
-        self.guarded
-            .range((base, 0)..=(base, u64::MAX))
-            .next()
-            .is_some()
-    }
-
-    /// Forgets a region whose deregistration is done.
-    pub fn remove(&mut self, id: RegionId) {
-        if let Some(device) = self.table.remove(id).and_then(|region| region.device) {
-            self.guarded
-                .remove(&(device.region.base, id.data().as_ffi()));
-        }
-    }
-
-    /// Starts a deregistration: from now on, nothing finds the region.
-    pub fn close(&mut self, id: RegionId, request: Request) {
-        let region = &mut self.table[id];
-        region.closing = Some(request);
-        self.by_base.remove(&(region.base, id.data().as_ffi()));
-        if matches!(&region.backing, Backing::Mappable(mappable) if !mappable.close()) {
-            region.users += 1;
-            self.visited.push(id);
-        }
-    }
-
-    /// Takes out of `visited` the regions whose peers have let go or died.
-    pub fn take_vacated(&mut self) -> Vec<RegionId> {
-        let is_visited = |backing: &Backing| matches!(backing, Backing::Mappable(mappable) if !mappable.is_vacant());
-        let vacated = self
-            .visited
-            .extract_if(.., |id| !is_visited(&self.table[*id].backing));
-        vacated.collect()
-    }
-
-    #[inline]
-    pub fn open(&self, id: RegionId) -> Result<&Region> {
-        let region = self.table.get(id).filter(|region| region.closing.is_none());
-        region.ok_or_else(|| {
-            Error::invalid(
-                "the memory handle is not valid: it was deregistered, or belongs to another worker",
-            )
-        })
+        self.handles.guards(device)
     }
 
     /// The region that holds the range. Where regions overlap, only the nearest is tried.
-    #[inline(always)]
+    #[inline]
     pub fn holding(&self, address: u64, length: usize) -> Option<RegionId> {
         if self.by_base.is_empty() {
             return None;
@@ -223,25 +102,36 @@ impl Regions {
     }
 
     fn search(&self, address: u64, length: usize) -> Option<RegionId> {
-        let (_, &id) = self.by_base.range(..=(address, u64::MAX)).next_back()?;
-        let region = &self.table[id];
+        let below = (self.by_base).range(..=(address, RegionId::from_raw(u64::MAX)));
+        let mut below = below.rev().map(|&(_, id)| (id, self.get(id)));
+        let (id, region) = below.find(|(_, region)| !region.is_closed())?;
         lies_in(address, length as u64, region.base, region.length as u64).then_some(id)
     }
 
-    /// The region that a located, contiguous buffer lies in. It counts as in use until the
-    /// engine lets it go.
-    pub fn acquire(&mut self, buffer: &Buffer) -> Option<RegionId> {
-        let id = match buffer.hint {
-            Hint::Handle(id) => self.table.contains_key(id).then_some(id),
-            _ if buffer.is_contiguous() => self.holding(buffer.address, buffer.length),
-            _ => None,
-        }?;
-        self.table[id].users += 1;
+    /// Counts one more user. A closed region takes one only beside another.
+    pub fn add_user(&mut self, id: RegionId) -> Option<RegionId> {
+        let known = self.known.get_mut(&id)?;
+        if known.users == 0 && (known.has_entered || !known.region.enter()) {
+            return None;
+        }
+        (known.users, known.has_entered) = (known.users + 1, true);
         Some(id)
     }
 
+    /// The region that a located buffer names, or that a contiguous one lies in. It counts as in use
+    /// until `release`.
+    #[inline]
+    pub fn acquire(&mut self, buffer: &Buffer) -> Option<RegionId> {
+        let id = match buffer.hint {
+            Hint::Handle(id) => id,
+            _ if buffer.is_contiguous() => self.holding(buffer.address, buffer.length)?,
+            _ => return None,
+        };
+        self.add_user(id)
+    }
+
     /// `acquire`, for an operation that has to wait. The buffer then names that region or none, and
-    /// so finds it even once its deregistration has started.
+    /// so finds it even once it is closed.
     pub fn keep_for(&mut self, buffer: &mut Buffer) {
         match self.acquire(buffer) {
             Some(id) => buffer.hint = Hint::Handle(id),
@@ -250,37 +140,39 @@ impl Regions {
         }
     }
 
-    /// The part of a region that a peer asks to put or get.
-    pub fn slice(&self, id: u64, address: u64, length: u64, writes: bool) -> Result<Buffer> {
-        self.part(id, address, length, writes, false)
+    /// Ends one use. True if that was the last of a closed region, which must now be retired.
+    #[must_use]
+    pub fn release(&mut self, id: RegionId) -> bool {
+        let known = self.known.get_mut(&id).expect("a region in use is known");
+        known.users -= 1;
+        let is_last = known.users == 0 && known.region.is_closed();
+        if known.users == 0 && !is_last {
+            known.has_entered = false;
+            known.region.leave();
+        }
+        is_last
     }
 
-    /// The same for a put, a get or an `atomic`.
-    pub fn part(
-        &self,
-        id: u64,
-        address: u64,
-        length: u64,
+    /// The part of a region that a peer asks to put or get, or for an `atomic`. The buffer names the
+    /// region, and is a user of it.
+    pub fn acquire_part(
+        &mut self,
+        (id, address, length): (u64, u64, u64),
         writes: bool,
         atomic: bool,
     ) -> Result<Buffer> {
-        let found =
-            MemoryHandle::from_raw(id).and_then(|handle| Some((handle, self.open(handle.0).ok()?)));
-        let (handle, region) = found.ok_or_else(stale_key)?;
+        let handle = MemoryHandle::from_raw(id).ok_or_else(stale_key)?;
+        let region = self.open(handle.0).ok().ok_or_else(stale_key)?;
         region.check(address, length)?;
-        let needed = if writes {
-            RemoteAccess::Write
-        } else {
-            RemoteAccess::Read
+        let needed = match writes {
+            true => RemoteAccess::Write,
+            false => RemoteAccess::Read,
         };
-        if region
-            .access
-            .is_some_and(|access| access != needed && access != RemoteAccess::ReadWrite)
-        {
+        if (region.access).is_some_and(|has| has != needed && has != RemoteAccess::ReadWrite) {
             let message = "the memory is not registered for this kind of access";
             return Err(Error::new(ErrorKind::Access, message));
         }
-        if matches!(region.backing, Backing::Nic) && !atomic {
+        if region.is_on_nic && !atomic {
             let message =
                 "this put or get does not go through the NIC that holds the memory; use atomics";
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -289,146 +181,89 @@ impl Regions {
         if let Some(device) = region.device.as_ref().filter(|_| length > 0) {
             buffer.detail_mut().resident = Some(device.clone());
         }
+        self.add_user(handle.0).ok_or_else(stale_key)?;
         Ok(buffer)
     }
 
-    #[inline(always)]
-    fn detects(&self) -> bool {
-        self.may_detect && self.devices.detects()
+    pub fn is_exposed(&self, id: RegionId) -> bool {
+        self.known[&id].is_exposed
     }
 
-    /// The first step of `locate`, which says whether it was also the last. It leaves what it has
-    /// learnt in the buffer, so that no driver is asked twice.
-    #[inline(always)]
-    pub fn is_plain_host(&self, buffer: &mut Buffer) -> Result<bool> {
-        if !buffer.is_plain() {
-            return Ok(false);
+    /// Keeps a region that is in use so until it is closed, when `waker` is woken.
+    pub fn expose(&mut self, id: RegionId, waker: &Waker) {
+        let known = self.known.get_mut(&id).expect("a region in use is known");
+        if !std::mem::replace(&mut known.is_exposed, true) {
+            known.users += 1;
+            known.region.wake_at_close(waker.clone());
+            self.waker = Some(waker.clone());
         }
-        check_range(buffer.address, buffer.length)?;
-        if matches!(buffer.hint, Hint::Host) || matches!(buffer.hint, Hint::None) && !self.detects()
-        {
-            return Ok(true);
-        }
-        match self.device_of(buffer.hint, buffer.address, buffer.length)? {
-            Some(device) => buffer.detail = Some(Detail::on(device)),
-            None if matches!(buffer.hint, Hint::None) => buffer.hint = Hint::Host,
-            None => {}
-        }
-        Ok(buffer.is_plain())
     }
 
-    /// Whether it is valid, contiguous host memory, as far as that is known without a call.
-    #[inline(always)]
-    pub fn is_known_as_host(&self, buffer: &Buffer) -> bool {
-        buffer.is_plain()
-            && (buffer.address.wrapping_sub(1) | buffer.length as u64) < isize::MAX as u64
-            && (buffer.hint == Hint::Host || buffer.hint == Hint::None && !self.detects())
-    }
-
-    /// Checks a buffer from the application and finds out where it lives.
-    ///
-    /// # Safety
-    /// The buffer's stream, if it has one, is live.
-    #[inline(always)]
-    pub unsafe fn locate(&self, buffer: &mut Buffer) -> Result<()> {
-        if self.is_plain_host(buffer)? {
-            return Ok(());
+    /// Starts a deregistration. `withdraw` must follow.
+    pub fn close(&mut self, id: RegionId) -> Result<Arc<Region>> {
+        let region = self.open(id)?.clone();
+        if !self.handles.close(id, self.waker.as_ref()) {
+            return Err(stale_handle());
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.locate_detailed(buffer) }
+        self.closes += 1;
+        Ok(region)
     }
 
-    /// # Safety
-    /// As for `locate`.
-    #[inline(never)]
-    unsafe fn locate_detailed(&self, buffer: &mut Buffer) -> Result<()> {
-        let (hint, address, extent) = (buffer.hint, buffer.address, buffer.extent());
-        check_range(address, extent)?;
-        let Detail {
-            shape,
-            resident,
-            stream,
-            mark,
-        } = buffer.detail_mut();
-        let movable = |device: &Arc<Resident>| {
-            if device.can_stage || device.sharing.is_some() {
-                Ok(())
-            } else {
-                Err(no_lane(&self.devices, device))
+    /// Whether another worker has closed a region since `closed_by_others`.
+    pub fn has_news(&self) -> bool {
+        self.handles.closes() != self.closes
+    }
+
+    /// They may be among others that were withdrawn already.
+    pub fn closed_by_others(&mut self) -> Vec<RegionId> {
+        let closes = self.handles.closes();
+        if std::mem::replace(&mut self.closes, closes) == closes {
+            return Vec::new();
+        }
+        let closed = (self.known.iter()).filter(|(_, known)| known.region.is_closed());
+        closed.map(|(&id, _)| id).collect()
+    }
+
+    /// Ends the exposure of a closed region. True if it has no user left, and must be retired.
+    #[must_use]
+    pub fn withdraw(&mut self, id: RegionId) -> bool {
+        let Some(known) = self.known.get_mut(&id) else {
+            return false;
+        };
+        known.users -= usize::from(std::mem::take(&mut known.is_exposed));
+        self.by_base.remove(&(known.region.base, id));
+        known.users == 0
+    }
+
+    /// Forgets a closed region that no operation and no lane of this worker uses any more.
+    pub fn retire(&mut self, id: RegionId) {
+        let Some(known) = self.known.remove(&id) else {
+            return;
+        };
+        self.by_base.remove(&(known.region.base, id));
+        if known.has_entered {
+            known.region.leave();
+        }
+    }
+
+    /// Ends all uses, once this worker's lanes and copies have stopped. The memory stays.
+    pub fn let_go(&mut self) {
+        for known in self.known.values_mut() {
+            if std::mem::take(&mut known.has_entered) {
+                known.region.leave();
             }
-        };
-        let is_ours = |device: &Arc<Resident>| {
-            self.devices
-                .memories
-                .iter()
-                .any(|plugin| Arc::ptr_eq(plugin, &device.plugin))
-        };
-        if let Shape::Pieces(pieces) = shape {
-            for piece in pieces.iter_mut() {
-                piece.resident = self.device_of(hint, piece.address, piece.length)?;
-                piece.resident.as_ref().map_or(Ok(()), movable)?;
-            }
-            *resident = pieces.iter().find_map(|piece| piece.resident.clone());
-        } else if extent == 0 || resident.is_none() {
-            *resident = self.device_of(hint, address, extent)?;
-        } else if !resident.as_ref().is_some_and(is_ours) {
-            return Err(Error::invalid(
-                "the allocation belongs to another context than this worker",
-            ));
-        } else if let Hint::Handle(id) = hint {
-            self.open(id)?.check(address, extent as u64)?;
         }
-        resident.as_ref().map_or(Ok(()), movable)?;
-        let stream = stream.or_else(|| resident.as_ref()?.implicit_stream());
-        if let Some(stream) = stream.filter(|_| extent > 0) {
-            let owner = resident
-                .clone()
-                .map_or_else(|| self.devices.query(address, 1), |device| Ok(Some(device)))?;
-            let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
-            // SAFETY: the caller's promise.
-            let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };
-            *mark = Some(marked.inspect_err(|error| self.devices.forget_after(error, &owner))?);
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub fn device_of(
-        &self,
-        hint: Hint,
-        address: u64,
-        length: usize,
-    ) -> Result<Option<Arc<Resident>>> {
-        let id = match hint {
-            Hint::Handle(id) if length > 0 => id,
-            Hint::None if self.detects() && length > 0 => match self.holding(address, length) {
-                Some(id) => id,
-                None => return self.devices.device_holding(address, length),
-            },
-            _ => return Ok(None),
-        };
-        let region = self.open(id)?;
-        region
-            .check(address, length as u64)
-            .map_err(|error| Error::invalid(error.message()))?;
-        Ok(region.device.clone())
     }
 }
 
-#[cold]
-pub fn outside(address: u64, length: u64, base: u64, registered: u64) -> Error {
-    Error::new(
-        ErrorKind::Access,
-        format!(
-            "{length} bytes at {address:#x} lie outside the {registered} bytes that are registered at {base:#x}"
-        ),
-    )
-}
-
-#[cold]
-pub fn stale_key() -> Error {
-    Error::new(
-        ErrorKind::Access,
-        "the remote key is stale: its memory is no longer registered",
-    )
+impl Drop for Regions {
+    fn drop(&mut self) {
+        self.let_go();
+        for (&id, known) in self.known.iter().filter(|(_, known)| known.is_own) {
+            // Otherwise its memory goes with the last worker that knows it.
+            if self.handles.close(id, None) {
+                known.region.free_if_unused();
+            }
+        }
+    }
 }

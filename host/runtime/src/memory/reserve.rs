@@ -29,8 +29,8 @@ static CHUNKS: [AtomicPtr<c_void>; 1 << 14] = [const { AtomicPtr::new(null_mut()
 static HELD: AtomicUsize = AtomicUsize::new(0);
 /// No chunk from this one on was ever in use.
 static END: AtomicUsize = AtomicUsize::new(0);
-/// The bytes of all claims.
-static CLAIMED: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of all reservations.
+static RESERVED: AtomicUsize = AtomicUsize::new(0);
 static HAS_ALLOCATOR: AtomicBool = AtomicBool::new(false);
 
 /// Added to the address of a block that comes from `malloc`.
@@ -122,10 +122,10 @@ fn release_chunk() -> bool {
 }
 
 fn wanted_chunks() -> usize {
-    match CLAIMED.load(Relaxed) {
+    match RESERVED.load(Relaxed) {
         0 => 0,
-        claimed if HAS_ALLOCATOR.load(Relaxed) => {
-            (MARGIN + claimed).div_ceil(CHUNK).min(CHUNKS.len())
+        reserved if HAS_ALLOCATOR.load(Relaxed) => {
+            (MARGIN + reserved).div_ceil(CHUNK).min(CHUNKS.len())
         }
         _ => MARGIN / CHUNK,
     }
@@ -135,11 +135,11 @@ fn release_down_to(chunks: usize) {
     while HELD.load(Relaxed) > chunks && release_chunk() {}
 }
 
-/// The part of the claims that the reserve does not hold.
+/// The part of the reservations that the reserve does not hold.
 fn unheld() -> usize {
     match HAS_ALLOCATOR.load(Relaxed) {
         true => 0,
-        false => CLAIMED.load(Relaxed),
+        false => RESERVED.load(Relaxed),
     }
 }
 
@@ -149,7 +149,7 @@ pub fn is_exhausted() -> bool {
         && !is_available(unheld() + MARGIN / 2)
 }
 
-/// Whether the claims are covered, and `extra` bytes and the margin are left.
+/// Whether the reservations are covered, and `extra` bytes and the margin are left.
 fn has_room(extra: usize) -> bool {
     if !is_limited() {
         // The application may yet set a limit.
@@ -187,14 +187,14 @@ pub fn check_memory(bytes: usize, action: &str) -> Result<()> {
 
 /// The memory that one worker may yet need for what it has taken on.
 #[derive(Default)]
-pub struct Claim(usize);
+pub struct Reservation(usize);
 
-impl Claim {
-    /// Whether there is room for a claim of `bytes`. If not, it does not grow.
+impl Reservation {
+    /// Whether there is room for a reservation of `bytes`. If not, it does not grow.
     pub fn change_to(&mut self, bytes: usize) -> bool {
         let old = self.0;
         self.set(bytes);
-        // One stays, or a claim that goes up and down would map and unmap it each time.
+        // One stays, or a reservation that goes up and down would map and unmap it each time.
         release_down_to(wanted_chunks() + 1);
         let has_room = has_room(0);
         if !has_room {
@@ -204,12 +204,12 @@ impl Claim {
     }
 
     fn set(&mut self, bytes: usize) {
-        CLAIMED.fetch_add(bytes.wrapping_sub(self.0), Relaxed);
+        RESERVED.fetch_add(bytes.wrapping_sub(self.0), Relaxed);
         self.0 = bytes;
     }
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.set(0);
         release_down_to(wanted_chunks());

@@ -181,7 +181,7 @@ fn immediate(message: &TagMessage) -> Option<u64> {
     (message.flags & TAG_IMMEDIATE != 0).then_some(message.immediate)
 }
 
-impl<E: Events> Sink<'_, E> {
+impl<E: Events> Sink<E> {
     pub(super) unsafe extern "C" fn tag_consumed(context: *mut c_void, receive: Token) {
         // SAFETY: the plugin passes the context back.
         unsafe { Self::run(context, |events| events.tag_consumed(receive)) }

@@ -8,6 +8,7 @@ use super::instance::Instance;
 use super::{not_offered, required};
 use crate::Result;
 use crate::fork::Origin;
+use crate::wire::key::Share;
 
 pub struct SharingPlugin {
     pub info: SharingInfo,
@@ -107,6 +108,19 @@ pub struct Export {
     pub handle: Vec<u8>,
     pub plugin: Arc<SharingPlugin>,
     id: u64,
+}
+
+impl Export {
+    /// What a peer needs to map `region`, which this was made from.
+    pub fn share(&self, region: &Region) -> Share {
+        Share {
+            lane: self.plugin.lane().into(),
+            identity: region.identity,
+            base: region.base,
+            length: region.length,
+            handle: self.handle.clone(),
+        }
+    }
 }
 
 impl Drop for Export {

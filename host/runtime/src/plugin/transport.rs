@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 use std::io::IoSlice;
+use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
@@ -23,11 +24,11 @@ const MAX_TRANSFER: u64 = 1 << 30;
 /// Takes the events of [`Transport::progress`].
 pub trait Events: TagEvents {
     fn accepted(&mut self, connection: Connection) -> Cookie;
-    /// Tried before `message`, which is left out if this returns true.
-    fn common_message(&mut self, cookie: Cookie, frame: &[u8]) -> bool;
     fn message(&mut self, cookie: Cookie, frame: &[u8]);
     fn completed(&mut self, token: Token, result: Result<u64>);
     fn failed(&mut self, cookie: Cookie, error: Error);
+    /// Where a panic in one of these waits until the plugin has returned.
+    fn panic(&mut self) -> &mut Option<Box<dyn Any + Send>>;
 }
 
 /// Memory that is registered with one transport.
@@ -37,26 +38,56 @@ pub struct Registration {
     pub key: SmallVec<[u8; 16]>,
 }
 
-impl Registration {
-    #[inline(always)]
-    pub fn new(id: u64, key: &[u8]) -> Self {
-        let key = SmallVec::from_slice(key);
-        Self { id, key }
-    }
-}
-
+/// The entries that every small message takes. Those that the plugin lacks do nothing, as do all once
+/// it is closed, so that no call needs a test.
 #[derive(Clone, Copy)]
-struct InPlace {
+struct Entries {
     raw: *mut c_void,
     reserve: unsafe extern "C" fn(*mut c_void, Connection, usize) -> *mut u8,
     commit: unsafe extern "C" fn(*mut c_void, Connection, usize) -> Status,
+    progress: unsafe extern "C" fn(*mut c_void, u32, *const EventTable, *mut c_void) -> i32,
+}
+
+impl Entries {
+    const NONE: Self = {
+        extern "C" fn reserve(_: *mut c_void, _: Connection, _: usize) -> *mut u8 {
+            ptr::null_mut()
+        }
+        extern "C" fn commit(_: *mut c_void, _: Connection, _: usize) -> Status {
+            Status::UNSUPPORTED
+        }
+        extern "C" fn progress(
+            _: *mut c_void,
+            _: u32,
+            _: *const EventTable,
+            _: *mut c_void,
+        ) -> i32 {
+            0
+        }
+        Self {
+            raw: ptr::null_mut(),
+            reserve,
+            commit,
+            progress,
+        }
+    };
+
+    fn new(raw: *mut c_void, table: &TransportTable) -> Self {
+        let in_place = table.reserve.zip(table.commit);
+        let (reserve, commit) = in_place.unwrap_or((Self::NONE.reserve, Self::NONE.commit));
+        Self {
+            raw,
+            reserve,
+            commit,
+            progress: required(table.progress),
+        }
+    }
 }
 
 pub struct Transport {
     /// Once it is closed, every call gives the cause.
     raw: Result<*mut c_void>,
-    /// `None` if the plugin lacks the calls, and once it is closed.
-    in_place: Option<InPlace>,
+    entries: Entries,
     table: TransportTable,
     pub(super) instance: Arc<Instance>,
     pub(super) tag_table: Option<Box<TagOffloadTable>>,
@@ -87,11 +118,7 @@ impl Transport {
             tag_table: (!tag_table.is_null())
                 .then(|| Box::new(unsafe { TagOffloadTable::read_known(tag_table) })),
             raw: Ok(raw),
-            in_place: (table.reserve.zip(table.commit)).map(|(reserve, commit)| InPlace {
-                raw,
-                reserve,
-                commit,
-            }),
+            entries: Entries::new(raw, &table),
             table,
             instance: instance.clone(),
         };
@@ -127,8 +154,8 @@ impl Transport {
         self.table.shutdown.is_some()
     }
 
-    pub fn can_send_in_place(&self) -> bool {
-        self.in_place.is_some()
+    pub fn can_write_in_place(&self) -> bool {
+        self.table.reserve.and(self.table.commit).is_some()
     }
 
     /// Whether a sleeping worker can rely on `arm`.
@@ -143,18 +170,18 @@ impl Transport {
     /// Closes the device after it failed. Nothing touches the buffers of its operations any more.
     pub fn close(&mut self, cause: Error) {
         if let Ok(raw) = self.raw {
-            (self.raw, self.in_place) = (Err(cause), None);
+            (self.raw, self.entries) = (Err(cause), Entries::NONE);
             // SAFETY: the handle is open, and is forgotten above.
             unsafe { required(self.table.close)(raw) }
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn raw(&self) -> Result<*mut c_void> {
         self.raw.clone()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn outcome(&self, status: Status) -> Result<Outcome> {
         match status {
             Status::OK => Ok(Outcome::Done),
@@ -234,55 +261,49 @@ impl Transport {
         })
     }
 
-    /// Lets `fill` write a message straight into the lane. `None` if it has no room or no such call.
+    /// Lets `fill` write all `length` bytes of a message straight into the lane. `None` if it has no
+    /// room or no such call.
     #[inline(always)]
     pub fn send_in_place(
         &mut self,
         connection: Connection,
         length: usize,
-        fill: impl FnOnce(&mut [u8]),
+        fill: impl FnOnce(*mut u8),
     ) -> Option<Result<()>> {
-        let calls = self.in_place.as_ref()?;
-        // SAFETY: the handle is open. Room that is not null holds `length` bytes for this side
-        // alone until `commit`, which is the next call.
+        let entries = &self.entries;
+        // SAFETY: the handle is open, or else the entries do nothing. Room that is not null holds
+        // `length` bytes for this side alone until `commit`, which is the next call.
         unsafe {
-            let room = (calls.reserve)(calls.raw, connection, length);
+            let room = (entries.reserve)(entries.raw, connection, length);
             if room.is_null() {
                 return None;
             }
-            fill(std::slice::from_raw_parts_mut(room, length));
-            Some(
-                self.instance
-                    .check((calls.commit)(calls.raw, connection, length)),
-            )
+            fill(room);
+            let status = (entries.commit)(entries.raw, connection, length);
+            Some(self.instance.check(status))
         }
     }
 
     /// Returns how many things happened. An error means that the whole device has failed.
     #[inline(always)]
     pub fn progress<E: Events>(&mut self, housekeeping: bool, events: &mut E) -> Result<u32> {
-        let mut sink = Sink {
-            events,
-            panic: None,
-        };
-        let flags = if housekeeping {
-            PROGRESS_HOUSEKEEPING
-        } else {
-            0
-        };
-        // SAFETY: the handle is open, and the table's callbacks expect exactly this sink.
-        let count = unsafe {
-            required(self.table.progress)(
-                self.raw()?,
-                flags,
-                &Sink::<E>::TABLE,
-                (&raw mut sink).cast(),
-            )
-        };
-        if let Some(panic) = sink.panic {
-            resume_unwind(panic);
+        let flags = u32::from(housekeeping) * PROGRESS_HOUSEKEEPING;
+        let (Entries { raw, progress, .. }, context) = (self.entries, ptr::from_mut(events).cast());
+        // SAFETY: the handle is open, or else the entry does nothing. The table's callbacks expect
+        // exactly this context.
+        let count = unsafe { progress(raw, flags, &Sink::<E>::TABLE, context) };
+        match (u32::try_from(count), events.panic()) {
+            (Ok(count), None) => Ok(count),
+            (_, panic) => Err(self.progress_failed(count, panic)),
         }
-        u32::try_from(count).map_err(|_| self.instance.error(Status(count)))
+    }
+
+    #[cold]
+    fn progress_failed(&self, status: i32, panic: &mut Option<Box<dyn Any + Send>>) -> Error {
+        match panic.take() {
+            Some(panic) => resume_unwind(panic),
+            None => self.instance.error(Status(status)),
+        }
     }
 
     pub fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
@@ -306,28 +327,11 @@ impl Transport {
     /// # Safety
     /// The region stays valid until it is deregistered or the transport is closed.
     pub unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
-        let mut room = [0; MAX_KEY];
-        // SAFETY: the caller's promise.
-        let (id, key) = unsafe { self.register_into(region, access, &mut room) }?;
-        Ok(Registration::new(id, key))
-    }
-
-    /// Returns the registration's id, and its key where the plugin wrote it.
-    ///
-    /// # Safety
-    /// As for `register`.
-    #[inline(always)]
-    pub unsafe fn register_into<'a>(
-        &mut self,
-        region: &Region,
-        access: u32,
-        key: &'a mut [u8; MAX_KEY],
-    ) -> Result<(u64, &'a [u8])> {
         let register = self
             .table
             .register_memory
             .ok_or_else(|| not_offered("registration"))?;
-        let (mut id, mut length) = (0, 0);
+        let (mut id, mut key, mut length) = (0, [0; MAX_KEY], 0);
         // SAFETY: the handle is open, the outputs have the agreed sizes, and the caller vouches
         // for the memory.
         self.instance.check(unsafe {
@@ -340,7 +344,8 @@ impl Transport {
                 &mut length,
             )
         })?;
-        Ok((id, &key[..length.min(MAX_KEY)]))
+        let key = SmallVec::from_slice(&key[..length.min(MAX_KEY)]);
+        Ok(Registration { id, key })
     }
 
     /// Memory on the device, and its address. `None` if the plugin has no such call.
@@ -366,12 +371,7 @@ impl Transport {
         )
     }
 
-    pub fn deregister(&mut self, registration: Registration) {
-        self.deregister_id(registration.id);
-    }
-
-    #[inline(always)]
-    pub fn deregister_id(&mut self, id: u64) {
+    pub fn deregister(&mut self, id: u64) {
         if let (Some(deregister), Ok(raw)) = (self.table.deregister_memory, self.raw()) {
             // SAFETY: the handle is open, and the registration is its own.
             unsafe { deregister(raw, id) }
@@ -394,7 +394,6 @@ impl Transport {
     ///
     /// # Safety
     /// The key is readable, and the local buffer stays valid until the completion.
-    #[inline(always)]
     pub unsafe fn transfer(
         &mut self,
         connection: Connection,
@@ -418,13 +417,10 @@ impl Drop for Transport {
     }
 }
 
-/// The context of the callbacks. A panic waits here until the plugin has returned.
-pub(super) struct Sink<'a, E> {
-    events: &'a mut E,
-    panic: Option<Box<dyn Any + Send>>,
-}
+/// The callbacks whose context is an `E`.
+pub(super) struct Sink<E>(PhantomData<E>);
 
-impl<E: Events> Sink<'_, E> {
+impl<E: Events> Sink<E> {
     const TABLE: EventTable = EventTable {
         accepted: Some(Self::accepted),
         message: Some(Self::message),
@@ -438,13 +434,16 @@ impl<E: Events> Sink<'_, E> {
     };
 
     /// # Safety
-    /// `context` is the sink of the running `progress`.
+    /// `context` is that of the running `progress`.
     #[inline(always)]
     pub(super) unsafe fn run(context: *mut c_void, event: impl FnOnce(&mut E)) {
         // SAFETY: the caller's promise; callbacks run one at a time.
-        let sink = unsafe { &mut *context.cast::<Self>() };
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| event(sink.events))) {
-            sink.panic = Some(panic);
+        let events = unsafe { &mut *context.cast::<E>() };
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(
+            #[inline(always)]
+            || event(events),
+        )) {
+            *events.panic() = Some(panic);
         }
     }
 
@@ -461,36 +460,24 @@ impl<E: Events> Sink<'_, E> {
         data: *const u8,
         length: usize,
     ) {
-        if length == 0 {
-            // SAFETY: the plugin passes the context back, and no byte is read.
-            return unsafe { Self::other_message(context, cookie, ptr::dangling(), 0) };
-        }
-        let mut is_taken = true;
         // SAFETY: the plugin passes the context back, and lends `length` bytes.
         unsafe {
-            let frame = std::slice::from_raw_parts(data, length);
-            Self::run(context, |events| {
-                is_taken = events.common_message(cookie, frame)
-            });
-            if !is_taken {
-                Self::other_message(context, cookie, data, length);
+            if data.is_null() {
+                return Self::empty_message(context, cookie);
             }
+            let frame = std::slice::from_raw_parts(data, length);
+            Self::run(
+                context,
+                #[inline(always)]
+                |events| events.message(cookie, frame),
+            )
         }
     }
 
-    /// Apart, and unable to unwind, so that `message` ends in a jump to it.
-    #[inline(never)]
-    unsafe extern "C" fn other_message(
-        context: *mut c_void,
-        cookie: Cookie,
-        data: *const u8,
-        length: usize,
-    ) {
-        // SAFETY: `message` passes the context on, and `length` bytes that are not at null.
-        unsafe {
-            let frame = std::slice::from_raw_parts(data, length);
-            Self::run(context, |events| events.message(cookie, frame))
-        }
+    #[cold]
+    unsafe extern "C" fn empty_message(context: *mut c_void, cookie: Cookie) {
+        // SAFETY: `message` passes the context on, and no byte is read.
+        unsafe { Self::message(context, cookie, std::hint::black_box(ptr::dangling()), 0) }
     }
 
     unsafe extern "C" fn completed(

@@ -5,11 +5,11 @@ mod place;
 mod report;
 mod tuning;
 
-use memlane_plugin_api::TransportInfo;
 use memlane_plugin_api::abi::{
     ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
     TRANSPORT_RENDEZVOUS_HINT, TRANSPORT_SHARED_COPY, TRANSPORT_STREAMED_PUT,
 };
+use memlane_plugin_api::{TagInfo, TransportInfo};
 use smallvec::SmallVec;
 
 pub use self::place::{Distance, Place};
@@ -17,7 +17,7 @@ pub use self::report::{Protocol, Route, RouteReport, report};
 pub use self::tuning::{Tuning, machine_kind};
 use crate::plugin::transport::Transport;
 use crate::wire::address::Contents;
-use crate::wire::frame::MAX_PREFIX;
+use crate::wire::frame::{MAX_EAGER, MAX_HEADER, MAX_PREFIX};
 
 /// Envelope lanes are compared by the time of a message of this size.
 const TYPICAL_MESSAGE: u64 = 1024;
@@ -25,6 +25,10 @@ const TYPICAL_MESSAGE: u64 = 1024;
 const WINDOW_SHARE: u64 = 4;
 /// A frame that one side can write while the other reads the last.
 const SHARED_PIECE: u64 = 20 << 10;
+/// On a lane of shared memory, the receiver copies one fragment of this size out while the sender copies
+/// the next in, and up to this length that takes less time than a rendezvous.
+const FRAGMENT: u64 = 16 << 10;
+const PIPELINED_EAGER: u64 = 64 << 10;
 /// Bytes per second at which one core copies memory, and at which the kernel pins it.
 const COPY_SPEED: u64 = 8_000_000_000;
 const PIN_SPEED: u64 = 100_000_000_000;
@@ -34,8 +38,9 @@ pub struct Lane {
     pub info: TransportInfo,
     pub can_get: bool,
     pub can_put: bool,
-    /// Its frames can be written in place, and its gets reach any host memory.
-    pub is_direct: bool,
+    pub can_write_in_place: bool,
+    /// Set if tag offload is on, and its device matches tags.
+    pub tags: Option<TagInfo>,
     pub place: Place,
     /// From the thread that made the worker.
     pub host_distance: Distance,
@@ -50,7 +55,8 @@ impl Lane {
             info,
             can_get,
             can_put,
-            is_direct: false,
+            can_write_in_place: false,
+            tags: None,
             host_distance: place.distance(&Place::of_thread()),
             eager_limit: None,
             place,
@@ -270,15 +276,22 @@ pub fn nearest_rails(
     chosen
 }
 
-/// The sizes that a send to one peer is compared with.
+/// The sizes that a send to one peer is compared with. Each is the first that is too long for its
+/// way, with an active message's header counted in.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Thresholds {
-    /// Messages whose header and payload are shorter than this are eager.
+    /// The same as `frame_end`, or zero where frames cannot be written into the lane.
+    pub in_place_end: usize,
+    /// One frame is best.
+    pub frame_end: usize,
+    /// One frame is better than a rendezvous. It bounds the eager messages that cannot be fragmented.
+    pub whole_end: usize,
+    /// Fragments are better than a rendezvous.
     pub eager_end: usize,
+    /// The payload of a fragment.
+    pub fragment: usize,
     /// The longest frame that both sides take.
     pub max_frame: usize,
-    /// The same as `eager_end` for a worker that has receives posted, and so probably a busy peer.
-    pub exchange_end: usize,
     /// The longest frame of a stream.
     pub piece: usize,
 }
@@ -286,19 +299,47 @@ pub struct Thresholds {
 impl Thresholds {
     /// `eager_limit` is the setting of that name.
     pub fn new(lane: &Lane, path: Path, peer: &Contents, eager_limit: Option<u64>) -> Self {
-        let max_frame = lane
-            .info
-            .max_message
-            .min(peer.entries[path.entry].max_message.into());
-        let longest = (max_frame - MAX_PREFIX as u64).min(peer.window / WINDOW_SHARE);
-        let eager = (eager_limit.or(lane.eager_limit)).unwrap_or_else(|| lane.crossover());
-        let is_shared = lane.has(TRANSPORT_SHARED_COPY);
-        let exchange = eager_limit.unwrap_or(if is_shared { longest } else { eager });
+        let max_frame = (lane.info.max_message).min(peer.entries[path.entry].max_message.into());
+        let (room, longest) = (
+            max_frame - MAX_PREFIX as u64,
+            MAX_EAGER.min(peer.window / WINDOW_SHARE),
+        );
+        let (limit, is_shared) = (
+            eager_limit.or(lane.eager_limit),
+            lane.has(TRANSPORT_SHARED_COPY),
+        );
+        let whole = (limit.unwrap_or_else(|| lane.crossover())).min(room.min(longest));
+        let eager = match limit {
+            // A sender's switch to the NIC would overtake the rest of a message.
+            _ if lane.tags.is_some() => whole,
+            Some(limit) => limit,
+            None if is_shared => PIPELINED_EAGER,
+            // Its rendezvous would send the same frames, a round trip later.
+            None if !lane.can_get => longest,
+            None => whole,
+        };
+        let fragment = (room - MAX_HEADER as u64).min(if is_shared { FRAGMENT } else { room });
+        let frame_end = whole.min(if is_shared && lane.tags.is_none() {
+            fragment * 7 / 4
+        } else {
+            whole
+        }) as usize
+            + 1;
         Self {
-            eager_end: eager.min(longest) as usize + 1,
-            exchange_end: exchange.min(longest) as usize + 1,
+            in_place_end: frame_end * usize::from(lane.can_write_in_place),
+            frame_end,
+            whole_end: whole as usize + 1,
+            eager_end: eager.clamp(whole, longest) as usize + 1,
+            fragment: fragment as usize,
             piece: max_frame.min(if is_shared { SHARED_PIECE } else { u64::MAX }) as usize,
             max_frame: max_frame as usize,
         }
+    }
+
+    /// For a peer whose NIC matches tags, and takes eager messages whole and only by its own calls.
+    pub fn limit_to_nic(&mut self, longest: usize) {
+        let end = self.whole_end.min(longest + 1);
+        (self.frame_end, self.whole_end, self.eager_end) = (end, end, end);
+        self.in_place_end = 0;
     }
 }

@@ -69,35 +69,33 @@ pub fn report(
     let envelope_lane = lanes[envelopes.lane].label();
     let rail_labels: Vec<String> = rails.iter().map(|rail| lanes[rail.lane].label()).collect();
     let mut routes = Vec::new();
-    let mut add =
-        |kind: &str, small: Option<Vec<String>>, large: Option<(Protocol, Vec<String>)>| {
-            let min_size = if small.is_some() {
-                thresholds.eager_end
-            } else {
-                0
-            };
-            let max_size = Some(thresholds.eager_end - 1);
-            routes.extend(small.map(|lanes| Route {
-                kind: kind.into(),
-                min_size: 0,
-                max_size,
-                protocol: Protocol::Eager,
-                lanes,
-            }));
-            routes.extend(large.map(|(protocol, lanes)| Route {
-                kind: kind.into(),
-                min_size,
-                max_size: None,
-                protocol,
-                lanes,
-            }));
-        };
+    let mut add = |kind: &str,
+                   end: usize,
+                   small: Option<Vec<String>>,
+                   large: Option<(Protocol, Vec<String>)>| {
+        let (min_size, max_size) = (if small.is_some() { end } else { 0 }, Some(end - 1));
+        routes.extend(small.map(|lanes| Route {
+            kind: kind.into(),
+            min_size: 0,
+            max_size,
+            protocol: Protocol::Eager,
+            lanes,
+        }));
+        routes.extend(large.map(|(protocol, lanes)| Route {
+            kind: kind.into(),
+            min_size,
+            max_size: None,
+            protocol,
+            lanes,
+        }));
+    };
     let on_host = match rails {
         [] => (Protocol::RendezvousStream, vec![envelope_lane.clone()]),
         _ => (Protocol::RendezvousGet, rail_labels.clone()),
     };
     add(
         HOST_KIND,
+        thresholds.eager_end,
         Some(vec![envelope_lane.clone()]),
         Some(on_host.clone()),
     );
@@ -108,9 +106,11 @@ pub fn report(
     let mut notes: Vec<_> = noted
         .map(|lane| format!("{}: {}", lane.label(), lane.info.note.as_str()))
         .collect();
-    if thresholds.exchange_end > thresholds.eager_end {
-        let longest = thresholds.exchange_end - 1;
-        notes.push(format!("while receives are posted, host memory up to {longest} bytes goes eager if {envelope_lane} has room"));
+    if thresholds.whole_end < thresholds.eager_end {
+        notes.push(format!(
+            "a buffer that is in a memory handle, or is not contiguous, takes a rendezvous from {} bytes",
+            thresholds.whole_end
+        ));
     }
     let direct = rails
         .iter()
@@ -124,6 +124,7 @@ pub fn report(
         if kind.flags & MEMORY_HOST_ACCESSIBLE != 0 {
             add(
                 name,
+                thresholds.eager_end,
                 Some(vec![envelope_lane.clone()]),
                 Some(on_host.clone()),
             );
@@ -167,7 +168,12 @@ pub fn report(
                 staged(false).map(|lanes| (Protocol::RendezvousStream, lanes))
             }
         };
-        add(name, staged(false).and(staged(true)), large);
+        add(
+            name,
+            thresholds.whole_end,
+            staged(false).and(staged(true)),
+            large,
+        );
     }
     let copied_end = rails
         .first()

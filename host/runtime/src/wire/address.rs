@@ -12,10 +12,13 @@ const MAGIC: &[u8; 4] = b"MLad";
 
 /// Random, so that a restarted process is another peer.
 pub type WorkerId = [u8; 16];
+/// Random too. The workers of one context share their memory handles.
+pub type ContextId = [u8; 8];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Contents {
     pub worker: WorkerId,
+    pub context: ContextId,
     /// The same for all workers under one running kernel.
     pub node: [u8; 16],
     /// How much eager payload each peer may have outstanding at this worker.

@@ -11,14 +11,14 @@ const MAX_CAUSE: usize = 512;
 pub enum Control {
     /// The sender may have this much more on its way.
     Credit(u64),
-    /// The receiver is done with the send that `ticket` names.
-    Finish {
-        ticket: u64,
+    /// The receiver is done with the send that `request_id` names.
+    Fin {
+        request_id: u64,
         result: Result<Method, Fault>,
     },
-    /// Asks for a range of an offered message, as data frames.
+    /// Asks for a range of a rendezvous's payload, as data frames.
     Pull {
-        ticket: u64,
+        request_id: u64,
         part: u64,
         offset: u64,
         length: u64,
@@ -62,27 +62,27 @@ pub enum Control {
     /// Asks for `Credit` or `NoCredit`.
     AskCredit,
     NoCredit,
-    /// Asks for the `Header` that an offer came without.
+    /// Asks for the `Header` that an RTS came without.
     AskHeader {
-        ticket: u64,
+        request_id: u64,
     },
     Header {
-        ticket: u64,
+        request_id: u64,
         header: Box<[u8]>,
     },
 }
 
-/// How a sender comes to use its peer's tag-matching card.
+/// How a sender comes to use its peer's tag-matching NIC.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum OffloadStep {
     /// The sender's device can send tagged messages.
     Ask,
     Invite(Invitation),
-    /// From here on, the sender gives the card all the messages that are for it.
+    /// From here on, the sender gives the NIC all the messages that are for it.
     Switched,
 }
 
-/// The terms on which a card takes a sender's messages.
+/// The terms on which a NIC takes a sender's messages.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Invitation {
     /// What the sender puts in the top bits of each tag.

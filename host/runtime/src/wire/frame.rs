@@ -6,37 +6,43 @@
 //! |---|---|
 //! | 1, 1, 2 | kind, class, flags |
 //! | 2, 2 | channel, length of the header |
-//! | 8 | word |
-//! | 8, 8 | extra and ticket, each only if its flag is set |
-//! | … | header, then the payload, offer or fault |
+//! | 8, 8 | word, extra |
+//! | 8 | request id, only if its flag is set |
+//! | … | header, then the body |
 
 use serde::Serialize;
 
-use super::control::{Control, Fault, Method};
-use super::key::Offer;
+use super::control::{Control, Fault};
 
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 1024;
-/// The most that a message frame holds before its header.
-pub const MAX_PREFIX: usize = 32;
+/// The longest eager message.
+pub const MAX_EAGER: u64 = 1 << 20;
+/// What a message frame holds before its header, without a request id and with one.
+pub const PREFIX: usize = 24;
+pub const MAX_PREFIX: usize = PREFIX + 8;
 /// What a data frame holds before its bytes.
 pub const DATA_PREFIX: usize = 16;
 
 /// The channel of a put's frame that is copied into place on arrival, outside the window.
 pub const PUSHED_CHANNEL: u16 = 1;
 
-const EAGER: u8 = 1;
-const OFFER: u8 = 2;
-const LOST: u8 = 3;
-const DATA: u8 = 4;
-const CONTROL: u8 = 5;
-const HELLO: u8 = 6;
-const READ: u8 = 7;
+const DATA: u8 = 5;
+const CONTROL: u8 = 6;
+const HELLO: u8 = 7;
 const GOODBYE: u8 = 8;
+const FRAGMENT: u8 = 9;
 
-const HAS_EXTRA: u16 = 1;
-const HAS_TICKET: u16 = 2;
-const ENDS_ON_ARRIVAL: u16 = 4;
+// The fields of a message frame's first word.
+const KIND: u64 = 0xff;
+const CLASS: u64 = 3 << 8;
+const HAS_EXTRA: u64 = 1 << 16;
+const HAS_REQUEST_ID: u64 = 1 << 17;
+const FIN_ON_ARRIVAL: u64 = 1 << 18;
+const CHANNEL: u64 = 0xffff << CHANNEL_SHIFT;
+const HEADER: u64 = 0xffff << HEADER_SHIFT;
+const CHANNEL_SHIFT: u32 = 32;
+const HEADER_SHIFT: u32 = 48;
 
 /// What a message is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,154 +57,170 @@ pub enum Class {
     Reply,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Envelope {
-    pub class: Class,
-    pub channel: u16,
-    pub word: u64,
-    pub extra: Option<u64>,
-    /// The sender waits for `Finish` with this.
-    pub ticket: Option<u64>,
-    /// It gets its `Finish` even if it finds no receive. Only for an eager message with a ticket.
-    pub ends_on_arrival: bool,
-}
-
 /// What follows the header of a message frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BodyKind {
-    Eager = EAGER as isize,
-    Offer = OFFER as isize,
-    /// The sender could not read its buffer.
-    Lost = LOST as isize,
+    /// The payload.
+    Eager = 1,
+    /// A [`RemoteBuffer`](super::key::RemoteBuffer).
+    Rts = 2,
+    /// A [`Fault`]: the sender could not read its buffer.
+    Lost = 3,
+    /// The payload's length in eight bytes, and then its first bytes. `Frame::Fragment` has the rest.
+    First = 4,
 }
 
-/// The first word of an eager frame that has neither a header nor a ticket.
-#[derive(Clone, Copy)]
-pub struct Head(u64);
-
-impl Head {
-    #[inline(always)]
-    pub fn new(class: Class, channel: u16, has_extra: bool) -> Self {
-        Self(first_word(
-            BodyKind::Eager,
-            class,
-            if has_extra { HAS_EXTRA } else { 0 },
-            channel,
-            0,
-        ))
-    }
-
-    #[inline(always)]
-    fn has_extra(self) -> bool {
-        (self.0 >> 16) as u16 & HAS_EXTRA != 0
-    }
-
-    #[inline(always)]
-    pub fn prefix_length(self) -> usize {
-        if self.has_extra() { 24 } else { 16 }
-    }
-
-    /// # Safety
-    /// `out` has room for [`prefix_length`](Self::prefix_length) bytes.
-    #[inline(always)]
-    pub unsafe fn write_prefix(self, word: u64, extra: u64, out: *mut u8) {
-        let out = out.cast::<u64>();
-        // SAFETY: the caller's promise.
-        unsafe {
-            out.write_unaligned(self.0.to_le());
-            out.add(1).write_unaligned(word.to_le());
-            if self.has_extra() {
-                out.add(2).write_unaligned(extra.to_le());
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn first_word(kind: BodyKind, class: Class, flags: u16, channel: u16, header_length: usize) -> u64 {
-    kind as u64
-        | (class as u64) << 8
-        | u64::from(flags) << 16
-        | u64::from(channel) << 32
-        | (header_length as u64) << 48
+/// A message frame's prefix, in the words in which it travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// Without the length of the header. With narrower fields, a copy's loads would wait for their stores.
+    head: u64,
+    pub word: u64,
+    extra: u64,
+    request_id: u64,
 }
 
 impl Envelope {
-    #[inline(always)]
-    pub fn new(class: Class, word: u64) -> Self {
+    /// Of an eager message.
+    #[inline]
+    pub fn new(class: Class, channel: u16, word: u64, extra: Option<u64>) -> Self {
         Self {
-            class,
-            channel: 0,
+            head: BodyKind::Eager as u64
+                | (class as u64) << 8
+                | extra.map_or(0, |_| HAS_EXTRA)
+                | u64::from(channel) << CHANNEL_SHIFT,
             word,
-            extra: None,
-            ticket: None,
-            ends_on_arrival: false,
+            extra: extra.unwrap_or(0),
+            request_id: 0,
         }
+    }
+
+    /// The same envelope, moved field by field, so that the original can stay in registers.
+    #[inline(always)]
+    pub fn rebuilt(self) -> Self {
+        Self {
+            head: self.head,
+            word: self.word,
+            extra: self.extra,
+            request_id: self.request_id,
+        }
+    }
+
+    #[inline]
+    fn has(&self, flag: u64) -> bool {
+        self.head & flag != 0
+    }
+
+    #[inline]
+    pub fn channel(&self) -> u16 {
+        (self.head >> CHANNEL_SHIFT) as u16
+    }
+
+    #[inline]
+    pub fn class(&self) -> Class {
+        match self.head >> 8 & 3 {
+            0 => Class::Tagged,
+            1 => Class::Active,
+            2 => Class::Put,
+            _ => Class::Reply,
+        }
+    }
+
+    #[inline]
+    pub fn kind(&self) -> BodyKind {
+        match self.head as u8 {
+            1 => BodyKind::Eager,
+            2 => BodyKind::Rts,
+            3 => BodyKind::Lost,
+            _ => BodyKind::First,
+        }
+    }
+
+    /// Only an eager message gets its FIN on arrival.
+    #[inline]
+    pub fn with_kind(mut self, kind: BodyKind) -> Self {
+        let dropped = KIND | (FIN_ON_ARRIVAL * u64::from(kind != BodyKind::Eager));
+        self.head = self.head & !dropped | kind as u64;
+        self
+    }
+
+    /// Whether the payload is in the frame, and the sender waits for no FIN.
+    #[inline]
+    pub fn is_self_contained(&self) -> bool {
+        self.head & (KIND | HAS_REQUEST_ID) == BodyKind::Eager as u64
+    }
+
+    #[inline]
+    pub fn extra(&self) -> Option<u64> {
+        self.has(HAS_EXTRA).then_some(self.extra)
+    }
+
+    /// The sender waits for a FIN with this.
+    #[inline]
+    pub fn request_id(&self) -> Option<u64> {
+        self.has(HAS_REQUEST_ID).then_some(self.request_id)
+    }
+
+    #[inline]
+    pub fn with_request_id(mut self, id: Option<u64>) -> Self {
+        match id {
+            Some(id) => (self.head, self.request_id) = (self.head | HAS_REQUEST_ID, id),
+            None => self.head &= !(HAS_REQUEST_ID | FIN_ON_ARRIVAL),
+        }
+        self
+    }
+
+    /// Asks for a FIN: after the match, or with `on_arrival` even if the message finds no receive. The
+    /// request id is filled in when the message leaves.
+    #[inline]
+    pub fn with_fin(mut self, on_arrival: bool) -> Self {
+        self.head |= HAS_REQUEST_ID | (FIN_ON_ARRIVAL * u64::from(on_arrival));
+        self
+    }
+
+    #[inline]
+    pub fn wants_fin_on_arrival(&self) -> bool {
+        self.has(FIN_ON_ARRIVAL)
     }
 
     /// The length of an active message's header, if that stays with the sender until it is asked for.
-    #[inline(always)]
+    #[inline]
     pub fn withheld_header(&self) -> Option<u64> {
-        self.extra
-            .filter(|_| self.class == Class::Active && self.ticket.is_some())
+        self.extra()
+            .filter(|_| self.class() == Class::Active && self.has(HAS_REQUEST_ID))
     }
 
     pub fn withhold_header(&mut self, length: usize) {
-        self.extra = Some(length as u64);
+        (self.head, self.extra) = (self.head | HAS_EXTRA, length as u64);
     }
 
-    /// Reads the words that follow the first one.
-    #[inline(always)]
-    fn take(bytes: &mut &[u8], class: Class, flags: u16, channel: u16) -> Option<Self> {
-        let word = take_u64(bytes)?;
-        let mut optional = |flag| match flags & flag {
-            0 => Some(None),
-            _ => take_u64(bytes).map(Some),
-        };
-        Some(Self {
-            class,
-            channel,
-            word,
-            extra: optional(HAS_EXTRA)?,
-            ticket: optional(HAS_TICKET)?,
-            ends_on_arrival: flags & ENDS_ON_ARRIVAL != 0,
-        })
-    }
-
-    #[inline(always)]
+    #[inline]
     pub fn prefix_length(&self) -> usize {
-        16 + 8 * (usize::from(self.extra.is_some()) + usize::from(self.ticket.is_some()))
+        PREFIX + 8 * usize::from(self.has(HAS_REQUEST_ID))
     }
 
-    /// Fills the first [`prefix_length`](Self::prefix_length) bytes of `out`.
-    #[inline(always)]
-    pub fn write_prefix(&self, kind: BodyKind, header_length: usize, out: &mut [u8]) {
-        let flags = self.extra.map_or(0, |_| HAS_EXTRA)
-            | self.ticket.map_or(0, |_| HAS_TICKET)
-            | (ENDS_ON_ARRIVAL * u16::from(self.ends_on_arrival));
-        let head = first_word(kind, self.class, flags, self.channel, header_length);
-        out[..8].copy_from_slice(&head.to_le_bytes());
-        out[8..16].copy_from_slice(&self.word.to_le_bytes());
-        if let Some(extra) = self.extra {
-            out[16..24].copy_from_slice(&extra.to_le_bytes());
-        }
-        if let Some(ticket) = self.ticket {
-            let end = self.prefix_length();
-            out[end - 8..end].copy_from_slice(&ticket.to_le_bytes());
-        }
+    /// The first [`prefix_length`](Self::prefix_length) bytes count.
+    #[inline]
+    pub fn prefix(&self, header_length: usize) -> [[u8; 8]; MAX_PREFIX / 8] {
+        let first = self.head | (header_length as u64) << HEADER_SHIFT;
+        [
+            first.to_le_bytes(),
+            self.word.to_le_bytes(),
+            self.extra.to_le_bytes(),
+            self.request_id.to_le_bytes(),
+        ]
     }
 }
 
 /// A message frame whose body is not yet looked at.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct MessageFrame<'a> {
     pub envelope: Envelope,
-    pub kind: BodyKind,
     pub header: &'a [u8],
     pub body: &'a [u8],
 }
 
-#[inline(always)]
+#[inline]
 fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
     let (word, rest) = bytes.split_first_chunk()?;
     *bytes = rest;
@@ -206,86 +228,91 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 }
 
 impl<'a> MessageFrame<'a> {
-    /// Only the most common frames: eager ones of `class`, without header or ticket.
-    #[inline(always)]
-    pub fn parse_small(bytes: &'a [u8], class: Class) -> Option<Self> {
-        Self::parse_headless(bytes, BodyKind::Eager, class, 0)
-    }
-
-    /// Only a tagged offer without a header.
-    #[inline(always)]
-    pub fn parse_offer(bytes: &'a [u8]) -> Option<Self> {
-        Self::parse_headless(bytes, BodyKind::Offer, Class::Tagged, HAS_TICKET)
-    }
-
-    /// One comparison checks the whole first word. `ticket` is `HAS_TICKET` or zero.
-    #[inline(always)]
-    fn parse_headless(
-        mut bytes: &'a [u8],
-        kind: BodyKind,
-        class: Class,
-        ticket: u16,
-    ) -> Option<Self> {
-        let head = take_u64(&mut bytes)?;
-        let (flags, channel) = (
-            (head >> 16) as u16 & HAS_EXTRA | ticket,
-            (head >> 32) as u16,
-        );
-        if head != first_word(kind, class, flags, channel, 0) {
-            return None;
-        }
-        Some(Self {
-            envelope: Envelope::take(&mut bytes, class, flags, channel)?,
-            kind,
-            header: &[],
-            body: bytes,
-        })
-    }
-
     /// `None` for other frames, and for malformed ones.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        Self::read(bytes, u64::from_le_bytes(*bytes.first_chunk()?) & !HEADER)
+    }
+
+    /// `parse`, for only the self-contained messages of one class. The compiler then leaves the other
+    /// cases out of whatever takes the frame.
     #[inline(always)]
-    pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
-        let head = take_u64(&mut bytes)?;
-        let kind = match head as u8 {
-            EAGER => BodyKind::Eager,
-            OFFER => BodyKind::Offer,
-            LOST => BodyKind::Lost,
-            _ => return None,
-        };
-        let class = *[Class::Tagged, Class::Active, Class::Put, Class::Reply]
-            .get((head >> 8) as u8 as usize)?;
-        let (flags, channel, header_length) = (
-            (head >> 16) as u16,
-            (head >> 32) as u16,
-            (head >> 48) as usize,
-        );
-        let may_end_on_arrival = kind == BodyKind::Eager && flags & HAS_TICKET != 0;
-        let known = HAS_EXTRA | HAS_TICKET | (ENDS_ON_ARRIVAL * u16::from(may_end_on_arrival));
-        if flags & !known != 0 || header_length > MAX_HEADER {
+    pub fn parse_self_contained(bytes: &'a [u8], class: Class) -> Option<Self> {
+        let found = u64::from_le_bytes(*bytes.first_chunk::<PREFIX>()?.first_chunk()?);
+        let bare = Envelope::new(class, 0, 0, None).head;
+        if found as u32 & !HAS_EXTRA as u32 != bare as u32 {
             return None;
         }
-        let envelope = Envelope::take(&mut bytes, class, flags, channel)?;
+        Self::read(bytes, bare | found & (HAS_EXTRA | CHANNEL))
+    }
+
+    /// `head` is the frame's first word, without the length of the header.
+    #[inline(always)]
+    fn read(mut bytes: &'a [u8], head: u64) -> Option<Self> {
+        let first = take_u64(&mut bytes)?;
+        let mut envelope = Envelope {
+            head,
+            word: take_u64(&mut bytes)?,
+            extra: take_u64(&mut bytes)?,
+            request_id: 0,
+        };
+        let mut known = KIND | CLASS | HAS_EXTRA | CHANNEL;
+        match (head as u8, envelope.has(HAS_REQUEST_ID)) {
+            (1 | 3 | 4, false) => {}
+            (kind @ (1 | 2), true) => {
+                known |= HAS_REQUEST_ID | (FIN_ON_ARRIVAL * u64::from(kind == 1));
+                envelope.request_id = take_u64(&mut bytes)?;
+            }
+            _ => return None,
+        }
+        let header_length = (first >> HEADER_SHIFT) as usize;
+        let longest = match envelope.class() {
+            Class::Active => MAX_HEADER,
+            _ => 0,
+        };
+        if envelope.head & !known != 0 || header_length > longest {
+            return None;
+        }
         let (header, body) = bytes.split_at_checked(header_length)?;
         Some(Self {
             envelope,
-            kind,
             header,
             body,
         })
     }
 
-    pub fn offer(&self) -> Option<Offer> {
-        self.envelope.ticket.and_then(|_| Offer::decode(self.body))
+    /// The same frame, moved field by field, so that the original can stay in registers.
+    #[inline(always)]
+    pub fn rebuilt(self) -> Self {
+        Self {
+            envelope: self.envelope.rebuilt(),
+            header: self.header,
+            body: self.body,
+        }
+    }
+
+    /// The bytes of its header and body.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.header.len() + self.body.len()
     }
 
     pub fn fault(&self) -> Option<Fault> {
         postcard::from_bytes(self.body).ok()
     }
+
+    /// The length of the whole payload and its first bytes, if this is a first fragment.
+    pub fn first_fragment(&self) -> Option<(u64, &'a [u8])> {
+        let mut bytes = self.body;
+        let length = take_u64(&mut bytes).filter(|&length| length > bytes.len() as u64)?;
+        (self.envelope.kind() == BodyKind::First).then_some((length, bytes))
+    }
 }
 
-/// A frame that is not a message.
+/// A frame that does not start a message.
 #[derive(Debug)]
 pub enum Frame<'a> {
+    /// The next bytes of an eager message.
+    Fragment(&'a [u8]),
     /// The next bytes of a part that was pulled.
     Data {
         part: u64,
@@ -304,6 +331,7 @@ pub enum Frame<'a> {
 impl<'a> Frame<'a> {
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
         match frame {
+            [FRAGMENT, _, _, _, _, _, _, _, bytes @ ..] => Some(Self::Fragment(bytes)),
             [DATA, _, _, _, _, _, _, _, rest @ ..] => {
                 let mut bytes = rest;
                 Some(Self::Data {
@@ -317,26 +345,9 @@ impl<'a> Frame<'a> {
                 last: *last != 0,
                 bytes,
             }),
-            _ => parse_read(frame).map(|ticket| {
-                let result = Ok(Method::Rails);
-                Self::Control(Control::Finish { ticket, result })
-            }),
+            _ => None,
         }
     }
-}
-
-/// The most common `Finish`, that of a message which the receiver has read by gets, in a form that
-/// takes no time to read.
-#[inline(always)]
-pub fn read_frame(ticket: u64) -> [u8; 16] {
-    (u128::from(READ) | u128::from(ticket) << 64).to_le_bytes()
-}
-
-/// The ticket of such a frame.
-#[inline(always)]
-pub fn parse_read(frame: &[u8]) -> Option<u64> {
-    let frame = u128::from_le_bytes(frame.try_into().ok()?);
-    (frame as u64 == u64::from(READ)).then_some((frame >> 64) as u64)
 }
 
 pub fn data_prefix(part: u64) -> [u8; DATA_PREFIX] {
@@ -347,6 +358,7 @@ pub fn hello_prefix(last: bool) -> [u8; 3] {
     [HELLO, super::VERSION, last.into()]
 }
 
+pub const FRAGMENT_PREFIX: [u8; 8] = (FRAGMENT as u64).to_le_bytes();
 pub const CONTROL_PREFIX: [u8; 1] = [CONTROL];
 pub const GOODBYE_FRAME: [u8; 1] = [GOODBYE];
 

@@ -3,9 +3,8 @@
 use proptest::prelude::*;
 
 use super::address::{Address, Contents, Entry};
-use super::control::{Control, Method};
 use super::frame::*;
-use super::key::{Offer, PackedKey, RailKey, Share};
+use super::key::{PackedKey, RailKey, RemoteBuffer, Share};
 
 fn address() -> Address {
     with_part(40).unwrap()
@@ -19,6 +18,7 @@ fn with_part(length: usize) -> crate::Result<Address> {
     }];
     Address::new(Contents {
         worker: [1; 16],
+        context: [3; 8],
         node: [2; 16],
         window: 1 << 20,
         lends: true,
@@ -31,9 +31,10 @@ fn every_truncation_and_bit_flip_of_an_address_or_key_is_an_error() {
     let key = PackedKey {
         atomic_entry: Some(1),
         worker: [1; 16],
+        context: [3; 8],
         region: 5,
         host: true,
-        offer: Offer::default(),
+        buffer: RemoteBuffer::default(),
     }
     .to_bytes();
     type Parser = fn(&[u8]) -> crate::Result<()>;
@@ -69,7 +70,7 @@ fn a_newer_address_is_refused_with_both_versions() {
         Address::from_bytes(&bytes)
             .unwrap_err()
             .message()
-            .contains("wire version 9, and this library has 2")
+            .contains("wire version 9, and this library has 3")
     );
 }
 
@@ -94,56 +95,38 @@ fn padding_after_an_address_is_ignored() {
 
 proptest! {
     #[test]
-    fn message_frames_survive_the_wire(channel: u16, word: u64, extra: Option<u64>, ticket: Option<u64>, confirms: bool, header: Vec<u8>, body: Vec<u8>) {
-        let envelope = Envelope { class: Class::Active, channel, word, extra, ticket, ends_on_arrival: confirms && ticket.is_some() };
-        let mut bytes = vec![0; envelope.prefix_length()];
-        envelope.write_prefix(BodyKind::Eager, header.len(), &mut bytes);
+    fn message_frames_survive_the_wire(channel: u16, word: u64, extra: Option<u64>, request_id: Option<u64>, confirms: bool, header: Vec<u8>, body: Vec<u8>) {
+        let envelope = Envelope::new(Class::Active, channel, word, extra).with_fin(confirms).with_request_id(request_id);
+        let mut bytes = envelope.prefix(header.len()).as_flattened()[..envelope.prefix_length()].to_vec();
         bytes.extend(header.iter().chain(&body));
         let frame = MessageFrame::parse(&bytes).unwrap();
         prop_assert_eq!((frame.envelope, frame.header, frame.body), (envelope, &header[..], &body[..]));
     }
 
     #[test]
-    fn offers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>) {
-        let offer = Offer {
+    fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>) {
+        let buffer = RemoteBuffer {
             address: address.into(),
             length: length.into(),
             keys: keys.into_iter().map(|(entry, key)| RailKey { entry, key: key.into() }).collect(),
             share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, handle })),
         };
         let mut bytes = Vec::new();
-        offer.encode(&mut bytes);
-        prop_assert_eq!(format!("{:?}", Offer::decode(&bytes).unwrap()), format!("{offer:?}"));
+        buffer.encode(&mut bytes);
+        prop_assert_eq!(format!("{:?}", RemoteBuffer::decode(&bytes).unwrap()), format!("{buffer:?}"));
         for end in 0..bytes.len() {
-            prop_assert!(Offer::decode(&bytes[..end]).is_none_or(|part| offer.share.is_some() && part.share.is_none()));
+            prop_assert!(RemoteBuffer::decode(&bytes[..end]).is_none_or(|part| buffer.share.is_some() && part.share.is_none()));
         }
     }
 
     #[test]
-    fn no_frame_is_read_as_two_kinds(kind in 0..8u8, class in 0..5u8, flags in 0..5u8, rest: Vec<u8>) {
+    fn no_frame_is_read_as_two_kinds(kind in 0..11u8, class in 0..5u8, flags in 0..5u8, rest: Vec<u8>) {
         let bytes = [&[kind, class, flags, 0, 0, 0, 0, 0], &rest[..]].concat();
         let message = MessageFrame::parse(&bytes);
         if let Some(message) = &message {
-            prop_assert!(message.offer().is_none_or(|offer| offer.address.checked_add(offer.length).is_some()));
+            prop_assert!(RemoteBuffer::decode(message.body).is_none_or(|buffer| buffer.address.checked_add(buffer.length).is_some()));
             message.fault();
         }
         prop_assert!(message.is_none() || Frame::parse(&bytes).is_none());
-    }
-
-    #[test]
-    fn the_short_cut_reads_an_offer_as_the_general_parser_does(kind in 1..4u8, class in 0..2u8, flags in 0..5u8, channel: u8, header in 0..2u8, rest in prop::collection::vec(any::<u8>(), 0..48)) {
-        let bytes = [&[kind, class, flags, 0, channel, 0, header, 0], &rest[..]].concat();
-        let general = MessageFrame::parse(&bytes).filter(|frame| {
-            (frame.kind, frame.envelope.class, header) == (BodyKind::Offer, Class::Tagged, 0) && frame.envelope.ticket.is_some()
-        });
-        prop_assert_eq!(format!("{:?}", MessageFrame::parse_offer(&bytes)), format!("{general:?}"));
-    }
-
-    #[test]
-    fn a_read_frame_is_a_finish_and_no_part_of_it_is(ticket: u64) {
-        let bytes = read_frame(ticket);
-        let finish = Control::Finish { ticket, result: Ok(Method::Rails) };
-        prop_assert_eq!(format!("{:?}", Frame::parse(&bytes)), format!("{:?}", Some(Frame::Control(finish))));
-        prop_assert!((0..bytes.len()).all(|end| Frame::parse(&bytes[..end]).is_none()));
     }
 }

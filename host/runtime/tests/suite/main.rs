@@ -1,7 +1,7 @@
 //! The runtime, tested through its public API.
 //!
 //! `faults` puts it in hostile surroundings, and `simulation` on a seeded link that misbehaves.
-//! `groups` has halo plans and reductions, and `offload` races a model of a card that matches tags.
+//! `groups` has halo plans and reductions, and `offload` races a model of a NIC that matches tags.
 //! `lanes` is one suite for all lanes and kinds of memory. A test's name ends in its lane. The
 //! tests that end in `chosen` are ignored by default, and take their lane from the environment:
 //!

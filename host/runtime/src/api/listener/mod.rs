@@ -22,12 +22,12 @@ use crate::{Error, ErrorKind, Result};
 /// How soon a socket that no descriptor watches is tried again.
 const RETRY: Duration = Duration::from_millis(1);
 
-slotmap::new_key_type! {
-    pub struct ListenerId;
-}
+crate::handle::key!(ListenerId);
 
 crate::handle::handle! {
     /// A TCP port on which a worker gives out its address.
+    ///
+    /// It means something only to the worker that made it.
     Listener(ListenerId)
 }
 

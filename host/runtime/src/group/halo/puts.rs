@@ -100,7 +100,7 @@ impl Puts {
         let mut targets = Vec::new();
         for ((agreement, theirs), offsets) in agreements.into_iter().zip(all_addresses).zip(offsets)
         {
-            let data = open_key(&team.comm, agreement.rank, &theirs.key)?.without_offers();
+            let data = open_key(&team.comm, agreement.rank, &theirs.key)?.pushing();
             if theirs.half as u64 > data.length() / 2
                 || theirs.stamps_address > i64::MAX as u64
                 || !fit(&agreement.theirs.receives, capacity, theirs.half)

@@ -65,7 +65,7 @@ pub enum Lane {
     Tcp,
     /// A transport with only the required calls.
     Minimal,
-    /// The software model of a card, with tag offload on.
+    /// The software model of a NIC, with tag offload on.
     Offload,
     /// The two soft-RoCE devices of the RDMA guest.
     Verbs,
@@ -158,8 +158,8 @@ pub fn config() -> Config {
     config
 }
 
-/// Whether the peer's card gets this worker's messages yet. `None` if offload is not on.
-pub fn uses_card(worker: &mut Worker, peer: Endpoint) -> Option<bool> {
+/// Whether the peer's NIC gets this worker's messages yet. `None` if offload is not on.
+pub fn uses_nic(worker: &mut Worker, peer: Endpoint) -> Option<bool> {
     let notes = worker.routes(peer).unwrap().notes;
     let says = |words| notes.iter().any(|note| note.contains(words));
     let is_on = worker.counters().contains_key("offload.additions") && !says("stays in software");

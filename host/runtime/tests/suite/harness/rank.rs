@@ -54,7 +54,7 @@ pub fn play(parent: Line, body: fn(&mut Rank, Endpoint)) {
     play_test(parent, body, "");
 }
 
-/// The same, but with tag offload on, a test of tagged messages starts when the cards are in use.
+/// The same, but with tag offload on, a test of tagged messages starts when the NICs are in use.
 pub fn play_test(parent: Line, body: fn(&mut Rank, Endpoint), test: &str) {
     let lane = Lane::current();
     if lane == Lane::ShmDenied {
@@ -86,7 +86,7 @@ pub fn play_test(parent: Line, body: fn(&mut Rank, Endpoint), test: &str) {
     let is_offloaded =
         is_tagged && !test.contains("::puts_") && rank.counters().contains_key("offload.additions");
     if is_offloaded {
-        rank.switch_to_cards();
+        rank.switch_to_nics();
     }
     rank.perform(body);
     if index == 1 {
@@ -101,7 +101,7 @@ pub fn play_test(parent: Line, body: fn(&mut Rank, Endpoint), test: &str) {
         assert!(rank.hear_number() + rank.carried() > 0, "no bytes moved");
         assert!(
             !is_offloaded || rank.hear_number() + rank.offloaded() > 0,
-            "no card got a message"
+            "no NIC got a message"
         );
         rank.tell(b"");
         drop(rank);
@@ -150,10 +150,10 @@ impl Rank {
         body(self, peer);
     }
 
-    pub fn switch_to_cards(&mut self) {
+    pub fn switch_to_nics(&mut self) {
         let peer = self.reconnect();
         loop {
-            let uses = super::cases::uses_card(self, peer).expect("a lane matches tags");
+            let uses = super::cases::uses_nic(self, peer).expect("a lane matches tags");
             self.settle(peer);
             self.tell_number(uses.into());
             if self.hear_number() == 1 && uses {
@@ -162,7 +162,7 @@ impl Rank {
         }
     }
 
-    /// How many messages this rank's card has seen.
+    /// How many messages this rank's NIC has seen.
     fn offloaded(&mut self) -> u64 {
         let counters = self.counters().into_iter();
         counters

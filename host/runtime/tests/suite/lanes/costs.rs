@@ -1,5 +1,6 @@
 //! What the shared-memory lane does without: allocations, system calls and the peer's help.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -12,7 +13,6 @@ on_lanes! { [shm]
     small_messages_make_no_allocation: HOST,
     long_messages_make_no_allocation: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
     a_split_receive_completes_while_its_sender_makes_no_call: HOST.with(&[("MEMLANE_SHM_METHOD", "split")]),
-    an_exchange_needs_no_rendezvous_while_it_fits_the_ring: HOST,
     a_large_receive_completes_while_its_sender_makes_no_call: EVERY_MEMORY,
 }
 
@@ -157,42 +157,57 @@ fn small_messages_make_no_system_call() {
     process::run("two workers", Lane::Shm.command(entry));
 }
 
-fn an_exchange_needs_no_rendezvous_while_it_fits_the_ring(rank: &mut Rank, peer: Endpoint) {
-    rank.settle(peer);
-    let notes = rank.routes(peer).unwrap().notes;
-    let note = notes
-        .iter()
-        .find(|note| note.contains("receives are posted"));
-    let mut words = note.unwrap().split(' ');
-    let longest: usize = words.find_map(|word| word.parse().ok()).unwrap();
-    assert!(longest > 32 << 10 && longest > rank.thresholds(peer)[0]);
-    let mut exchange = |size, count| {
-        let before = rank.counter("sent.rendezvous_get.messages");
-        let receives = Vec::from_iter((0..count).map(|_| rank.receiving(Filter::ANY, size)));
-        rank.quiet_barrier();
-        let sends = Vec::from_iter((0..count).map(|tag| rank.sending(peer, tag, size)));
-        rank.quiet_barrier();
-        for (tag, receive) in (0..).zip(receives) {
-            rank.receives(receive, tag, size);
-        }
-        sends.into_iter().for_each(|send| _ = rank.succeeds(send));
-        rank.barrier();
-        rank.counter("sent.rendezvous_get.messages") - before
+#[test]
+fn callbacks_queued_results_and_active_messages_make_no_allocation() {
+    let entry = |_| {
+        static CALLS: AtomicUsize = AtomicUsize::new(0);
+        let context = cases::context();
+        let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
+        let peer = from.connect(to.address()).unwrap();
+        to.set_active_handler(1, |_, message| {
+            _ = CALLS.fetch_add(message.length(), SeqCst)
+        });
+        let mut room = [0u8; 2];
+        let mut cost_of_round = |round: usize| {
+            let (before, start) = (counting::allocations(), room.as_mut_ptr());
+            let [called, queued] = [0, 1].map(|tag| unsafe {
+                let buffer = Buffer::new(start.add(tag), 1);
+                to.post_receive(Filter::tag(tag as u64), buffer).unwrap()
+            });
+            let captured = [round; 4];
+            let callback = move |_: &mut Worker, result: memlane::Result<memlane::Completion>| {
+                assert!(captured.iter().all(|&word| word == CALLS.load(SeqCst) / 2));
+                CALLS.fetch_add(result.unwrap().length, SeqCst);
+            };
+            to.on_complete(called, callback).unwrap();
+            to.queue_completion(queued, 7).unwrap();
+            let (byte, options) = (|| Buffer::new(b"x".as_ptr(), 1), SendOptions::new());
+            for tag in [1, 0] {
+                let send = unsafe { from.post_send(peer, tag, byte(), options) };
+                from.detach(send.unwrap()).unwrap();
+            }
+            let send = unsafe { from.post_active(peer, 1, &[], byte()) };
+            from.detach(send.unwrap()).unwrap();
+            while CALLS.load(SeqCst) < 2 * (round + 1) {
+                from.progress();
+                to.progress();
+            }
+            assert_eq!(to.next_completion().unwrap().0, 7);
+            counting::allocations() - before
+        };
+        let costs = Vec::from_iter((0..ROUNDS).map(&mut cost_of_round));
+        assert!(
+            costs[ROUNDS / 2..].iter().all(|&cost| cost == 0),
+            "{costs:?}"
+        );
     };
-    // Many laps, so that the messages lie across the ring's end in many ways.
-    for _ in 0..20 {
-        for size in [32 << 10, longest - 1, longest] {
-            assert_eq!(exchange(size, 1), 0);
-        }
-        assert_eq!(exchange(longest + 1, 1), 1);
-        assert_eq!(exchange(longest, 3), 2);
-    }
+    process::run("two workers", Lane::Shm.command(entry));
 }
 
 /// The asks that the sender finds afterwards are stale, and must not touch a later message's buffer.
 fn a_split_receive_completes_while_its_sender_makes_no_call(rank: &mut Rank, peer: Endpoint) {
     rank.settle(peer);
-    for (tag, size) in (0..).step_by(2).zip([48 << 10, 65_537, 512 << 10]) {
+    for (tag, size) in (0..).step_by(2).zip([65_537, 96 << 10, 512 << 10]) {
         if rank.index == 0 {
             let send = rank.sending(peer, tag, size);
             rank.quiet_barrier();

@@ -100,7 +100,7 @@ fn a_receivers_close_loses_no_completed_send(rank: &mut Rank, mut peer: Endpoint
     for force in [false, true] {
         rank.settle(peer);
         if rank.lane == Lane::Offload {
-            rank.switch_to_cards();
+            rank.switch_to_nics();
         }
         if rank.index == 0 {
             rank.quiet_barrier();

@@ -13,6 +13,7 @@ between_processes! {
     a_graceful_close_finishes_what_was_started: EVERY_MEMORY,
     a_forced_close_cancels_everything_and_frees_the_buffers: EVERY_MEMORY,
     a_forced_close_takes_over_from_a_graceful_one: HOST,
+    a_failed_atomic_leaves_the_handle_of_an_earlier_receive_alone: HOST,
     either_side_can_connect_again_after_a_close: HOST,
     completed_sends_arrive_after_their_sender_has_exited: HOST,
     completed_sends_arrive_after_their_worker_is_dropped: HOST,
@@ -302,4 +303,29 @@ fn completed_sends_to_oneself_survive_a_close(rank: &mut Rank, myself: Endpoint)
         rank.receive(Filter::ANY, &mut room).unwrap();
         assert_eq!(room, *b"kept");
     }
+}
+
+/// The atomic gets the request slot that the receive had.
+fn a_failed_atomic_leaves_the_handle_of_an_earlier_receive_alone(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    if rank.index == 1 {
+        rank.expose(8);
+        rank.quiet_barrier();
+        return rank.quiet_barrier();
+    }
+    let (key, block) = (rank.key(peer), rank.block(8));
+    let handle = unsafe { rank.register(block.start, 8) }.unwrap();
+    let buffer = block.buffer().with_handle(handle);
+    let receive = unsafe { rank.post_receive(Filter::ANY, buffer) }.unwrap();
+    assert!(rank.cancel(receive).unwrap());
+    fails(rank.result(receive), ErrorKind::Cancelled);
+    rank.quiet_barrier();
+    let one = Atomic::u64(AtomicOp::Add, 1);
+    let atomic = rank.post_fetch_atomic(&key, key.address(), one).unwrap();
+    let close = rank.force_close(peer).unwrap();
+    rank.succeeds(close);
+    fails(rank.result(atomic), ErrorKind::Cancelled);
+    let end = rank.deregister(handle).unwrap();
+    rank.succeeds(end);
+    rank.quiet_barrier();
 }

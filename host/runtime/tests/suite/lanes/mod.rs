@@ -4,19 +4,23 @@
 mod active;
 mod bad_input;
 mod budget;
-mod card;
+
 mod costs;
 mod crowds;
 mod deliveries;
 mod endpoints;
 mod flow;
+mod fragments;
 #[cfg(target_arch = "x86_64")]
 mod locks;
 mod methods;
+mod nic;
 mod one_sided;
+mod packed;
 mod pushes;
 mod rdma;
 mod shapes;
+mod siblings;
 mod tagged;
 mod threads;
 mod waiting;

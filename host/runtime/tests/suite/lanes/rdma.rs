@@ -1,4 +1,4 @@
-//! What a NIC does to the memory of the peer, seen on the model of the card.
+//! What a NIC does to the memory of the peer, seen on the model of the NIC.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use memlane::{
 };
 use memlane_mlx5_model::{INFINIBAND, Nic, ROCE, count, hold_writes};
 
-use super::card::wait;
+use super::nic::wait;
 use crate::harness::{fails, pattern, same};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -132,16 +132,16 @@ fn without_32_bit_atomics_the_nic_does_the_others_alone() {
 #[ignore = "rig: verbs, mlx5-commands"]
 fn an_offer_opens_only_its_message_unless_peers_may_read_the_handle() {
     const SIZE: usize = 1 << 20;
-    let by_card = [
+    let by_nic = [
         ("verbs.mlx5", "tags"),
         ("tag_offload", "on"),
         ("tag_offload_min_size", "0"),
     ];
     Nic::new().isolate(|| {
-        for settings in [&[][..], &by_card] {
+        for settings in [&[][..], &by_nic] {
             let (memory, mut room) = (pattern(1, 3 * SIZE), vec![0; SIZE]);
             let (mut a, mut b, peer) = pair(INFINIBAND, settings);
-            // The peer invites to its card in the meantime.
+            // The peer invites to its NIC in the meantime.
             for _ in 0..10 {
                 let options = SendOptions::new();
                 let sent = unsafe { a.post_send(peer, 0, Buffer::new(b"".as_ptr(), 0), options) };

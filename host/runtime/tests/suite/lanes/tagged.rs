@@ -33,10 +33,16 @@ fn protocols(rank: &mut Rank, peer: Endpoint, size: usize) -> Vec<Protocol> {
     } else {
         "host"
     };
-    let mut routes = rank.routes(peer).unwrap().routes;
+    let report = rank.routes(peer).unwrap();
+    let whole_end = report.notes.iter().find_map(|note| {
+        let (_, size) = note.split_once("takes a rendezvous from ")?;
+        size.strip_suffix(" bytes")?.parse().ok()
+    });
+    let is_too_long = rank.memory == Memory::Allocated && whole_end.is_some_and(|end| size >= end);
+    let (mut routes, place) = (report.routes, if is_too_long { usize::MAX } else { size });
     routes.retain(|route| {
         route.kind == kind
-            && (route.min_size..=route.max_size.unwrap_or(usize::MAX)).contains(&size)
+            && (route.min_size..=route.max_size.unwrap_or(usize::MAX)).contains(&place)
     });
     let [route] = &routes[..] else {
         panic!("the routes of {size} bytes are {routes:?}");

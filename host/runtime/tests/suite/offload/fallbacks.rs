@@ -1,4 +1,4 @@
-//! What the card is given and what stays in software, as the counters show it.
+//! What the NIC is given and what stays in software, as the counters show it.
 
 use memlane::{Buffer, ErrorKind, Filter, SendOptions};
 
@@ -13,10 +13,10 @@ on_the_model! {
     a_buffer_that_cannot_be_registered_stays_in_software,
     a_receive_waits_behind_an_older_one_that_overlaps_it,
     a_receive_that_another_lane_could_take_stays_in_software,
-    the_card_tells_senders_apart,
-    wide_tags_and_other_channels_pass_the_card_by,
+    the_nic_tells_senders_apart,
+    wide_tags_and_other_channels_pass_the_nic_by,
     a_header_leaves_no_trace_in_the_buffer,
-    more_rendezvous_may_wait_than_the_card_allows,
+    more_rendezvous_may_wait_than_the_nic_allows,
     offload_needs_both_sides_and_a_device,
 }
 
@@ -32,7 +32,7 @@ fn the_counters_are_exact() {
         ("expected_eager", 3),
         ("expected_rendezvous", 2),
     ]);
-    // The card read both rendezvous by itself, with no `get` of the runtime's.
+    // The NIC read both rendezvous by itself, with no `get` of the runtime's.
     assert_eq!(
         cluster.workers[1].counters()["sent.rendezvous_get.messages"],
         2
@@ -156,7 +156,7 @@ fn a_receive_that_another_lane_could_take_stays_in_software() {
     assert_eq!(cluster.counts()["expected_eager"], 2);
 }
 
-fn the_card_tells_senders_apart() {
+fn the_nic_tells_senders_apart() {
     let mut cluster = Cluster::new(3, &[]);
     let named = [1, 2].map(|sender| cluster.expect(sender, 7, LONG));
     let any = cluster.post(Filter::tag(7), LONG);
@@ -171,10 +171,10 @@ fn the_card_tells_senders_apart() {
     ]);
 }
 
-fn wide_tags_and_other_channels_pass_the_card_by() {
+fn wide_tags_and_other_channels_pass_the_nic_by() {
     const WIDE: u64 = 1 << 48 | 5;
     let mut cluster = Cluster::new(2, &[]);
-    // On the card, the wide tag of the first sender would read as the plain tag of the second.
+    // On the NIC, the wide tag of the first sender would read as the plain tag of the second.
     let (narrow, wide) = (cluster.expect(2, 5, LONG), cluster.expect(1, WIDE, LONG));
     let channel = cluster.post(Filter::tag(5).channel(1), LONG);
     let both = cluster.post(Filter::tag(6).mask(0xff), LONG);
@@ -213,7 +213,7 @@ fn a_header_leaves_no_trace_in_the_buffer() {
     cluster.is_clean();
 }
 
-fn more_rendezvous_may_wait_than_the_card_allows() {
+fn more_rendezvous_may_wait_than_the_nic_allows() {
     let mut cluster = Cluster::new(1, &[]);
     let sends: Vec<_> = (0..40).map(|tag| cluster.send(1, tag, LONG)).collect();
     for tag in (0..40).rev() {
@@ -241,7 +241,7 @@ fn offload_needs_both_sides_and_a_device() {
         }
         cluster.has_counted(if receiver == on { &[("lane", 4)] } else { &[] });
         let (worker, to) = (&mut cluster.workers[1], cluster.to_receiver[1]);
-        assert_ne!(cases::uses_card(worker, to), Some(true));
+        assert_ne!(cases::uses_nic(worker, to), Some(true));
         let notes = worker.routes(to).unwrap().notes.join("\n");
         assert_eq!(
             notes.contains("tagmodel: the model's matching is off"),

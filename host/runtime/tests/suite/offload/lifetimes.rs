@@ -1,4 +1,4 @@
-//! What becomes of mirrored receives when peers, memory handles and the card itself come to an end.
+//! What becomes of mirrored receives when peers, memory handles and the NIC itself come to an end.
 
 use memlane::{Buffer, ErrorKind, Filter};
 
@@ -8,19 +8,19 @@ use crate::harness::memory::BLANK;
 
 on_the_model! {
     a_dead_peer_fails_its_receives_and_leaves_the_others,
-    a_peer_that_dies_during_the_cards_read_fails_the_receive,
+    a_peer_that_dies_during_the_nics_read_fails_the_receive,
     a_peer_that_dies_between_fragments_loses_no_whole_message,
-    a_graceful_close_waits_for_the_cards_read,
+    a_graceful_close_waits_for_the_nics_read,
     a_forced_close_costs_no_receive_from_any_source,
     a_rendezvous_that_was_read_before_a_close_succeeds,
-    a_forced_close_ends_sends_that_the_card_holds,
+    a_forced_close_ends_sends_that_the_nic_holds,
     a_waiting_receive_does_not_keep_its_handle_registered,
-    a_sender_whose_first_port_is_dead_uses_the_card_from_its_second,
+    a_sender_whose_first_port_is_dead_uses_the_nic_from_its_second,
     a_sender_that_forges_its_number_is_cut_off,
-    a_card_that_does_not_answer_a_cancel_fails_its_lane,
+    a_nic_that_does_not_answer_a_cancel_fails_its_lane,
 }
 
-/// Many reads long, so that the card is still at it after a few steps.
+/// Many reads long, so that the NIC is still at it after a few steps.
 const HUGE: usize = 2 << 20;
 
 fn a_dead_peer_fails_its_receives_and_leaves_the_others() {
@@ -47,7 +47,7 @@ fn a_dead_peer_fails_its_receives_and_leaves_the_others() {
     cluster.is_clean();
 }
 
-/// Returns a receive that the card has begun to fill.
+/// Returns a receive that the NIC has begun to fill.
 fn half_read(cluster: &mut Cluster, filter: Filter) -> (Posted, memlane::Request) {
     let posted = cluster.post(filter, HUGE);
     cluster.idle();
@@ -61,7 +61,7 @@ fn half_read(cluster: &mut Cluster, filter: Filter) -> (Posted, memlane::Request
     (posted, send)
 }
 
-fn a_peer_that_dies_during_the_cards_read_fails_the_receive() {
+fn a_peer_that_dies_during_the_nics_read_fails_the_receive() {
     let mut cluster = Cluster::new(1, &[]);
     let (posted, _) = half_read(&mut cluster, Filter::tag(1));
     cluster.workers.pop();
@@ -103,7 +103,7 @@ fn a_peer_that_dies_between_fragments_loses_no_whole_message() {
             cluster.receives(&whole, 1, tag, length);
         }
         assert_eq!(cluster.workers[0].probe(Filter::ANY).unwrap(), None);
-        // Half a message costs a receive only if the card has matched it.
+        // Half a message costs a receive only if the NIC has matched it.
         match posted {
             Some(posted) if least == "0" => {
                 _ = fails(cluster.result(0, posted.request), ErrorKind::PeerFailed)
@@ -115,7 +115,7 @@ fn a_peer_that_dies_between_fragments_loses_no_whole_message() {
     }
 }
 
-fn a_graceful_close_waits_for_the_cards_read() {
+fn a_graceful_close_waits_for_the_nics_read() {
     for is_named in [false, true] {
         let mut cluster = Cluster::new(1, &[]);
         let (source, idle) = (cluster.sources[1], cluster.expect(1, 2, LONG));
@@ -156,7 +156,7 @@ fn a_forced_close_costs_no_receive_from_any_source() {
                 false => _ = cluster.receives(posted, 2, 1, 10),
             }
         }
-        // Messages that the card took for the closed connection do not keep the next dormant.
+        // Messages that the NIC took for the closed connection do not keep the next dormant.
         let (next, before) = (cluster.expect(1, 2, LONG), cluster.counts());
         cluster.fill(&next, 1, 2, LONG);
         assert_eq!(
@@ -177,7 +177,7 @@ fn a_rendezvous_that_was_read_before_a_close_succeeds() {
             cluster.workers[1].progress();
             cluster.workers[0].progress();
         }
-        // With some seeds, this takes the card's notice in and does not report it yet.
+        // With some seeds, this takes the NIC's notice in and does not report it yet.
         cluster.workers[1].progress();
         let was_pending = cluster.workers[1].is_pending(send);
         cluster.workers[1]
@@ -188,7 +188,7 @@ fn a_rendezvous_that_was_read_before_a_close_succeeds() {
     assert!((0..300).any(is_late_success));
 }
 
-fn a_forced_close_ends_sends_that_the_card_holds() {
+fn a_forced_close_ends_sends_that_the_nic_holds() {
     let mut cluster = Cluster::new(1, &[]);
     let (posted, read) = half_read(&mut cluster, Filter::tag(1));
     let unmatched = cluster.send(1, 2, LONG);
@@ -218,7 +218,7 @@ fn a_waiting_receive_does_not_keep_its_handle_registered() {
     cluster.is_clean();
 }
 
-fn a_sender_whose_first_port_is_dead_uses_the_card_from_its_second() {
+fn a_sender_whose_first_port_is_dead_uses_the_nic_from_its_second() {
     let mut cluster = Cluster::new(0, &[]);
     let sender = cluster.add(&[("tagmodel.fault", "dead_port")]);
     cluster.switch(sender);
@@ -257,7 +257,7 @@ fn a_sender_that_forges_its_number_is_cut_off() {
     }
 }
 
-fn a_card_that_does_not_answer_a_cancel_fails_its_lane() {
+fn a_nic_that_does_not_answer_a_cancel_fails_its_lane() {
     let mut cluster = Cluster::new(
         1,
         &[

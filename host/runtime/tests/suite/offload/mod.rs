@@ -1,4 +1,4 @@
-//! Tag offload on the software model of a card, with all workers in one thread. The lane suite runs
+//! Tag offload on the software model of a NIC, with all workers in one thread. The lane suite runs
 //! on that model too, as the lane `offload`.
 
 mod fallbacks;
@@ -60,7 +60,7 @@ impl Posted {
 }
 
 impl Cluster {
-    /// A receiver, and `senders` that use its card.
+    /// A receiver, and `senders` that use its NIC.
     fn new(senders: usize, settings: Settings<'_>) -> Self {
         let mut cluster = Self {
             workers: Vec::new(),
@@ -96,11 +96,10 @@ impl Cluster {
         index
     }
 
-    /// Returns once the receiver knows that the sender uses its card.
+    /// Returns once the receiver knows that the sender uses its NIC.
     fn switch(&mut self, sender: usize) {
         loop {
-            let has_switched =
-                cases::uses_card(&mut self.workers[sender], self.to_receiver[sender]);
+            let has_switched = cases::uses_nic(&mut self.workers[sender], self.to_receiver[sender]);
             self.settle(sender);
             if has_switched.expect("the lane matches tags") {
                 return;
@@ -116,7 +115,7 @@ impl Cluster {
         self.result(sender, send).unwrap();
     }
 
-    /// Long enough for the card to carry out what it was told.
+    /// Long enough for the NIC to carry out what it was told.
     fn idle(&mut self) {
         while self.step() > 0 {}
     }
@@ -144,7 +143,7 @@ impl Cluster {
         }
     }
 
-    /// Posts a receive for one tag of a sender, and lets the card take it.
+    /// Posts a receive for one tag of a sender, and lets the NIC take it.
     fn expect(&mut self, sender: usize, tag: u64, room: usize) -> Posted {
         let posted = self.post(Filter::tag(tag).source(self.sources[sender]), room);
         self.idle();

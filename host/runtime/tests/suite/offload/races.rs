@@ -1,4 +1,4 @@
-//! Seeded scripts of sends, receives and cancels race the card, and must give the matches that
+//! Seeded scripts of sends, receives and cancels race the NIC, and must give the matches that
 //! software gives. `TEST_SEEDS=FIRST..END` runs other seeds.
 
 use std::collections::BTreeMap;
@@ -214,7 +214,7 @@ impl Script {
     }
 }
 
-/// A few seeds of each sort, on another card than the model.
+/// A few seeds of each sort, on another NIC than the model.
 #[test]
 #[ignore = "it takes its lane from MEMLANE_TRANSPORTS"]
 fn chosen() {
@@ -256,10 +256,10 @@ const EVERY_PATH: &str = "additions removals syncs expected_eager expected_rende
 
 fn matches_as_software(seed: u64, totals: &mut BTreeMap<String, u64>) {
     let script = Script::new(seed, false);
-    let (on_card, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
-    assert_eq!(on_card, script.play(seed, Some(&on_card), &mut in_software));
+    let (on_nic, mut in_software) = (script.play(seed, None, totals), BTreeMap::new());
+    assert_eq!(on_nic, script.play(seed, Some(&on_nic), &mut in_software));
     assert!(in_software.is_empty());
-    script.check_order(&on_card);
+    script.check_order(&on_nic);
 }
 
 fn offload_gives_the_same_matches_as_software() {

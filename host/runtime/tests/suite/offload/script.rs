@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::EAGER;
 
-/// Workers 1 and 2 use the card from the start. These make their first contact late.
+/// Workers 1 and 2 use the NIC from the start. These make their first contact late.
 pub const LATECOMER: usize = 3;
 pub const BY_TCP: usize = 4;
 /// The receiver sends to itself too.
@@ -152,7 +152,7 @@ impl Script {
     pub fn intrusion(seed: u64) -> Self {
         const COUNT: usize = 14;
         let (mut random, mut script) = (Rng::with_seed(seed), Self::default());
-        // In a burst, the card still has messages to match while the receives leave its list.
+        // In a burst, the NIC still has messages to match while the receives leave its list.
         let is_burst = random.bool();
         let intruder = if is_burst {
             random.choice([0, BY_TCP]).unwrap()

@@ -1,0 +1,272 @@
+//! A context's memory handles, which all its workers can use.
+//!
+//! A worker looks a handle up here once, and then keeps it in its own [`Regions`](super::regions).
+//! Each region counts the workers that are using it. A deregistration closes it, so that no worker
+//! starts to, and completes when the count is zero.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use slotmap::SlotMap;
+
+use super::allocation::Allocation;
+use super::mappable::Mappable;
+use super::resident::Resident;
+use crate::wire::key::Share;
+use crate::{Error, ErrorKind, Result, Waker};
+
+crate::handle::key!(RegionId);
+
+crate::handle::handle! {
+    /// Registered memory, which holders of its remote key may access. Every worker of the context
+    /// can use the handle, until it is deregistered or the worker that made it is dropped.
+    MemoryHandle(RegionId)
+}
+
+/// What peers may do to a memory handle. An atomic counts as a write, unless it is an `Or` with zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RemoteAccess {
+    /// Nothing.
+    None,
+    /// Gets.
+    Read,
+    /// Puts.
+    Write,
+    /// Both.
+    ReadWrite,
+}
+
+/// Who owns a region's memory.
+pub enum Backing {
+    Application,
+    Mappable(Box<Mappable>),
+    Allocated {
+        _allocation: Allocation,
+    },
+    /// A lane's device. Its registration frees it, and the CPU must not copy to or from it.
+    Nic,
+}
+
+/// What carries out all the atomics on a region.
+pub enum Applier {
+    Cpu,
+    /// The device of the lanes that have this label.
+    Nic(String),
+}
+
+/// In `Region::state`, above the number of workers.
+const CLOSED: usize = 1 << (usize::BITS - 1);
+
+pub struct Region {
+    pub base: u64,
+    pub length: usize,
+    pub device: Option<Arc<Resident>>,
+    /// Set if it is restricted.
+    pub access: Option<RemoteAccess>,
+    /// How peers on this node map it, if it is host memory that they can map.
+    pub share: Option<Share>,
+    pub is_on_nic: bool,
+    /// Decided at the first atomic or packed key.
+    pub applier: OnceLock<Applier>,
+    state: AtomicUsize,
+    backing: Mutex<Backing>,
+    /// Of the workers whose lanes let peers write to it.
+    exposers: Mutex<Vec<Waker>>,
+    is_in_atomic: AtomicBool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether `length` bytes at `address` lie in the `size` bytes at `base`.
+#[inline]
+pub fn lies_in(address: u64, length: u64, base: u64, size: u64) -> bool {
+    address >= base && length <= size && address - base <= size - length
+}
+
+impl Region {
+    pub fn new(
+        (base, length): (u64, usize),
+        device: Option<Arc<Resident>>,
+        access: Option<RemoteAccess>,
+        backing: Backing,
+    ) -> Self {
+        Self {
+            base,
+            length,
+            device,
+            access,
+            share: match &backing {
+                Backing::Mappable(mappable) => {
+                    Some(mappable.export.share(&mappable.allocation.region))
+                }
+                _ => None,
+            },
+            is_on_nic: matches!(backing, Backing::Nic),
+            applier: OnceLock::new(),
+            state: AtomicUsize::new(0),
+            backing: Mutex::new(backing),
+            exposers: Mutex::default(),
+            is_in_atomic: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether peers may read all of it, whatever is being sent.
+    pub fn is_readable(&self) -> bool {
+        matches!(
+            self.access,
+            None | Some(RemoteAccess::Read | RemoteAccess::ReadWrite)
+        )
+    }
+
+    #[inline]
+    pub fn check(&self, address: u64, length: u64) -> Result<()> {
+        match lies_in(address, length, self.base, self.length as u64) {
+            true => Ok(()),
+            false => Err(outside(address, length, self.base, self.length as u64)),
+        }
+    }
+
+    /// It orders nothing: whoever goes on to touch the memory must `enter`.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.state.load(Relaxed) & CLOSED != 0
+    }
+
+    /// Counts one more worker as a user, unless it is closed. The count and the close are changes to
+    /// one word, so one of them sees the other.
+    pub fn enter(&self) -> bool {
+        let entered = |state| (state & CLOSED == 0).then_some(state + 1);
+        self.state.fetch_update(Relaxed, Relaxed, entered).is_ok()
+    }
+
+    pub fn leave(&self) {
+        // Pairs with the load in `free_if_unused`, which so follows this worker's accesses.
+        self.state.fetch_sub(1, Release);
+    }
+
+    /// The device allocation that must not be mapped, since that would get round the restriction.
+    fn guarded_base(&self) -> Option<u64> {
+        let denies = (self.access).is_some_and(|access| access != RemoteAccess::ReadWrite);
+        Some(self.device.as_ref().filter(|_| denies)?.region.base)
+    }
+
+    /// Has a worker woken at the deregistration, which waits for it.
+    pub fn wake_at_close(&self, waker: Waker) {
+        lock(&self.exposers).push(waker);
+    }
+
+    /// Ends a closed region, if no worker uses it and no peer is at its mapping.
+    pub fn free_if_unused(&self) -> bool {
+        let mut backing = lock(&self.backing);
+        let is_unused = self.state.load(Acquire) == CLOSED
+            && !matches!(&*backing, Backing::Mappable(mappable) if !mappable.is_vacant());
+        if is_unused {
+            *backing = Backing::Application;
+        }
+        is_unused
+    }
+
+    /// An atomic on device memory is a copy out and a copy back, so workers take turns.
+    pub fn try_begin_atomic(self: &Arc<Self>) -> Option<AtomicTurn> {
+        // Pairs with the store that ends the last turn.
+        (!self.is_in_atomic.swap(true, Acquire)).then(|| AtomicTurn(self.clone()))
+    }
+}
+
+pub struct AtomicTurn(Arc<Region>);
+
+impl Drop for AtomicTurn {
+    fn drop(&mut self) {
+        // Pairs with the swap in `try_begin_atomic`.
+        self.0.is_in_atomic.store(false, Release);
+    }
+}
+
+#[derive(Default)]
+pub struct Handles {
+    open: Mutex<SlotMap<RegionId, Arc<Region>>>,
+    closes: AtomicU64,
+    /// The open regions that deny peers something, by the base of their device allocation.
+    guards: Mutex<BTreeSet<(u64, RegionId)>>,
+    /// There has been one. It orders nothing: whoever hands a buffer to another thread does that.
+    has_guards: AtomicBool,
+}
+
+impl Handles {
+    pub fn insert(&self, region: Arc<Region>) -> RegionId {
+        let base = region.guarded_base();
+        let id = lock(&self.open).insert(region);
+        if let Some(base) = base {
+            lock(&self.guards).insert((base, id));
+            self.has_guards.store(true, Relaxed);
+        }
+        id
+    }
+
+    /// Whether a mapping of the allocation would get round a region's restriction.
+    pub fn guards(&self, device: &Resident) -> bool {
+        let [first, last] = [0, u64::MAX].map(|id| (device.region.base, RegionId::from_raw(id)));
+        self.has_guards.load(Relaxed) && lock(&self.guards).range(first..=last).next().is_some()
+    }
+
+    pub fn get(&self, id: RegionId) -> Option<Arc<Region>> {
+        lock(&self.open).get(id).cloned()
+    }
+
+    /// From now on, no worker and no peer starts to use the region. False if it was closed already.
+    /// Whoever calls this goes on to `free_if_unused`.
+    pub fn close(&self, id: RegionId, caller: Option<&Waker>) -> bool {
+        let Some(region) = lock(&self.open).remove(id) else {
+            return false;
+        };
+        if let Some(base) = region.guarded_base() {
+            lock(&self.guards).remove(&(base, id));
+        }
+        let backing = lock(&region.backing);
+        region.state.fetch_or(CLOSED, Relaxed);
+        if let Backing::Mappable(mappable) = &*backing {
+            mappable.close();
+        }
+        // Pairs with the load in `closes`: a worker that sees the count sees the region as closed.
+        self.closes.fetch_add(1, AcqRel);
+        let exposers = std::mem::take(&mut *lock(&region.exposers));
+        let is_other = |waker: &&Waker| caller.is_none_or(|caller| !caller.is_same(waker));
+        exposers.iter().filter(is_other).for_each(Waker::wake);
+        true
+    }
+
+    /// How many regions have been closed.
+    pub fn closes(&self) -> u64 {
+        self.closes.load(Acquire)
+    }
+}
+
+#[cold]
+pub fn outside(address: u64, length: u64, base: u64, registered: u64) -> Error {
+    Error::new(
+        ErrorKind::Access,
+        format!(
+            "{length} bytes at {address:#x} lie outside the {registered} bytes that are registered at {base:#x}"
+        ),
+    )
+}
+
+#[cold]
+pub fn stale_key() -> Error {
+    Error::new(
+        ErrorKind::Access,
+        "the remote key is stale: its memory is no longer registered",
+    )
+}
+
+#[cold]
+pub fn stale_handle() -> Error {
+    Error::invalid(
+        "the memory handle is not valid: it was deregistered, or belongs to another context",
+    )
+}

@@ -1,0 +1,166 @@
+//! Checks a buffer from the application, and finds out what memory it is.
+
+use std::sync::Arc;
+
+use super::buffer::{Buffer, Detail, Hint, Shape, check_range};
+use super::copies::no_lane;
+use super::devices::Devices;
+use super::regions::Regions;
+use super::resident::Resident;
+use crate::{Error, Result};
+
+pub struct Locator {
+    /// False where every buffer is host memory, whatever the application loads.
+    may_detect: bool,
+    devices: Arc<Devices>,
+}
+
+impl Locator {
+    pub fn new(devices: &Arc<Devices>) -> Self {
+        Self {
+            may_detect: devices.may_detect(),
+            devices: devices.clone(),
+        }
+    }
+
+    /// # Safety
+    /// The buffer's stream, if it has one, is live.
+    #[inline(always)]
+    pub unsafe fn locate(&self, regions: &mut Regions, buffer: Buffer) -> Result<Buffer> {
+        let Buffer {
+            address,
+            length,
+            hint,
+            mut detail,
+        } = buffer;
+        let is_host = detail.is_none()
+            && (address.wrapping_sub(1) | length as u64) < isize::MAX as u64
+            && (hint == Hint::Host || hint == Hint::None && !self.may_detect);
+        if !is_host {
+            // SAFETY: the caller's promise.
+            detail = unsafe { self.find_detail(regions, address, length, hint, detail) }?;
+        }
+        Ok(Buffer {
+            address,
+            length,
+            hint,
+            detail,
+        })
+    }
+
+    /// It takes the buffer's fields, so that its caller can keep them in registers.
+    ///
+    /// # Safety
+    /// As for `locate`.
+    #[inline(never)]
+    unsafe fn find_detail(
+        &self,
+        regions: &mut Regions,
+        address: u64,
+        length: usize,
+        hint: Hint,
+        detail: Option<Box<Detail>>,
+    ) -> Result<Option<Box<Detail>>> {
+        let mut detail = match detail {
+            Some(detail) => detail,
+            None => {
+                check_range(address, length)?;
+                match self.device_of(regions, hint, address, length)? {
+                    Some(device) => Detail::on(device),
+                    None => return Ok(None),
+                }
+            }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.complete_detail(regions, (address, length), hint, &mut detail) }?;
+        Ok(Some(detail))
+    }
+
+    fn check_movable(&self, device: &Resident) -> Result<()> {
+        match device.can_stage || device.sharing.is_some() {
+            true => Ok(()),
+            false => Err(no_lane(&self.devices, device)),
+        }
+    }
+
+    /// # Safety
+    /// As for `locate`.
+    #[inline(never)]
+    unsafe fn complete_detail(
+        &self,
+        regions: &mut Regions,
+        (address, length): (u64, usize),
+        hint: Hint,
+        detail: &mut Detail,
+    ) -> Result<()> {
+        let Detail {
+            shape,
+            resident,
+            stream,
+            mark,
+        } = detail;
+        if matches!(shape, Shape::Packed(_)) {
+            let refusal =
+                "a buffer that callbacks pack can have neither a memory handle nor a stream";
+            let is_bare = stream.is_none() && !matches!(hint, Hint::Handle(_));
+            return is_bare.then_some(()).ok_or_else(|| Error::invalid(refusal));
+        }
+        let extent = shape.extent(length);
+        check_range(address, extent)?;
+        let is_ours = |device: &Arc<Resident>| {
+            (self.devices.memories.iter()).any(|plugin| Arc::ptr_eq(plugin, &device.plugin))
+        };
+        if let Shape::Pieces(pieces) = shape {
+            for piece in pieces.iter_mut() {
+                piece.resident = self.device_of(regions, hint, piece.address, piece.length)?;
+                (piece.resident.as_deref()).map_or(Ok(()), |device| self.check_movable(device))?;
+            }
+            *resident = pieces.iter().find_map(|piece| piece.resident.clone());
+        } else if extent == 0 || resident.is_none() {
+            *resident = self.device_of(regions, hint, address, extent)?;
+        } else if !resident.as_ref().is_some_and(is_ours) {
+            return Err(Error::invalid(
+                "the allocation belongs to another context than this worker",
+            ));
+        } else if let Hint::Handle(id) = hint {
+            regions.open(id)?.check(address, extent as u64)?;
+        }
+        (resident.as_deref()).map_or(Ok(()), |device| self.check_movable(device))?;
+        let stream = stream.or_else(|| resident.as_ref()?.implicit_stream());
+        if let Some(stream) = stream.filter(|_| extent > 0) {
+            let owner = resident
+                .clone()
+                .map_or_else(|| self.devices.query(address, 1), |device| Ok(Some(device)))?;
+            let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
+            // SAFETY: the caller's promise.
+            let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };
+            *mark = Some(marked.inspect_err(|error| self.devices.forget_after(error, &owner))?);
+        }
+        Ok(())
+    }
+
+    /// The device allocation that holds a range, or `None` if the CPU can use it.
+    #[inline]
+    pub fn device_of(
+        &self,
+        regions: &mut Regions,
+        hint: Hint,
+        address: u64,
+        length: usize,
+    ) -> Result<Option<Arc<Resident>>> {
+        match hint {
+            _ if length == 0 => Ok(None),
+            Hint::Handle(id) => {
+                let region = regions.open(id)?;
+                (region.check(address, length as u64))
+                    .map_err(|error| Error::invalid(error.message()))?;
+                Ok(region.device.clone())
+            }
+            Hint::None if self.devices.detects() => match regions.holding(address, length) {
+                Some(id) => Ok(regions.get(id).device.clone()),
+                None => self.devices.device_holding(address, length),
+            },
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! What every protocol borrows. Each part keeps its own state private.
+
+mod arrivals;
+mod control;
+mod counts;
+mod credits;
+mod handles;
+mod headroom;
+mod lanes;
+mod limits;
+mod outgoing;
+mod peers;
+mod pending;
+mod registrations;
+mod requests;
+mod tasks;
+
+use std::sync::Arc;
+
+use self::arrivals::Arrivals;
+pub use self::arrivals::{Arrival, Message, completion};
+pub use self::control::Turn;
+pub use self::counts::{Count, Counts, Fallback};
+use self::credits::Budget;
+pub use self::credits::{charge, window_charge};
+use self::handles::Deregistrations;
+use self::headroom::Headroom;
+use self::lanes::Tokens;
+pub use self::lanes::{Lanes, MAX_LANES};
+use self::limits::Limits;
+pub use self::outgoing::Outgoing;
+pub use self::peers::{
+    Endpoint, EndpointEvent, Link, LinkId, Peer, PeerId, closed_endpoint, violation,
+};
+pub use self::pending::Pending;
+use self::registrations::Registrations;
+pub use self::registrations::{Registered, Rights};
+pub use self::requests::{
+    Action, Completion, Request, RequestId, Requests, Slot, Stage, unknown_request,
+};
+pub use self::tasks::{Gated, Task, Tasks, Waiter};
+use super::wireup::GpuDistances;
+use crate::Result;
+use crate::memory::buffer::Buffer;
+use crate::memory::copies::{Copies, Flow};
+use crate::memory::devices::Devices;
+use crate::memory::handles::Handles;
+use crate::memory::imports::Imports;
+use crate::memory::locate::Locator;
+use crate::memory::regions::Regions;
+use crate::queue::Queue;
+use crate::route::{Lane, Tuning};
+use crate::table::Table;
+use crate::wire::address::{Address, Contents, ContextId, Entry, WorkerId};
+
+/// What the worker passes on to the application's callbacks.
+pub enum Notice {
+    Active(Arrival),
+    /// Active messages from this peer have got their headers.
+    Headers(Endpoint),
+    Endpoint(Box<EndpointEvent>),
+}
+
+/// What a worker takes from its context.
+pub struct Setup<'a> {
+    pub serial: u64,
+    pub worker: WorkerId,
+    pub context: ContextId,
+    pub node: [u8; 16],
+    pub devices: &'a Arc<Devices>,
+    pub handles: &'a Arc<Handles>,
+    pub tuning: &'a Tuning,
+}
+
+/// Fields drop in order: copies stop before any memory that they use is freed.
+pub struct Core {
+    pub(super) copies: Copies<Waiter>,
+    /// By lane, what it can do and what that costs.
+    pub lane_info: Vec<Lane>,
+    /// A bit for each lane that has connections or did something at the last housekeeping.
+    pub(super) busy_lanes: u64,
+    /// The lane whose callbacks are running.
+    pub(super) polled_lane: usize,
+    pub(super) tokens: Tokens,
+    pub(super) gpu_distances: GpuDistances,
+
+    /// No other worker of this process has it.
+    pub serial: u64,
+    pub address: Address,
+    pub(super) peers: Table<PeerId, Peer>,
+    pub(super) links: Table<LinkId, Link>,
+
+    pub requests: Requests,
+    pub notices: Queue<Notice>,
+    pub(super) tasks: Tasks,
+
+    arrivals: Arrivals,
+    budget: Budget,
+    pub(super) limits: Limits,
+    headroom: Headroom,
+
+    pub(super) registrations: Registrations,
+    deregistrations: Deregistrations,
+    pub(super) imports: Imports,
+    pub(super) regions: Regions,
+    locator: Locator,
+    pub(super) devices: Arc<Devices>,
+
+    pub(super) counts: Counts,
+    /// For a frame that is being put together.
+    pub(super) scratch: Vec<u8>,
+}
+
+impl Core {
+    pub(super) fn new(
+        lane_info: Vec<Lane>,
+        entries: Vec<Entry>,
+        setup: &Setup<'_>,
+    ) -> Result<Self> {
+        let (devices, settings) = (setup.devices, &setup.devices.settings);
+        let budget = Budget::new(settings);
+        Ok(Self {
+            copies: Copies::new(devices.clone(), true),
+            counts: Counts::new(&devices.counters, &lane_info),
+            lane_info,
+            busy_lanes: 0,
+            polled_lane: 0,
+            tokens: Tokens::default(),
+            gpu_distances: GpuDistances::default(),
+            serial: setup.serial,
+            address: Address::new(Contents {
+                worker: setup.worker,
+                context: setup.context,
+                node: setup.node,
+                window: budget.window(),
+                lends: budget.lends(),
+                entries,
+            })?,
+            peers: Table::default(),
+            links: Table::default(),
+            requests: Requests::default(),
+            notices: Queue::default(),
+            tasks: Tasks::default(),
+            arrivals: Arrivals::default(),
+            budget,
+            limits: Limits::new(settings),
+            headroom: Headroom::default(),
+            registrations: Registrations::default(),
+            deregistrations: Deregistrations::default(),
+            imports: Imports::new(settings),
+            regions: Regions::new(setup.handles),
+            locator: Locator::new(devices),
+            devices: devices.clone(),
+            scratch: Vec::new(),
+        })
+    }
+
+    /// Checks a buffer from the application and finds out where it lives.
+    ///
+    /// # Safety
+    /// The buffer's stream, if it has one, is live.
+    #[inline(always)]
+    pub unsafe fn locate(&mut self, buffer: Buffer) -> Result<Buffer> {
+        // SAFETY: the caller's promise.
+        unsafe { self.locator.locate(&mut self.regions, buffer) }
+    }
+
+    /// Starts to copy a range of a buffer that has device memory, to or from the bytes at `packed`.
+    ///
+    /// # Safety
+    /// Both sides stay valid until `waiter` is resumed.
+    pub(super) unsafe fn copy(
+        &mut self,
+        buffer: &Buffer,
+        range: std::ops::Range<usize>,
+        flow: Flow,
+        packed: u64,
+        waiter: Waiter,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.copies).start(buffer, range.start, range.len(), flow, packed, waiter) };
+        self.tasks.note_work();
+    }
+
+    /// Tells `waiter` that what it waits for has ended.
+    pub(super) fn notify(&mut self, waiter: Waiter, result: Result<()>) {
+        match waiter {
+            Waiter::Nobody => {}
+            Waiter::Request(request) => self.requests.end(request, result),
+            Waiter::Frame(peer, request) => {
+                self.requests.end(request, result);
+                self.operation_ended(peer);
+            }
+            _ => self.tasks.push(Task::Ended(waiter, result)),
+        }
+    }
+
+    /// Whether something is due to the application's callbacks.
+    #[inline]
+    pub fn has_callbacks(&self) -> bool {
+        !self.notices.is_empty() || self.requests.due_callbacks() != 0
+    }
+}

@@ -1,0 +1,72 @@
+//! A message that could not leave within its call. The outbox has it until its envelope has left, and
+//! the rendezvous after that.
+
+use super::{Core, PeerId, Waiter};
+use crate::Error;
+use crate::memory::buffer::Buffer;
+use crate::memory::handles::RegionId;
+use crate::wire::frame::Envelope;
+
+/// One of its peer's operations. It must end in `Core::end_outgoing`.
+pub struct Outgoing {
+    pub peer: PeerId,
+    pub envelope: Envelope,
+    pub header: Box<[u8]>,
+    pub buffer: Buffer,
+    pub region: Option<RegionId>,
+    pub error: Option<Error>,
+    waiter: Waiter,
+}
+
+impl Outgoing {
+    /// Keeps the first error.
+    pub fn note(&mut self, result: crate::Result<()>) {
+        if let Err(error) = result {
+            self.error.get_or_insert(error);
+        }
+    }
+
+    /// Leaves in its place one that owns nothing, and is not to be ended.
+    pub fn take(&mut self) -> Self {
+        Self {
+            header: std::mem::take(&mut self.header),
+            buffer: self.buffer.take(),
+            region: self.region.take(),
+            error: self.error.take(),
+            ..*self
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(in crate::protocol) fn start_outgoing(
+        &mut self,
+        peer: PeerId,
+        envelope: Envelope,
+        header: &[u8],
+        buffer: Buffer,
+        waiter: Waiter,
+    ) -> Outgoing {
+        self.peers[peer].start_operation();
+        self.headroom.outgoing += 1;
+        Outgoing {
+            peer,
+            envelope,
+            header: header.into(),
+            region: self.regions.acquire(&buffer),
+            buffer,
+            error: None,
+            waiter,
+        }
+    }
+
+    /// Nothing touches its buffer any more.
+    #[inline]
+    pub(in crate::protocol) fn end_outgoing(&mut self, message: Outgoing) {
+        self.headroom.outgoing -= 1;
+        self.release_region(message.region);
+        self.notify(message.waiter, message.error.map_or(Ok(()), Err));
+        self.operation_ended(message.peer);
+    }
+}

@@ -1,0 +1,468 @@
+//! The pool of requests. Each completes exactly once, and its result is handed over exactly once.
+//!
+//! A request is one slot, which holds its buffer, its result and where that is to go. So neither a
+//! completion nor its hand-over allocates. An id is a slot's index below a version, which is odd while
+//! the application can name the request. So one comparison tells a stale id.
+
+use std::mem;
+
+use super::{Endpoint, PeerId};
+use crate::callback::Callback;
+use crate::memory::buffer::Buffer;
+use crate::protocol::outbox::QueuedId;
+use crate::protocol::rma::TransferId;
+use crate::queue::Queue;
+use crate::{Error, Result};
+
+const VERSION: u64 = 1 << 32;
+const NO_SLOT: u32 = u32::MAX;
+
+crate::handle::key!(RequestId);
+
+impl crate::matching::Numbered for RequestId {
+    #[inline]
+    fn number(self) -> usize {
+        self.to_raw() as u32 as usize
+    }
+}
+
+crate::handle::handle! {
+    /// An operation whose result has not been taken yet.
+    ///
+    /// It means something only to the worker that made it.
+    Request(RequestId)
+}
+
+impl Request {
+    /// What an operation returns when it succeeded at once.
+    #[inline]
+    pub fn done() -> Self {
+        Self(RequestId::default())
+    }
+
+    /// Whether the operation succeeded within its call. Such a request holds nothing, so it may be
+    /// ignored; it may also be treated like any other.
+    #[inline]
+    pub fn is_immediate(self) -> bool {
+        self == Self::done()
+    }
+}
+
+/// What a request yields. A field that does not apply to the operation is zero or `None`; those of
+/// sends, puts and flushes all are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The length of the message as it was sent.
+    pub length: usize,
+    /// The message's whole tag.
+    pub tag: u64,
+    /// Who sent it.
+    pub source: Option<Endpoint>,
+    /// The immediate data that it carried.
+    pub immediate: Option<u64>,
+    /// The old value of an atomic that fetches.
+    pub value: u64,
+}
+
+impl Completion {
+    /// That of an atomic that fetches.
+    #[inline]
+    pub(crate) fn of_value(value: u64) -> Self {
+        Self {
+            value,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Succeeded,
+    Failed,
+    /// A receive that waits in the matcher, and whether it names its source.
+    Posted {
+        is_named: bool,
+    },
+    /// A get, or without a transfer an atomic, that waits for its peer's answer.
+    Asked(PeerId, Option<TransferId>),
+    /// A send that is in the outbox, or was.
+    Queued(QueuedId),
+    /// Something else will complete it.
+    Running,
+}
+
+/// Where a result goes.
+pub enum Action {
+    /// It stays in the request until that is tested.
+    Poll,
+    Discard,
+    /// To the completion queue, with the application's number.
+    Queue(u64),
+    Call(Callback),
+}
+
+impl Action {
+    #[inline(always)]
+    fn rebuilt(self) -> Self {
+        match self {
+            Self::Poll => Self::Poll,
+            Self::Discard => Self::Discard,
+            Self::Queue(context) => Self::Queue(context),
+            Self::Call(callback) => Self::Call(callback),
+        }
+    }
+}
+
+/// A free one is polled, and has neither an error nor a buffer with details.
+pub struct Slot {
+    id: u64,
+    next_free: u32,
+    pub stage: Stage,
+    /// Of a posted receive, or of a get that waits for its answer.
+    pub buffer: Buffer,
+    completion: Completion,
+    error: Option<Error>,
+    action: Action,
+}
+
+impl Slot {
+    /// For one that has just been started.
+    #[inline]
+    pub fn set_buffer(&mut self, buffer: Buffer) {
+        debug_assert!(self.buffer.is_plain());
+        // A plain one owns nothing.
+        mem::forget(mem::replace(&mut self.buffer, buffer));
+    }
+
+    #[inline]
+    fn is_done(&self) -> bool {
+        matches!(self.stage, Stage::Succeeded | Stage::Failed)
+    }
+
+    /// Field by field. A copy in wider loads than the stores that have just written it would wait for
+    /// every earlier store, which includes the last message's cache miss in the peer's ring.
+    #[inline(always)]
+    pub fn take_result(&mut self) -> Result<Completion> {
+        let done = &self.completion;
+        match self.stage {
+            Stage::Succeeded => Ok(Completion {
+                length: done.length,
+                tag: done.tag,
+                source: done.source,
+                immediate: done.immediate,
+                value: done.value,
+            }),
+            _ => Err(self.take_error()),
+        }
+    }
+
+    #[cold]
+    fn take_error(&mut self) -> Error {
+        self.error.take().unwrap_or_else(unknown_request)
+    }
+}
+
+pub struct Requests {
+    slots: Vec<Slot>,
+    first_free: u32,
+    /// The slots that the application can name.
+    named: usize,
+    /// The slots whose results wait to be handed over. Each queue has room for all.
+    queued: Queue<u32>,
+    called: Queue<u32>,
+}
+
+impl Default for Requests {
+    fn default() -> Self {
+        Self {
+            slots: Vec::new(),
+            first_free: NO_SLOT,
+            named: 0,
+            queued: Queue::default(),
+            called: Queue::default(),
+        }
+    }
+}
+
+impl Requests {
+    /// How many are pending, or wait to be tested.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.named
+    }
+
+    /// The most that there have been at once.
+    pub(super) fn peak(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many results wait in the completion queue or for their callbacks.
+    #[inline]
+    pub fn due_results(&self) -> usize {
+        self.queued.len() + self.called.len()
+    }
+
+    #[inline]
+    pub fn due_callbacks(&self) -> usize {
+        self.called.len()
+    }
+
+    #[inline]
+    pub(in crate::protocol) fn start(&mut self, stage: Stage) -> RequestId {
+        self.start_slot(stage).0
+    }
+
+    /// The request of an atomic that has fetched `value` within its call.
+    #[inline(always)]
+    pub(in crate::protocol) fn fetched(&mut self, value: u64) -> Request {
+        let (id, slot) = self.start_slot(Stage::Succeeded);
+        slot.completion = Completion::default();
+        slot.completion.value = value;
+        Request(id)
+    }
+
+    #[inline(always)]
+    pub(in crate::protocol) fn start_slot(&mut self, stage: Stage) -> (RequestId, &mut Slot) {
+        while self.first_free as usize >= self.slots.len() {
+            self.grow();
+        }
+        let slot = &mut self.slots[self.first_free as usize];
+        (self.first_free, self.named) = (slot.next_free, self.named + 1);
+        (slot.id, slot.stage) = (slot.id.wrapping_add(VERSION), stage);
+        // SAFETY: a free slot's version is even, so it is now odd.
+        unsafe { std::hint::assert_unchecked(slot.id & VERSION != 0) };
+        (RequestId::from_raw(slot.id), slot)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.queued.reserve(self.slots.len() + 1);
+        self.called.reserve(self.slots.len() + 1);
+        self.first_free = self.slots.len() as u32;
+        self.slots.push(Slot {
+            id: self.first_free.into(),
+            next_free: NO_SLOT,
+            stage: Stage::Running,
+            buffer: Buffer::none(),
+            completion: Completion::default(),
+            error: None,
+            action: Action::Poll,
+        });
+    }
+
+    #[inline]
+    pub(in crate::protocol) fn get_mut(&mut self, id: RequestId) -> Option<&mut Slot> {
+        let slot = self.slots.get_mut(id.to_raw() as u32 as usize)?;
+        (slot.id == id.to_raw()).then_some(slot)
+    }
+
+    /// The slot of a request that has not completed.
+    #[inline(always)]
+    pub(in crate::protocol) fn slot(&mut self, id: RequestId) -> &mut Slot {
+        let slot = &mut self.slots[id.to_raw() as u32 as usize];
+        debug_assert_eq!(slot.id, id.to_raw(), "the request has ended");
+        slot
+    }
+
+    #[inline]
+    pub(in crate::protocol) fn stage(&self, id: RequestId) -> Option<Stage> {
+        let slot = self.slots.get(id.to_raw() as u32 as usize)?;
+        (slot.id == id.to_raw()).then_some(slot.stage)
+    }
+
+    /// The buffer of a request that something else is now to complete.
+    pub(in crate::protocol) fn take_buffer(&mut self, id: RequestId) -> Buffer {
+        let slot = self.slot(id);
+        slot.stage = Stage::Running;
+        slot.buffer.take()
+    }
+
+    /// `complete`, for a success of one whose buffer is plain.
+    #[inline(always)]
+    pub(in crate::protocol) fn succeed(&mut self, id: RequestId, completion: Completion) {
+        let slot = self.slot(id);
+        debug_assert!(!slot.is_done() && slot.buffer.is_plain());
+        (slot.completion, slot.stage) = (completion, Stage::Succeeded);
+        self.hand_over(id);
+    }
+
+    pub(in crate::protocol) fn complete(&mut self, id: RequestId, result: Result<Completion>) {
+        let slot = self.get_mut(id).filter(|slot| !slot.is_done());
+        let slot = slot.expect("a request completes once");
+        slot.buffer.detail = None;
+        match result {
+            Ok(completion) => (slot.completion, slot.stage) = (completion, Stage::Succeeded),
+            Err(error) => (slot.error, slot.stage) = (Some(error), Stage::Failed),
+        }
+        self.hand_over(id);
+    }
+
+    /// Completes an operation that yields nothing.
+    pub(in crate::protocol) fn end(&mut self, id: RequestId, result: Result<()>) {
+        self.complete(id, result.map(|()| Completion::default()));
+    }
+
+    /// Does what the action of a request that is done says.
+    #[inline(always)]
+    fn hand_over(&mut self, id: RequestId) {
+        let index = id.to_raw() as u32;
+        let slot = &mut self.slots[index as usize];
+        match slot.action {
+            Action::Poll => return,
+            Action::Call(_) => {}
+            // With a fourth arm, this would be an indirect jump.
+            _ => return self.queue_or_discard(id),
+        }
+        (slot.id, self.named) = (id.to_raw().wrapping_add(VERSION), self.named - 1);
+        // SAFETY: it has room for every slot, and this one is not in it.
+        unsafe { self.called.push_back_in_room(index) };
+    }
+
+    #[inline(never)]
+    fn queue_or_discard(&mut self, id: RequestId) {
+        let slot = self.slot(id);
+        if let Action::Discard = slot.action {
+            slot.action = Action::Poll;
+            self.take(Request(id));
+        } else {
+            slot.id = id.to_raw().wrapping_add(VERSION);
+            self.named -= 1;
+            self.queued.push_back(id.to_raw() as u32);
+        }
+    }
+
+    /// Frees a slot that was handed over.
+    #[inline(always)]
+    fn free_due(&mut self, index: u32) -> &mut Slot {
+        let slot = &mut self.slots[index as usize];
+        slot.next_free = mem::replace(&mut self.first_free, index);
+        slot
+    }
+
+    /// The oldest result in the completion queue.
+    #[inline]
+    pub fn next_queued(&mut self) -> Option<(u64, Result<Completion>)> {
+        let index = self.queued.pop_front()?;
+        let slot = self.free_due(index);
+        match mem::replace(&mut slot.action, Action::Poll) {
+            Action::Queue(context) => Some((context, slot.take_result())),
+            _ => unreachable!("its action put it there"),
+        }
+    }
+
+    /// The oldest callback that is due, and the rest of its slot, which is free.
+    #[inline(always)]
+    pub fn next_callback(&mut self) -> Option<(Callback, &mut Slot)> {
+        let index = self.called.pop_front()?;
+        let slot = self.free_due(index);
+        match mem::replace(&mut slot.action, Action::Poll) {
+            Action::Call(callback) => Some((callback, slot)),
+            _ => unreachable!("its action put it there"),
+        }
+    }
+
+    /// Whether the operation may still touch its buffer.
+    #[inline]
+    pub fn is_pending(&self, request: Request) -> bool {
+        (self.stage(request.0))
+            .is_some_and(|stage| !matches!(stage, Stage::Succeeded | Stage::Failed))
+    }
+
+    /// Takes the result and frees the request, unless it is pending.
+    #[inline(always)]
+    pub fn take(&mut self, request: Request) -> Option<Result<Completion>> {
+        let raw = request.to_raw();
+        let slot = self.slots.get_mut(raw as u32 as usize);
+        let Some(slot) = slot.filter(|slot| slot.id == raw) else {
+            let result = request.is_immediate().then(Completion::default);
+            return Some(result.ok_or_else(unknown_request));
+        };
+        if !slot.is_done() {
+            return None;
+        }
+        (slot.id, self.named) = (raw.wrapping_add(VERSION), self.named - 1);
+        slot.next_free = mem::replace(&mut self.first_free, raw as u32);
+        Some(slot.take_result())
+    }
+
+    /// The request, or the immediate one if it has succeeded already and yields nothing.
+    #[inline]
+    pub(in crate::protocol) fn unless_done(&mut self, id: RequestId) -> Request {
+        if self.stage(id) != Some(Stage::Succeeded) {
+            return Request(id);
+        }
+        self.take(Request(id));
+        Request::done()
+    }
+
+    /// Sends the result elsewhere, now or when there is one.
+    #[inline(always)]
+    pub fn redirect(&mut self, request: Request, action: Action) -> Result<()> {
+        match self.get_mut(request.0) {
+            Some(slot) if matches!(slot.action, Action::Poll) => {
+                slot.action = action;
+                if slot.is_done() {
+                    self.hand_over_now(request.0);
+                }
+                Ok(())
+            }
+            // Field by field, so that the action need not be in memory until here.
+            _ => self.redirect_immediate(request, action.rebuilt()),
+        }
+    }
+
+    #[inline(never)]
+    fn hand_over_now(&mut self, id: RequestId) {
+        self.hand_over(id);
+    }
+
+    #[inline(never)]
+    fn redirect_immediate(&mut self, request: Request, action: Action) -> Result<()> {
+        if !request.is_immediate() {
+            return Err(unknown_request());
+        }
+        let (id, slot) = self.start_slot(Stage::Running);
+        slot.action = action;
+        self.end(id, Ok(()));
+        Ok(())
+    }
+
+    /// Fails every request that is pending.
+    pub(in crate::protocol) fn fail_all(&mut self, cause: &Error) {
+        for index in 0..self.slots.len() {
+            let slot = &self.slots[index];
+            if slot.id & VERSION != 0 && !slot.is_done() {
+                self.complete(RequestId::from_raw(slot.id), Err(cause.clone()));
+            }
+        }
+    }
+}
+
+#[cold]
+pub fn unknown_request() -> Error {
+    Error::invalid("the request is not valid: its result was already taken or promised elsewhere")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_slot_answers_only_to_its_new_id() {
+        let mut requests = Requests::default();
+        let [old, kept] = [(); 2].map(|()| Request(requests.start(Stage::Running)));
+        requests.redirect(old, Action::Queue(7)).unwrap();
+        requests.end(old.0, Ok(()));
+        assert!(requests.take(old).unwrap().is_err(), "it is promised");
+        assert_eq!(requests.next_queued().unwrap().0, 7);
+        let new = Request(requests.start(Stage::Running));
+        assert_eq!(
+            (new.to_raw() as u32, requests.len()),
+            (old.to_raw() as u32, 2)
+        );
+        assert!(!requests.is_pending(old) && requests.is_pending(new) && requests.is_pending(kept));
+        requests.end(new.0, Ok(()));
+        assert!(requests.next_queued().is_none() && requests.take(new).unwrap().is_ok());
+    }
+}

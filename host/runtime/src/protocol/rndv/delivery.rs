@@ -1,0 +1,527 @@
+//! Moving a matched message into its buffer, by the best route that works for these two buffers.
+//!
+//! A delivery that the sender waits for completes only after its FIN is sure to arrive, so that the
+//! sender never depends on a later call of the receiver.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memlane_plugin_api::abi::TRANSPORT_SHARED_COPY;
+use smallvec::SmallVec;
+
+use super::{DeliveryId, PartId, Rndv};
+use crate::memory::buffer::Buffer;
+use crate::memory::copies::Flow;
+use crate::memory::handles::{RegionId, lies_in};
+use crate::memory::staging::Staged;
+use crate::plugin::sharing::Import;
+use crate::protocol::core::{
+    Arrival, Completion, Core, Fallback, Gated, Lanes, PeerId, Registered, RequestId, Task, Turn,
+    Waiter, closed_endpoint, completion, violation,
+};
+use crate::protocol::rma::TransferId;
+use crate::protocol::wireup;
+use crate::wire::control::{Control, Method};
+use crate::wire::frame::{BodyKind, MessageFrame};
+use crate::wire::key::RemoteBuffer;
+use crate::{Error, ErrorKind, Result};
+
+/// Below this, one core has copied a message before a second could be asked to help.
+const SMALLEST_SHARED_COPY: usize = 128 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Receive(RequestId),
+    /// The application does not want the payload.
+    Release,
+    /// A peer's put, into a region.
+    Apply,
+    /// This side's get.
+    Get(TransferId),
+    /// This side's put by a one-sided lane: the bytes flow out of the buffer.
+    Put(TransferId),
+}
+
+pub(super) struct Delivery {
+    pub peer: PeerId,
+    pub buffer: Buffer,
+    pub purpose: Purpose,
+    completion: Completion,
+    /// The bytes to move.
+    pub length: usize,
+    /// An eager payload, until it is copied.
+    arrival: Option<Arrival>,
+    pub remote: RemoteBuffer,
+    /// The sender waits for a FIN with this.
+    pub request_id: Option<u64>,
+    /// `None` until it has started.
+    pub method: Option<Method>,
+    /// The ranges that no part covers yet.
+    pub todo: SmallVec<[Range<usize>; 1]>,
+    pub holds: usize,
+    pub error: Option<Error>,
+    pub region: Option<RegionId>,
+    /// Parts that wait for data frames.
+    pub pulls: SmallVec<[PartId; 1]>,
+    pub registered: SmallVec<[Registered; 1]>,
+    /// A bit for each lane that failed it, and for each that cannot reach the buffer itself.
+    pub failed_lanes: u64,
+    pub indirect_lanes: u64,
+    /// Counts parts, to take the rails in turn.
+    pub turn: usize,
+    /// It is stalled or gated, and whatever lists it as that will go on with it.
+    pub is_parked: bool,
+    is_finishing: bool,
+    import: Option<Arc<Import>>,
+    staged: Option<Staged>,
+}
+
+impl Delivery {
+    pub fn is_put(&self) -> bool {
+        matches!(self.purpose, Purpose::Put(_))
+    }
+
+    /// Keeps the first error.
+    pub fn note(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.error.get_or_insert(error);
+        }
+    }
+}
+
+impl Rndv {
+    /// Starts to deliver a checked message that is still on its lane, or with an error to refuse it.
+    /// `length` is that of its payload.
+    ///
+    /// # Safety
+    /// The buffer stays valid until the delivery ends.
+    pub unsafe fn deliver_frame(
+        &mut self,
+        core: &mut Core,
+        (peer, frame, length): (PeerId, &MessageFrame<'_>, usize),
+        buffer: Result<Buffer>,
+        purpose: Purpose,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match frame.envelope.kind() {
+                BodyKind::Eager => {
+                    let arrival = core.keep(peer, frame, length);
+                    self.deliver(core, arrival, buffer, purpose)
+                }
+                _ => _ = self.add_message(core, (peer, frame, length), buffer, purpose),
+            }
+        }
+    }
+
+    /// The same for one that was kept.
+    ///
+    /// # Safety
+    /// As for `deliver_frame`.
+    pub unsafe fn deliver(
+        &mut self,
+        core: &mut Core,
+        arrival: Arrival,
+        buffer: Result<Buffer>,
+        purpose: Purpose,
+    ) {
+        let message = (arrival.peer, &arrival.frame(), arrival.length);
+        // SAFETY: the caller's promise.
+        let delivery = unsafe { self.add_message(core, message, buffer, purpose) };
+        match arrival.envelope.kind() {
+            BodyKind::Eager => delivery.arrival = Some(arrival),
+            _ => core.discard(arrival),
+        }
+    }
+
+    /// # Safety
+    /// As for `deliver_frame`.
+    unsafe fn add_message(
+        &mut self,
+        core: &mut Core,
+        (peer, frame, length): (PeerId, &MessageFrame<'_>, usize),
+        buffer: Result<Buffer>,
+        purpose: Purpose,
+    ) -> &mut Delivery {
+        let (buffer, mut error) = match buffer {
+            Ok(buffer) => (buffer, None),
+            Err(error) => (Buffer::none(), Some(error)),
+        };
+        let done = completion(peer, &frame.envelope, length);
+        let mut remote = None;
+        match frame.envelope.kind() {
+            BodyKind::Rts => remote = RemoteBuffer::decode(frame.body),
+            BodyKind::Lost => {
+                let lost = frame.fault().map(Error::from);
+                error = error.or(Some(lost.unwrap_or_else(|| violation("a malformed fault"))));
+            }
+            _ => {}
+        }
+        // SAFETY: the caller's promise.
+        let delivery = unsafe {
+            self.add(
+                core,
+                peer,
+                buffer,
+                purpose,
+                done,
+                remote.unwrap_or_default(),
+            )
+        };
+        (delivery.request_id, delivery.error) = (frame.envelope.request_id(), error);
+        delivery
+    }
+
+    /// Starts a put or get of all of `buffer` on the rails that `remote` has keys for.
+    ///
+    /// # Safety
+    /// As for `deliver_frame`.
+    pub unsafe fn transfer(
+        &mut self,
+        core: &mut Core,
+        peer: PeerId,
+        (buffer, remote): (Buffer, RemoteBuffer),
+        purpose: Purpose,
+    ) {
+        let done = Completion {
+            length: buffer.length,
+            ..Completion::default()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.add(core, peer, buffer, purpose, done, remote) };
+    }
+
+    /// # Safety
+    /// As for `deliver_frame`.
+    #[inline]
+    unsafe fn add(
+        &mut self,
+        core: &mut Core,
+        peer: PeerId,
+        buffer: Buffer,
+        purpose: Purpose,
+        completion: Completion,
+        remote: RemoteBuffer,
+    ) -> &mut Delivery {
+        let region = core.regions.acquire(&buffer);
+        let id = self.deliveries.insert_with_key(|_| Delivery {
+            peer,
+            length: completion.length.min(buffer.length),
+            region,
+            buffer,
+            purpose,
+            completion,
+            arrival: None,
+            remote,
+            request_id: None,
+            method: None,
+            todo: SmallVec::new(),
+            holds: 0,
+            error: None,
+            pulls: SmallVec::new(),
+            registered: SmallVec::new(),
+            failed_lanes: 0,
+            indirect_lanes: 0,
+            turn: 0,
+            is_parked: false,
+            is_finishing: false,
+            import: None,
+            staged: None,
+        });
+        if let Some(peer) = core.peers.get_mut(peer) {
+            peer.start_operation();
+            (peer.rndv.deliveries).push(id, |id| self.deliveries.contains_key(id));
+        }
+        core.tasks.push(Task::Deliver(id));
+        &mut self.deliveries[id]
+    }
+
+    /// Does whatever the delivery can do now.
+    pub fn advance(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) {
+        let delivery = self.deliveries.get(id);
+        let Some(delivery) = delivery.filter(|delivery| !delivery.is_finishing) else {
+            return;
+        };
+        if delivery.error.is_none() && !delivery.is_parked {
+            let moved = self.move_payload(core, lanes, id);
+            self.deliveries[id].note(moved);
+        }
+        if self.deliveries[id].error.is_some() {
+            self.drop_pulls(core, id);
+        }
+        let delivery = &self.deliveries[id];
+        if delivery.holds == 0
+            && (delivery.error.is_some() || delivery.method.is_some() && delivery.todo.is_empty())
+        {
+            self.conclude(core, lanes, id);
+        }
+    }
+
+    fn move_payload(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) -> Result<()> {
+        let delivery = &mut self.deliveries[id];
+        if delivery.method.is_none() {
+            if !delivery.buffer.poll_ready()? {
+                delivery.is_parked = true;
+                core.tasks.gate(Gated::Delivery(id));
+                return Ok(());
+            }
+            delivery.method = Some(if delivery.arrival.is_some() || delivery.length == 0 {
+                delivery.copy_eager(core, id)?
+            } else {
+                delivery.start_rendezvous(core, lanes, id)?
+            });
+        }
+        self.issue_parts(core, lanes, id)
+    }
+
+    /// Whether the delivery no longer waits for its stream.
+    pub fn poll_gated(&mut self, core: &mut Core, id: DeliveryId) -> bool {
+        let Some(delivery) = self.deliveries.get_mut(id) else {
+            return true;
+        };
+        match delivery.buffer.poll_ready() {
+            Ok(false) => return false,
+            ready => delivery.note(ready.map(drop)),
+        }
+        delivery.is_parked = false;
+        core.tasks.push(Task::Deliver(id));
+        true
+    }
+
+    /// Gives the peer's oldest stalled delivery another try.
+    pub fn retry_stalled(&mut self, core: &mut Core, lanes: &mut Lanes, peer: PeerId) -> Turn {
+        let Some(id) = core.peers[peer].rndv.stalled.pop_front() else {
+            return Turn::Idle;
+        };
+        let Some(delivery) = self.deliveries.get_mut(id) else {
+            return Turn::Sent;
+        };
+        delivery.is_parked = false;
+        self.advance(core, lanes, id);
+        let stalled = &mut core.peers[peer].rndv.stalled;
+        if stalled.back() != Some(&id) {
+            return Turn::Sent;
+        }
+        stalled.rotate_right(1);
+        Turn::Blocked
+    }
+
+    pub fn delivery_hold_ended(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        id: DeliveryId,
+        result: Result<()>,
+    ) {
+        let delivery = &mut self.deliveries[id];
+        delivery.holds -= 1;
+        delivery.note(result);
+        self.advance(core, lanes, id);
+    }
+
+    /// Lets go of everything but the buffer, and tells the sender.
+    fn conclude(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) {
+        let delivery = &mut self.deliveries[id];
+        (delivery.is_finishing, delivery.import) = (true, None);
+        core.copies.staging.give_back(delivery.staged.take());
+        let was_written = !delivery.registered.is_empty() && delivery.error.is_none();
+        if let Some(device) = delivery.buffer.device().filter(|_| was_written) {
+            delivery.error = device.plugin.flush_dma(device.region.context).err();
+        }
+        let method = delivery.method.unwrap_or(Method::Eager);
+        if method != Method::Eager && delivery.error.is_none() {
+            let way = match delivery.is_put() {
+                true => &mut core.counts.sent,
+                false => &mut core.counts.received,
+            };
+            way[method as usize].add(delivery.length);
+        }
+        if let Some(arrival) = delivery.arrival.take() {
+            core.discard(arrival);
+        }
+        while let Some(registered) = delivery.registered.pop() {
+            registered.end(lanes);
+        }
+        let is_told = delivery.request_id.is_none_or(|request_id| {
+            let result = (delivery.error.as_ref()).map_or(Ok(method), |error| Err(error.into()));
+            let fin = Control::Fin { request_id, result };
+            core.send_control(lanes, delivery.peer, fin, Waiter::Fin(id))
+        });
+        if is_told {
+            self.fin_sent(core, id, Ok(()));
+        }
+    }
+
+    pub fn fin_sent(&mut self, core: &mut Core, id: DeliveryId, result: Result<()>) {
+        let Some(mut delivery) = self.deliveries.remove(id) else {
+            return;
+        };
+        // A sender that has let go of its buffer may have changed it during a copy from a mapping.
+        if delivery.method == Some(Method::Mapped) {
+            delivery.note(result);
+        }
+        core.release_region(delivery.region);
+        let (peer, done, room) = (delivery.peer, delivery.completion, delivery.buffer.length);
+        let result = delivery.error.take().map_or(Ok(()), Err);
+        match delivery.purpose {
+            Purpose::Receive(request) => {
+                let result = result.and_then(|()| match done.length > room {
+                    true => Err(truncation(done.length, room)),
+                    false => Ok(done),
+                });
+                (core.requests)
+                    .complete(request, result.map_err(|error| error.with_completion(done)));
+            }
+            Purpose::Release => {}
+            // The initiator of a rendezvous has heard the result already.
+            Purpose::Apply if delivery.request_id.is_some() => {
+                core.notify(Waiter::Applied(peer), Ok(()))
+            }
+            Purpose::Apply => core.notify(Waiter::Applied(peer), result),
+            Purpose::Get(id) | Purpose::Put(id) => core.notify(Waiter::Transfer(id), result),
+        }
+        if core.peers.contains_key(peer) {
+            core.operation_ended(peer);
+        }
+    }
+
+    /// Fails the deliveries that still need the peer. Those whose bytes are all here go on.
+    pub(super) fn fail_deliveries(&mut self, core: &mut Core, peer: PeerId, cause: &Error) {
+        for id in core.peers[peer].rndv.deliveries.take() {
+            if let Some(delivery) = self.deliveries.get_mut(id)
+                && !delivery.is_finishing
+                && delivery.arrival.is_none()
+                && (delivery.method.is_none()
+                    || !delivery.todo.is_empty()
+                    || !delivery.pulls.is_empty())
+            {
+                delivery.note(Err(cause.clone()));
+                core.tasks.push(Task::Deliver(id));
+            }
+        }
+    }
+}
+
+#[cold]
+fn truncation(sent: usize, room: usize) -> Error {
+    let message = format!("a message of {sent} bytes was cut to fit a buffer of {room}");
+    Error::new(ErrorKind::Truncated, message)
+}
+
+/// The ways to start.
+impl Delivery {
+    fn copy_eager(&mut self, core: &mut Core, id: DeliveryId) -> Result<Method> {
+        let payload = self.arrival.as_ref().and_then(Arrival::payload);
+        let (Some(payload), length @ 1..) = (payload, self.length) else {
+            return Ok(Method::Eager);
+        };
+        let Some(device) = self.buffer.device() else {
+            // SAFETY: the delivery keeps its buffer valid, and both are at least `length` long.
+            return unsafe { self.buffer.unpack(0, payload.as_ptr(), length) }
+                .map(|()| Method::Eager);
+        };
+        let (staged, waiter) = (
+            core.copies.staging.take(device, length)?,
+            Waiter::Delivery(id),
+        );
+        // SAFETY: the staging buffer has room, and the hold keeps both until the copy ends.
+        unsafe {
+            (staged.address as *mut u8).copy_from_nonoverlapping(payload.as_ptr(), length);
+            core.copy(
+                &self.buffer,
+                0..length,
+                Flow::FromHost,
+                staged.address,
+                waiter,
+            );
+        }
+        (self.staged, self.holds) = (Some(staged), self.holds + 1);
+        Ok(Method::Eager)
+    }
+
+    fn start_rendezvous(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        id: DeliveryId,
+    ) -> Result<Method> {
+        (core.peers.get(self.peer).ok_or_else(closed_endpoint)?).check_health()?;
+        wireup::bind(core, lanes, self.peer);
+        if self.remote.share.is_some()
+            && !self.is_shared_copy(core)
+            && self.copy_mapped(core, id)?
+        {
+            return Ok(Method::Mapped);
+        }
+        self.todo.push(0..self.length);
+        // Scattered host memory is filled straight from data frames.
+        let can_get = self.buffer.is_contiguous() || self.buffer.device().is_some();
+        Ok(match can_get && !self.remote.keys.is_empty() {
+            true => Method::Rails,
+            false => Method::Stream,
+        })
+    }
+
+    /// Whether a rail can put both sides' cores to work between two mappable allocations.
+    fn is_shared_copy(&self, core: &Core) -> bool {
+        let (Some(share), Some(region)) = (&self.remote.share, self.region) else {
+            return false;
+        };
+        let rails = core.peers[self.peer].route.rails.iter();
+        self.length >= SMALLEST_SHARED_COPY
+            && self.buffer.is_contiguous()
+            && !self.remote.keys.is_empty()
+            && core.regions.get(region).share.is_some()
+            && (rails.map(|rail| &core.lane_info[rail.lane]))
+                .any(|lane| lane.has(TRANSPORT_SHARED_COPY) && lane.name() == share.lane)
+    }
+
+    /// Starts one copy from a mapping of the sender's allocation, if there can be one. Device
+    /// memory is mapped only for a device buffer, so that a process without one starts no driver.
+    fn copy_mapped(&mut self, core: &mut Core, id: DeliveryId) -> Result<bool> {
+        let (remote, device) = (&self.remote, self.buffer.device());
+        let is_usable = |share: &&crate::wire::key::Share| {
+            core.peers[self.peer].same_node
+                && lies_in(remote.address, remote.length, share.base, share.length)
+        };
+        let Some(share) = remote.share.as_deref().filter(is_usable) else {
+            return Ok(false);
+        };
+        let sharing = match device {
+            Some(device) => (device.sharing.as_ref())
+                .filter(|sharing| sharing.lane() == share.lane && !self.buffer.has_pieces()),
+            None => (core.devices.sharings.iter())
+                .find(|sharing| sharing.is_for_host() && sharing.lane() == share.lane),
+        };
+        let Some(sharing) = sharing else {
+            return Ok(false);
+        };
+        let (owner, near) = (self.peer.to_raw(), device.map(Arc::as_ref));
+        let Some(import) = core.imports.get(owner, share, sharing, near) else {
+            core.counts.fall_back(Fallback::Import);
+            return Ok(false);
+        };
+        let (source, length) = (
+            import.region.base + (remote.address - share.base),
+            self.length,
+        );
+        core.counts.add_to_named_lane(&share.lane, length);
+        // SAFETY: the range lies in the import, which the delivery keeps, as it does its buffer.
+        unsafe {
+            if device.is_some() {
+                self.holds += 1;
+                core.copy(
+                    &self.buffer,
+                    0..length,
+                    Flow::FromImport,
+                    source,
+                    Waiter::Delivery(id),
+                );
+            } else {
+                self.buffer.unpack(0, source as *const u8, length)?;
+            }
+        }
+        self.import = Some(import);
+        Ok(true)
+    }
+}

@@ -1,0 +1,339 @@
+//! The sender's side: a message from the moment that its envelope leaves until its FIN has come.
+
+use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
+use memlane_plugin_api::{Outcome, Token};
+use smallvec::SmallVec;
+
+use super::{Rndv, SendId};
+use crate::protocol::core::{
+    Core, Lanes, Outgoing, PeerId, Registered, Waiter, violation, window_charge,
+};
+use crate::protocol::tag::offload;
+use crate::protocol::{eager, wireup};
+use crate::wire::control::{Control, Fault, Method};
+use crate::wire::frame::{Envelope, MAX_PREFIX, MessageFrame};
+use crate::wire::key::{RailKey, RemoteBuffer};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Send {
+    pub message: Outgoing,
+    pub awaits_fin: bool,
+    pub holds: usize,
+    /// It counts in its peer's `withheld`.
+    withholds_header: bool,
+    rts: Rts,
+    /// The lane and token of a rendezvous that waits for the peer's NIC.
+    nic_read: Option<(usize, Token)>,
+}
+
+/// What was made for an RTS. It is kept while the lane is busy, and must end in `end`.
+#[derive(Default)]
+pub struct Rts {
+    encoded: Vec<u8>,
+    registered: SmallVec<[Registered; 1]>,
+}
+
+/// What follows the envelope.
+#[derive(Clone, Copy)]
+pub enum Body<'a> {
+    Payload(&'a [u8]),
+    /// With `is_small`, the payload is not worth a registration.
+    Rts {
+        is_small: bool,
+    },
+}
+
+impl Rts {
+    pub fn is_made(&self) -> bool {
+        !self.encoded.is_empty()
+    }
+
+    pub fn end(self, lanes: &mut Lanes) {
+        (self.registered.into_iter()).for_each(|registered| registered.end(lanes));
+    }
+
+    /// Opens the message's buffer to the peer in every way that pays, and writes those to `out`.
+    fn make(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        message: &Outgoing,
+        is_small: bool,
+        out: &mut Vec<u8>,
+    ) {
+        let (peer, buffer, region) = (&core.peers[message.peer], &message.buffer, message.region);
+        let room = match peer.offload.invitation_for(&message.envelope) {
+            Some(invitation) => invitation.max_body(),
+            None => peer.route.thresholds.max_frame - MAX_PREFIX - message.header.len(),
+        };
+        if (1..=room).contains(&self.encoded.len()) {
+            return out.clone_from(&self.encoded);
+        }
+        let (device, length) = (buffer.device(), buffer.length as u64);
+        let mut remote = RemoteBuffer {
+            length,
+            ..RemoteBuffer::default()
+        };
+        if is_small || !buffer.is_contiguous() || buffer.is_empty() {
+            return remote.encode(out);
+        }
+        remote.address = buffer.address;
+        if peer.same_node {
+            remote.share = core.share(region, device);
+        }
+        let rails = wireup::rails_near(core, message.peer, device, |_| true);
+        for (known, rail) in (0..).zip(rails.iter().take(RemoteBuffer::keys_that_fit(room))) {
+            // Each further registration has to pay for itself with its share of the message.
+            if device.is_none()
+                && !core.lane_info[rail.lane].registering_pays(length / (known + 1))
+                && core.rts_registers(region)
+            {
+                break;
+            }
+            let (range, access) = ((buffer, length), ACCESS_REMOTE_READ);
+            // SAFETY: it is ended before the message is.
+            let made =
+                unsafe { core.register_for_operation(lanes, rail.lane, range, region, access) };
+            if let Some(registered) = made {
+                remote.keys.push(RailKey {
+                    entry: rail.lane as u16,
+                    key: SmallVec::from_slice(&registered.registration.key),
+                });
+                self.registered.push(registered);
+            }
+        }
+        remote.encode(out);
+    }
+}
+
+/// Sends the envelope, and what `body` says.
+fn transmit(
+    core: &mut Core,
+    lanes: &mut Lanes,
+    message: &Outgoing,
+    (envelope, body): (Envelope, Body<'_>),
+    rts: &mut Rts,
+    waiter: Waiter,
+) -> Outcome {
+    let header = match envelope.withheld_header() {
+        Some(_) => &[],
+        None => &message.header[..],
+    };
+    let frame = |body| MessageFrame {
+        envelope,
+        header,
+        body,
+    };
+    let is_small = match body {
+        Body::Payload(bytes) => {
+            return eager::send(core, lanes, message.peer, &frame(bytes), waiter);
+        }
+        Body::Rts { is_small } => is_small,
+    };
+    let mut scratch = std::mem::take(&mut core.scratch);
+    rts.make(core, lanes, message, is_small, &mut scratch);
+    let frame = MessageFrame {
+        envelope,
+        header,
+        body: &scratch,
+    };
+    let outcome = eager::send(core, lanes, message.peer, &frame, waiter);
+    match outcome {
+        Outcome::Busy => rts.encoded.clone_from(&scratch),
+        _ => (core.peers[message.peer].credits).spend(window_charge(&frame)),
+    }
+    core.scratch = scratch;
+    outcome
+}
+
+impl Rndv {
+    /// Sends a message that outlasts its envelope. Unless the lane is busy, this takes `message` and
+    /// `rts` over.
+    pub fn send(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        message: &mut Outgoing,
+        envelope: Envelope,
+        body: Body<'_>,
+        rts: &mut Rts,
+    ) -> Outcome {
+        let (peer, awaits_fin) = (message.peer, envelope.request_id().is_some());
+        let withholds_header = envelope.withheld_header().is_some();
+        let mut outcome = Outcome::Busy;
+        let inserted = self.sends.try_insert_with_key(|id| {
+            let envelope = envelope.with_request_id(awaits_fin.then_some(id.to_raw()));
+            let lent = (core.peers[peer].offload.is_invited() && !rts.is_made())
+                .then(|| offload::lend(core, lanes, message, &envelope, id));
+            let mut nic_read = None;
+            if let Some(lent) = lent.flatten() {
+                nic_read = awaits_fin.then_some((lent.registered.lane, lent.token));
+                rts.registered.push(lent.registered);
+                outcome = lent.outcome;
+            } else {
+                outcome = transmit(
+                    core,
+                    lanes,
+                    message,
+                    (envelope, body),
+                    rts,
+                    Waiter::Send(id),
+                );
+            }
+            if outcome == Outcome::Busy {
+                return Err(());
+            }
+            Ok(Send {
+                message: message.take(),
+                awaits_fin,
+                holds: usize::from(outcome == Outcome::Pending),
+                withholds_header,
+                rts: std::mem::take(rts),
+                nic_read,
+            })
+        });
+        if let Ok(id) = inserted {
+            let peer = &mut core.peers[peer];
+            peer.rndv.sends.push(id, |id| self.sends.contains_key(id));
+            peer.rndv.withheld += usize::from(withholds_header);
+            peer.is_clear &= !withholds_header;
+            self.settle_send(core, lanes, id);
+        }
+        outcome
+    }
+
+    /// The send that a frame from `peer` names, which must be waiting for it.
+    pub(super) fn named_send(&mut self, peer: PeerId, id: u64) -> Result<(SendId, &mut Send)> {
+        let id = SendId::from_raw(id);
+        (self.sends.get_mut(id))
+            .filter(|send| send.message.peer == peer && send.awaits_fin)
+            .map(|send| (id, send))
+            .ok_or_else(|| violation("it named a send that does not wait for it"))
+    }
+
+    pub fn fin_arrived(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        (peer, request_id): (PeerId, u64),
+        result: std::result::Result<Method, Fault>,
+    ) -> Result<()> {
+        let (id, send) = self.named_send(peer, request_id)?;
+        send.awaits_fin = false;
+        match result {
+            Ok(Method::Eager) => {}
+            Ok(method) => send.count(core, method),
+            Err(fault) => send.message.note(Err(fault.into())),
+        }
+        if let Some((lane, token)) = send.nic_read.take() {
+            lanes[lane].cancel_rendezvous(token);
+        }
+        self.settle_send(core, lanes, id);
+        Ok(())
+    }
+
+    pub fn header_asked(&mut self, core: &mut Core, peer: PeerId, request_id: u64) -> Result<()> {
+        let (_, send) = self.named_send(peer, request_id)?;
+        send.stop_withholding(core);
+        let header = send.message.header.clone();
+        core.queue_control(peer, Control::Header { request_id, header }, Waiter::Nobody);
+        Ok(())
+    }
+
+    /// The peer's NIC has read the payload, or its rendezvous has ended otherwise.
+    pub fn nic_read_ended(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        id: SendId,
+        result: Result<()>,
+    ) {
+        let send = &mut self.sends[id];
+        let was_waiting = send.nic_read.take().is_some();
+        match result {
+            // It was delivered, even if the peer's end was reported first.
+            Ok(()) if was_waiting => {
+                (send.awaits_fin, send.message.error) = (false, None);
+                send.count(core, Method::Rails);
+            }
+            Ok(()) => {}
+            Err(_) if !send.awaits_fin => {}
+            // The peer's failure ends the send, unless a FIN on its other connection is first.
+            Err(error) if error.kind() == ErrorKind::PeerFailed => {}
+            Err(error) => {
+                // The peer may still name the send, so its connection cannot go on.
+                if let Some(link) = core.peers[send.message.peer].route.link {
+                    core.call_failed(link, error);
+                }
+            }
+        }
+        self.send_hold_ended(core, lanes, id, Ok(()));
+    }
+
+    pub fn send_hold_ended(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        id: SendId,
+        result: Result<()>,
+    ) {
+        let send = &mut self.sends[id];
+        send.holds -= 1;
+        send.message.note(result);
+        self.settle_send(core, lanes, id);
+    }
+
+    /// Ends the send if nothing is left of it.
+    fn settle_send(&mut self, core: &mut Core, lanes: &mut Lanes, id: SendId) {
+        let send = &self.sends[id];
+        if !send.awaits_fin
+            && send.holds == 0
+            && let Some(mut send) = self.sends.remove(id)
+        {
+            send.stop_withholding(core);
+            send.rts.end(lanes);
+            core.end_outgoing(send.message);
+        }
+    }
+
+    pub(super) fn fail_sends(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        peer: PeerId,
+        cause: &Error,
+    ) {
+        for id in core.peers[peer].rndv.sends.take() {
+            if let Some(send) = self.sends.get_mut(id).filter(|send| send.awaits_fin) {
+                send.awaits_fin = false;
+                send.message.note(Err(cause.clone()));
+                self.settle_send(core, lanes, id);
+            }
+        }
+    }
+}
+
+impl Send {
+    fn stop_withholding(&mut self, core: &mut Core) {
+        if std::mem::take(&mut self.withholds_header) {
+            core.peers[self.message.peer].rndv.withheld -= 1;
+            core.wake_peer(self.message.peer);
+        }
+    }
+
+    fn count(&self, core: &mut Core, method: Method) {
+        let (buffer, rails) = (&self.message.buffer, &self.rts.registered);
+        let (counts, length) = (&mut core.counts, buffer.length);
+        counts.sent[method as usize].add(length);
+        match (
+            method,
+            buffer.device().and_then(|device| device.sharing.as_ref()),
+        ) {
+            (Method::Mapped, Some(sharing)) => counts.add_to_named_lane(sharing.lane(), length),
+            (Method::Rails, _) if !rails.is_empty() => {
+                (rails.iter()).for_each(|rail| counts.add_to_lane(rail.lane, length / rails.len()))
+            }
+            _ => counts.add_to_lane(core.peers[self.message.peer].route.lane, length),
+        }
+    }
+}

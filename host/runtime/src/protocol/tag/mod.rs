@@ -1,0 +1,188 @@
+//! Tagged messages: the receives that wait for one, and those that wait for a receive.
+
+mod calls;
+mod filter;
+pub mod offload;
+
+pub use self::filter::Filter;
+use self::offload::Offload;
+use super::core::{Arrival, Core, PeerId, RequestId, Waiter};
+use super::eager::{self, Assembled};
+use super::rndv::{Purpose, Rndv};
+use crate::matching::{Label, Posted, Unexpected};
+use crate::wire::control::{Control, Method};
+use crate::wire::frame::{Envelope, MessageFrame};
+use crate::{Error, Result};
+
+pub struct Tag {
+    posted: Posted<RequestId>,
+    unexpected: Unexpected<Arrival>,
+    pub(super) offload: Offload,
+}
+
+#[inline]
+fn label(peer: PeerId, envelope: &Envelope) -> Label {
+    Label {
+        tag: envelope.word,
+        source: peer.to_raw(),
+        channel: envelope.channel(),
+    }
+}
+
+/// Gives a message that was kept to a receive.
+#[inline(always)]
+fn give(core: &mut Core, rndv: &mut Rndv, request: RequestId, arrival: Arrival) {
+    match eager::complete(core, request, arrival.peer, arrival.frame()) {
+        true => core.discard(arrival),
+        false => deliver(core, rndv, request, arrival),
+    }
+}
+
+#[cold]
+fn deliver(core: &mut Core, rndv: &mut Rndv, request: RequestId, arrival: Arrival) {
+    let buffer = core.requests.take_buffer(request);
+    // SAFETY: a receive's buffer is valid until its request completes.
+    unsafe { rndv.deliver(core, arrival, Ok(buffer), Purpose::Receive(request)) };
+}
+
+#[cold]
+fn deliver_frame(
+    core: &mut Core,
+    rndv: &mut Rndv,
+    request: RequestId,
+    peer: PeerId,
+    frame: MessageFrame<'_>,
+    length: usize,
+) {
+    let (buffer, purpose) = (
+        core.requests.take_buffer(request),
+        Purpose::Receive(request),
+    );
+    // SAFETY: a receive's buffer is valid until its request completes.
+    unsafe { rndv.deliver_frame(core, (peer, &frame, length), Ok(buffer), purpose) };
+}
+
+impl Tag {
+    pub fn new(offload: Offload) -> Self {
+        Self {
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            offload,
+        }
+    }
+
+    /// Takes a whole message in one frame.
+    #[inline(always)]
+    pub fn arrived(
+        &mut self,
+        core: &mut Core,
+        rndv: &mut Rndv,
+        peer: PeerId,
+        frame: MessageFrame<'_>,
+    ) -> Result<()> {
+        // Checked first, so that one peer's bad frame cannot cost a receive from any source.
+        let length = core.checked_length(peer, &frame)?;
+        if self.offload.is_on() && self.is_deferred(core, peer, frame.rebuilt(), length)? {
+            return Ok(());
+        }
+        let request = self.posted.take(label(peer, &frame.envelope));
+        self.matched(core, rndv, request, (peer, frame, length));
+        Ok(())
+    }
+
+    #[cold]
+    fn is_deferred(
+        &mut self,
+        core: &mut Core,
+        peer: PeerId,
+        frame: MessageFrame<'_>,
+        length: usize,
+    ) -> Result<bool> {
+        let is_deferred = self.offload.defers(core, peer, frame.envelope)?;
+        if is_deferred {
+            let arrival = core.keep(peer, &frame, length);
+            self.offload.defer(core, arrival);
+        }
+        Ok(is_deferred)
+    }
+
+    /// Gives a checked frame to the receive that was taken for it, or keeps it as unexpected.
+    #[inline(always)]
+    fn matched(
+        &mut self,
+        core: &mut Core,
+        rndv: &mut Rndv,
+        request: Option<RequestId>,
+        (peer, frame, length): (PeerId, MessageFrame<'_>, usize),
+    ) {
+        match request {
+            Some(request) if eager::complete(core, request, peer, frame) => {
+                core.consumed(peer, length)
+            }
+            Some(request) => deliver_frame(core, rndv, request, peer, frame.rebuilt(), length),
+            None => {
+                let arrival = core.keep(peer, &frame, length);
+                self.keep_unexpected(core, peer, frame.envelope, arrival)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn keep_unexpected(
+        &mut self,
+        core: &mut Core,
+        peer: PeerId,
+        envelope: Envelope,
+        mut arrival: Arrival,
+    ) {
+        if envelope.wants_fin_on_arrival()
+            && let Some(request_id) = arrival.take_request_id()
+        {
+            let result = Ok(Method::Eager);
+            core.queue_control(peer, Control::Fin { request_id, result }, Waiter::Nobody);
+        }
+        core.counts.unexpected.add(1);
+        self.unexpected.push(label(peer, &envelope), arrival);
+    }
+
+    /// Matches a message that was kept.
+    fn match_kept(&mut self, core: &mut Core, rndv: &mut Rndv, arrival: Arrival) {
+        let envelope = arrival.envelope;
+        match self.posted.take(label(arrival.peer, &envelope)) {
+            Some(request) => give(core, rndv, request, arrival),
+            None => self.keep_unexpected(core, arrival.peer, envelope, arrival),
+        }
+    }
+
+    /// The receive for a message of which only the start has come. With tag offload, only whole
+    /// messages are matched.
+    pub fn match_start(&mut self, peer: PeerId, envelope: &Envelope) -> Option<RequestId> {
+        (!self.offload.is_on()).then(|| self.posted.take(label(peer, envelope)))?
+    }
+
+    /// Takes a message whose last fragment has come.
+    pub fn assembled(&mut self, core: &mut Core, rndv: &mut Rndv, whole: Assembled) -> Result<()> {
+        let (arrival, offload) = (whole.arrival, &mut self.offload);
+        if let Some(request) = whole.request {
+            give(core, rndv, request, arrival);
+            core.release_region(whole.region);
+            return Ok(());
+        }
+        match (offload.is_on()).then(|| offload.defers(core, arrival.peer, arrival.envelope)) {
+            None | Some(Ok(false)) => self.match_kept(core, rndv, arrival),
+            Some(Ok(true)) => offload.defer(core, arrival),
+            Some(Err(error)) => {
+                core.discard(arrival);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails the posted receives that name the peer.
+    pub fn fail_receives(&mut self, core: &mut Core, peer: PeerId, cause: &Error) {
+        for request in self.posted.take_from(peer.to_raw()) {
+            core.requests.complete(request, Err(cause.clone()));
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A table whose keys tell a stale entry, for those that every message looks into. A look-up is one
+//! bounds check and one comparison, half of what `SlotMap` takes.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::{Index, IndexMut};
+
+use slotmap::{Key, KeyData};
+
+/// The upper half of a key. It is odd while the entry is in use, as it is in every key.
+const VERSION: u64 = 1 << 32;
+
+struct Entry<T> {
+    key: u64,
+    /// Initialised while the entry is in use.
+    value: MaybeUninit<T>,
+}
+
+pub struct Table<K, T> {
+    entries: Vec<Entry<T>>,
+    /// The places that are not in use.
+    free: Vec<u32>,
+    keys: PhantomData<K>,
+}
+
+impl<K, T> Default for Table<K, T> {
+    fn default() -> Self {
+        Self {
+            entries: Vec::new(),
+            free: Vec::new(),
+            keys: PhantomData,
+        }
+    }
+}
+
+#[inline(always)]
+fn raw(key: impl Key) -> u64 {
+    key.data().as_ffi()
+}
+
+impl<K: Key, T> Table<K, T> {
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
+    pub fn insert(&mut self, value: T) -> K {
+        let Ok(key) = self.try_insert_with_key(|_| Ok::<_, std::convert::Infallible>(value));
+        key
+    }
+
+    pub fn try_insert_with_key<E>(&mut self, make: impl FnOnce(K) -> Result<T, E>) -> Result<K, E> {
+        if self.free.is_empty() {
+            let place = u32::try_from(self.entries.len()).expect("the limits are lower");
+            self.entries.push(Entry {
+                key: place.into(),
+                value: MaybeUninit::uninit(),
+            });
+            self.free.reserve(self.entries.len());
+            self.free.push(place);
+        }
+        let entry = &mut self.entries[self.free[self.free.len() - 1] as usize];
+        let key = KeyData::from_ffi(entry.key.wrapping_add(VERSION)).into();
+        entry.value.write(make(key)?);
+        entry.key = raw(key);
+        self.free.pop();
+        Ok(key)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: K) -> Option<&T> {
+        let entry = self.entries.get(raw(key) as u32 as usize)?;
+        // SAFETY: a key's version is odd, so an entry that has it is in use.
+        (entry.key == raw(key)).then(|| unsafe { entry.value.assume_init_ref() })
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
+        let entry = self.entries.get_mut(raw(key) as u32 as usize)?;
+        // SAFETY: as in `get`.
+        (entry.key == raw(key)).then(|| unsafe { entry.value.assume_init_mut() })
+    }
+
+    pub fn contains_key(&self, key: K) -> bool {
+        self.get(key).is_some()
+    }
+
+    pub fn remove(&mut self, key: K) -> Option<T> {
+        self.get(key)?;
+        let place = raw(key) as u32;
+        self.free.push(place);
+        let entry = &mut self.entries[place as usize];
+        entry.key = entry.key.wrapping_add(VERSION);
+        // SAFETY: it was in use, and no longer is.
+        Some(unsafe { entry.value.assume_init_read() })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {
+        let used = self.entries.iter().filter(|entry| entry.key & VERSION != 0);
+        used.map(|entry| {
+            // SAFETY: it is in use.
+            let value = unsafe { entry.value.assume_init_ref() };
+            (KeyData::from_ffi(entry.key).into(), value)
+        })
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.iter().map(|(_, value)| value)
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        let used = (self.entries.iter_mut()).filter(|entry| entry.key & VERSION != 0);
+        // SAFETY: it is in use.
+        used.map(|entry| unsafe { entry.value.assume_init_mut() })
+    }
+}
+
+impl<K, T> Drop for Table<K, T> {
+    fn drop(&mut self) {
+        for entry in (self.entries.iter_mut()).filter(|entry| entry.key & VERSION != 0) {
+            // SAFETY: it is in use, and nothing uses it afterwards.
+            unsafe { entry.value.assume_init_drop() }
+        }
+    }
+}
+
+impl<K: Key, T> Index<K> for Table<K, T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, key: K) -> &T {
+        self.get(key).expect("the entry has not been removed")
+    }
+}
+
+impl<K: Key, T> IndexMut<K> for Table<K, T> {
+    #[inline(always)]
+    fn index_mut(&mut self, key: K) -> &mut T {
+        self.get_mut(key).expect("the entry has not been removed")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use slotmap::DefaultKey;
+
+    use super::*;
+
+    #[test]
+    fn a_key_finds_only_its_own_entry_and_each_is_dropped_once() {
+        let (owner, mut table) = (Rc::new(()), Table::<DefaultKey, _>::default());
+        let [old, kept] = [0, 1].map(|number| table.insert((number, owner.clone())));
+        assert!(table.remove(old).is_some() && table.remove(old).is_none());
+        let mut unborn = None;
+        let refused = table.try_insert_with_key(|key| Err(unborn.replace(key)));
+        assert!(refused.is_err());
+        assert!(table.get(unborn.unwrap()).is_none() && table.get(DefaultKey::null()).is_none());
+        let new = table.insert((2, owner.clone()));
+        assert_eq!(raw(new) as u32, raw(old) as u32);
+        assert!(table.get(old).is_none() && table.get_mut(old).is_none());
+        let entries = Vec::from_iter(table.iter().map(|(key, value)| (key, value.0)));
+        assert_eq!((entries, table.len()), (vec![(new, 2), (kept, 1)], 2));
+        drop(table);
+        assert_eq!(Rc::strong_count(&owner), 1);
+    }
+}
