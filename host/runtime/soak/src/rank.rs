@@ -98,6 +98,8 @@ pub fn run(args: &Args, seed: u64) {
     });
     let before = Usage::now();
     let node = Node::new(seed, args.sabotage);
+    // A worker opens this descriptor once, at the latest when it packs a key.
+    node.worker().waker().unwrap();
     Rank {
         node: &node,
         patience: args.patience(),
