@@ -241,7 +241,8 @@ impl<const HAS_SHUTDOWN: bool> Transport for Rail<HAS_SHUTDOWN> {
         })
     }
 
-    fn progress(&mut self, _housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+    fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+        NETWORK.with_borrow_mut(|network| network.full_polls += usize::from(housekeeping));
         NETWORK.with_borrow_mut(|network| match network.devices[self.device].is_dead {
             true => Err(Error::new(Status::DEVICE, "the simulated device is dead")),
             false => Ok(network.progress(self.device, events)),

@@ -14,6 +14,7 @@ mod scenario;
 use std::cell::Cell;
 use std::ops::Range;
 
+use memlane::{Buffer, Context, SendOptions};
 use memlane_plugin_api::abi::{TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL};
 
 use self::network::{Conditions, Dice, NETWORK};
@@ -139,6 +140,20 @@ simulations! {
             let breaks = [20, 80, 300][seed as usize % 3];
             play(seed, Conditions { breaks, refusals: 30, ..lane(seed) }, EVERYTHING, 150);
         }
+    }
+
+    first_contacts_share_their_polls_once_there_are_many_connections {
+        let conditions = Conditions { rails: 1, ..Conditions::default() };
+        let context = Context::with_config(&lane::network(0, conditions)).unwrap();
+        let mut worker = context.worker().unwrap();
+        let peers = Vec::from_iter((0..250).map(|_| context.worker().unwrap()));
+        let polls = Vec::from_iter(peers.iter().map(|peer| {
+            let endpoint = worker.connect(peer.address()).unwrap();
+            unsafe { worker.post_send(endpoint, 0, Buffer::new(std::ptr::null(), 0), SendOptions::new()) }.unwrap();
+            NETWORK.with_borrow_mut(|network| std::mem::take(&mut network.full_polls))
+        }));
+        assert_eq!(polls[1..50], [1; 49]);
+        assert!(polls[200..].iter().sum::<usize>() <= 13, "{polls:?}");
     }
 
     malformed_frames_never_panic_or_write_astray {

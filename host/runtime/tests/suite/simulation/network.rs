@@ -108,6 +108,8 @@ pub struct Network {
     pub dice: Dice,
     pub conditions: Conditions,
     pub steps: usize,
+    /// The polls for housekeeping, which looks at every connection.
+    pub full_polls: usize,
     pub devices: Vec<Device>,
     /// The two ends of a connection are neighbours.
     pub ends: Vec<End>,
