@@ -26,9 +26,11 @@ const WINDOW_SHARE: u64 = 4;
 /// A frame that one side can write while the other reads the last.
 const SHARED_PIECE: u64 = 20 << 10;
 /// On a lane of shared memory, the receiver copies one fragment of this size out while the sender copies
-/// the next in, and up to this length that takes less time than a rendezvous.
+/// the next in.
 const FRAGMENT: u64 = 16 << 10;
-const PIPELINED_EAGER: u64 = 64 << 10;
+/// Fragments beat a rendezvous up to about 100 KiB between cores that share a cache, but take twice its
+/// time at 64 KiB between others. Up to this length they also win when both sides send.
+const PIPELINED_EAGER: u64 = 40 << 10;
 /// Bytes per second at which one core copies memory, and at which the kernel pins it.
 const COPY_SPEED: u64 = 8_000_000_000;
 const PIN_SPEED: u64 = 100_000_000_000;

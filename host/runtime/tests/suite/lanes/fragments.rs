@@ -27,7 +27,7 @@ on_lanes! { [shm]
 
 on_lanes! { [shm]
     a_completed_send_in_fragments_outlasts_its_receivers_forced_close: HOST,
-    by_default_64_kib_need_no_rendezvous: HOST,
+    by_default_40_kib_need_no_rendezvous: HOST,
 }
 
 fn fragments_keep_their_order_among_other_messages(rank: &mut Rank, peer: Endpoint) {
@@ -206,7 +206,7 @@ fn a_completed_send_in_fragments_outlasts_its_receivers_forced_close(
     rank: &mut Rank,
     mut peer: Endpoint,
 ) {
-    const FITS_THE_RING: usize = 48 << 10;
+    const FITS_THE_RING: usize = 40 << 10;
     let mut cut_short = 0;
     for before in 0..40 {
         rank.settle(peer);
@@ -245,11 +245,11 @@ fn a_completed_send_in_fragments_outlasts_its_receivers_forced_close(
     assert!(rank.index == 0 || cut_short > 0, "no message was half read");
 }
 
-fn by_default_64_kib_need_no_rendezvous(rank: &mut Rank, peer: Endpoint) {
+fn by_default_40_kib_need_no_rendezvous(rank: &mut Rank, peer: Endpoint) {
     for tag in 0..50 {
-        rank.pass(peer, tag, 64 << 10);
+        rank.pass(peer, tag, 40 << 10);
     }
     let way = ["sent", "received"][rank.index];
-    assert_eq!(rank.counter(&format!("{way}.eager.bytes")), 50 * (64 << 10));
+    assert_eq!(rank.counter(&format!("{way}.eager.bytes")), 50 * (40 << 10));
     assert_eq!(rank.counter(&format!("{way}.rendezvous_get.messages")), 0);
 }
