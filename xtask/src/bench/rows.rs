@@ -283,11 +283,11 @@ fn instructions() -> Vec<Row> {
         }
     };
     let styles = [
-        ("polled", 770.0),
-        ("callback", 960.0),
-        ("unexpected", 865.0),
-        ("second", 800.0),
-        ("active", 800.0),
+        ("polled", 790.0),
+        ("callback", 975.0),
+        ("unexpected", 885.0),
+        ("second", 820.0),
+        ("active", 805.0),
     ];
     (styles.into_iter())
         .flat_map(|style| [8, 64, 80, KIB].map(|size| row(style, size)))
