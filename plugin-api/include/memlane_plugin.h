@@ -920,6 +920,17 @@ typedef struct memlane_plugin_transport_table_t {
    * operations pending loses the peer's messages that are under way. Since ABI 1.1.
    */
   void (*shutdown)(void *transport, memlane_plugin_connection_t connection);
+  /**
+   * Returns a message that `progress` would otherwise report, which spares both sides a
+   * callback. The host calls it in place of a `progress` without flags, and borrows the message
+   * until its next call on the transport. `PENDING`: here is one; call again. `OK`: here is the
+   * last of a round, which does bounded work and visits every connection. `NOT_FOUND`: the round
+   * ends without another, and nothing else is due. Any other status: nothing happened, and the
+   * host calls `progress`. Since ABI 1.1.
+   */
+  memlane_plugin_status_t (*next_message)(void *transport,
+      memlane_plugin_cookie_t *cookie,
+      memlane_plugin_iovec_t *message);
 } memlane_plugin_transport_table_t;
 
 /**

@@ -42,7 +42,7 @@ pub use sdk::tags::{
     TagSend,
 };
 pub use sdk::transport::{
-    Atomic, Events, Outcome, Registration, Transfer, Transport, TransportOffers,
+    Atomic, Events, Outcome, Polled, Registration, Transfer, Transport, TransportOffers,
 };
 
 /// What [`export_plugin!`] expands to. Not part of the stable interface.

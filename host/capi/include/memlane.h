@@ -747,6 +747,19 @@ memlane_status_t memlane_receive(memlane_worker_t *worker,
                                  const memlane_options_t *options,
                                  memlane_request_t *request);
 
+// memlane_receive() and memlane_request_on_complete() in one. `request` may be null; it serves only
+// to cancel the receive. Since 1.1.
+memlane_status_t memlane_receive_with_callback(memlane_worker_t *worker,
+                                               memlane_endpoint_t source,
+                                               uint64_t tag,
+                                               uint64_t mask,
+                                               void *buffer,
+                                               size_t length,
+                                               const memlane_options_t *options,
+                                               memlane_completion_callback_t callback,
+                                               void *argument,
+                                               memlane_request_t *request);
+
 // Describes the message that such a receive would get now, or returns MEMLANE_EMPTY. Only the
 // channel of `options` counts, and `completion` may be null. It makes no progress.
 memlane_status_t memlane_probe(memlane_worker_t *worker,

@@ -1,12 +1,11 @@
 //! The one way in which calls reach the runtime's worker.
 //!
-//! A call from a callback must neither take the lock again nor make a second `&mut Worker` beside
-//! the one that is making progress. So each callback leaves the reference that it was given in
-//! `current`, and calls on that thread use it.
+//! A call from a callback must not take the lock again, so a callback leaves word of its thread.
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
-use std::ptr;
+use std::mem::{self, ManuallyDrop};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -20,10 +19,10 @@ use crate::status::{guard_status, memlane_status_t};
 
 /// Sends and receives. Nothing moves unless it makes progress, which every wait does.
 pub struct memlane_worker_t {
-    /// Null for a worker of one thread, which `current` owns.
+    /// Null for a worker of one thread, which `raw` owns.
     shared: *mut SharedWorker,
+    raw: NonNull<c_void>,
     // Only whoever may use the worker touches the cells.
-    current: Cell<*mut Worker>,
     active: Cell<*mut ActiveMessage>,
     keys: UnsafeCell<Keys>,
     /// The `caller` that is in a callback, or zero. A thread only ever acts on finding itself here, so
@@ -41,12 +40,16 @@ impl Opaque for memlane_worker_t {
         Self::KINDS[usize::from(self.is_thread_safe())]
     }
 
+    fn shortcut(&self) -> NonNull<c_void> {
+        self.raw
+    }
+
     fn stop(&self) {
-        // SAFETY: the pointer came from a box, and this is called once. No callback runs on this thread,
+        // SAFETY: the pointer owns the worker, and this is called once. No callback runs on this thread,
         // and dropping a shared worker waits for its progress thread.
         unsafe {
             if self.shared.is_null() {
-                drop(Box::from_raw(self.current.get()));
+                drop(ManuallyDrop::into_inner(Worker::from_raw(self.raw)));
             } else {
                 drop(Box::from_raw(self.shared));
             }
@@ -56,7 +59,7 @@ impl Opaque for memlane_worker_t {
 
 /// The sole use of a worker, for one call.
 pub struct Access<'call> {
-    worker: *mut Worker,
+    worker: ManuallyDrop<Worker>,
     state: &'call memlane_worker_t,
     _lock: Option<WorkerGuard<'call>>,
 }
@@ -64,21 +67,22 @@ pub struct Access<'call> {
 impl Access<'_> {
     #[inline(always)]
     pub fn worker(&mut self) -> &mut Worker {
-        // SAFETY: see `memlane_worker_t::access`.
-        unsafe { &mut *self.worker }
+        &mut self.worker
     }
 
     /// The worker must make no progress while the keys are borrowed: a callback could change them.
     #[inline(always)]
     pub fn with_keys(&mut self) -> (&mut Worker, &mut Keys) {
         // SAFETY: the keys go with the use of the worker.
-        unsafe { (&mut *self.worker, &mut *self.state.keys.get()) }
+        (&mut self.worker, unsafe { &mut *self.state.keys.get() })
     }
 
     /// Also the active message whose handler is running, if one is.
     pub fn with_active(&mut self) -> (&mut Worker, Option<&mut ActiveMessage>) {
         // SAFETY: the handler lends the message for as long as the pointer is set.
-        unsafe { (&mut *self.worker, self.state.active.get().as_mut()) }
+        (&mut self.worker, unsafe {
+            self.state.active.get().as_mut()
+        })
     }
 }
 
@@ -90,19 +94,20 @@ impl memlane_worker_t {
         is_thread_safe: bool,
         has_thread: bool,
     ) -> Result<Self> {
-        let (address, waker) = (worker.address().clone(), worker.waker()?);
-        let (shared, current) = if is_thread_safe || has_thread {
+        let (address, waker, raw) = (worker.address().clone(), worker.waker()?, worker.as_raw());
+        let shared = if is_thread_safe || has_thread {
             let shared = SharedWorker::new(worker)?;
             if has_thread {
                 shared.start_progress_thread()?;
             }
-            (Box::into_raw(Box::new(shared)), ptr::null_mut())
+            Box::into_raw(Box::new(shared))
         } else {
-            (ptr::null_mut(), Box::into_raw(Box::new(worker)))
+            mem::forget(worker);
+            ptr::null_mut()
         };
         Ok(Self {
             shared,
-            current: Cell::new(current),
+            raw,
             active: Cell::new(ptr::null_mut()),
             keys: UnsafeCell::new(keys),
             calling_back: AtomicUsize::new(0),
@@ -125,40 +130,40 @@ impl memlane_worker_t {
         !self.shared.is_null()
     }
 
-    pub fn is_calling_back(&self) -> bool {
+    fn has_marked_call(&self) -> bool {
         self.calling_back.load(Ordering::Relaxed) == self.caller()
+    }
+
+    pub fn is_calling_back(&self) -> bool {
+        self.has_marked_call() || !self.is_thread_safe() && self.access().worker.is_in_callback()
     }
 
     /// The thread-safe worker, unless there is none or this thread holds its lock already.
     #[inline(always)]
     fn lockable(&self) -> Option<&SharedWorker> {
         // SAFETY: it lives as long as `self`.
-        unsafe { self.shared.as_ref() }.filter(|_| !self.is_calling_back())
+        unsafe { self.shared.as_ref() }.filter(|_| !self.has_marked_call())
     }
 
-    /// `current` is the owner's pointer, or else the innermost callback's reference, which is not
-    /// used again until the callback returns.
     #[inline(always)]
     fn access(&self) -> Access<'_> {
-        let mut lock = self.lockable().map(SharedWorker::lock);
-        let worker = lock
-            .as_deref_mut()
-            .map_or_else(|| self.current.get(), ptr::from_mut);
+        let lock = self.lockable().map(SharedWorker::lock);
         Access {
-            worker,
+            // SAFETY: it lives as long as `self`. This thread holds the lock, or the header's rules give
+            // it the sole use. Any other call on it further up is running a callback.
+            worker: unsafe { Worker::from_raw(self.raw) },
             state: self,
             _lock: lock,
         }
     }
 
     /// Lets other threads use the worker meanwhile.
-    #[inline(always)]
+    #[inline(never)]
     pub fn wait(&self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
         match (self.lockable(), timeout) {
             (Some(shared), None) => shared.wait(request),
             (Some(shared), Some(timeout)) => shared.wait_timeout(request, timeout),
-            // SAFETY: as in `access`, with no lock to take.
-            (None, None) => unsafe { &mut *self.current.get() }.wait(request),
+            (None, None) => self.access().worker().wait(request),
             (None, Some(timeout)) => self.access().worker().wait_timeout(request, timeout),
         }
     }
@@ -183,92 +188,89 @@ pub fn access<'call>(worker: *mut memlane_worker_t) -> Result<Access<'call>> {
 
 /// A worker that needs no lock, for the shortest paths. `None` also for a handle that is not valid.
 #[inline(always)]
-pub fn unshared<'call>(worker: *mut memlane_worker_t) -> Option<&'call mut Worker> {
-    let this = handle::find_kind(worker, Kind::Worker)?;
-    // SAFETY: as in `memlane_worker_t::access`, with no lock to take. This kind's pointer is never null.
-    Some(unsafe { ptr::NonNull::new_unchecked(this.current.get()).as_mut() })
+pub fn unshared(worker: *mut memlane_worker_t) -> Option<ManuallyDrop<Worker>> {
+    // SAFETY: as in `memlane_worker_t::access`, with no lock to take.
+    handle::shortcut(worker.addr(), Kind::Worker).map(|raw| unsafe { Worker::from_raw(raw) })
 }
 
-/// Runs an entry point on a worker. It is compiled apart for one that needs a lock, so that any other
-/// keeps everything in registers.
-#[inline(always)]
-pub fn enter(
+/// Runs an entry point's body on a worker, with its `Caller`. The body is compiled twice. For a worker
+/// that needs no lock, with arguments that are `usual`, it then keeps everything in registers.
+macro_rules! enter {
+    ($handle:ident, usual: $is_usual:expr, |$worker:ident, $caller:pat_param| $body:expr) => {
+        match $crate::access::unshared($handle) {
+            Some(mut worker) if $is_usual => $crate::status::guard_status(
+                #[inline(always)]
+                || {
+                    let ($worker, $caller) =
+                        (&mut *worker, $crate::access::Caller::<false>($handle));
+                    $body
+                },
+            ),
+            _ => $crate::access::enter_any($handle, move |$worker, $caller| $body),
+        }
+    };
+}
+pub(crate) use enter;
+
+#[cold]
+#[inline(never)]
+pub fn enter_any(
     worker: *mut memlane_worker_t,
-    body: impl FnOnce(&mut Worker) -> Result<memlane_status_t>,
+    body: impl FnOnce(&mut Worker, Caller) -> Result<memlane_status_t>,
 ) -> memlane_status_t {
-    #[inline(never)]
-    fn locked<F: FnOnce(&mut Worker) -> Result<memlane_status_t>>(
-        worker: *mut memlane_worker_t,
-        body: F,
-    ) -> memlane_status_t {
-        guard_status(|| body(access(worker)?.worker()))
-    }
-    match unshared(worker) {
-        Some(worker) => guard_status(
-            #[inline(always)]
-            || body(worker),
-        ),
-        None => locked(worker, body),
-    }
+    guard_status(|| body(access(worker)?.worker(), Caller(worker)))
 }
 
-/// What it takes to call the application back.
-pub struct Callback {
-    worker: *mut memlane_worker_t,
-    /// It outlives the runtime's worker, and so everything that can run this.
-    state: &'static memlane_worker_t,
-    argument: *mut c_void,
-}
+/// The handle of a worker that calls the application back. Its calls need no mark if it has no lock and
+/// knows of them itself, as it does of all but conditions.
+#[derive(Clone, Copy)]
+pub struct Caller<const MARKS: bool = true>(pub *mut memlane_worker_t);
 
 // SAFETY: the handle is a number, and the application knows on which threads callbacks run.
-unsafe impl Send for Callback {}
+unsafe impl<const MARKS: bool> Send for Caller<MARKS> {}
 
-impl Callback {
+impl<const MARKS: bool> Caller<MARKS> {
+    /// Runs `call` with the worker's handle. This thread has the use of the worker.
     #[inline(always)]
-    pub fn new(worker: *mut memlane_worker_t, argument: *mut c_void) -> Result<Self> {
-        Ok(Self {
-            worker,
-            state: handle::get(worker)?,
-            argument,
-        })
-    }
-
-    /// Runs `call` with the worker's handle and the application's argument.
-    #[inline(always)]
-    pub fn run<T>(
-        &self,
-        worker: &mut Worker,
-        call: impl FnOnce(*mut memlane_worker_t, *mut c_void) -> T,
-    ) -> T {
-        let state = self.state;
+    pub fn run<T>(self, call: impl FnOnce(*mut memlane_worker_t) -> T) -> T {
+        // The handle of a worker that is being destroyed is stale, and no call gets to its lock.
+        let Some(state) = MARKS.then(|| handle::find(self.0)).flatten() else {
+            return call(self.0);
+        };
         // A condition may run inside a callback, and callbacks inside a condition.
-        let outer = (
-            state.current.replace(worker),
-            state.calling_back.load(Ordering::Relaxed),
-        );
+        let outer = state.calling_back.load(Ordering::Relaxed);
         state.calling_back.store(state.caller(), Ordering::Relaxed);
-        let result = call(self.worker, self.argument);
-        state.current.set(outer.0);
-        state.calling_back.store(outer.1, Ordering::Relaxed);
+        let result = call(self.0);
+        state.calling_back.store(outer, Ordering::Relaxed);
         result
     }
+}
 
-    /// The same, and lets the application hold `message`, which `describe` sees first.
+/// Where a handler leaves its message, for the application to hold.
+#[derive(Clone, Copy)]
+pub struct ActivePlace(&'static Cell<*mut ActiveMessage>);
+
+// SAFETY: only whoever may use the worker runs its handlers.
+unsafe impl Send for ActivePlace {}
+
+impl ActivePlace {
+    /// It outlives the runtime's worker, and so every handler.
+    pub fn of(worker: *mut memlane_worker_t) -> Result<Self> {
+        Ok(Self(&handle::get(worker)?.active))
+    }
+
+    /// Lends the message while `call` runs, which gets what `describe` has made of it.
     #[inline(always)]
-    pub fn run_handler<T>(
-        &self,
-        worker: &mut Worker,
+    pub fn lend<T>(
+        self,
         message: &mut ActiveMessage,
         describe: impl FnOnce(&ActiveMessage) -> T,
-        call: impl FnOnce(*mut memlane_worker_t, &T, *mut c_void),
+        call: impl FnOnce(&T),
     ) {
         let message = ptr::from_mut(message);
-        self.state.active.set(message);
+        self.0.set(message);
         // SAFETY: it is the caller's reference, and this borrow ends before the application runs.
-        let description = describe(unsafe { &*message });
-        self.run(worker, |worker, argument| {
-            call(worker, &description, argument)
-        });
-        self.state.active.set(ptr::null_mut());
+        call(&describe(unsafe { &*message }));
+        self.0.set(ptr::null_mut());
     }
 }

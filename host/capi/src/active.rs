@@ -3,14 +3,14 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use memlane::{ActiveMessage, Buffer};
+use memlane::ActiveMessage;
 
-use crate::access::{Callback, access, memlane_worker_t, unshared};
-use crate::argument::{Growable, array, growable, required};
+use crate::access::{ActivePlace, access, enter, memlane_worker_t};
+use crate::argument::{Argument, Growable, array, growable, required};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::options::{buffer_of, memlane_options_t};
-use crate::request::{memlane_request_t, number_of, start};
-use crate::status::{guard, invalid, memlane_status_t};
+use crate::request::{memlane_request_t, started};
+use crate::status::{MEMLANE_OK, guard, invalid, memlane_status_t};
 use crate::tagged::memlane_message_t;
 
 /// The longest header of an active message.
@@ -65,23 +65,19 @@ pub unsafe extern "C" fn memlane_active_set_handler(
     handler: memlane_active_handler_t,
     argument: *mut c_void,
 ) -> memlane_status_t {
-    guard(|| {
-        let (caller, mut access) = (Callback::new(worker, argument)?, access(worker)?);
+    let (handle, argument) = (worker, Argument(argument));
+    enter!(handle, usual: true, |worker, caller| {
+        let place = ActivePlace::of(handle)?;
         match handler {
-            None => access.worker().clear_active_handler(id),
-            Some(handler) => access
-                .worker()
-                .set_active_handler(id, move |worker, message| {
+            None => worker.clear_active_handler(id),
+            Some(handler) => worker.set_active_handler(id, move |_, message| {
+                place.lend(message, describe, |message| {
                     // SAFETY: the application's own function and argument.
-                    caller.run_handler(
-                        worker,
-                        message,
-                        describe,
-                        |worker, message, argument| unsafe { handler(worker, message, argument) },
-                    );
-                }),
+                    caller.run(|worker| unsafe { handler(worker, message, argument.get()) })
+                })
+            }),
         }
-        Ok(())
+        Ok(MEMLANE_OK)
     })
 }
 
@@ -98,64 +94,16 @@ pub unsafe extern "C" fn memlane_active_send(
     options: *const memlane_options_t,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
-    match (unshared(worker).filter(|_| options.is_null()), request) {
-        (Some(worker), Some(out)) => guard(|| {
-            // SAFETY: the header's rules for buffers.
-            let request = unsafe {
-                let header = array(header, header_length, "header")?;
-                worker.post_active(
-                    endpoint_of(endpoint)?,
-                    id,
-                    header,
-                    Buffer::new(buffer.cast(), length),
-                )
-            };
-            request.map(|request| *out = number_of(request))
-        }),
-        // SAFETY: the caller's promise.
-        (_, request) => unsafe {
-            send_fully(
-                worker,
-                endpoint,
-                id,
-                header,
-                header_length,
-                buffer,
-                length,
-                options,
-                request,
-            )
-        },
-    }
-}
-
-/// Apart, so that a plain call keeps everything in registers.
-///
-/// # Safety
-/// The header's rules for structs and buffers.
-#[inline(never)]
-#[allow(clippy::too_many_arguments, reason = "they are the C function's")]
-unsafe fn send_fully(
-    worker: *mut memlane_worker_t,
-    endpoint: memlane_endpoint_t,
-    id: u16,
-    header: *const c_void,
-    header_length: usize,
-    buffer: *const c_void,
-    length: usize,
-    options: *const memlane_options_t,
-    request: Option<&mut memlane_request_t>,
-) -> memlane_status_t {
-    // SAFETY: the header's rules for structs and buffers.
-    start(worker, request, |access| unsafe {
-        let (header, buffer) = (
-            array(header, header_length, "header")?,
-            buffer_of(buffer, length, options)?,
-        );
-        access
-            .worker()
-            .post_active(endpoint_of(endpoint)?, id, header, buffer)
-    })
+    enter!(worker, usual: options.is_null(), |worker, _| started(
+        request,
+        #[inline(always)]
+        // SAFETY: the header's rules for structs and buffers.
+        || unsafe {
+            let header = array(header, header_length, "header")?;
+            let buffer = buffer_of(buffer, length, options)?;
+            worker.post_active(endpoint_of(endpoint)?, id, header, buffer)
+        }
+    ))
 }
 
 /// In a handler: keeps its message, to read, receive or release it now or later. The `header` and

@@ -27,6 +27,11 @@ pub fn null(name: &str) -> Error {
     invalid(format!("`{name}` is null"))
 }
 
+#[cold]
+fn too_long(name: &str) -> Error {
+    invalid(format!("`{name}` is longer than the address space"))
+}
+
 #[inline(always)]
 pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T> {
     pointer.ok_or_else(|| null(name))
@@ -98,6 +103,20 @@ pub unsafe fn input<T: Growable>(pointer: *const T, name: &str) -> Result<T> {
     }
 }
 
+/// The application's argument for a callback.
+#[derive(Clone, Copy)]
+pub struct Argument(pub *mut c_void);
+
+// SAFETY: the application knows on which threads callbacks run.
+unsafe impl Send for Argument {}
+
+impl Argument {
+    #[inline]
+    pub fn get(self) -> *mut c_void {
+        self.0
+    }
+}
+
 /// Where a struct of results goes. It is checked before anything is consumed to fill it.
 pub struct Output<T>(*mut T);
 
@@ -148,9 +167,7 @@ pub unsafe fn array<'a, T>(pointer: *const c_void, length: usize, name: &str) ->
     match length {
         0 => Ok(&[]),
         _ if pointer.is_null() => Err(null(name)),
-        _ if length > isize::MAX as usize / size_of::<T>() => Err(invalid(format!(
-            "`{name}` is longer than the address space"
-        ))),
+        _ if length > isize::MAX as usize / size_of::<T>() => Err(too_long(name)),
         // SAFETY: the caller's promise.
         _ => Ok(unsafe { std::slice::from_raw_parts(pointer.cast(), length) }),
     }

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 
 use memlane::{Address, Endpoint, EndpointEvent, Result};
 
-use crate::access::{Callback, access, memlane_worker_t};
-use crate::argument::{Growable, array, growable, known_flags, required};
+use crate::access::{Caller, access, memlane_worker_t};
+use crate::argument::{Argument, Growable, array, growable, known_flags, required};
 use crate::handle::numbered;
 use crate::request::{memlane_request_t, start};
 use crate::status::{MEMLANE_OK, guard, memlane_status_t, report};
@@ -139,31 +139,27 @@ pub unsafe extern "C" fn memlane_worker_on_endpoint_event(
     argument: *mut c_void,
 ) -> memlane_status_t {
     guard(|| {
-        let caller = Callback::new(worker, argument)?;
-        access(worker)?
-            .worker()
-            .on_endpoint_event(move |worker, event| {
-                let Some(callback) = callback else { return };
-                let (endpoint, kind, status) = match event {
-                    EndpointEvent::Connected(endpoint) => {
-                        (endpoint, MEMLANE_ENDPOINT_CONNECTED, MEMLANE_OK)
-                    }
-                    EndpointEvent::Failed(endpoint, error) => {
-                        (endpoint, MEMLANE_ENDPOINT_FAILED, report(&error))
-                    }
-                    _ => return,
-                };
-                let event = memlane_endpoint_event_t {
-                    endpoint: endpoint.to_raw(),
-                    kind,
-                    status,
-                    ..Growable::EMPTY
-                };
-                // SAFETY: the application's own function and argument.
-                caller.run(worker, |worker, argument| unsafe {
-                    callback(worker, &event, argument)
-                });
-            });
+        let (caller, argument) = (Caller::<true>(worker), Argument(argument));
+        access(worker)?.worker().on_endpoint_event(move |_, event| {
+            let Some(callback) = callback else { return };
+            let (endpoint, kind, status) = match event {
+                EndpointEvent::Connected(endpoint) => {
+                    (endpoint, MEMLANE_ENDPOINT_CONNECTED, MEMLANE_OK)
+                }
+                EndpointEvent::Failed(endpoint, error) => {
+                    (endpoint, MEMLANE_ENDPOINT_FAILED, report(&error))
+                }
+                _ => return,
+            };
+            let event = memlane_endpoint_event_t {
+                endpoint: endpoint.to_raw(),
+                kind,
+                status,
+                ..Growable::EMPTY
+            };
+            // SAFETY: the application's own function and argument.
+            caller.run(|worker| unsafe { callback(worker, &event, argument.get()) });
+        });
         Ok(())
     })
 }

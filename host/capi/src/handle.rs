@@ -5,6 +5,7 @@
 //! In a forked child, the slots of inherited objects get another mark, so that the same comparison fails.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
@@ -20,9 +21,12 @@ const TABLE_BYTES: usize = SLOTS * size_of::<Slot>();
 /// Added to the mark of an inherited object.
 const INHERITED: usize = 64 * size_of::<Slot>();
 
+#[repr(align(32))]
 struct Slot {
     marked: AtomicUsize,
     object: AtomicPtr<()>,
+    /// See `Opaque::shortcut`.
+    shortcut: AtomicPtr<c_void>,
 }
 
 /// Only the pages in use take memory.
@@ -30,6 +34,7 @@ static TABLE: [Slot; SLOTS] = [const {
     Slot {
         marked: AtomicUsize::new(0),
         object: AtomicPtr::new(ptr::null_mut()),
+        shortcut: AtomicPtr::new(ptr::null_mut()),
     }
 }; SLOTS];
 static VACANCIES: Mutex<Vacancies> = Mutex::new(Vacancies {
@@ -122,6 +127,11 @@ pub trait Opaque: Sized {
         Self::KINDS[0]
     }
 
+    /// A pointer that calls can have without a look into the object.
+    fn shortcut(&self) -> NonNull<c_void> {
+        NonNull::dangling()
+    }
+
     /// Runs before it is dropped, while other threads may still have references to it.
     fn stop(&self) {}
 }
@@ -140,6 +150,7 @@ pub fn insert<T: Opaque>(object: T) -> Result<*mut T> {
     vacancies.serial += 1;
     let handle = vacancies.serial * TABLE_BYTES + index * size_of::<Slot>();
     let marked = handle + object.kind().mark();
+    (slot.shortcut).store(object.shortcut().as_ptr(), Ordering::Relaxed);
     slot.object
         .store(Box::into_raw(Box::new(object)).cast(), Ordering::Relaxed);
     // Pairs with the load in `slot`.
@@ -178,17 +189,18 @@ pub fn get<'call, T: Opaque>(handle: *const T) -> Result<&'call T> {
 /// The same, without the words for a failure.
 #[inline(always)]
 pub fn find<'call, T: Opaque>(handle: *const T) -> Option<&'call T> {
-    T::KINDS.iter().find_map(|&kind| find_kind(handle, kind))
-}
-
-/// The same, for one of the type's kinds.
-#[inline(always)]
-pub fn find_kind<'call, T: Opaque>(handle: *const T, kind: Kind) -> Option<&'call T> {
-    let object = slot(handle.addr(), kind.mark())?
-        .object
-        .load(Ordering::Relaxed);
+    let slot = (T::KINDS.iter()).find_map(|kind| slot(handle.addr(), kind.mark()))?;
+    let object = slot.object.load(Ordering::Relaxed);
     // SAFETY: the slot holds a live `T`, and the caller of the C API does not destroy it meanwhile.
     Some(unsafe { NonNull::new_unchecked(object).cast().as_ref() })
+}
+
+/// The shortcut of an object of this kind.
+#[inline(always)]
+pub fn shortcut(handle: usize, kind: Kind) -> Option<NonNull<c_void>> {
+    let shortcut = slot(handle, kind.mark())?.shortcut.load(Ordering::Relaxed);
+    // SAFETY: `insert` stored it before the mark.
+    Some(unsafe { NonNull::new_unchecked(shortcut) })
 }
 
 /// Makes the handle stale, and then drops the object unless it is the parent process's.

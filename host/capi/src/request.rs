@@ -4,8 +4,8 @@ use std::ffi::c_void;
 
 use memlane::{Completion, Endpoint, Error, ErrorKind, Request, Result, Worker};
 
-use crate::access::{Access, Callback, access, enter, memlane_worker_t, unshared};
-use crate::argument::{Growable, Output, growable, required, timeout};
+use crate::access::{Access, Caller, access, enter, memlane_worker_t, unshared};
+use crate::argument::{Argument, Growable, Output, growable, required, timeout};
 use crate::endpoint::memlane_endpoint_t;
 use crate::handle::{self, numbered};
 use crate::status::{
@@ -17,6 +17,10 @@ pub type memlane_request_t = u64;
 
 /// The request of an operation that succeeded within its call and has nothing to tell. It may be
 /// ignored, or treated like any other.
+#[allow(
+    dead_code,
+    reason = "it is for C, and is the number of `Request::done`"
+)]
 pub const MEMLANE_REQUEST_DONE: memlane_request_t = 1;
 
 /// Completion flag: the message carried `immediate`.
@@ -75,17 +79,17 @@ impl memlane_completion_t {
 
     /// An error's message becomes the thread's last.
     #[inline(always)]
-    fn of(result: &Result<Completion>) -> Self {
+    fn of(result: Result<Completion>) -> Self {
         match result {
-            Ok(completion) => Self::new(completion),
+            Ok(completion) => Self::new(&completion),
             Err(error) => Self::failed(error),
         }
     }
 
     #[cold]
-    fn failed(error: &Error) -> Self {
+    fn failed(error: Error) -> Self {
         Self {
-            status: report(error),
+            status: report(&error),
             ..error.completion().map_or(Self::EMPTY, Self::new)
         }
     }
@@ -93,10 +97,7 @@ impl memlane_completion_t {
 
 #[inline(always)]
 fn request_of(request: memlane_request_t) -> Result<Request> {
-    match request {
-        MEMLANE_REQUEST_DONE => Ok(Request::done()),
-        _ => numbered(request, Request::from_raw, "request"),
-    }
+    numbered(request, Request::from_raw, "request")
 }
 
 /// Runs an entry point that starts an operation.
@@ -109,30 +110,69 @@ pub fn start(
     guard(|| {
         // It is written under the lock, so that no callback runs before the caller has it.
         let (out, mut access) = (required(request, "request")?, access(worker)?);
-        operation(&mut access).map(|request| *out = number_of(request))
+        operation(&mut access).map(|request| *out = request.to_raw())
     })
 }
 
+/// The same as a body for `enter!`, which holds the lock.
 #[inline(always)]
-pub fn number_of(request: Request) -> memlane_request_t {
-    if request.is_immediate() {
-        MEMLANE_REQUEST_DONE
-    } else {
-        request.to_raw()
-    }
+pub fn started(
+    request: Option<&mut memlane_request_t>,
+    operation: impl FnOnce() -> Result<Request>,
+) -> Result<memlane_status_t> {
+    let out = required(request, "request")?;
+    *out = operation()?.to_raw();
+    Ok(MEMLANE_OK)
 }
 
-/// The worker and the request, if the one needs no lock and the caller wants only a status.
+/// What hands a result to the application's callback.
 #[inline(always)]
-fn status_only(
-    worker: *mut memlane_worker_t,
-    request: memlane_request_t,
-    completion: *mut memlane_completion_t,
-) -> Option<(&'static mut Worker, Request)> {
-    Some((
-        unshared(worker).filter(|_| completion.is_null())?,
-        Request::from_raw(request)?,
-    ))
+pub fn calling_back<const MARKS: bool>(
+    caller: Caller<MARKS>,
+    callback: memlane_completion_callback_t,
+    argument: *mut c_void,
+) -> Result<impl FnOnce(&mut Worker, Result<Completion>) + Send + 'static> {
+    type Function =
+        unsafe extern "C" fn(*mut memlane_worker_t, *const memlane_completion_t, *mut c_void);
+    let (callback, argument) = (required(callback, "callback")?, Argument(argument));
+    /// It takes scalars and cannot unwind, so that the closure needs no registers saved for it.
+    #[cold]
+    #[inline(never)]
+    #[allow(improper_ctypes_definitions, reason = "only Rust calls it")]
+    extern "C" fn fail<const MARKS: bool>(
+        caller: Caller<MARKS>,
+        to: Function,
+        argument: Argument,
+        error: Error,
+    ) {
+        let mut completion = memlane_completion_t::EMPTY;
+        completion.status = guard_status(|| {
+            completion = memlane_completion_t::failed(error);
+            Ok(completion.status)
+        });
+        call(caller, to, argument, completion);
+    }
+    #[inline(always)]
+    fn call<const MARKS: bool>(
+        caller: Caller<MARKS>,
+        to: Function,
+        Argument(argument): Argument,
+        completion: memlane_completion_t,
+    ) {
+        let completion = memlane_completion_t {
+            argument,
+            ..completion
+        };
+        // SAFETY: the application's own function and argument.
+        caller.run(|worker| unsafe { to(worker, &completion, argument) });
+    }
+    Ok(
+        #[inline(always)]
+        move |_: &mut Worker, result: Result<Completion>| match result {
+            Ok(done) => call(caller, callback, argument, memlane_completion_t::new(&done)),
+            Err(error) => fail(caller, callback, argument, error),
+        },
+    )
 }
 
 #[inline(always)]
@@ -149,8 +189,9 @@ fn hand_over(
 
 #[cold]
 fn hand_over_error(error: Error, output: Output<memlane_completion_t>) -> memlane_status_t {
-    output.write(|| memlane_completion_t::failed(&error));
-    report(&error)
+    let completion = memlane_completion_t::failed(error);
+    output.write(|| completion);
+    completion.status
 }
 
 /// Returns MEMLANE_PENDING, or else the operation's status, which ends the request. `completion`
@@ -161,18 +202,44 @@ pub unsafe extern "C" fn memlane_request_test(
     request: memlane_request_t,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
-    enter(
-        worker,
-        #[inline(always)]
-        move |worker| {
-            // SAFETY: the header's rules for structs.
-            let output = unsafe { Output::optional(completion, "completion") }?;
-            match worker.test(request_of(request)?) {
-                Some(result) => hand_over(result, output),
-                None => Ok(MEMLANE_PENDING),
-            }
-        },
-    )
+    if completion.is_null()
+        && let Some(mut worker) = unshared(worker)
+        && let Some(request) = Request::from_raw(request)
+    {
+        return match worker.test(request) {
+            Some(Ok(_)) => MEMLANE_OK,
+            Some(Err(error)) => guard_error(error),
+            None => MEMLANE_PENDING,
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { test_in_general(worker, request, completion) }
+}
+
+/// `extern "C"` cannot unwind, so its caller jumps here and needs no stack frame.
+#[cold]
+#[inline(never)]
+#[allow(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn guard_error(error: Error) -> memlane_status_t {
+    guard(|| Err(error))
+}
+
+/// # Safety
+/// The header's rules for structs.
+#[inline(never)]
+unsafe extern "C" fn test_in_general(
+    worker: *mut memlane_worker_t,
+    request: memlane_request_t,
+    completion: *mut memlane_completion_t,
+) -> memlane_status_t {
+    enter!(worker, usual: true, |worker, _| {
+        // SAFETY: the caller's promise.
+        let output = unsafe { Output::optional(completion, "completion") }?;
+        match worker.test(request_of(request)?) {
+            Some(result) => hand_over(result, output),
+            None => Ok(MEMLANE_PENDING),
+        }
+    })
 }
 
 /// Makes progress until the request completes, and returns the operation's status. That ends the
@@ -184,37 +251,14 @@ pub unsafe extern "C" fn memlane_request_wait(
     timeout_ns: i64,
     completion: *mut memlane_completion_t,
 ) -> memlane_status_t {
-    let result =
-        status_only(worker, request, completion).and_then(|(worker, request)| worker.test(request));
-    match result {
-        Some(Ok(_)) => MEMLANE_OK,
-        Some(Err(error)) => guard(|| Err(error)),
-        // SAFETY: the caller's promise.
-        None => unsafe { wait_fully(worker, request, timeout_ns, completion) },
-    }
-}
-
-/// # Safety
-/// The header's rules for structs.
-#[inline(never)]
-unsafe extern "C" fn wait_fully(
-    worker: *mut memlane_worker_t,
-    request: memlane_request_t,
-    timeout_ns: i64,
-    completion: *mut memlane_completion_t,
-) -> memlane_status_t {
-    if let Some((worker, request)) =
-        status_only(worker, request, completion).filter(|_| timeout_ns < 0)
-    {
-        return guard(|| worker.wait(request).map(drop));
-    }
     guard_status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the header's rules for structs.
         let output = unsafe { Output::optional(completion, "completion") }?;
-        hand_over(
-            handle::get(worker)?.wait(request_of(request)?, timeout(timeout_ns)),
-            output,
-        )
+        let result = match (unshared(worker), timeout(timeout_ns)) {
+            (Some(mut worker), None) => worker.wait(request_of(request)?),
+            (_, timeout) => handle::get(worker)?.wait(request_of(request)?, timeout),
+        };
+        hand_over(result, output)
     })
 }
 
@@ -240,28 +284,11 @@ pub unsafe extern "C" fn memlane_request_on_complete(
     callback: memlane_completion_callback_t,
     argument: *mut c_void,
 ) -> memlane_status_t {
-    let handle = worker;
-    enter(
-        handle,
-        #[inline(always)]
-        move |worker| {
-            let (callback, caller) = (
-                required(callback, "callback")?,
-                Callback::new(handle, argument)?,
-            );
-            worker.on_complete(request_of(request)?, move |worker, result| {
-                caller.run(worker, |worker, argument| {
-                    let completion = memlane_completion_t {
-                        argument,
-                        ..memlane_completion_t::of(&result)
-                    };
-                    // SAFETY: the application's own function and argument.
-                    unsafe { callback(worker, &completion, argument) }
-                });
-            })?;
-            Ok(MEMLANE_OK)
-        },
-    )
+    enter!(worker, usual: true, |worker, caller| {
+        let callback = calling_back(caller, callback, argument)?;
+        worker.on_complete(request_of(request)?, callback)?;
+        Ok(MEMLANE_OK)
+    })
 }
 
 /// Hands the result to the worker's completion queue, together with `argument`.
@@ -308,7 +335,7 @@ fn write_queued(
 ) -> memlane_status_t {
     output.write(|| memlane_completion_t {
         argument: argument as *mut c_void,
-        ..memlane_completion_t::of(&result)
+        ..memlane_completion_t::of(result)
     });
     MEMLANE_OK
 }

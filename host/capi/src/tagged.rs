@@ -3,16 +3,19 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use memlane::{Buffer, Filter, Message, Result, SendOptions};
+use memlane::{Buffer, Filter, Message, Result};
 
-use crate::access::{access, memlane_worker_t, unshared};
+use crate::access::{access, enter, memlane_worker_t};
 use crate::argument::{Output, required};
 use crate::endpoint::{endpoint_of, memlane_endpoint_t};
 use crate::handle::numbered;
 use crate::options::{
     BUFFER_FLAGS, MEMLANE_OP_IMMEDIATE, MEMLANE_OP_SYNCHRONOUS, buffer_of, memlane_options_t,
 };
-use crate::request::{memlane_completion_t, memlane_request_t, number_of, start};
+use crate::request::{
+    calling_back, memlane_completion_callback_t, memlane_completion_t, memlane_request_t, start,
+    started,
+};
 use crate::status::{MEMLANE_EMPTY, MEMLANE_OK, guard, guard_status, memlane_status_t};
 
 /// A message that was claimed or held. It stays, and counts against its sender's window, until it
@@ -54,55 +57,34 @@ pub unsafe extern "C" fn memlane_send(
     options: *const memlane_options_t,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
-    match (unshared(worker).filter(|_| options.is_null()), request) {
-        (Some(worker), Some(out)) => guard(|| {
-            // SAFETY: the header's rules for buffers.
-            let request = unsafe {
-                worker.post_send(
-                    endpoint_of(endpoint)?,
-                    tag,
-                    Buffer::new(buffer.cast(), length),
-                    SendOptions::new(),
-                )
-            };
-            request.map(|request| *out = number_of(request))
-        }),
-        // SAFETY: the caller's promise.
-        (_, request) => unsafe {
-            send_fully(worker, endpoint, tag, buffer, length, options, request)
-        },
-    }
+    const FLAGS: u64 = BUFFER_FLAGS | MEMLANE_OP_SYNCHRONOUS | MEMLANE_OP_IMMEDIATE;
+    enter!(worker, usual: options.is_null(), |worker, _| started(
+        request,
+        #[inline(always)]
+        // SAFETY: the header's rules for structs and buffers.
+        || unsafe {
+            let (to, options) = (endpoint_of(endpoint)?, memlane_options_t::read(options, FLAGS)?);
+            worker.post_send(to, tag, options.buffer(buffer, length)?, options.for_send()?)
+        }
+    ))
 }
 
-/// Apart, so that a plain call keeps everything in registers.
+/// What a receive accepts, and where that goes.
 ///
 /// # Safety
 /// The header's rules for structs and buffers.
-#[inline(never)]
-unsafe fn send_fully(
-    worker: *mut memlane_worker_t,
-    endpoint: memlane_endpoint_t,
-    tag: u64,
-    buffer: *const c_void,
-    length: usize,
+#[inline(always)]
+unsafe fn receive_of(
+    (source, tag, mask): (memlane_endpoint_t, u64, u64),
+    (buffer, length): (*mut c_void, usize),
     options: *const memlane_options_t,
-    request: Option<&mut memlane_request_t>,
-) -> memlane_status_t {
-    // SAFETY: the header's rules for structs and buffers.
-    start(worker, request, |access| unsafe {
-        let (worker, endpoint) = (access.worker(), endpoint_of(endpoint)?);
-
-        let options = memlane_options_t::read(
-            options,
-            BUFFER_FLAGS | MEMLANE_OP_SYNCHRONOUS | MEMLANE_OP_IMMEDIATE,
-        )?;
-        worker.post_send(
-            endpoint,
-            tag,
-            options.buffer(buffer, length)?,
-            options.for_send()?,
-        )
-    })
+) -> Result<(Filter, Buffer)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let options = memlane_options_t::read(options, BUFFER_FLAGS)?;
+        let filter = filter(source, tag, mask, options.channel()?)?;
+        Ok((filter, options.buffer(buffer, length)?))
+    }
 }
 
 /// Starts to receive a message from `source` whose tag equals `tag` in the bits of `mask`. A longer
@@ -118,31 +100,21 @@ pub unsafe extern "C" fn memlane_receive(
     options: *const memlane_options_t,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
-    match (unshared(worker).filter(|_| options.is_null()), request) {
-        (Some(worker), Some(out)) => guard(|| {
-            // SAFETY: the header's rules for buffers.
-            let request = unsafe {
-                worker.post_receive(
-                    filter(source, tag, mask, 0)?,
-                    Buffer::new(buffer.cast(), length),
-                )
-            };
-            request.map(|request| *out = number_of(request))
-        }),
-        // SAFETY: the caller's promise.
-        (_, request) => unsafe {
-            receive_fully(worker, source, tag, mask, buffer, length, options, request)
-        },
-    }
+    enter!(worker, usual: options.is_null(), |worker, _| started(
+        request,
+        #[inline(always)]
+        // SAFETY: the header's rules for structs and buffers.
+        || unsafe {
+            let (filter, buffer) = receive_of((source, tag, mask), (buffer, length), options)?;
+            worker.post_receive(filter, buffer)
+        }
+    ))
 }
 
-/// Apart, so that a plain call keeps everything in registers.
-///
-/// # Safety
-/// The header's rules for structs and buffers.
-#[inline(never)]
-#[allow(clippy::too_many_arguments, reason = "they are the C function's")]
-unsafe fn receive_fully(
+/// memlane_receive() and memlane_request_on_complete() in one. `request` may be null; it serves only
+/// to cancel the receive. Since 1.1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn memlane_receive_with_callback(
     worker: *mut memlane_worker_t,
     source: memlane_endpoint_t,
     tag: u64,
@@ -150,17 +122,21 @@ unsafe fn receive_fully(
     buffer: *mut c_void,
     length: usize,
     options: *const memlane_options_t,
+    callback: memlane_completion_callback_t,
+    argument: *mut c_void,
     request: Option<&mut memlane_request_t>,
 ) -> memlane_status_t {
-    // SAFETY: the header's rules for structs and buffers.
-    start(worker, request, |access| unsafe {
-        let (worker, filter) = (access.worker(), filter(source, tag, mask, 0)?);
-
-        let options = memlane_options_t::read(options, BUFFER_FLAGS)?;
-        worker.post_receive(
-            filter.channel(options.channel()?),
-            options.buffer(buffer, length)?,
-        )
+    enter!(worker, usual: options.is_null(), |worker, caller| {
+        let callback = calling_back(caller, callback, argument)?;
+        // SAFETY: the header's rules for structs and buffers.
+        let posted = unsafe {
+            let (filter, buffer) = receive_of((source, tag, mask), (buffer, length), options)?;
+            worker.post_receive_with_callback(filter, buffer, callback)?
+        };
+        if let Some(request) = request {
+            *request = posted.to_raw();
+        }
+        Ok(MEMLANE_OK)
     })
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 use memlane::{Error, ErrorKind, Worker};
 
-use crate::access::{Callback, access, enter, memlane_worker_t};
+use crate::access::{Caller, access, enter_any, memlane_worker_t, unshared};
 use crate::argument::{growable, input, known_flags, required, timeout};
 use crate::context::memlane_context_t;
 use crate::handle;
@@ -93,11 +93,14 @@ pub extern "C" fn memlane_worker_address(
 /// happened, or a negative status.
 #[unsafe(no_mangle)]
 pub extern "C" fn memlane_worker_progress(worker: *mut memlane_worker_t) -> c_int {
-    enter(
-        worker,
-        #[inline(always)]
-        |worker| Ok(worker.progress().min(c_int::MAX as usize) as c_int),
-    )
+    let status = |count| Ok(count as c_int & c_int::MAX);
+    match unshared(worker) {
+        Some(mut worker) => guard_status(
+            #[inline(always)]
+            || status(worker.progress_inline()),
+        ),
+        None => enter_any(worker, move |worker, _| status(worker.progress())),
+    }
 }
 
 /// Makes progress until `condition` holds. The wait spins, yields and then sleeps, so the
@@ -110,16 +113,9 @@ pub unsafe extern "C" fn memlane_worker_wait_until(
     timeout_ns: i64,
 ) -> memlane_status_t {
     guard(|| {
-        let (condition, callback) = (
-            required(condition, "condition")?,
-            Callback::new(worker, argument)?,
-        );
-        let holds = |worker: &mut Worker| {
-            // SAFETY: the application's own function and argument.
-            callback.run(worker, |worker, argument| unsafe {
-                condition(worker, argument)
-            })
-        };
+        let (condition, caller) = (required(condition, "condition")?, Caller::<true>(worker));
+        // SAFETY: the application's own function and argument.
+        let holds = |_: &mut Worker| caller.run(|worker| unsafe { condition(worker, argument) });
         let held = handle::get(worker)?.wait_until(timeout(timeout_ns), holds);
         held.then_some(())
             .ok_or_else(|| Error::new(ErrorKind::TimedOut, "the condition did not hold in time"))

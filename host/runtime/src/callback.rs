@@ -1,15 +1,25 @@
 //! The application's completion callback, as a request's slot holds it. A closure of up to four
 //! words lies in the slot itself, so setting it allocates nothing.
 
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::any::Any;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::log::log;
 use crate::protocol::Slot;
 use crate::{Completion, Result, Worker};
 
 type Room = MaybeUninit<[usize; 4]>;
 
+/// Takes the closure and its result straight from a slot, and runs it. No panic leaves it.
+///
+/// # Safety
+/// The slot holds the callback that this came from, and the worker has not been used since the slot
+/// was freed.
+pub type Call = unsafe fn(&mut Worker, *mut Slot);
+
 struct Entries {
-    call: unsafe fn(*mut Room, &mut Worker, *mut Slot),
+    call: Call,
     drop: unsafe fn(*mut Room),
 }
 
@@ -42,8 +52,13 @@ impl Callback {
         let entries = &Entries {
             // SAFETY: the room holds an `F`, and only one of the two entries is called, once. The slot is
             // read before anything uses the worker.
-            call: |room, worker, slot| unsafe {
-                room.cast::<F>().read()(worker, (*slot).take_result())
+            call: |worker, slot| unsafe {
+                let read = |callback: &Self| callback.room.as_ptr().cast::<F>().read();
+                let (closure, result) = (*slot).take_callback(read);
+                shield(
+                    #[inline(always)]
+                    || closure(worker, result),
+                );
             },
             // SAFETY: the same.
             drop: |room| unsafe { room.cast::<F>().drop_in_place() },
@@ -51,16 +66,23 @@ impl Callback {
         Ok(Self { entries, room })
     }
 
-    /// The closure takes its result straight from the slot.
-    ///
-    /// # Safety
-    /// `slot` is its own, and the worker has not been used since that was freed.
-    #[inline(always)]
-    pub unsafe fn call(self, worker: &mut Worker, slot: *mut Slot) {
-        let mut this = ManuallyDrop::new(self);
-        // SAFETY: the room holds the closure, which is not dropped afterwards.
-        unsafe { (this.entries.call)(&mut this.room, worker, slot) }
+    #[inline]
+    pub fn call(&self) -> Call {
+        self.entries.call
     }
+}
+
+/// Runs the application's code. A blocking call further up may have lent a buffer to the worker, so no
+/// panic may get back there.
+#[inline(always)]
+pub fn shield(code: impl FnOnce()) {
+    #[cold]
+    fn panicked(payload: Box<dyn Any + Send>) {
+        // Dropping it could panic again.
+        std::mem::forget(payload);
+        log!(ERROR, "a callback panicked");
+    }
+    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(panicked);
 }
 
 impl Drop for Callback {

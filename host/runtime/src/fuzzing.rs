@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use memlane_plugin_api::loader::Manifest;
 
 use crate::config::{Settings, Sources};
-use crate::wire::frame::{Class, Frame, MessageFrame};
+use crate::wire::frame::{Class, Frame, MessageFrame, SelfContained};
 use crate::wire::key::{PackedKey, RailKey, RemoteBuffer, Share};
 use crate::wire::password::{self, Greeter};
 use crate::{Config, Error, Result};
@@ -18,7 +18,7 @@ pub fn frame(bytes: &[u8], inspect: impl FnOnce(Error)) -> bool {
     let (message, other) = (MessageFrame::parse(bytes), Frame::parse(bytes));
     assert!(message.is_none() || other.is_none());
     for class in [Class::Tagged, Class::Active, Class::Put, Class::Reply] {
-        if let Some(small) = MessageFrame::parse_self_contained(bytes, class) {
+        if let Some(small) = SelfContained::parse(bytes, class).map(|small| small.frame()) {
             let full = message.as_ref().unwrap();
             assert_eq!(small.envelope, full.envelope);
             assert_eq!((small.header, small.body), (full.header, full.body));

@@ -28,6 +28,13 @@ macro_rules! key {
             }
         }
 
+        impl From<$name> for u64 {
+            #[inline]
+            fn from(key: $name) -> Self {
+                key.to_raw()
+            }
+        }
+
         impl Default for $name {
             #[inline]
             fn default() -> Self {
@@ -47,8 +54,17 @@ macro_rules! key {
 }
 pub(crate) use key;
 
+/// `from_raw` makes a key of any number but zero that it accepts. Without it, only odd versions are taken.
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($key:ty)) => {
+        $crate::handle::handle! {
+            $(#[$doc])*
+            $name($key), from_raw: |raw: std::num::NonZeroU64| {
+                Some(<$key>::from_raw(raw.get())).filter(|key| key.to_raw() == raw.get())
+            }
+        }
+    };
+    ($(#[$doc:meta])* $name:ident($key:ty), from_raw: $from_raw:expr) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(pub(crate) $key);
@@ -63,8 +79,7 @@ macro_rules! handle {
             /// Undoes [`to_raw`](Self::to_raw). `None` for a number that no handle has.
             #[inline]
             pub fn from_raw(raw: u64) -> Option<Self> {
-                let key = <$key>::from_raw(raw);
-                (key.to_raw() == raw).then_some(Self(key))
+                std::num::NonZeroU64::new(raw).and_then($from_raw).map(Self)
             }
         }
     };

@@ -46,6 +46,7 @@ mod memory;
 mod plugin;
 mod protocol;
 mod queue;
+mod raw_box;
 mod route;
 mod table;
 mod wire;

@@ -1,39 +1,98 @@
-//! A queue that costs a mask for each access, and no branch. `VecDeque` takes twice the instructions.
+//! A queue whose entries lie in a row, and are moved back to the start of its memory when they reach the
+//! end. So an access needs no index arithmetic. `VecDeque` takes three times the instructions.
 
-use std::mem::MaybeUninit;
+use std::{ptr, slice};
+
+const LEAST_CAPACITY: usize = 128;
 
 pub struct Queue<T> {
-    /// A power of two of them. Those from `head` to `tail` are initialised.
-    entries: Box<[MaybeUninit<T>]>,
-    mask: usize,
-    /// These two count from the start, and wrap.
-    head: usize,
-    tail: usize,
+    /// Only its capacity is used.
+    memory: Vec<T>,
+    /// These three point into that, in this order. The entries from `head` to `tail` are initialised.
+    head: *mut T,
+    tail: *mut T,
+    end: *mut T,
+}
+
+// SAFETY: it owns its entries as a vector would.
+unsafe impl<T: Send> Send for Queue<T> {}
+
+/// The place after a queue's last entry.
+pub struct Vacancy<'a, T> {
+    tail: &'a mut *mut T,
+    place: *mut T,
+}
+
+impl<T> Vacancy<'_, T> {
+    #[inline(always)]
+    pub fn fill(self, value: T) {
+        // SAFETY: the place is the tail, which is before the end.
+        unsafe {
+            *self.tail = self.place.add(1);
+            self.place.write(value);
+        }
+    }
+}
+
+/// One of a queue's first `MOST` entries.
+pub struct Entry<'a, T, const MOST: usize> {
+    queue_head: &'a mut *mut T,
+    head: *mut T,
+    place: *mut T,
+}
+
+impl<T, const MOST: usize> Entry<'_, T, MOST> {
+    #[inline(always)]
+    pub fn get(&self) -> &T {
+        // SAFETY: the place lies between the head and the tail.
+        unsafe { &*self.place }
+    }
+
+    /// It moves the entries before it.
+    #[inline(always)]
+    pub fn remove(self) -> T {
+        let (head, mut place) = (self.head, self.place);
+        // SAFETY: these places lie between the head and the tail. The entry that is read is overwritten,
+        // and the one that is left empty is the old head.
+        unsafe {
+            let value = place.read();
+            *self.queue_head = head.add(1);
+            for _ in 1..MOST {
+                if place == head {
+                    break;
+                }
+                place.write(place.sub(1).read());
+                place = place.sub(1);
+            }
+            value
+        }
+    }
+}
+
+/// What a search of a queue's first entries finds.
+pub enum Near<T> {
+    Found(T),
+    /// There are no more.
+    Absent,
+    /// There are more.
+    Unknown,
 }
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self::with_capacity(16)
+        const { assert!(size_of::<T>() > 0) };
+        let mut memory = Vec::with_capacity(LEAST_CAPACITY);
+        let start: *mut T = memory.as_mut_ptr();
+        Self {
+            head: start,
+            tail: start,
+            end: start.wrapping_add(memory.capacity()),
+            memory,
+        }
     }
 }
 
 impl<T> Queue<T> {
-    fn with_capacity(capacity: usize) -> Self {
-        let capacity = capacity.next_power_of_two();
-        Self {
-            entries: Box::new_uninit_slice(capacity),
-            mask: capacity - 1,
-            head: 0,
-            tail: 0,
-        }
-    }
-
-    #[inline]
-    fn entry(&mut self, position: usize) -> &mut MaybeUninit<T> {
-        // SAFETY: the mask is one less than the number of entries.
-        unsafe { self.entries.get_unchecked_mut(position & self.mask) }
-    }
-
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.head == self.tail
@@ -41,104 +100,102 @@ impl<T> Queue<T> {
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.tail.wrapping_sub(self.head)
+        // SAFETY: both point into its memory, and the tail is not before the head.
+        unsafe { self.tail.offset_from_unsigned(self.head) }
     }
 
-    /// Makes room for `count` entries in all.
-    #[cold]
-    pub fn reserve(&mut self, count: usize) {
-        if count > self.entries.len() {
-            let mut larger = Self::with_capacity(count);
-            while let Some(value) = self.pop_front() {
-                larger.push_back(value);
-            }
-            *self = larger;
-        }
+    /// `None` if the entries would have to move first.
+    #[inline(always)]
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {
+        let (place, tail) = (self.tail, &mut self.tail);
+        (place != self.end).then_some(Vacancy { tail, place })
     }
 
+    /// Moves the entries so that there is room after them, and with `is_for_front` before them too.
     #[cold]
     #[inline(never)]
-    fn grow(&mut self) {
-        self.reserve(self.len() + 1);
-    }
-
-    #[inline(always)]
-    pub fn push_back(&mut self, value: T) {
-        if self.len() > self.mask {
-            self.grow();
+    fn make_room(&mut self, is_for_front: bool) {
+        let (count, mut old) = (self.len(), Vec::new());
+        if 4 * count > 3 * self.memory.capacity() {
+            let larger = Vec::with_capacity(2 * self.memory.capacity());
+            old = std::mem::replace(&mut self.memory, larger);
         }
-        // SAFETY: it has room now.
-        unsafe { self.push_back_in_room(value) }
+        let (start, capacity) = (self.memory.as_mut_ptr(), self.memory.capacity());
+        let gap = usize::from(is_for_front) * (capacity - count) / 2;
+        // SAFETY: the gap and the entries fit the memory, and their old places are not read again.
+        unsafe {
+            let head = start.add(gap);
+            ptr::copy(self.head, head, count);
+            (self.head, self.tail, self.end) = (head, head.add(count), start.add(capacity));
+        }
+        drop(old);
     }
 
-    /// # Safety
-    /// It holds fewer entries than were reserved.
-    #[inline(always)]
-    pub unsafe fn push_back_in_room(&mut self, value: T) {
-        debug_assert!(self.len() <= self.mask);
-        let tail = self.tail;
-        self.tail = tail.wrapping_add(1);
-        self.entry(tail).write(value);
+    #[inline]
+    pub fn push_back(&mut self, value: T) {
+        if self.tail == self.end {
+            self.make_room(false);
+        }
+        let (place, tail) = (self.tail, &mut self.tail);
+        Vacancy { tail, place }.fill(value);
     }
 
     pub fn push_front(&mut self, value: T) {
-        self.reserve(self.len() + 1);
-        self.head = self.head.wrapping_sub(1);
-        self.entry(self.head).write(value);
+        if self.head == self.memory.as_mut_ptr() {
+            self.make_room(true);
+        }
+        // SAFETY: the head is after the start.
+        unsafe {
+            self.head = self.head.sub(1);
+            self.head.write(value);
+        }
     }
 
-    /// The entry that has `place` others before it.
     #[inline]
-    pub fn get(&mut self, place: usize) -> Option<&T> {
-        // SAFETY: it lies between the head and the tail.
-        (place < self.len())
-            .then(|| unsafe { self.entry(self.head.wrapping_add(place)).assume_init_ref() })
-    }
-
-    #[inline(always)]
     pub fn pop_front(&mut self) -> Option<T> {
-        self.pop_front_if(|_| true)
-    }
-
-    #[inline(always)]
-    pub fn pop_front_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let head = self.head;
-        // SAFETY: it is not empty, so its head is initialised, and that leaves the queue if it is read.
-        unsafe {
-            if head == self.tail || !is_wanted(self.entry(head).assume_init_ref()) {
-                return None;
-            }
-            self.head = head.wrapping_add(1);
-            Some(self.entry(head).assume_init_read())
-        }
-    }
-
-    /// Moves the entries before it, so it is for places near the front.
-    #[inline(always)]
-    pub fn remove(&mut self, place: usize) -> Option<T> {
-        if place >= self.len() {
-            return None;
-        }
-        let head = self.head;
-        self.head = head.wrapping_add(1);
-        // SAFETY: all these positions were initialised. Each value is read once, and the position
-        // that is left empty is the old head.
-        unsafe {
-            let value = self.entry(head.wrapping_add(place)).assume_init_read();
-            for earlier in (0..place).rev().map(|place| head.wrapping_add(place)) {
-                let moved = self.entry(earlier).assume_init_read();
-                self.entry(earlier.wrapping_add(1)).write(moved);
-            }
-            Some(value)
+        match self.find_near_front::<1>(|_| true) {
+            Near::Found(first) => Some(first.remove()),
+            _ => None,
         }
     }
 
     pub fn pop_back_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let last = self.len().checked_sub(1)?;
-        self.get(last).filter(|&value| is_wanted(value))?;
-        self.tail = self.tail.wrapping_sub(1);
-        // SAFETY: it was the last entry, and is no longer in the queue.
-        Some(unsafe { self.entry(self.tail).assume_init_read() })
+        // SAFETY: these are the entries. The last is read only as it leaves the queue.
+        unsafe {
+            let last = slice::from_raw_parts(self.head, self.len()).last();
+            last.filter(|&last| is_wanted(last))?;
+            self.tail = self.tail.sub(1);
+            Some(self.tail.read())
+        }
+    }
+
+    /// The first entry that is wanted, of the first `MOST`.
+    #[inline(always)]
+    pub fn find_near_front<const MOST: usize>(
+        &mut self,
+        is_wanted: impl Fn(&T) -> bool,
+    ) -> Near<Entry<'_, T, MOST>> {
+        let (head, mut place) = (self.head, self.head);
+        for _ in 0..MOST {
+            if place == self.tail {
+                return Near::Absent;
+            }
+            // SAFETY: it lies between the head and the tail.
+            if is_wanted(unsafe { &*place }) {
+                let queue_head = &mut self.head;
+                return Near::Found(Entry {
+                    queue_head,
+                    head,
+                    place,
+                });
+            }
+            place = place.wrapping_add(1);
+        }
+        if place == self.tail {
+            Near::Absent
+        } else {
+            Near::Unknown
+        }
     }
 }
 
@@ -159,7 +216,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_acts_like_the_standard_queue(steps in prop::collection::vec((0..6, 0..5usize), 0..400)) {
+        fn it_acts_like_the_standard_queue(steps in prop::collection::vec((0..7, 0..5usize), 0..1500)) {
             let owner = Rc::new(());
             let (mut queue, mut model) = (Queue::default(), VecDeque::new());
             for (number, (step, place)) in steps.into_iter().enumerate() {
@@ -167,10 +224,25 @@ mod tests {
                 match step {
                     0..=2 => (queue.push_back(value.clone()), model.push_back(value)).0,
                     3 => (queue.push_front(value.clone()), model.push_front(value)).0,
-                    4 => prop_assert_eq!(queue.remove(place), model.remove(place)),
+                    4 => {
+                        let is_wanted = |entry: &(usize, _)| entry.0 % 5 == place;
+                        let found = model.iter().take(3).position(is_wanted);
+                        match (queue.find_near_front::<3>(is_wanted), found) {
+                            (Near::Found(entry), Some(place)) => {
+                                prop_assert_eq!(Some(entry.remove()), model.remove(place))
+                            }
+                            (Near::Absent, None) => prop_assert!(model.len() <= 3),
+                            (Near::Unknown, None) => prop_assert!(model.len() > 3),
+                            _ => prop_assert!(false, "only one of them has found it"),
+                        }
+                    }
+                    5 => prop_assert_eq!(queue.pop_front(), model.pop_front()),
                     _ => prop_assert_eq!(queue.pop_back_if(|_| true), model.pop_back()),
                 }
-                prop_assert_eq!(queue.get(place), model.get(place));
+                prop_assert_eq!(queue.len(), model.len());
+            }
+            for _ in 0..model.len() * 3 / 4 {
+                prop_assert_eq!(queue.pop_front(), model.pop_front());
             }
             drop((queue, model));
             prop_assert_eq!(Rc::strong_count(&owner), 1);

@@ -5,12 +5,18 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
 
-use slotmap::{Key, KeyData};
+use slotmap::KeyData;
 
-/// The upper half of a key. It is odd while the entry is in use, as it is in every key.
+/// The upper half of a key. It is odd in every key.
 const VERSION: u64 = 1 << 32;
 
+/// One of `handle::key!`.
+pub trait Key: Copy + From<KeyData> + Into<u64> {}
+
+impl<K: Copy + From<KeyData> + Into<u64>> Key for K {}
+
 struct Entry<T> {
+    /// While the entry is not in use it is inverted, so no number that leads here equals it.
     key: u64,
     /// Initialised while the entry is in use.
     value: MaybeUninit<T>,
@@ -33,11 +39,6 @@ impl<K, T> Default for Table<K, T> {
     }
 }
 
-#[inline(always)]
-fn raw(key: impl Key) -> u64 {
-    key.data().as_ffi()
-}
-
 impl<K: Key, T> Table<K, T> {
     pub fn len(&self) -> usize {
         self.entries.len() - self.free.len()
@@ -52,32 +53,40 @@ impl<K: Key, T> Table<K, T> {
         if self.free.is_empty() {
             let place = u32::try_from(self.entries.len()).expect("the limits are lower");
             self.entries.push(Entry {
-                key: place.into(),
+                key: (!place).into(),
                 value: MaybeUninit::uninit(),
             });
             self.free.reserve(self.entries.len());
             self.free.push(place);
         }
         let entry = &mut self.entries[self.free[self.free.len() - 1] as usize];
-        let key = KeyData::from_ffi(entry.key.wrapping_add(VERSION)).into();
+        let raw = (!entry.key).wrapping_add(2 * VERSION);
+        let key = KeyData::from_ffi(raw).into();
         entry.value.write(make(key)?);
-        entry.key = raw(key);
+        entry.key = raw;
         self.free.pop();
         Ok(key)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, key: K) -> Option<&T> {
-        let entry = self.entries.get(raw(key) as u32 as usize)?;
-        // SAFETY: a key's version is odd, so an entry that has it is in use.
-        (entry.key == raw(key)).then(|| unsafe { entry.value.assume_init_ref() })
+        self.get_raw(key.into())
     }
 
-    #[inline(always)]
+    /// The entry whose key has this number.
+    #[inline]
+    pub fn get_raw(&self, raw: u64) -> Option<&T> {
+        let entry = self.entries.get(raw as u32 as usize)?;
+        // SAFETY: the low half of its key is its place, so it is in use.
+        (entry.key == raw).then(|| unsafe { entry.value.assume_init_ref() })
+    }
+
+    #[inline]
     pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
-        let entry = self.entries.get_mut(raw(key) as u32 as usize)?;
-        // SAFETY: as in `get`.
-        (entry.key == raw(key)).then(|| unsafe { entry.value.assume_init_mut() })
+        let raw: u64 = key.into();
+        let entry = self.entries.get_mut(raw as u32 as usize)?;
+        // SAFETY: as in `get_raw`.
+        (entry.key == raw).then(|| unsafe { entry.value.assume_init_mut() })
     }
 
     pub fn contains_key(&self, key: K) -> bool {
@@ -86,10 +95,10 @@ impl<K: Key, T> Table<K, T> {
 
     pub fn remove(&mut self, key: K) -> Option<T> {
         self.get(key)?;
-        let place = raw(key) as u32;
+        let place = key.into() as u32;
         self.free.push(place);
         let entry = &mut self.entries[place as usize];
-        entry.key = entry.key.wrapping_add(VERSION);
+        entry.key = !entry.key;
         // SAFETY: it was in use, and no longer is.
         Some(unsafe { entry.value.assume_init_read() })
     }
@@ -126,14 +135,14 @@ impl<K, T> Drop for Table<K, T> {
 impl<K: Key, T> Index<K> for Table<K, T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, key: K) -> &T {
         self.get(key).expect("the entry has not been removed")
     }
 }
 
 impl<K: Key, T> IndexMut<K> for Table<K, T> {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, key: K) -> &mut T {
         self.get_mut(key).expect("the entry has not been removed")
     }
@@ -143,21 +152,24 @@ impl<K: Key, T> IndexMut<K> for Table<K, T> {
 mod tests {
     use std::rc::Rc;
 
-    use slotmap::DefaultKey;
-
     use super::*;
+
+    crate::handle::key!(Id);
 
     #[test]
     fn a_key_finds_only_its_own_entry_and_each_is_dropped_once() {
-        let (owner, mut table) = (Rc::new(()), Table::<DefaultKey, _>::default());
+        let (owner, mut table) = (Rc::new(()), Table::<Id, _>::default());
         let [old, kept] = [0, 1].map(|number| table.insert((number, owner.clone())));
         assert!(table.remove(old).is_some() && table.remove(old).is_none());
         let mut unborn = None;
         let refused = table.try_insert_with_key(|key| Err(unborn.replace(key)));
         assert!(refused.is_err());
-        assert!(table.get(unborn.unwrap()).is_none() && table.get(DefaultKey::null()).is_none());
+        assert!(table.get(unborn.unwrap()).is_none() && table.get(Id::default()).is_none());
+        for raw in [0, VERSION, 2 * VERSION, !old.to_raw()] {
+            assert!(table.get_raw(raw).is_none());
+        }
         let new = table.insert((2, owner.clone()));
-        assert_eq!(raw(new) as u32, raw(old) as u32);
+        assert_eq!(new.to_raw() as u32, old.to_raw() as u32);
         assert!(table.get(old).is_none() && table.get_mut(old).is_none());
         let entries = Vec::from_iter(table.iter().map(|(key, value)| (key, value.0)));
         assert_eq!((entries, table.len()), (vec![(new, 2), (kept, 1)], 2));

@@ -436,4 +436,17 @@ pub struct TransportTable {
     /// only later call on the connection is `disconnect`. Without this entry, a forced close with
     /// operations pending loses the peer's messages that are under way. Since ABI 1.1.
     pub shutdown: Option<unsafe extern "C" fn(transport: *mut c_void, connection: Connection)>,
+    /// Returns a message that `progress` would otherwise report, which spares both sides a
+    /// callback. The host calls it in place of a `progress` without flags, and borrows the message
+    /// until its next call on the transport. `PENDING`: here is one; call again. `OK`: here is the
+    /// last of a round, which does bounded work and visits every connection. `NOT_FOUND`: the round
+    /// ends without another, and nothing else is due. Any other status: nothing happened, and the
+    /// host calls `progress`. Since ABI 1.1.
+    pub next_message: Option<
+        unsafe extern "C" fn(
+            transport: *mut c_void,
+            cookie: *mut Cookie,
+            message: *mut IoVec,
+        ) -> Status,
+    >,
 }

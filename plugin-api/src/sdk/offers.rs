@@ -51,6 +51,8 @@ offers! {
         ALLOCATE = 5,
         /// `shutdown`.
         SHUTDOWN = 6,
+        /// `next_message`.
+        NEXT_MESSAGE = 7,
     }
 }
 

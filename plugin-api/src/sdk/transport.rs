@@ -40,6 +40,24 @@ impl From<Outcome> for Status {
     }
 }
 
+/// What [`Transport::next_message`] finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled<'a> {
+    /// A whole message.
+    Message {
+        /// Its connection's.
+        cookie: Cookie,
+        /// Its bytes.
+        data: &'a [u8],
+        /// The round ends with it.
+        is_last: bool,
+    },
+    /// The round ends without another message, and nothing else is due.
+    Nothing,
+    /// Something that only [`Transport::progress`] can do or report.
+    NeedsProgress,
+}
+
 /// A put or a get.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -283,4 +301,9 @@ pub trait Transport: Sized + Send + 'static {
 
     /// See [`TransportTable::shutdown`].
     fn shutdown(&mut self, _connection: Connection) {}
+
+    /// See [`TransportTable::next_message`].
+    fn next_message(&mut self) -> Polled<'_> {
+        Polled::NeedsProgress
+    }
 }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::guard::{guard, guard_void, input, output_bytes, panicked, report};
 use super::plugin::{Instance, bytes, offered};
-use super::transport::{Atomic, Events, Transfer, Transport, TransportOffers};
+use super::transport::{Atomic, Events, Polled, Transfer, Transport, TransportOffers};
 use crate::abi::*;
 use crate::{Error, Host, Plugin, Result};
 
@@ -15,9 +15,8 @@ use crate::{Error, Host, Plugin, Result};
 struct Opened<T> {
     transport: T,
     host: Host,
-    /// Not zero once a call has panicked; the next `progress` reports it. It is as wide as the flags
-    /// of `progress`, so that one test covers both.
-    broken: u32,
+    /// A call has panicked; the next `progress` reports it.
+    is_broken: bool,
 }
 
 impl<T> Opened<T> {
@@ -35,7 +34,7 @@ impl<T> Opened<T> {
     #[inline(never)]
     fn report(&mut self, error: Error) -> Status {
         let status = report(&self.host, error);
-        self.broken |= u32::from(status == Status::BROKEN);
+        self.is_broken |= status == Status::BROKEN;
         status
     }
 
@@ -77,6 +76,10 @@ pub const fn table<P: Plugin, T: Transport<Plugin = P>>() -> TransportTable {
         atomic: offered(offers.contains(TransportOffers::ATOMIC), atomic::<T>),
         allocate_memory: offered(offers.contains(TransportOffers::ALLOCATE), allocate::<T>),
         shutdown: offered(offers.contains(TransportOffers::SHUTDOWN), shutdown::<T>),
+        next_message: offered(
+            offers.contains(TransportOffers::NEXT_MESSAGE),
+            next_message::<T>,
+        ),
         ..TransportTable::EMPTY
     }
 }
@@ -92,7 +95,7 @@ pub(super) unsafe fn call<T>(
 ) -> Status {
     // SAFETY: the caller's promise.
     let opened = unsafe { &mut *transport.cast::<Opened<T>>() };
-    if opened.broken != 0 {
+    if opened.is_broken {
         return opened.refuse();
     }
     opened.guarded(body)
@@ -125,7 +128,7 @@ unsafe extern "C" fn open<T: Transport>(
                 Box::into_raw(Box::new(Opened {
                     transport,
                     host: this.host.clone(),
-                    broken: 0,
+                    is_broken: false,
                 }))
                 .cast(),
             );
@@ -232,25 +235,6 @@ unsafe extern "C" fn progress<T: Transport>(
 ) -> i32 {
     // SAFETY: the host passes its own transport, and events that live through this call.
     unsafe {
-        let opened = &mut *transport.cast::<Opened<T>>();
-        if flags | opened.broken != 0 {
-            return progress_with_flags::<T>(transport, flags, events, context);
-        }
-        let poll = |this: &mut T| this.progress(false, &mut Events::new(events, context));
-        opened.guarded(|this| poll(this).map(as_status)).0
-    }
-}
-
-#[cold]
-#[inline(never)]
-unsafe extern "C" fn progress_with_flags<T: Transport>(
-    transport: *mut c_void,
-    flags: u32,
-    events: *const EventTable,
-    context: *mut c_void,
-) -> i32 {
-    // SAFETY: as in `progress`.
-    unsafe {
         call(transport, |this: &mut T| {
             known_flags(flags, PROGRESS_HOUSEKEEPING)?;
             let events = &mut Events::new(events, context);
@@ -258,6 +242,33 @@ unsafe extern "C" fn progress_with_flags<T: Transport>(
                 .map(as_status)
         })
         .0
+    }
+}
+
+unsafe extern "C" fn next_message<T: Transport>(
+    transport: *mut c_void,
+    cookie_out: *mut Cookie,
+    message: *mut IoVec,
+) -> Status {
+    // SAFETY: the host passes its own transport and writable outputs. The message borrows the
+    // transport, and the host's loan ends before its next call on that.
+    unsafe {
+        call(transport, |this: &mut T| {
+            Ok(match this.next_message() {
+                Polled::Message {
+                    cookie,
+                    data,
+                    is_last,
+                } => {
+                    let (base, length) = (data.as_ptr(), data.len());
+                    cookie_out.write(cookie);
+                    message.write(IoVec { base, length });
+                    if is_last { Status::OK } else { Status::PENDING }
+                }
+                Polled::Nothing => Status::NOT_FOUND,
+                Polled::NeedsProgress => Status::BUSY,
+            })
+        })
     }
 }
 
@@ -294,11 +305,9 @@ unsafe extern "C" fn commit<T: Transport>(
     length: usize,
 ) -> Status {
     // SAFETY: the host passes its own transport.
-    unsafe {
-        call(transport, |this: &mut T| {
-            this.commit(connection, length).map(|()| Status::OK)
-        })
-    }
+    let opened = unsafe { &mut *transport.cast::<Opened<T>>() };
+    // It is not broken: the call before was a `reserve` that gave room.
+    opened.guarded(|this| this.commit(connection, length).map(|()| Status::OK))
 }
 
 unsafe extern "C" fn wakeup_fd<T: Transport>(transport: *mut c_void) -> i32 {

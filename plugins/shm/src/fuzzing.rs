@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
-use memlane_plugin_api::{Error, Events, Host, Region, Status, Transfer, Transport};
+use memlane_plugin_api::{Error, Events, Host, Polled, Region, Status, Transfer, Transport};
 use slab::Slab;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -176,6 +176,9 @@ impl Peer {
     /// Lets the transport make progress.
     pub fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) {
         self.confine_windows();
+        if let Polled::Message { cookie, data, .. } = self.transport.next_message() {
+            events.message(cookie, data);
+        }
         self.transport.progress(housekeeping, events).unwrap();
     }
 

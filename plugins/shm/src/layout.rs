@@ -10,7 +10,7 @@ use crate::doorbell::{Doorbell, RingFlags, RoomRequest};
 use crate::ring::{CELL, Cells, Record, offset_of};
 use crate::segment::Shared;
 
-pub const VERSION: u64 = 4;
+pub const VERSION: u64 = 5;
 
 /// A multiple of every page size.
 const RING_BYTES: usize = 64 << 10;

@@ -11,7 +11,7 @@ use crate::bulk::serve::Serving;
 use crate::clock::{MICROSECOND, Nanos};
 use crate::layout::{Channel, ControlSegment, Pair};
 use crate::parking::Parking;
-use crate::ring::{Cells, Consumer, Producer};
+use crate::ring::{CELL, Cells, Consumer, ONE_CELL, Producer, SHORT};
 use crate::segment::Segment;
 use crate::socket::{self, Address, Process, Received};
 
@@ -192,14 +192,38 @@ impl Link {
     }
 
     /// Publishes the reserved record, and prepares for another like it.
-    #[inline]
+    #[inline(always)]
     pub fn commit(&mut self, kind: u8, length: usize, is_burst: bool) {
+        if length <= ONE_CELL {
+            self.commit_short::<1>(kind, length, is_burst);
+        } else if length <= SHORT {
+            self.commit_short::<2>(kind, length, is_burst);
+        } else {
+            self.commit_long(kind, length, is_burst);
+        }
+    }
+
+    #[inline(always)]
+    fn commit_short<const CELLS: usize>(&mut self, kind: u8, length: usize, is_burst: bool) {
+        let channel = self.channels.outgoing();
+        let end = (self.producer).commit_sized(channel, kind, length, (CELLS * CELL) as u64);
+        if channel.flags.needs_doorbell() {
+            self.ring_doorbell();
+        } else if self.producer.lacks_lines(length, is_burst) {
+            self.own_lines(length, is_burst);
+        } else if CELLS == 2 {
+            self.producer.own_second_line(channel, end);
+        }
+    }
+
+    #[inline(never)]
+    fn commit_long(&mut self, kind: u8, length: usize, is_burst: bool) {
         let channel = self.channels.outgoing();
         self.producer.commit(channel, kind, length);
         if channel.flags.needs_doorbell() {
             self.ring_doorbell();
         } else if self.producer.lacks_lines(length, is_burst) {
-            self.own_lines(length, is_burst);
+            self.producer.own_lines(channel, length, is_burst);
         }
     }
 

@@ -7,13 +7,13 @@
 use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 
-use memlane_plugin_api::{Connection, Events};
+use memlane_plugin_api::{Connection, Polled};
 use slab::Slab;
 
 use crate::link::{Link, MESSAGE};
 use crate::ring::Next;
 
-/// The most records that one progress takes from one ring. More would overrun the receives that
+/// The most records that one round of polls takes from one ring. More would overrun the receives that
 /// an application typically has posted, and make unexpected messages of the rest.
 pub const BATCH: u32 = 16;
 /// More messages than this in a row make a burst.
@@ -29,6 +29,9 @@ struct Node {
 pub struct Links {
     nodes: Slab<NonNull<Node>>,
     first_polled: Option<NonNull<Node>>,
+    /// The polled link at which the round goes on, and how many messages its batch has had.
+    cursor: Option<NonNull<Node>>,
+    batch: u32,
     /// The messages sent since a record was last received. It tells replies from bursts, which only
     /// decides when cache lines are fetched.
     sent: u64,
@@ -108,7 +111,7 @@ impl Links {
     ///
     /// # Safety
     /// As for `index_of`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn commit_message(&mut self, connection: Connection, length: usize) {
         self.sent += 1;
         self.last_sent = NonNull::new(connection.0 as *mut Node);
@@ -142,6 +145,7 @@ impl Links {
             }
             *place = Some(node);
         }
+        self.end_round();
     }
 
     /// Stops polling the links for which `keep` is false.
@@ -157,6 +161,7 @@ impl Links {
                 }
             }
         }
+        self.end_round();
     }
 
     pub fn next_polled(&self, index: usize) -> Option<usize> {
@@ -170,36 +175,57 @@ impl Links {
         std::iter::successors(first, |&index| self.next_polled(index))
     }
 
-    /// Delivers the messages in the polled rings, and returns how many. It stops at the first record
-    /// that is anything else, and then also returns that record's link.
-    // Inlined into the C entry, it saves 10 instructions.
+    /// Makes the next poll start at the first link.
+    #[inline]
+    pub fn end_round(&mut self) {
+        (self.cursor, self.batch) = (self.first_polled, 0);
+    }
+
+    /// The round's next message. It stays in its ring until that is next published.
+    // Inlined into the C entry, it saves a call, and the result's trip through memory.
     #[inline(always)]
-    pub fn deliver(&mut self, events: &mut Events<'_>) -> (u32, Option<usize>) {
-        let (mut next, mut count) = (self.first_polled, 0);
+    pub fn next_message(&mut self) -> Polled<'_> {
+        let mut next = self.cursor;
         while let Some(node) = next.map(NonNull::as_ptr) {
-            loop {
-                // SAFETY: as in `start_polling`. The host makes no call from its callback, and this
-                // borrow ends before `note_receive` makes another.
-                let Node { link, index, .. } = unsafe { &mut *node };
-                let channel = link.channels.incoming();
-                match link.consumer.take(channel, MESSAGE) {
-                    Next::Taken(record) => {
-                        // SAFETY: the record is published as consumed only after the callback.
-                        events.message(link.cookie, unsafe { channel.bytes(record) })
-                    }
-                    Next::Nothing => break,
-                    Next::Other => return (count, Some(*index)),
+            // SAFETY: as in `start_polling`. This borrow ends before `note_receive` makes another.
+            let link = unsafe { &mut (*node).link };
+            let channel = link.channels.incoming();
+            let data = match link.consumer.take(channel, MESSAGE) {
+                // SAFETY: nothing is published while the result borrows the table.
+                Next::Taken(record) => unsafe { channel.bytes(record) },
+                Next::Other => return Polled::NeedsProgress,
+                Next::Nothing => {
+                    // SAFETY: as above.
+                    next = unsafe { (*node).next_polled };
+                    continue;
                 }
-                link.publish_if_due();
-                count += 1;
-                if self.note_receive() || count % BATCH == 0 {
-                    break;
-                }
+            };
+            if self.note_receive() || self.ends_batch() {
+                // SAFETY: as above.
+                next = unsafe { (*node).next_polled };
             }
             // SAFETY: as above.
-            next = unsafe { (*node).next_polled };
+            let cookie = unsafe { (*node).link.cookie };
+            let found = |is_last| Polled::Message {
+                cookie,
+                data,
+                is_last,
+            };
+            if next.is_none() {
+                self.cursor = self.first_polled;
+                return found(true);
+            }
+            self.cursor = next;
+            return found(false);
         }
-        (count, None)
+        self.end_round();
+        Polled::Nothing
+    }
+
+    #[inline]
+    fn ends_batch(&mut self) -> bool {
+        self.batch = (self.batch + 1) % BATCH;
+        self.batch == 0
     }
 }
 

@@ -55,7 +55,7 @@ impl ShmTransport {
     /// Polls the parked rings whose bit is in `bits`.
     pub fn poll_parked(&mut self, mut bits: u64, events: &mut Events<'_>) -> u32 {
         let mut count = 0;
-        while bits != 0 {
+        while bits != 0 && (bits.trailing_zeros() as usize) < self.links.capacity() {
             for index in
                 (bits.trailing_zeros() as usize..self.links.capacity()).step_by(u64::BITS as usize)
             {

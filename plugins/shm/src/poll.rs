@@ -10,19 +10,9 @@ use crate::transport::ShmTransport;
 
 impl ShmTransport {
     /// Reads the polled rings, and returns how many records it took.
-    #[inline]
     pub fn poll(&mut self, events: &mut Events<'_>) -> u32 {
-        match self.links.deliver(events) {
-            (count, None) => count,
-            (count, Some(index)) => self.drain_from(index, count, events),
-        }
-    }
-
-    /// Drains the ring of link `first` and the polled rings after it, and adds to `count`.
-    #[cold]
-    #[inline(never)]
-    fn drain_from(&mut self, first: usize, mut count: u32, events: &mut Events<'_>) -> u32 {
-        let mut next = Some(first);
+        self.links.end_round();
+        let (mut count, mut next) = (0, self.links.polled().next());
         while let Some(index) = next {
             count += self.drain(index, events);
             next = self.links.next_polled(index);

@@ -74,25 +74,6 @@ impl ShmTransport {
         }
     }
 
-    /// A progress that has more to do than to poll.
-    #[cold]
-    #[inline(never)]
-    fn progress_all(&mut self, housekeeping: bool, events: &mut Events<'_>) -> u32 {
-        let mut count = if housekeeping {
-            self.housekeeping(events)
-        } else {
-            0
-        };
-        count += self.poll(events);
-        if self.control.doorbell.is_ringing() {
-            count += self.poll_parked(self.control.doorbell.take(), events);
-        }
-        if !self.working.is_empty() {
-            count += self.advance_bulk(events);
-        }
-        count
-    }
-
     #[cold]
     fn housekeeping(&mut self, events: &mut Events<'_>) -> u32 {
         self.control.doorbell.announce_awake();
@@ -110,7 +91,8 @@ impl Transport for ShmTransport {
     const OFFERS: TransportOffers = TransportOffers::RESERVE
         .union(TransportOffers::WAKEUP)
         .union(TransportOffers::GET)
-        .union(TransportOffers::SHUTDOWN);
+        .union(TransportOffers::SHUTDOWN)
+        .union(TransportOffers::NEXT_MESSAGE);
 
     fn open(plugin: &Arc<Shm>, index: u32) -> Result<Option<Self>> {
         if index > 0 {
@@ -255,13 +237,29 @@ impl Transport for ShmTransport {
         Ok(())
     }
 
-    // Inlined into the C entry, it saves a stack frame: 20 instructions.
-    #[inline(always)]
     fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
-        if housekeeping || !self.working.is_empty() || self.control.doorbell.is_ringing() {
-            return Ok(self.progress_all(housekeeping, events));
+        let mut count = if housekeeping {
+            self.housekeeping(events)
+        } else {
+            0
+        };
+        count += self.poll(events);
+        if self.control.doorbell.is_ringing() {
+            count += self.poll_parked(self.control.doorbell.take(), events);
         }
-        Ok(self.poll(events))
+        if !self.working.is_empty() {
+            count += self.advance_bulk(events);
+        }
+        Ok(count)
+    }
+
+    // Inlined into the C entry, it saves a call, and the result's trip through memory.
+    #[inline(always)]
+    fn next_message(&mut self) -> Polled<'_> {
+        if !self.working.is_empty() || self.control.doorbell.is_ringing() {
+            return Polled::NeedsProgress;
+        }
+        self.links.next_message()
     }
 
     fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {

@@ -57,6 +57,35 @@ static void callback_and_queue(void) {
     CHECK(completion.status == MEMLANE_ERROR_CANCELLED);
 }
 
+static void on_posted(memlane_worker_t *self, const memlane_completion_t *completion, void *argument) {
+    FAILS(memlane_worker_destroy(self), INVALID_ARGUMENT, "its own callback");
+    *(memlane_completion_t *)argument = *completion;
+}
+
+static bool has_result(memlane_worker_t *self, void *argument) {
+    (void)self;
+    return ((memlane_completion_t *)argument)->size != 0;
+}
+
+static void callback_at_posting(void) {
+    memlane_options_t hint = {.size = sizeof hint, .flags = MEMLANE_OP_HOST_MEMORY};
+    memlane_request_t request;
+    FAILS(memlane_receive_with_callback(worker, peer, 26, MEMLANE_EXACT_TAG, &word, sizeof word, NULL, NULL, NULL, NULL),
+          INVALID_ARGUMENT, "callback");
+    for (int round = 0; round < 4; round++) {
+        memlane_completion_t seen = {0};
+        const bool cancels = round >= 2;
+        const uint64_t tag = cancels ? 27 : 26;
+        OK(memlane_receive_with_callback(worker, peer, tag, MEMLANE_EXACT_TAG, &word, sizeof word, round % 2 ? &hint : NULL,
+                                         on_posted, &seen, cancels ? &request : NULL));
+        if (cancels) OK(memlane_request_cancel(worker, request, NULL));
+        else say(tag);
+        OK(memlane_worker_wait_until(worker, has_result, &seen, PATIENCE));
+        CHECK(seen.argument == &seen && seen.status == (cancels ? MEMLANE_ERROR_CANCELLED : MEMLANE_OK));
+        CHECK(cancels || (seen.tag == 26 && seen.source == peer && seen.length == sizeof word && word == 26));
+    }
+}
+
 static void sleep_on_the_descriptor(void) {
     struct pollfd wakeup = {.events = POLLIN};
     memlane_request_t request = expect(24);
@@ -99,6 +128,7 @@ static void small_messages_allocate_nothing(void) {
 void test_completions(void) {
     time_out_and_cancel();
     callback_and_queue();
+    callback_at_posting();
     sleep_on_the_descriptor();
     small_messages_allocate_nothing();
 }

@@ -82,8 +82,12 @@ fn the_library_exports_the_header_under_a_version_and_the_suite_calls_all_of_it(
     let header = fs::read_to_string(PREFIX.join("include/memlane.h")).unwrap();
     let words = header.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let declared = words.filter_map(|word| word.strip_prefix("memlane_")?.strip_suffix('('));
+    let version = |name| match name {
+        "receive_with_callback" => "1.1",
+        _ => "1.0",
+    };
     let declared: BTreeSet<_> = declared
-        .map(|name| format!("memlane_{name}@MEMLANE_1.0"))
+        .map(|name| format!("memlane_{name}@MEMLANE_{}", version(name)))
         .collect();
     assert_eq!(
         symbols("--defined-only", &PREFIX.join("lib/libmemlane.so")),

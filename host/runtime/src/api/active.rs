@@ -1,71 +1,87 @@
 //! Active messages: they are not matched, but run a handler on arrival, in the order sent.
 
+use std::mem::{self, MaybeUninit};
+use std::ptr::NonNull;
+
+use foldhash::HashMap;
+
 use super::worker::Worker;
-use crate::memory::buffer::Buffer;
-use crate::protocol::{Arrival, Endpoint, Message, Notice, Request};
+use crate::callback::shield;
+use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::protocol::{Arrival, Borrowed, Endpoint, Message, Notice, Request};
+use crate::raw_box::RawBox;
 use crate::wire::frame::{Class, Envelope, MAX_HEADER};
 use crate::{Error, ErrorKind, Result};
 
-type Handler = Box<dyn FnMut(&mut Worker, &mut ActiveMessage) + Send>;
+/// The most that an `ActiveMessage` holds in itself. A handler cannot read the lane's own bytes: it may
+/// wait for later messages, or close the connection.
+const INLINE_BYTES: usize = 2048;
+
+/// No panic leaves it.
+type Handler = dyn FnMut(&mut Worker, &mut ActiveMessage) + Send;
 
 #[derive(Default)]
 pub(super) struct Handlers {
-    slots: Vec<Slot>,
-    /// For each id up to the largest seen, one more than its place in `slots`, or zero.
-    places: Vec<u32>,
+    /// By id. One that is running stays here, so none is dropped while a callback runs.
+    table: Vec<Option<RawBox<Handler>>>,
+    /// By id, what came while there was none.
+    backlogs: HashMap<u16, Vec<Arrival>>,
 }
 
 impl Handlers {
-    #[inline(always)]
-    fn index(&mut self, id: u16) -> usize {
-        match self.places.get(usize::from(id)) {
-            Some(&place @ 1..) => place as usize - 1,
-            _ => self.add(id.into()) - 1,
-        }
+    #[inline]
+    pub(super) fn get(&self, id: u16) -> Option<NonNull<Handler>> {
+        Some(self.table.get(usize::from(id))?.as_ref()?.as_raw())
     }
-
-    fn slot(&mut self, id: u16) -> &mut Slot {
-        let index = self.index(id);
-        &mut self.slots[index]
-    }
-
-    #[cold]
-    fn add(&mut self, id: usize) -> usize {
-        self.slots.push(Slot::default());
-        self.places.resize(self.places.len().max(id + 1), 0);
-        self.places[id] = self.slots.len() as u32;
-        self.slots.len()
-    }
-}
-
-#[derive(Default)]
-struct Slot {
-    handler: Option<Handler>,
-    /// Counts changes of the handler, so that one made by the handler itself is kept.
-    version: u32,
-    /// What came while there was none.
-    backlog: Vec<Arrival>,
 }
 
 /// An active message in its handler. Unless the handler holds it, it is released afterwards.
 pub struct ActiveMessage {
-    /// `None` once it is held.
-    arrival: Option<Arrival>,
+    place: Place,
     source: Endpoint,
     length: usize,
     worker: u64,
+    /// The header and the payload of one that is inline.
+    bytes: [MaybeUninit<u8>; INLINE_BYTES],
+}
+
+enum Place {
+    Inline { header_length: usize },
+    Kept(Arrival),
+    Held,
 }
 
 impl ActiveMessage {
     /// The longest header.
     pub const MAX_HEADER: usize = MAX_HEADER;
 
+    /// Copies a message into `room`, unless it is too long.
+    #[inline(always)]
+    pub(super) fn copy(room: &mut MaybeUninit<Self>, message: Borrowed<'_>, worker: u64) -> bool {
+        let (bytes, header_length) = (message.bytes, message.header_length);
+        if bytes.len() > INLINE_BYTES {
+            return false;
+        }
+        let room = room.as_mut_ptr();
+        // SAFETY: these are the room's fields, and the bytes fit theirs. A whole value would be built
+        // elsewhere, and moved.
+        unsafe {
+            (&raw mut (*room).place).write(Place::Inline { header_length });
+            ((*room).source, (*room).worker) = (message.source, worker);
+            (*room).length = bytes.len() - header_length;
+            copy_bytes(bytes.as_ptr(), (&raw mut (*room).bytes).cast(), bytes.len());
+        }
+        true
+    }
+
     /// Who sent it.
+    #[inline]
     pub fn source(&self) -> Endpoint {
         self.source
     }
 
     /// The length of its payload.
+    #[inline]
     pub fn length(&self) -> usize {
         self.length
     }
@@ -73,14 +89,29 @@ impl ActiveMessage {
     /// Its header; empty once it is held.
     #[inline]
     pub fn header(&self) -> &[u8] {
-        self.arrival.as_ref().map_or(&[], Arrival::header)
+        self.parts().0
     }
 
     /// Its payload, if that came with it and it is not held yet. Otherwise the payload is still
     /// with the sender: hold the message and receive it.
     #[inline]
     pub fn data(&self) -> Option<&[u8]> {
-        self.arrival.as_ref()?.payload()
+        self.parts().1
+    }
+
+    #[inline]
+    fn parts(&self) -> (&[u8], Option<&[u8]>) {
+        match self.place {
+            // SAFETY: `copy` has written the header, and then the payload.
+            Place::Inline { header_length } => unsafe {
+                let header = self.bytes.as_ptr().cast::<u8>();
+                let payload = std::slice::from_raw_parts(header.add(header_length), self.length);
+                let header = std::slice::from_raw_parts(header, header_length);
+                (header, Some(payload))
+            },
+            Place::Kept(ref arrival) => (arrival.header(), arrival.payload()),
+            Place::Held => (&[], None),
+        }
     }
 }
 
@@ -96,36 +127,54 @@ impl Worker {
     pub fn set_active_handler(
         &mut self,
         id: u16,
-        handler: impl FnMut(&mut Worker, &mut ActiveMessage) + Send + 'static,
+        mut handler: impl FnMut(&mut Worker, &mut ActiveMessage) + Send + 'static,
     ) {
         let inner = &mut **self.0;
-        let slot = inner.handlers.slot(id);
-        slot.handler = Some(Box::new(handler));
-        slot.version = slot.version.wrapping_add(1);
-        for arrival in std::mem::take(&mut slot.backlog).into_iter().rev() {
-            inner
-                .engine
-                .core_mut()
-                .notices
-                .push_front(Notice::Active(arrival));
+        let backlog = inner.handlers.backlogs.remove(&id).unwrap_or_default();
+        for arrival in backlog.into_iter().rev() {
+            (inner.engine.core_mut().notices).push_front(Notice::Active(arrival));
         }
+        let shielded = move |worker: &mut Worker, message: &mut ActiveMessage| {
+            shield(
+                #[inline(always)]
+                || handler(worker, message),
+            )
+        };
+        self.replace_handler(id.into(), Some(RawBox::new(Box::new(shielded))));
     }
 
     /// Removes a handler.
     pub fn clear_active_handler(&mut self, id: u16) {
         let inner = &mut **self.0;
-        let slot = inner.handlers.slot(id);
-        (slot.handler, slot.version) = (None, slot.version.wrapping_add(1));
         let (am, core) = inner.engine.am();
-        slot.backlog.extend(am.unqueue(core, id));
+        (inner.handlers.backlogs.entry(id).or_default()).extend(am.unqueue(core, id));
+        self.replace_handler(id.into(), None);
+    }
+
+    fn replace_handler(&mut self, id: usize, handler: Option<RawBox<Handler>>) {
+        let table = &mut self.0.handlers.table;
+        table.resize_with(table.len().max(id + 1), || None);
+        let old = mem::replace(&mut table[id], handler);
+        if let Some(old) = old.filter(|_| self.is_in_callback()) {
+            (self.0.engine.core_mut().notices).push_back(Notice::Retired(Box::new(old)));
+        }
     }
 
     /// Keeps an active message beyond its handler, to receive, read or release it later.
     pub fn hold(&mut self, message: &mut ActiveMessage) -> Result<Message> {
-        let arrival = message.arrival.take_if(|_| message.worker == self.0.serial);
-        Ok(self.0.engine.core_mut().hold(arrival.ok_or_else(|| {
-            Error::invalid("the active message is already held, or came to another worker")
-        })?))
+        let inner = &mut **self.0;
+        if message.worker == inner.serial {
+            if let (Place::Inline { .. }, (header, Some(data))) = (&message.place, message.parts())
+            {
+                message.place = Place::Kept(inner.engine.keep_active(message.source, header, data));
+            }
+            if let Place::Kept(arrival) = mem::replace(&mut message.place, Place::Held) {
+                return Ok(inner.engine.core_mut().hold(arrival));
+            }
+        }
+        Err(Error::invalid(
+            "the active message is already held, or came to another worker",
+        ))
     }
 
     /// Starts to send an active message. The header is copied at once.
@@ -150,7 +199,11 @@ impl Worker {
         // SAFETY: the caller's promise.
         unsafe {
             let buffer = engine.core_mut().locate(buffer)?;
-            engine.send(to, envelope, header, buffer)
+            match header {
+                // Compiled apart, it has fewer values to keep across the lane's calls.
+                [] => engine.send(to, envelope, &[], buffer),
+                _ => engine.send(to, envelope, header, buffer),
+            }
         }
     }
 
@@ -168,20 +221,14 @@ impl Worker {
         .map(drop)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn run_handler(&mut self, arrival: Arrival) {
-        let index = self.0.handlers.index(arrival.channel());
         let inner = &mut **self.0;
         let (am, core) = inner.engine.am();
-        if am.must_wait(&arrival) && inner.handlers.slots[index].handler.is_some() {
+        if am.must_wait(&arrival) && inner.handlers.get(arrival.channel()).is_some() {
             return am.queue(core, arrival);
         }
-        self.call_handler(index, arrival);
-    }
-
-    #[cold]
-    fn drop_handler(&mut self, handler: Handler) {
-        self.call(|_| drop(handler));
+        self.handle_kept(arrival);
     }
 
     /// Runs the handlers of the messages that waited for their headers.
@@ -190,39 +237,43 @@ impl Worker {
         while let (am, core) = self.0.engine.am()
             && let Some(arrival) = am.next_ready(core, from)
         {
-            let index = self.0.handlers.index(arrival.channel());
-            self.call_handler(index, arrival);
+            self.handle_kept(arrival);
         }
     }
 
-    #[inline(always)]
-    fn call_handler(&mut self, index: usize, arrival: Arrival) {
-        let slot = &mut self.0.handlers.slots[index];
-        let (Some(mut handler), version) = (slot.handler.take(), slot.version) else {
-            return slot.backlog.push(arrival);
+    fn handle_kept(&mut self, arrival: Arrival) {
+        let (handlers, id) = (&mut self.0.handlers, arrival.channel());
+        let Some(handler) = handlers.get(id) else {
+            return handlers.backlogs.entry(id).or_default().push(arrival);
         };
-        let (source, length, worker) = (arrival.source(), arrival.length, self.0.serial);
         let mut message = ActiveMessage {
-            arrival: Some(arrival),
-            source,
-            length,
-            worker,
+            source: arrival.source(),
+            length: arrival.length,
+            worker: self.0.serial,
+            place: Place::Kept(arrival),
+            bytes: [MaybeUninit::uninit(); INLINE_BYTES],
         };
-        self.call(
-            #[inline(always)]
-            |worker| handler(worker, &mut message),
-        );
-        let slot = &mut self.0.handlers.slots[index];
-        if slot.version == version {
-            slot.handler = Some(handler);
-        } else {
-            self.drop_handler(handler);
-        }
+        // SAFETY: it was just looked up, and notices run only while no callback does.
+        unsafe { self.call_handler(handler, &mut message) };
         // A stopped worker's engine is no longer the one that the message came to.
-        if let Some(arrival) =
-            (message.arrival).filter(|_| message.worker == worker && !self.is_halted())
+        if let Place::Kept(arrival) = message.place
+            && message.worker == self.0.serial
+            && !self.is_halted()
         {
             self.0.engine.release(arrival);
         }
+    }
+
+    /// # Safety
+    /// The handler is in this worker's table, and no callback is running.
+    #[inline(always)]
+    pub(super) unsafe fn call_handler(
+        &mut self,
+        mut handler: NonNull<Handler>,
+        message: &mut ActiveMessage,
+    ) {
+        // SAFETY: the caller's promise. Until it returns, no other callback starts, and neither the
+        // handler nor the worker is dropped.
+        self.call(|worker| unsafe { handler.as_mut()(worker, message) });
     }
 }

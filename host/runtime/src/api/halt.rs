@@ -49,7 +49,7 @@ impl Worker {
             inner.halt(Halt::Forked);
             inner.sleep.disown();
         }
-        let inner: *mut Inner = &mut **self.0;
+        let inner = self.0.as_raw().as_ptr();
         // SAFETY: the box outlives its own field, and the hook only moves bytes.
         self.0.child_hook = Some(unsafe { ChildHook::new(inner.cast(), in_child) });
     }

@@ -71,11 +71,7 @@ impl Worker {
             .expect("it was just stored")
             .describe();
         let count = self.0.owned.0.len();
-        let has_room = self
-            .0
-            .engine
-            .core_mut()
-            .check_room_for_result(Request::done(), count);
+        let has_room = self.0.engine.core_mut().check_room_for_result(true, count);
         let request = has_room
             .and_then(|()| post(self, buffer))
             .unwrap_or_else(|error| {

@@ -68,7 +68,7 @@ impl Worker {
     #[inline(always)]
     fn redirect(&mut self, request: Request, action: Action) -> Result<()> {
         let core = self.0.engine.core_mut();
-        core.check_room_for_result(request, core.requests.due_results())?;
+        core.check_room_for_result(request.is_immediate(), core.requests.due_results())?;
         core.requests.redirect(request, action)
     }
 

@@ -2,8 +2,9 @@
 
 use super::worker::Worker;
 use crate::Result;
+use crate::callback::Callback;
 use crate::memory::buffer::Buffer;
-use crate::protocol::{Completion, Endpoint, Filter, Message, Request};
+use crate::protocol::{Action, Completion, Endpoint, Filter, Message, Request};
 use crate::wire::frame::{Class, Envelope};
 
 /// What a tagged send may have besides its tag.
@@ -139,12 +140,25 @@ impl Worker {
     /// is dropped. Its hint and its stream, if it has them, are true.
     #[inline(always)]
     pub unsafe fn post_receive(&mut self, filter: Filter, buffer: Buffer) -> Result<Request> {
-        let engine = &mut self.0.engine;
         // SAFETY: the caller's promise.
-        unsafe {
-            let buffer = engine.core_mut().locate(buffer)?;
-            engine.receive(filter, buffer)
-        }
+        unsafe { (self.0.engine).receive(filter, buffer, None::<fn() -> Action>) }
+    }
+
+    /// [`post_receive`](Self::post_receive) and [`on_complete`](Self::on_complete) in one. The request
+    /// serves only to cancel the receive. After an error the callback is dropped.
+    ///
+    /// # Safety
+    /// As for `post_receive`.
+    #[inline(always)]
+    pub unsafe fn post_receive_with_callback(
+        &mut self,
+        filter: Filter,
+        buffer: Buffer,
+        callback: impl FnOnce(&mut Worker, Result<Completion>) + Send + 'static,
+    ) -> Result<Request> {
+        let action = || Action::Call(Callback::new(callback));
+        // SAFETY: the caller's promise.
+        unsafe { self.0.engine.receive(filter, buffer, Some(action)) }
     }
 
     /// Sends host memory, and waits until it may be reused.

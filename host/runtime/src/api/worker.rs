@@ -1,17 +1,19 @@
 //! The worker: its lanes, its endpoints, and progress.
 
 use std::collections::BTreeMap;
-use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::c_void;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::active::Handlers;
+use super::active::{ActiveMessage, Handlers};
 use super::context::Context;
 use super::halt::StandIn;
 use super::listener::Listeners;
 use super::owned::Owned;
 use super::sleep::Sleep;
+use crate::callback::shield;
 use crate::clock::coarse_now;
 use crate::fork::{ChildHook, Origin};
 use crate::log::log;
@@ -19,13 +21,14 @@ use crate::memory::reserve::check_memory;
 use crate::plugin::SELF_LANE;
 use crate::plugin::transport::Transport;
 use crate::protocol::{Endpoint, EndpointEvent, Engine, Notice, Request, Setup};
+use crate::raw_box::RawBox;
 use crate::route::RouteReport;
 use crate::wire::address::Address;
 use crate::{Error, ErrorKind, Result};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(2);
 /// A busy worker reads the clock once in this many calls; an idle one always does.
-const CALLS_PER_CLOCK: u32 = 16;
+const CALLS_PER_CLOCK: isize = 16;
 
 const CLOSE_POLLS: u32 = 32;
 
@@ -40,7 +43,7 @@ type EndpointCallback = Box<dyn FnMut(&mut Worker, EndpointEvent) + Send>;
 /// A forked child may drop a worker that it inherited, which leaves the parent's alone. Its other
 /// calls on it fail, and its waits end at once. The same holds after a panic in a call that borrows
 /// a slice: the worker lets go of the slice, closes its lanes and fails its requests.
-pub struct Worker(pub(super) ManuallyDrop<Box<Inner>>);
+pub struct Worker(pub(super) ManuallyDrop<RawBox<Inner>>);
 
 /// Fields drop in order: the engine stops before the buffers that it may use are freed.
 pub(super) struct Inner {
@@ -56,7 +59,7 @@ pub(super) struct Inner {
     in_callback: bool,
     /// No other worker of this process has it.
     pub(super) serial: u64,
-    calls_to_clock: u32,
+    calls_to_clock: isize,
     pub(super) next_housekeeping: Duration,
     unavailable: Vec<String>,
     /// A forked child must not close its parent's connections.
@@ -156,7 +159,7 @@ impl Worker {
             })?,
             listeners: Listeners::default(),
         });
-        let mut worker = Self(ManuallyDrop::new(Box::new(Inner {
+        let mut worker = Self(ManuallyDrop::new(RawBox::new(Box::new(Inner {
             child_hook: None,
             stand_in,
             sleep: Sleep::new(engine.wakeup_fds(), settings)?,
@@ -172,9 +175,37 @@ impl Worker {
             unavailable,
             origin: Origin::here(),
             context: context.clone(),
-        })));
+        }))));
         worker.halt_in_forked_children();
         Ok(worker)
+    }
+
+    /// A pointer that names the worker while it lives, wherever it is moved.
+    #[inline]
+    pub fn as_raw(&self) -> NonNull<c_void> {
+        self.0.as_raw().cast()
+    }
+
+    /// The worker again, for a layer whose callers hold only a pointer, and may call it from a callback.
+    /// To end the worker, drop one of its values and forget the others.
+    ///
+    /// # Safety
+    /// `raw` is from [`as_raw`](Self::as_raw) of a worker that lives. While the result is used, no
+    /// other value of that worker is borrowed, except by calls further up this thread's stack that are
+    /// running a callback, a handler or the condition of a wait.
+    #[inline]
+    pub unsafe fn from_raw(raw: NonNull<c_void>) -> ManuallyDrop<Self> {
+        // SAFETY: the caller's promise. Those calls lend out `&mut Worker`, so they hold no reference
+        // into the box meanwhile.
+        ManuallyDrop::new(Self(ManuallyDrop::new(unsafe {
+            RawBox::from_raw(raw.cast())
+        })))
+    }
+
+    /// Whether one of its callbacks or handlers is running.
+    #[inline]
+    pub fn is_in_callback(&self) -> bool {
+        self.0.in_callback
     }
 
     /// The context that made it.
@@ -270,22 +301,90 @@ impl Worker {
     ///
     /// A callback may make any call on the worker, even one that waits, but no other callback runs
     /// until it returns. A panic in one is logged and goes no further.
-    #[inline(always)]
+    #[inline(never)]
     pub fn progress(&mut self) -> usize {
-        let inner = &mut **self.0;
-        let mut count = inner.engine.progress();
-        inner.calls_to_clock -= 1;
-        if inner.calls_to_clock == 0 || count == 0 {
+        self.progress_inline()
+    }
+
+    /// [`progress`](Self::progress), compiled into its caller. That takes several kilobytes and saves a
+    /// dozen instructions, so it is for the entry point of a layer that does nothing else.
+    #[inline(always)]
+    pub fn progress_inline(&mut self) -> usize {
+        // The first poll is outside the loop, where it needs fewer registers.
+        let mut lanes = self.0.engine.busy_lanes();
+        self.0.calls_to_clock -= 1;
+        let polled = if lanes == 0 {
+            Err(0)
+        } else {
+            self.poll_next(&mut lanes)
+        };
+        if let Err(count) = polled {
+            return self.apart(|worker| worker.finish_progress(lanes, count));
+        }
+        if self.0.calls_to_clock <= 0 || lanes != 0 || self.0.engine.needs_attention() {
+            return self.apart(|worker| worker.finish_progress(lanes, 1));
+        }
+        1 + self.run_completions()
+    }
+
+    /// The rest of a progress in which `count` things have happened, and `lanes` are still to be polled.
+    #[cold]
+    #[inline(never)]
+    fn finish_progress(&mut self, lanes: u64, mut count: usize) -> usize {
+        if lanes != 0 {
+            count += self.poll(lanes);
+        }
+        count += self.0.engine.progress_if_due();
+        if self.0.calls_to_clock <= 0 || count == 0 {
             count += self.look_at_clock();
         }
-        if self.has_callbacks() {
-            count += self.run_callbacks();
+        match self.has_callbacks() {
+            true => count + self.run_callbacks(),
+            false => count,
         }
+    }
 
+    /// Ends the rounds of these lanes. Returns how many things happened.
+    #[inline(never)]
+    fn poll(&mut self, mut lanes: u64) -> usize {
+        let mut count = 0;
+        while lanes != 0 {
+            count += self.poll_next(&mut lanes).err().unwrap_or(1);
+        }
         count
     }
 
-    #[inline(never)]
+    /// `Engine::poll_next`, and the handler of the message if that can run.
+    #[inline(always)]
+    fn poll_next(&mut self, lanes: &mut u64) -> std::result::Result<(), usize> {
+        let (inner, mut room, mut ready) = (&mut **self.0, MaybeUninit::uninit(), None);
+        inner.engine.poll_next(
+            lanes,
+            #[inline(always)]
+            |message| {
+                let handler = inner.handlers.get(message.handler);
+                ready = handler.filter(
+                    #[inline(always)]
+                    |_| !inner.in_callback && ActiveMessage::copy(&mut room, message, inner.serial),
+                );
+                ready.is_some()
+            },
+        )?;
+        if let Some(handler) = ready {
+            // SAFETY: it was just looked up, no callback is running, and `copy` has filled the room.
+            unsafe { self.call_handler(handler, room.assume_init_mut()) };
+        }
+        Ok(())
+    }
+
+    /// Calls a method on another value of the worker, so that this one can stay in a register.
+    #[inline(always)]
+    fn apart<T>(&mut self, method: impl FnOnce(&mut Self) -> T) -> T {
+        // SAFETY: this value is not used meanwhile.
+        method(&mut *unsafe { Self::from_raw(self.as_raw()) })
+    }
+
+    #[inline]
     fn look_at_clock(&mut self) -> usize {
         let inner = &mut **self.0;
         inner.calls_to_clock = CALLS_PER_CLOCK;
@@ -312,17 +411,11 @@ impl Worker {
 
     /// Polls until something happens, for about as long as a round trip on one node takes. It leaves
     /// out all that would lengthen the time between two polls, or after the one that finds something.
-    #[inline(always)]
     pub(super) fn poll_closely(&mut self) -> usize {
-        let engine = &mut self.0.engine;
         for _ in 0..CLOSE_POLLS {
-            let count = engine.progress();
+            let count = self.poll(self.0.engine.busy_lanes()) + self.0.engine.progress_if_due();
             if count > 0 {
-                return if self.has_callbacks() {
-                    count + self.run_callbacks()
-                } else {
-                    count
-                };
+                return count + self.run_callbacks();
             }
             // Without it, polls run ahead and are thrown away when the ring's line changes.
             std::hint::spin_loop();
@@ -350,68 +443,95 @@ impl Worker {
     }
 
     /// Runs those that are due now, so that callbacks that start more cannot keep it here.
-    #[inline(always)]
+    #[inline]
     fn run_callbacks(&mut self) -> usize {
-        let core = self.0.engine.core();
-        let (notices, completions) = (core.notices.len(), core.requests.due_callbacks());
-        for _ in 0..notices {
+        match self.0.engine.core().notices.is_empty() || self.0.in_callback {
+            true => self.run_completions(),
+            false => self.run_notices() + self.run_completions(),
+        }
+    }
+
+    #[inline(always)]
+    fn run_completions(&mut self) -> usize {
+        let count = self.0.engine.core().requests.due_callbacks();
+        if count == 0 || self.0.in_callback {
+            return 0;
+        }
+        self.run_completion();
+        if count > 1 {
+            self.apart(|worker| worker.run_more_completions(count - 1));
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn run_more_completions(&mut self, count: usize) {
+        (0..count).for_each(|_| self.run_completion());
+    }
+
+    #[inline(always)]
+    fn run_completion(&mut self) {
+        if let Some((call, slot)) = self.0.engine.core_mut().requests.next_callback() {
+            let slot = std::ptr::from_mut(slot);
+            // SAFETY: the slot lies outside the worker's own memory, and `call` leaves the pool alone.
+            self.call(|worker| unsafe { call(worker, slot) });
+        }
+    }
+
+    #[inline(never)]
+    fn run_notices(&mut self) -> usize {
+        let count = self.0.engine.core().notices.len();
+        for _ in 0..count {
             match self.0.engine.core_mut().notices.pop_front() {
                 Some(Notice::Active(arrival)) => self.run_handler(arrival),
                 Some(Notice::Headers(from)) => self.resume_handlers(from),
                 Some(Notice::Endpoint(event)) => self.report_event(*event),
+                Some(Notice::Retired(handler)) => self.retire(handler),
                 None => {}
             }
         }
-        for _ in 0..completions {
-            if let Some((callback, slot)) = self.0.engine.core_mut().requests.next_callback() {
-                let slot = std::ptr::from_mut(slot);
-                // SAFETY: the slot lies outside the worker's own memory, and `call` leaves the pool alone.
-                self.call(
-                    #[inline(always)]
-                    |worker| unsafe { callback.call(worker, slot) },
-                );
-            }
-        }
-        notices + completions
+        count
     }
 
     #[cold]
+    #[inline(never)]
     fn report_event(&mut self, event: EndpointEvent) {
         let Some(mut callback) = self.0.on_endpoint.take() else {
             return;
         };
-        self.call(|worker| callback(worker, event));
+        self.call(|worker| shield(|| callback(worker, event)));
         if self.0.on_endpoint.is_none() {
             self.0.on_endpoint = Some(callback);
         } else {
-            self.call(|_| drop(callback));
+            self.retire(callback);
         }
     }
 
-    /// Runs the application's code. A blocking call further up may have lent a buffer to this
-    /// worker, so neither a panic nor another worker in its place may get back there.
+    /// Dropping a closure runs the application's code too.
+    #[cold]
+    #[inline(never)]
+    fn retire(&mut self, closure: Box<dyn Send>) {
+        self.call(|_| shield(|| drop(closure)));
+    }
+
+    /// Runs the application's code, which `callback` has shielded. A blocking call further up may have
+    /// lent a buffer to this worker, so no other worker may get back there in its place.
     #[inline(always)]
     pub(super) fn call(&mut self, callback: impl FnOnce(&mut Worker)) {
-        let serial = self.0.serial;
+        let raw = self.as_raw();
         self.0.in_callback = true;
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(
+        self.apart(
             #[inline(always)]
-            || callback(self),
-        )) {
-            callback_panicked(payload);
-        }
-        if self.0.serial != serial {
-            worker_was_replaced();
-        }
+            |worker| {
+                callback(worker);
+                // It cannot have been freed meanwhile, so no other has its address.
+                if worker.as_raw() != raw {
+                    worker_was_replaced();
+                }
+            },
+        );
         self.0.in_callback = false;
     }
-}
-
-#[cold]
-fn callback_panicked(payload: Box<dyn std::any::Any + Send>) {
-    // Dropping it could panic again.
-    std::mem::forget(payload);
-    log!(ERROR, "a callback panicked");
 }
 
 #[cold]
@@ -435,7 +555,8 @@ impl std::fmt::Debug for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !self.0.origin.is_inherited() {
+        // A callback that drops its own worker may lie in that. The process ends when it returns.
+        if !self.0.origin.is_inherited() && !self.0.in_callback {
             // SAFETY: this is the last use.
             unsafe { ManuallyDrop::drop(&mut self.0) }
         }

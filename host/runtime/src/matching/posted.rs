@@ -11,7 +11,7 @@ use super::list::{Link, List};
 use super::sources::Sources;
 use super::tree::Tree;
 use super::{Class, Label, Pattern, WALK};
-use crate::queue::Queue;
+use crate::queue::{Entry, Near, Queue, Vacancy};
 
 const HASHED_CLASSES: usize = 8;
 /// A queue that is no longer than this is searched for a source, and not filed.
@@ -70,39 +70,40 @@ impl<T: Numbered> Default for Posted<T> {
 }
 
 impl<T: Numbered> Posted<T> {
-    #[inline(always)]
+    #[inline]
     pub fn insert(&mut self, pattern: Pattern, value: T) {
         self.queue.push_back((pattern, value));
     }
 
-    /// Removes the oldest receive that `label` fits.
+    /// Where `insert` would put a receive, if it would make no call.
     #[inline(always)]
-    pub fn take(&mut self, label: Label) -> Option<T> {
-        if self.count == 0 {
-            if self.queue.is_empty() {
-                return None;
-            }
-            if let Some((_, value)) = self.queue.pop_front_if(|(pattern, _)| pattern.fits(&label)) {
-                return Some(value);
-            }
-            for place in 1..WALK {
-                if self.queue.get(place)?.0.fits(&label) {
-                    return self.queue.remove(place).map(|(_, value)| value);
-                }
-            }
-        }
-        self.search(label.tag, label.source, label.channel)
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, (Pattern, T)>> {
+        self.queue.vacancy()
     }
 
-    /// It takes scalars, so that its caller can keep the label in registers.
-    #[cold]
-    #[inline(never)]
-    fn search(&mut self, tag: u64, source: u64, channel: u16) -> Option<T> {
-        let label = &Label {
-            tag,
-            source,
-            channel,
-        };
+    /// What `take` would remove, as far as that needs only a look at the first `MOST` receives.
+    #[inline(always)]
+    pub fn find_near<const MOST: usize>(
+        &mut self,
+        label: Label,
+    ) -> Near<Entry<'_, (Pattern, T), MOST>> {
+        match self.count {
+            0 => (self.queue).find_near_front(|(pattern, _)| pattern.fits(&label)),
+            _ => Near::Unknown,
+        }
+    }
+
+    /// Removes the oldest receive that `label` fits.
+    pub fn take(&mut self, label: Label) -> Option<T> {
+        match self.find_near::<WALK>(label) {
+            Near::Found(entry) => Some(entry.remove().1),
+            Near::Absent => None,
+            Near::Unknown => self.search(&label),
+        }
+    }
+
+    #[inline]
+    fn search(&mut self, label: &Label) -> Option<T> {
         if self.count > 0
             && let Some(number) = self.find(label)
         {

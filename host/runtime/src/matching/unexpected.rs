@@ -11,7 +11,7 @@ use slab::Slab;
 use super::index::Index;
 use super::list::{Link, List};
 use super::{Class, Label, Pattern, WALK};
-use crate::queue::Queue;
+use crate::queue::{Entry, Near, Queue, Vacancy};
 
 /// Each takes about 24 bytes for a message.
 const MOST_INDEXES: usize = 32;
@@ -48,7 +48,7 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T> Unexpected<T> {
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, label: Label, value: T) {
         self.queue.push_back((label, value));
     }
@@ -58,31 +58,33 @@ impl<T> Unexpected<T> {
         self.find(pattern).map(|number| &self.messages[number].1)
     }
 
-    /// Removes the oldest message that fits `pattern`.
+    /// Where `push` would put a message, if it would make no call.
     #[inline(always)]
-    pub fn take(&mut self, pattern: Pattern) -> Option<T> {
-        if self.messages.is_empty() {
-            if self.queue.is_empty() {
-                return None;
-            }
-            if let Some((_, value)) = self.queue.pop_front_if(|(label, _)| pattern.fits(label)) {
-                return Some(value);
-            }
-        }
-        let Pattern { label, mask } = pattern;
-        self.take_filed(label.tag, label.source, label.channel, mask)
+    pub fn vacancy(&mut self) -> Option<Vacancy<'_, (Label, T)>> {
+        self.queue.vacancy()
     }
 
-    /// It takes scalars, so that its caller can keep the pattern in registers.
-    #[cold]
-    #[inline(never)]
-    fn take_filed(&mut self, tag: u64, source: u64, channel: u16, mask: u64) -> Option<T> {
-        let label = Label {
-            tag,
-            source,
-            channel,
-        };
-        let number = self.find(&Pattern { label, mask })?;
+    /// What `take` would remove, as far as that needs only a look at the oldest message.
+    #[inline(always)]
+    pub fn find_first(&mut self, pattern: Pattern) -> Near<Entry<'_, (Label, T), 1>> {
+        match self.messages.is_empty() {
+            true => (self.queue).find_near_front(|(label, _)| pattern.fits(label)),
+            false => Near::Unknown,
+        }
+    }
+
+    /// Removes the oldest message that fits `pattern`.
+    #[inline]
+    pub fn take(&mut self, pattern: Pattern) -> Option<T> {
+        match self.find_first(pattern) {
+            Near::Found(entry) => Some(entry.remove().1),
+            Near::Absent => None,
+            Near::Unknown => self.take_filed(&pattern),
+        }
+    }
+
+    fn take_filed(&mut self, pattern: &Pattern) -> Option<T> {
+        let number = self.find(pattern)?;
         self.arrivals.unlink(&mut self.links, number);
         if !self.indexes.is_empty() {
             self.unindex(number);

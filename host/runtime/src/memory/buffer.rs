@@ -459,31 +459,60 @@ pub fn check_range(address: u64, length: usize) -> Result<()> {
 /// Both ranges are valid. Either may be null if `length` is zero.
 #[inline(always)]
 pub unsafe fn copy_bytes(source: *const u8, target: *mut u8, length: usize) {
-    /// Copies the first and the last `T`, which may overlap.
-    #[inline]
-    unsafe fn ends<T>(source: *const u8, target: *mut u8, length: usize) {
-        // SAFETY: `length` is at least the size of `T`, and both ranges are valid.
+    #[cfg(target_arch = "x86_64")]
+    type Vector = std::arch::x86_64::__m128i;
+    #[cfg(not(target_arch = "x86_64"))]
+    type Vector = u128;
+
+    /// Copies the first and the last `N` of `T`, which may overlap.
+    #[inline(always)]
+    unsafe fn ends<T: Copy, const N: usize>(source: *const u8, target: *mut u8, length: usize) {
+        let (source, target) = (
+            source.cast::<MaybeUninit<T>>(),
+            target.cast::<MaybeUninit<T>>(),
+        );
+        let mut held = [[MaybeUninit::uninit(); 2]; N];
+        // SAFETY: `length` is at least the size of `N` of `T`, and both ranges are valid.
         unsafe {
-            let last = length - size_of::<T>();
-            let (head, tail) = (
-                source.cast::<T>().read_unaligned(),
-                source.add(last).cast::<T>().read_unaligned(),
-            );
-            target.cast::<T>().write_unaligned(head);
-            target.add(last).cast::<T>().write_unaligned(tail);
+            let (source_end, target_end) = (source.byte_add(length), target.byte_add(length));
+            for (place, [head, tail]) in held.iter_mut().enumerate() {
+                *head = source.add(place).read_unaligned();
+                *tail = source_end.sub(N - place).read_unaligned();
+            }
+            for (place, [head, _]) in held.into_iter().enumerate() {
+                target.add(place).write_unaligned(head);
+            }
+            for (place, [_, tail]) in held.into_iter().enumerate() {
+                target_end.sub(N - place).write_unaligned(tail);
+            }
         }
     }
+
+    /// As a cold call, it has registers saved around it and nowhere else.
+    #[cold]
+    #[inline(never)]
+    unsafe fn long(source: *const u8, target: *mut u8, length: usize) {
+        // SAFETY: both ranges are valid.
+        unsafe { std::ptr::copy(source, target, length) }
+    }
+
     // SAFETY: the caller's promise, and each arm's range fits its type.
     unsafe {
-        match length {
-            8..=16 => ends::<MaybeUninit<u64>>(source, target, length),
-            17..=32 => ends::<MaybeUninit<u128>>(source, target, length),
-            33..=64 => ends::<[MaybeUninit<u128>; 2]>(source, target, length),
-            4..=7 => ends::<MaybeUninit<u32>>(source, target, length),
-            2..=3 => ends::<MaybeUninit<u16>>(source, target, length),
-            1 => ends::<MaybeUninit<u8>>(source, target, length),
-            0 => {}
-            _ => std::ptr::copy(source, target, length),
+        if length > 32 {
+            match length {
+                ..=64 => ends::<Vector, 2>(source, target, length),
+                65..=96 => ends::<Vector, 3>(source, target, length),
+                _ => long(source, target, length),
+            }
+        } else {
+            match length {
+                8..=16 => ends::<u64, 1>(source, target, length),
+                17.. => ends::<Vector, 1>(source, target, length),
+                4.. => ends::<u32, 1>(source, target, length),
+                2.. => ends::<u16, 1>(source, target, length),
+                1 => ends::<u8, 1>(source, target, length),
+                0 => {}
+            }
         }
     }
 }

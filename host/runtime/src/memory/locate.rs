@@ -10,36 +10,50 @@ use super::resident::Resident;
 use crate::{Error, Result};
 
 pub struct Locator {
-    /// False where every buffer is host memory, whatever the application loads.
-    may_detect: bool,
+    /// A buffer without a hint is host memory if it is shorter than this. It is zero unless that holds
+    /// for all, whatever the application loads.
+    host_end: usize,
     devices: Arc<Devices>,
 }
 
 impl Locator {
     pub fn new(devices: &Arc<Devices>) -> Self {
         Self {
-            may_detect: devices.may_detect(),
+            host_end: usize::from(!devices.may_detect()) * isize::MAX as usize,
             devices: devices.clone(),
         }
+    }
+
+    /// Whether it is a valid range of host memory, as far as that needs no question.
+    #[inline(always)]
+    pub fn is_plain_host(&self, buffer: &Buffer) -> bool {
+        let end = match buffer.hint {
+            Hint::None => self.host_end,
+            Hint::Host => isize::MAX as usize,
+            Hint::Handle(_) => 0,
+        };
+        buffer.is_plain() && buffer.address as i64 > 0 && buffer.length < end
     }
 
     /// # Safety
     /// The buffer's stream, if it has one, is live.
     #[inline(always)]
     pub unsafe fn locate(&self, regions: &mut Regions, buffer: Buffer) -> Result<Buffer> {
+        let is_host = self.is_plain_host(&buffer);
         let Buffer {
-            address,
+            mut address,
             length,
             hint,
             mut detail,
         } = buffer;
-        let is_host = detail.is_none()
-            && (address.wrapping_sub(1) | length as u64) < isize::MAX as u64
-            && (hint == Hint::Host || hint == Hint::None && !self.may_detect);
         if !is_host {
             // SAFETY: the caller's promise.
             detail = unsafe { self.find_detail(regions, address, length, hint, detail) }?;
+            // Only a buffer without memory is at null, and any other address serves for that.
+            address = address.max(1);
         }
+        // SAFETY: see above.
+        unsafe { std::hint::assert_unchecked(address != 0) };
         Ok(Buffer {
             address,
             length,

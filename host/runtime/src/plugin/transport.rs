@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 use std::io::IoSlice;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
@@ -31,6 +32,29 @@ pub trait Events: TagEvents {
     fn panic(&mut self) -> &mut Option<Box<dyn Any + Send>>;
 }
 
+/// A message that a lane has lent.
+pub struct Pulled<'a> {
+    pub cookie: Cookie,
+    message: IoVec,
+    lane: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Pulled<'a> {
+    #[inline]
+    pub fn bytes(&self) -> &'a [u8] {
+        // SAFETY: the lane lends them until its next call, which the borrow prevents.
+        unsafe { std::slice::from_raw_parts(self.message.base, self.message.length) }
+    }
+}
+
+/// What [`Transport::next_message`] finds.
+pub enum Next<'a> {
+    /// With whether the lane's round ends with it.
+    Message(&'a Pulled<'a>, bool),
+    Nothing,
+    NeedsProgress,
+}
+
 /// Memory that is registered with one transport.
 #[derive(Clone, Debug)]
 pub struct Registration {
@@ -46,6 +70,7 @@ struct Entries {
     reserve: unsafe extern "C" fn(*mut c_void, Connection, usize) -> *mut u8,
     commit: unsafe extern "C" fn(*mut c_void, Connection, usize) -> Status,
     progress: unsafe extern "C" fn(*mut c_void, u32, *const EventTable, *mut c_void) -> i32,
+    next_message: unsafe extern "C" fn(*mut c_void, *mut Cookie, *mut IoVec) -> Status,
 }
 
 impl Entries {
@@ -64,11 +89,15 @@ impl Entries {
         ) -> i32 {
             0
         }
+        extern "C" fn next_message(_: *mut c_void, _: *mut Cookie, _: *mut IoVec) -> Status {
+            Status::UNSUPPORTED
+        }
         Self {
             raw: ptr::null_mut(),
             reserve,
             commit,
             progress,
+            next_message,
         }
     };
 
@@ -80,6 +109,7 @@ impl Entries {
             reserve,
             commit,
             progress: required(table.progress),
+            next_message: table.next_message.unwrap_or(Self::NONE.next_message),
         }
     }
 }
@@ -88,6 +118,9 @@ pub struct Transport {
     /// Once it is closed, every call gives the cause.
     raw: Result<*mut c_void>,
     entries: Entries,
+    /// The messages and payload bytes that were written in place and are not counted elsewhere yet. A
+    /// send has this at hand.
+    pub written: [usize; 2],
     table: TransportTable,
     pub(super) instance: Arc<Instance>,
     pub(super) tag_table: Option<Box<TagOffloadTable>>,
@@ -119,6 +152,7 @@ impl Transport {
                 .then(|| Box::new(unsafe { TagOffloadTable::read_known(tag_table) })),
             raw: Ok(raw),
             entries: Entries::new(raw, &table),
+            written: [0; 2],
             table,
             instance: instance.clone(),
         };
@@ -281,6 +315,24 @@ impl Transport {
             fill(room);
             let status = (entries.commit)(entries.raw, connection, length);
             Some(self.instance.check(status))
+        }
+    }
+
+    /// The message stays described in `room`, so that its taker need not keep that in registers.
+    #[inline(always)]
+    pub fn next_message<'a>(&'a mut self, room: &'a mut MaybeUninit<Pulled<'a>>) -> Next<'a> {
+        let (entries, out) = (&self.entries, room.as_mut_ptr());
+        // SAFETY: the handle is open, or else the entry does nothing. With these two statuses it has
+        // written both outputs.
+        unsafe {
+            let (cookie, message) = (&raw mut (*out).cookie, &raw mut (*out).message);
+            match (entries.next_message)(entries.raw, cookie, message) {
+                status @ (Status::OK | Status::PENDING) => {
+                    Next::Message(room.assume_init_ref(), status == Status::OK)
+                }
+                Status::NOT_FOUND => Next::Nothing,
+                _ => Next::NeedsProgress,
+            }
         }
     }
 

@@ -5,13 +5,14 @@ use std::any::Any;
 
 use memlane_plugin_api::{Connection, Cookie, Token};
 
+use super::am::Borrowed;
 use super::core::{LinkId, Notice, PeerId, Task, Waiter, violation};
 use super::engine::{Engine, View};
 use super::wireup::{self, Ending, Heard};
 use super::{am, eager, rma};
-use crate::plugin::transport::Events;
+use crate::plugin::transport::{Events, Pulled};
 use crate::wire::control::Control;
-use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame};
+use crate::wire::frame::{BodyKind, Class, Envelope, Frame, MessageFrame, PREFIX, SelfContained};
 use crate::{Error, Result};
 
 impl Events for View {
@@ -19,26 +20,10 @@ impl Events for View {
         Cookie(self.wireup.accepted(&mut self.core, connection).to_raw())
     }
 
-    /// The two commonest sorts of frame go straight to their protocols, whose code is then compiled for them.
     #[inline(always)]
     fn message(&mut self, cookie: Cookie, bytes: &[u8]) {
-        let link = LinkId::from_raw(cookie.0);
-        let result = match self.core.links.get(link).and_then(|link| link.source) {
-            None => self.frame_on_new_or_ending_link(link, bytes),
-            Some(peer) => {
-                if let Some(frame) = MessageFrame::parse_self_contained(bytes, Class::Tagged) {
-                    self.tag
-                        .arrived(&mut self.core, &mut self.rndv, peer, frame)
-                } else if let Some(frame) = MessageFrame::parse_self_contained(bytes, Class::Active)
-                {
-                    am::arrived(&mut self.core, peer, frame)
-                } else {
-                    self.frame_arrived(link, peer, bytes)
-                }
-            }
-        };
-        if let Err(error) = result {
-            wireup::distrust(&mut self.core, link, error);
+        if !self.try_dispatch(cookie, bytes, |_| false) {
+            self.dispatch(cookie, bytes);
         }
     }
 
@@ -61,6 +46,53 @@ impl Events for View {
 }
 
 impl View {
+    /// Takes a self-contained message that needs only a copy. Otherwise nothing happens. `take` may take an
+    /// active message that has nothing before it.
+    #[inline(always)]
+    pub(super) fn try_dispatch(
+        &mut self,
+        cookie: Cookie,
+        bytes: &[u8],
+        take: impl FnOnce(Borrowed<'_>) -> bool,
+    ) -> bool {
+        let core = &mut self.core;
+        if bytes.len() < PREFIX {
+            return false;
+        }
+        let Some(peer) = core.links.get_raw(cookie.0).and_then(|link| link.source) else {
+            return false;
+        };
+        if let Some(frame) = SelfContained::parse(bytes, Class::Tagged) {
+            self.tag.try_arrive(core, peer, frame)
+        } else if let Some(frame) = SelfContained::parse(bytes, Class::Active) {
+            self.am.offer(core, peer, frame, take)
+        } else {
+            false
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn dispatch_pulled(&mut self, pulled: &Pulled<'_>) {
+        self.dispatch(pulled.cookie, pulled.bytes());
+    }
+
+    /// Takes any frame.
+    #[inline(always)]
+    fn dispatch(&mut self, cookie: Cookie, bytes: &[u8]) {
+        let link = LinkId::from_raw(cookie.0);
+        let result = match self.core.links.get(link).and_then(|link| link.source) {
+            None => self.frame_on_new_or_ending_link(link, bytes),
+            Some(peer) => match SelfContained::parse(bytes, Class::Active) {
+                Some(frame) => am::arrived(&mut self.core, peer, frame.frame()),
+                None => self.frame_arrived(link, peer, bytes),
+            },
+        };
+        if let Err(error) = result {
+            wireup::distrust(&mut self.core, link, error);
+        }
+    }
+
     #[inline(never)]
     fn message_arrived(&mut self, peer: PeerId, frame: &MessageFrame<'_>) -> Result<()> {
         let (core, rndv) = (&mut self.core, &mut self.rndv);

@@ -1,12 +1,13 @@
 //! One worker's protocols, and the loop that drives them.
 
 use std::any::Any;
+use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use memlane_plugin_api::TransportInfo;
 
-use super::am::Am;
+use super::am::{Am, Borrowed};
 use super::core::{
     Arrival, Core, Gated, Lanes, MAX_LANES, PeerId, Request, Setup, Stage, Task, Turn, Waiter,
     unknown_request,
@@ -18,7 +19,7 @@ use super::tag::Tag;
 use super::tag::offload::Offload;
 use super::wireup::{self, Wireup};
 use crate::memory::buffer::Buffer;
-use crate::plugin::transport::Transport;
+use crate::plugin::transport::{Next, Transport};
 use crate::route::Lane;
 use crate::wire::address::Entry;
 use crate::{Error, Result};
@@ -70,6 +71,12 @@ impl Flush {
                 }
             }
         }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.publish_counters();
     }
 }
 
@@ -141,13 +148,56 @@ impl Engine {
         ]
     }
 
-    /// Polls the lanes that have connections. Returns how many things happened.
+    /// A bit for each lane that has connections.
+    #[inline]
+    pub fn busy_lanes(&self) -> u64 {
+        self.view.core.busy_lanes
+    }
+
+    /// Takes one message from the lowest of `lanes`, and takes that out if its round has ended. `take` may
+    /// take an active message whose handler could run now. Without a message to take, the round ends with
+    /// whatever the lane has, and the error is the number of things that happened.
     #[inline(always)]
-    pub fn progress(&mut self) -> usize {
-        let count = self.poll_busy_lanes();
+    pub fn poll_next(
+        &mut self,
+        lanes: &mut u64,
+        take: impl FnOnce(Borrowed<'_>) -> bool,
+    ) -> std::result::Result<(), usize> {
+        let (lane, others) = (lanes.trailing_zeros() as usize, *lanes & (*lanes - 1));
+        let (mut room, transport) = (MaybeUninit::uninit(), self.lanes.get_mut(lane));
+        // A handler may have stopped the worker, which leaves it no lanes.
+        match transport.map_or(Next::Nothing, |transport| transport.next_message(&mut room)) {
+            Next::Message(pulled, is_last) => {
+                *lanes = if is_last { others } else { *lanes };
+                if !self.view.try_dispatch(pulled.cookie, pulled.bytes(), take) {
+                    self.view.dispatch_pulled(pulled);
+                }
+                Ok(())
+            }
+            Next::Nothing => {
+                *lanes = others;
+                Err(0)
+            }
+            Next::NeedsProgress => {
+                *lanes = others;
+                let polled = self.poll_lane(lane, false);
+                Err(polled.unwrap_or_else(|error| self.poll_failed(error)) as usize)
+            }
+        }
+    }
+
+    /// Whether `progress_if_due` has something to do, or the application something to hear of.
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.view.core.tasks.has_work() || !self.view.core.notices.is_empty()
+    }
+
+    /// Does what the polls have left, and what waits for copies. Returns how many things happened.
+    #[inline]
+    pub fn progress_if_due(&mut self) -> usize {
         match self.view.core.tasks.has_work() {
-            false => count,
-            true => count + self.progress_operations(),
+            false => 0,
+            true => self.progress_operations(),
         }
     }
 
@@ -214,6 +264,9 @@ impl Engine {
     }
 
     pub fn publish_counters(&mut self) {
+        for (lane, transport) in self.lanes.iter_mut().enumerate() {
+            (self.view.core.counts).add_eager(lane, std::mem::take(&mut transport.written));
+        }
         self.view.core.counts.publish();
         self.view.tag.offload.publish();
     }
@@ -232,7 +285,6 @@ impl Engine {
         0
     }
 
-    #[inline(always)]
     pub(super) fn poll_busy_lanes(&mut self) -> usize {
         let (mut lanes, mut count) = (self.view.core.busy_lanes, 0);
         while lanes != 0 {

@@ -37,6 +37,7 @@ mod wireup;
 pub use self::core::{
     Action, Arrival, Completion, Endpoint, EndpointEvent, Message, Notice, Request, Setup, Slot,
 };
+pub use am::Borrowed;
 pub use engine::Engine;
 pub use halt::Halt;
 pub use rma::{Atomic, AtomicOp, RemoteKey};

@@ -229,26 +229,9 @@ fn take_u64(bytes: &mut &[u8]) -> Option<u64> {
 
 impl<'a> MessageFrame<'a> {
     /// `None` for other frames, and for malformed ones.
-    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        Self::read(bytes, u64::from_le_bytes(*bytes.first_chunk()?) & !HEADER)
-    }
-
-    /// `parse`, for only the self-contained messages of one class. The compiler then leaves the other
-    /// cases out of whatever takes the frame.
-    #[inline(always)]
-    pub fn parse_self_contained(bytes: &'a [u8], class: Class) -> Option<Self> {
-        let found = u64::from_le_bytes(*bytes.first_chunk::<PREFIX>()?.first_chunk()?);
-        let bare = Envelope::new(class, 0, 0, None).head;
-        if found as u32 & !HAS_EXTRA as u32 != bare as u32 {
-            return None;
-        }
-        Self::read(bytes, bare | found & (HAS_EXTRA | CHANNEL))
-    }
-
-    /// `head` is the frame's first word, without the length of the header.
-    #[inline(always)]
-    fn read(mut bytes: &'a [u8], head: u64) -> Option<Self> {
+    pub fn parse(mut bytes: &'a [u8]) -> Option<Self> {
         let first = take_u64(&mut bytes)?;
+        let head = first & !HEADER;
         let mut envelope = Envelope {
             head,
             word: take_u64(&mut bytes)?,
@@ -280,16 +263,6 @@ impl<'a> MessageFrame<'a> {
         })
     }
 
-    /// The same frame, moved field by field, so that the original can stay in registers.
-    #[inline(always)]
-    pub fn rebuilt(self) -> Self {
-        Self {
-            envelope: self.envelope.rebuilt(),
-            header: self.header,
-            body: self.body,
-        }
-    }
-
     /// The bytes of its header and body.
     #[inline]
     pub fn size(&self) -> usize {
@@ -305,6 +278,59 @@ impl<'a> MessageFrame<'a> {
         let mut bytes = self.body;
         let length = take_u64(&mut bytes).filter(|&length| length > bytes.len() as u64)?;
         (self.envelope.kind() == BodyKind::First).then_some((length, bytes))
+    }
+}
+
+/// A self-contained message frame whose class is known where it is used, so that the compiler leaves the
+/// other cases out. Only its first word has been read, so it takes few registers.
+#[derive(Clone, Copy)]
+pub struct SelfContained<'a> {
+    head: u64,
+    header_length: usize,
+    prefix: &'a [u8; PREFIX],
+    contents: &'a [u8],
+}
+
+impl<'a> SelfContained<'a> {
+    /// It accepts what `MessageFrame::parse` does, if that is self-contained and of this class.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8], class: Class) -> Option<Self> {
+        let (prefix, contents) = bytes.split_first_chunk::<PREFIX>()?;
+        let found = take_u64(&mut &prefix[..])?;
+        let bare = Envelope::new(class, 0, 0, None).head;
+        let header = HEADER * u64::from(class == Class::Active);
+        if found & !(HAS_EXTRA | CHANNEL | header) != bare {
+            return None;
+        }
+        let header_length = ((found & header) >> HEADER_SHIFT) as usize;
+        (header_length <= contents.len().min(MAX_HEADER)).then_some(Self {
+            head: bare | found & (HAS_EXTRA | CHANNEL),
+            header_length,
+            prefix,
+            contents,
+        })
+    }
+
+    /// The header, then the payload.
+    #[inline]
+    pub fn contents(&self) -> &'a [u8] {
+        self.contents
+    }
+
+    #[inline(always)]
+    pub fn frame(&self) -> MessageFrame<'a> {
+        let (words, _) = self.prefix.as_chunks();
+        let (header, body) = self.contents.split_at(self.header_length);
+        MessageFrame {
+            envelope: Envelope {
+                head: self.head,
+                word: u64::from_le_bytes(words[1]),
+                extra: u64::from_le_bytes(words[2]),
+                request_id: 0,
+            },
+            header,
+            body,
+        }
     }
 }
 

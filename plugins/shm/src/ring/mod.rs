@@ -27,7 +27,9 @@ pub const CELL: usize = 64;
 pub const HEADER: usize = 8;
 
 /// The longest payload of a record of one cell.
-const SHORT: usize = CELL - HEADER;
+pub const ONE_CELL: usize = CELL - HEADER;
+/// The longest that follows its header directly, and whose lines are asked for without bookkeeping.
+pub const SHORT: usize = ONE_CELL + CELL;
 /// How far ahead a burst gets ownership of cache lines.
 const AHEAD: u64 = 64 * STEP;
 /// How many lines a consumer that polls takes back.
@@ -70,7 +72,7 @@ fn size_for(length: usize) -> u64 {
     ((length + (HEADER + CELL - 1)) & !(CELL - 1)) as u64
 }
 
-/// Where the payload starts in a record of several cells. It ends where they do: that aligns the
+/// Where the payload starts in a record that is not short. It ends where its cells do: that aligns the
 /// application's bytes, whose number is usually round, whatever comes before them.
 #[inline]
 fn padding_for(length: usize) -> usize {
@@ -80,7 +82,7 @@ fn padding_for(length: usize) -> usize {
 /// A header has the low half of its position, then 24 bits of length, and then the kind.
 #[inline]
 pub fn header(position: u64, kind: u8, length: usize) -> u64 {
-    u64::from(position as u32) | (length as u64) << 32 | u64::from(kind) << 56
+    u64::from(position as u32) | (length as u64 | u64::from(kind) << 24) << 32
 }
 
 #[inline]
@@ -92,12 +94,15 @@ pub struct Producer {
     position: u64,
     /// The consumer's position when it was last read.
     consumed: u64,
-    /// A record that ends here or earlier fits. One more cell is free, since `commit` may clear it.
+    /// A record that ends here or earlier fits, as does a short one that starts earlier. The two cells
+    /// after either are free too, and may be cleared.
     limit: u64,
     /// Cells before this position may start with old payload.
     dirty_until: u64,
     /// The end of the cells whose lines were last asked for. It is never past `limit`.
     owned_until: u64,
+    /// That of the last record's payload.
+    last_length: usize,
 }
 
 impl Default for Producer {
@@ -108,6 +113,7 @@ impl Default for Producer {
             limit: 0,
             dirty_until: 0,
             owned_until: 0,
+            last_length: 0,
         }
     }
 }
@@ -128,7 +134,7 @@ impl Producer {
         // Pairs with the store in `Consumer::publish`: the consumer's reads precede our writes.
         let published = cells.load_consumed(Acquire) / STEP * STEP;
         self.consumed = published.min(self.position).max(self.consumed);
-        self.limit = self.consumed + C::BYTES as u64 - STEP;
+        self.limit = self.consumed + C::BYTES as u64 - 3 * STEP;
     }
 
     /// `reserve`, where that needs neither the consumer's position nor more cache lines.
@@ -149,32 +155,42 @@ impl Producer {
         if end > self.limit {
             self.refresh(cells);
         }
+        if length <= SHORT {
+            return self.reserve_at_once::<C>(length);
+        }
         if self.lacks_lines(length, false) {
             self.own_lines(cells, length, false);
         }
-        let start = if length <= SHORT {
-            HEADER
-        } else {
-            padding_for(length)
-        };
-        (end <= self.limit).then_some(offset_of::<C>(self.position) + start)
+        (end <= self.limit).then_some(offset_of::<C>(self.position) + padding_for(length))
     }
 
-    /// Gets ownership of the next cell's line, which the consumer polls, for a record that follows
-    /// at once. Its prefetcher has taken back the lines after that, so the first few are asked for again.
+    /// Gets ownership of the next cell's line, which the consumer polls, for a record like the last
+    /// that follows at once. Its prefetcher has taken back the lines after that, so the first few are
+    /// asked for again.
     #[inline]
     pub fn own_next_lines<C: Cells>(&self, cells: &C) {
-        cells.store(self.position, 0, Relaxed);
-        if self.owned_until > self.position + STEP {
-            self.own_lines_again(cells);
+        if self.last_length <= ONE_CELL {
+            cells.store(self.position, 0, Relaxed);
+        } else if self.last_length <= SHORT {
+            cells.clear(self.position, 2);
+        } else {
+            let (mut position, end) = (self.position, self.position + AGAIN * STEP);
+            let end = end.min(self.owned_until);
+            while {
+                cells.store(position, 0, Relaxed);
+                position += STEP;
+                position < end
+            } {}
         }
+        // A payload may reach the same cells through the mirror.
+        compiler_fence(Ordering::SeqCst);
     }
 
-    #[inline(never)]
-    fn own_lines_again<C: Cells>(&self, cells: &C) {
-        let count = ((self.owned_until - self.position) / STEP - 1).min(AGAIN);
-        cells.clear(self.position + STEP, count as usize);
-        // A payload may reach the same cells through the mirror.
+    /// `own_lines` outside a burst, for a record of two cells that starts at `position`.
+    #[inline]
+    pub fn own_second_line<C: Cells>(&self, cells: &C, position: u64) {
+        cells.store(position + STEP, 0, Relaxed);
+        // A payload may reach the same cell through the mirror.
         compiler_fence(Ordering::SeqCst);
     }
 
@@ -219,18 +235,25 @@ impl Producer {
     }
 
     /// Publishes the reserved record. `kind` is not 0.
-    #[inline]
     pub fn commit<C: Cells>(&mut self, cells: &C, kind: u8, length: usize) {
-        let (start, end) = (self.position, self.position + size_for(length));
-        if length > SHORT {
+        self.commit_sized(cells, kind, length, size_for(length));
+    }
+
+    /// `commit`, for a caller that knows the record's size. Returns its end.
+    #[inline(always)]
+    pub fn commit_sized<C: Cells>(&mut self, cells: &C, kind: u8, length: usize, size: u64) -> u64 {
+        let (start, end) = (self.position, self.position + size);
+        if size > STEP {
             self.dirty_until = end + C::BYTES as u64;
         }
-        if end < self.dirty_until && cells.load(end, Relaxed) as u32 == end as u32 {
+        if (size > STEP || end < self.dirty_until) && cells.load(end, Relaxed) as u32 == end as u32
+        {
             cells.store(end, 0, Relaxed);
         }
-        self.position = end;
+        (self.position, self.last_length) = (end, length);
         // Pairs with the load in `Consumer::word`: the payload and the clearing precede it.
         cells.store(start, header(start, kind, length), Release);
+        end
     }
 }
 
@@ -251,16 +274,16 @@ impl Record {
     pub fn decode<C: Cells>(position: u64, header: u64, kind: u8) -> Option<Self> {
         // With any other kind, this is far too long.
         let length = ((header >> 32) ^ u64::from(kind) << 24) as usize;
-        let (start, size) = match length {
-            ..=SHORT => (HEADER, STEP),
-            _ if length <= C::MAX_PAYLOAD => (padding_for(length), size_for(length)),
+        let start = match length {
+            ..=SHORT => HEADER,
+            _ if length <= C::MAX_PAYLOAD => padding_for(length),
             _ => return None,
         };
         Some(Self {
             kind,
             payload: offset_of::<C>(position) + start,
             length,
-            end: position + size,
+            end: position + size_for(length),
         })
     }
 }
@@ -329,7 +352,7 @@ impl Consumer {
         self.position = record.end;
     }
 
-    /// `peek` and `advance` in one, for a valid record of `kind`.
+    /// `peek` and `advance` in one, for a valid record of `kind` after which `publish` is not due.
     #[inline]
     pub fn take<C: Cells>(&mut self, cells: &C, kind: u8) -> Next {
         let (position, word) = (self.position, self.word(cells));
@@ -337,6 +360,7 @@ impl Consumer {
             return Next::Nothing;
         }
         let record = Record::decode::<C>(position, word, kind);
+        let record = record.filter(|record| record.end < self.publish_at);
         (record.inspect(|&record| self.advance(record))).map_or(Next::Other, Next::Taken)
     }
 

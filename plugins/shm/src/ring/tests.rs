@@ -59,6 +59,7 @@ impl<const N: usize> Model<N> {
         }
         producer.commit(self, 1, length);
         match serial % 7 {
+            0 | 2 => producer.own_second_line(self, producer.position()),
             1 => producer.forgo_lines(self, length),
             3 => producer.own_lines(self, length, false),
             6 => producer.own_lines(self, length, true),
@@ -77,15 +78,16 @@ impl<const N: usize> Model<N> {
             )
         };
         // Both ways of taking a record get their turn.
-        let record = if consumer.position().is_multiple_of(3) {
-            match consumer.take(self, 1) {
-                Next::Taken(record) => Some(record),
-                Next::Nothing => None,
-                Next::Other => panic!("payload was taken for a header"),
+        let record = match (consumer.position().is_multiple_of(3)).then(|| consumer.take(self, 1)) {
+            Some(Next::Taken(record)) => {
+                assert!(!consumer.should_publish());
+                Some(record)
             }
-        } else {
-            let record = consumer.peek(self).unwrap();
-            record.inspect(|&record| consumer.advance(record))
+            Some(Next::Nothing) => None,
+            Some(Next::Other) | None => {
+                let record = consumer.peek(self).unwrap();
+                record.inspect(|&record| consumer.advance(record))
+            }
         };
         let received = record.map(read);
         if consumer.should_publish() {

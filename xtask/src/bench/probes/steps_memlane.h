@@ -57,7 +57,7 @@ static inline request_t start_receive(int side, uint64_t tag, void *room, size_t
 }
 
 static inline void start_receive_with_callback(int side) {
-    succeed(memlane_request_on_complete(workers[side], start_receive(side, TAG, incoming, bytes), on_received, NULL));
+    succeed(memlane_receive_with_callback(workers[side], MEMLANE_ANY_SOURCE, TAG, MEMLANE_EXACT_TAG, incoming, bytes, NULL, on_received, NULL, NULL));
 }
 
 static inline bool has_ended(int side, request_t request) {

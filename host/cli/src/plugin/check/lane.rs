@@ -19,6 +19,8 @@ pub struct Lane<'a> {
     pub info: TransportInfo,
     next_token: u64,
     housekeeping_due: Instant,
+    /// Every other poll starts with `next_message`, so that the two ways of arriving mix.
+    pulls: bool,
 }
 
 impl<'a> Lane<'a> {
@@ -46,6 +48,7 @@ impl<'a> Lane<'a> {
             info,
             next_token: 1 << 40,
             housekeeping_due: Instant::now(),
+            pulls: false,
         })
     }
 
@@ -122,11 +125,47 @@ impl<'a> Lane<'a> {
             flags = PROGRESS_HOUSEKEEPING;
             self.housekeeping_due = Instant::now() + HOUSEKEEPING_PERIOD;
         }
-        record().progressing = Some(thread::current().id());
-        let count = call!(self.table.progress, self.raw, flags, &EVENTS, self.raw);
-        record().progressing = None;
-        succeeded("progress", Status(count.min(0)))?;
+        self.pulls = !self.pulls;
+        let (mut count, mut is_due) = (0, true);
+        if flags == 0 && self.pulls && self.table.next_message.is_some() {
+            (count, is_due) = self.pull()?;
+        }
+        if is_due {
+            record().progressing = Some(thread::current().id());
+            let happened = call!(self.table.progress, self.raw, flags, &EVENTS, self.raw);
+            record().progressing = None;
+            succeeded("progress", Status(happened.min(0)))?;
+            count += happened;
+        }
         record().violation.clone().map_or(Ok(count), Err)
+    }
+
+    /// One round of `next_message`. Returns how many came, and whether `progress` is due.
+    fn pull(&mut self) -> Checked<(i32, bool)> {
+        for count in 0..1 << 20 {
+            let mut cookie = Cookie(0);
+            let mut message = IoVec {
+                base: ptr::null(),
+                length: 0,
+            };
+            let status = call!(self.table.next_message, self.raw, &mut cookie, &mut message);
+            if status != Status::OK && status != Status::PENDING {
+                return Ok((count, status != Status::NOT_FOUND));
+            }
+            require!(
+                !message.base.is_null(),
+                "`next_message` gave a null message"
+            );
+            if let Some(link) = record().live_link("next_message", cookie) {
+                // SAFETY: the plugin lends these bytes until its next call.
+                let bytes = unsafe { std::slice::from_raw_parts(message.base, message.length) };
+                link.messages.push(bytes.into());
+            }
+            if status == Status::OK {
+                return Ok((count + 1, false));
+            }
+        }
+        Err(broken("a round of `next_message` did not end".to_owned()))
     }
 
     /// The next `progress` is the first after a sleep.

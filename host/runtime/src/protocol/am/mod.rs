@@ -1,4 +1,5 @@
-//! Active messages. Each becomes a notice on arrival, and its handler runs once no lane's callback does.
+//! Active messages. One that the worker pulls from a lane goes straight to its handler, if nothing is
+//! before it. Any other becomes a notice, and its handler runs once no callback does.
 //!
 //! A sender without credit for a header withholds it. That is fetched only when a handler is ready to
 //! run, so messages that wait for a handler hold nothing but their envelopes. The sender's later active
@@ -8,10 +9,11 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::core::{Arrival, Core, Endpoint, Notice, PeerId, Waiter, violation};
+use super::core::{Arrival, Core, Endpoint, Notice, PeerId, Waiter, charge, violation};
+use super::engine::Engine;
 use crate::Result;
-use crate::wire::control::Control;
-use crate::wire::frame::MessageFrame;
+use crate::wire::control::{Control, Method};
+use crate::wire::frame::{Class, Envelope, MessageFrame, SelfContained};
 
 /// The headers of so many of a peer's messages are asked for at once.
 const AHEAD: usize = 32;
@@ -25,6 +27,29 @@ struct Queue {
     arrivals: VecDeque<Arrival>,
     /// The headers of so many at the front have been asked for, if they need that.
     asked: usize,
+}
+
+/// A self-contained message that is not kept. Once it is taken, it counts as consumed.
+pub struct Borrowed<'a> {
+    pub source: Endpoint,
+    pub handler: u16,
+    /// The header, then the payload.
+    pub bytes: &'a [u8],
+    pub header_length: usize,
+}
+
+impl Engine {
+    /// Keeps a borrowed message after all.
+    pub fn keep_active(&mut self, source: Endpoint, header: &[u8], body: &[u8]) -> Arrival {
+        let frame = MessageFrame {
+            envelope: Envelope::new(Class::Active, 0, 0, None),
+            header,
+            body,
+        };
+        let core = &mut self.view.core;
+        core.unconsume(source.0, frame.size(), body.len());
+        core.keep(source.0, &frame, body.len())
+    }
 }
 
 #[inline]
@@ -48,6 +73,38 @@ pub fn arrived(core: &mut Core, peer: PeerId, frame: MessageFrame<'_>) -> Result
 }
 
 impl Am {
+    /// Lets `take` have a self-contained message, if all that came before has taken effect and no credit is
+    /// due for it.
+    #[inline(always)]
+    pub(super) fn offer(
+        &self,
+        core: &mut Core,
+        id: PeerId,
+        message: SelfContained<'_>,
+        take: impl FnOnce(Borrowed<'_>) -> bool,
+    ) -> bool {
+        let frame = message.frame();
+        let message = Borrowed {
+            source: Endpoint(id),
+            handler: frame.envelope.channel(),
+            bytes: message.contents(),
+            header_length: frame.header.len(),
+        };
+        let charged = charge(message.bytes.len());
+        if core.notices.is_empty()
+            && !core.tasks.has_work()
+            && self.0.is_empty()
+            && let Some(peer) = core.peers.get_mut(id)
+            && peer.credits.can_consume_quietly(charged)
+            && take(message)
+        {
+            peer.credits.consume_quietly(charged);
+            core.counts.received[Method::Eager as usize].add(frame.body.len());
+            return true;
+        }
+        false
+    }
+
     /// Whether a message must go to `queue`, and not yet to its handler.
     #[inline]
     pub fn must_wait(&self, arrival: &Arrival) -> bool {

@@ -8,7 +8,7 @@ use slotmap::SlotMap;
 use super::{Completion, Core, Endpoint, PeerId, charge, violation, window_charge};
 use crate::memory::buffer::copy_bytes;
 use crate::wire::control::Method;
-use crate::wire::frame::{BodyKind, Class, Envelope, MAX_HEADER, MessageFrame};
+use crate::wire::frame::{BodyKind, Class, Envelope, MAX_HEADER, MessageFrame, SelfContained};
 use crate::wire::key::RemoteBuffer;
 use crate::{Error, Result};
 
@@ -59,17 +59,55 @@ impl Deref for Arrival {
 /// What a receive of the message yields.
 #[inline]
 pub fn completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
-    let is_tagged = envelope.class() == Class::Tagged;
+    let tagged = tagged_completion(peer, envelope, length);
+    match envelope.class() {
+        Class::Tagged => tagged,
+        _ => Completion {
+            tag: 0,
+            immediate: None,
+            ..tagged
+        },
+    }
+}
+
+/// The same for one that is known to be tagged.
+#[inline]
+pub fn tagged_completion(peer: PeerId, envelope: &Envelope, length: usize) -> Completion {
     Completion {
         length,
-        tag: if is_tagged { envelope.word } else { 0 },
+        tag: envelope.word,
         source: Some(Endpoint(peer)),
-        immediate: envelope.extra().filter(|_| is_tagged),
+        immediate: envelope.extra(),
         value: 0,
     }
 }
 
 impl Arrival {
+    /// # Safety
+    /// It has room for the frame.
+    #[inline(always)]
+    unsafe fn fill(&mut self, id: PeerId, frame: &MessageFrame<'_>, length: usize, charged: u64) {
+        let (contents, header, body) = (&mut *self.0, frame.header, frame.body);
+        (contents.peer, contents.envelope) = (id, frame.envelope);
+        (contents.length, contents.header_length) = (length, header.len());
+        contents.charged = charged;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bytes = contents.bytes.as_mut_ptr();
+            contents.bytes.set_len(frame.size());
+            if !header.is_empty() {
+                copy_bytes(header.as_ptr(), bytes, header.len());
+            }
+            copy_bytes(body.as_ptr(), bytes.add(header.len()), body.len());
+        }
+    }
+
+    /// The header, then the body.
+    #[inline]
+    pub(in crate::protocol) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// For one whose sender no longer waits for it.
     pub(in crate::protocol) fn take_request_id(&mut self) -> Option<u64> {
         let id = self.envelope.request_id();
@@ -149,14 +187,32 @@ impl Arrivals {
     }
 
     #[inline(always)]
+    fn take_spare(&mut self, class: u32) -> Option<Arrival> {
+        let list = &mut self.spares[class as usize];
+        let first: &Arrival = list.as_ref()?;
+        self.spare_room += first.footprint;
+        // SAFETY: the first spare moves out of the list, and its link into it. That link is never dropped,
+        // and is not read again before `give_back` has written it.
+        unsafe {
+            let (spare, next) = (std::ptr::read(first), std::ptr::read(&*first.next));
+            std::ptr::write(list, next);
+            Some(spare)
+        }
+    }
+
+    #[inline(always)]
     fn give_back(&mut self, mut spare: Arrival) {
         let Some(room) = self.spare_room.checked_sub(spare.footprint) else {
             return self.free(spare);
         };
         let list = &mut self.spares[usize::from(spare.class) % usize::BITS as usize];
         self.spare_room = room;
-        spare.0.next = ManuallyDrop::new(list.take());
-        *list = Some(spare);
+        let link = &raw mut *spare.0.next;
+        // SAFETY: the spare's link holds nothing, and takes over what the list held.
+        unsafe {
+            link.write(std::ptr::read(list));
+            std::ptr::write(list, Some(spare));
+        }
     }
 
     #[cold]
@@ -177,9 +233,14 @@ impl Drop for Arrivals {
     }
 }
 
+/// The place in `Arrivals::spares` of those that serve for `size` bytes.
+#[inline]
+fn class_of(size: usize) -> u32 {
+    (size.saturating_sub(1) | (SMALLEST - 1)).ilog2()
+}
+
 /// The length of the payload of a frame that is not eager.
-#[inline(never)]
-fn announced_length(frame: MessageFrame<'_>) -> Result<usize> {
+fn announced_length(frame: &MessageFrame<'_>) -> Result<usize> {
     match frame.envelope.kind() {
         BodyKind::Rts => (RemoteBuffer::length_of(frame.body).map(|length| length as usize))
             .ok_or_else(|| violation("a malformed RTS")),
@@ -205,8 +266,26 @@ impl Core {
         }
         match kind {
             BodyKind::Eager => Ok(frame.body.len()),
-            _ => announced_length(frame.rebuilt()),
+            _ => announced_length(frame),
         }
+    }
+
+    /// `keep` for a self-contained message, unless that would allocate.
+    #[inline(always)]
+    pub(in crate::protocol) fn keep_in_spare(
+        &mut self,
+        id: PeerId,
+        message: SelfContained<'_>,
+    ) -> Option<Arrival> {
+        let size = message.contents().len();
+        let peer = self.peers.get_mut(id)?;
+        let mut arrival = self.arrivals.take_spare(class_of(size))?;
+        self.budget
+            .hold(Some(&mut peer.credits), size, charge(size));
+        let frame = message.frame();
+        // SAFETY: it is of the frame's class.
+        unsafe { arrival.fill(id, &frame, frame.body.len(), charge(size)) };
+        Some(arrival)
     }
 
     /// Copies a checked message off the lane. `length` is that of its payload.
@@ -246,32 +325,13 @@ impl Core {
         length: usize,
         (size, charged): (usize, u64),
     ) -> Arrival {
-        self.hold_credit(id, size, charged);
-        let class = (size.saturating_sub(1) | (SMALLEST - 1)).ilog2();
-        let list = &mut self.arrivals.spares[class as usize];
-        let mut arrival = match list.take() {
-            Some(spare) => {
-                // SAFETY: the list is empty now. The spare's link is never dropped, and is not read again
-                // before `give_back` has written it.
-                unsafe { std::ptr::write(list, std::ptr::read(&*spare.next)) };
-                self.arrivals.spare_room += spare.footprint;
-                spare
-            }
-            None => self.new_arrival(class),
-        };
-        let (contents, header, body) = (&mut *arrival.0, frame.header, frame.body);
-        (contents.peer, contents.envelope) = (id, frame.envelope);
-        (contents.length, contents.header_length) = (length, header.len());
-        contents.charged = charged;
-        // SAFETY: every vector of the class has room for `size` bytes.
-        unsafe {
-            let bytes = contents.bytes.as_mut_ptr();
-            contents.bytes.set_len(frame.size());
-            if !header.is_empty() {
-                copy_bytes(header.as_ptr(), bytes, header.len());
-            }
-            copy_bytes(body.as_ptr(), bytes.add(header.len()), body.len());
-        }
+        let credits = self.peers.get_mut(id).map(|peer| &mut peer.credits);
+        self.budget.hold(credits, size, charged);
+        let class = class_of(size);
+        let spare = self.arrivals.take_spare(class);
+        let mut arrival = spare.unwrap_or_else(|| self.new_arrival(class));
+        // SAFETY: its class is at least the frame's.
+        unsafe { arrival.fill(id, frame, length, charged) };
         arrival
     }
 
@@ -303,6 +363,15 @@ impl Core {
         let (peer, size, charged) = (arrival.peer, arrival.bytes.len(), arrival.charged);
         self.arrivals.give_back(arrival);
         self.release_credit(peer, size, charged);
+    }
+
+    /// `discard`, for a self-contained one without a header.
+    #[inline(always)]
+    pub(in crate::protocol) fn discard_bare(&mut self, arrival: Arrival) {
+        let (peer, size) = (arrival.peer, arrival.bytes.len());
+        self.counts.received[Method::Eager as usize].add(size);
+        self.arrivals.give_back(arrival);
+        self.release_credit(peer, size, charge(size));
     }
 
     /// Frees one from `keep_start` whose rest will never come.

@@ -23,7 +23,7 @@ impl Count {
 
     #[inline]
     pub fn add(&mut self, amount: usize) {
-        self.new += amount as u64;
+        self.new = self.new.wrapping_add(amount as u64);
     }
 
     pub fn publish(&mut self) {
@@ -57,6 +57,12 @@ impl Traffic {
     pub fn add(&mut self, bytes: usize) {
         self.messages.add(1);
         self.bytes.add(bytes);
+    }
+
+    /// Undoes `add`. Counts wrap, so that may have been published.
+    pub fn take_back(&mut self, bytes: usize) {
+        self.messages.add(1_usize.wrapping_neg());
+        self.bytes.add(bytes.wrapping_neg());
     }
 }
 
@@ -141,8 +147,10 @@ impl Counts {
     }
 
     #[inline]
-    pub fn add_eager(&mut self, lane: usize, bytes: usize) {
-        self.sent[Method::Eager as usize].add(bytes);
+    pub fn add_eager(&mut self, lane: usize, [messages, bytes]: [usize; 2]) {
+        let sent = &mut self.sent[Method::Eager as usize];
+        sent.messages.add(messages);
+        sent.bytes.add(bytes);
         self.add_to_lane(lane, bytes);
     }
 

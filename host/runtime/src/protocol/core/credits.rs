@@ -37,9 +37,9 @@ pub struct Credits {
     /// What is left of its window for this side's messages.
     credit: u64,
     more_credit: Credit,
-    /// Its window at this worker, and what its unconsumed messages hold of that.
+    /// Its window at this worker, and what its unconsumed messages leave of that.
     window: u64,
-    held: u64,
+    room: i64,
     /// What is still to be consumed before credit goes back. It starts at a step.
     until_return: i64,
     /// It was told that the budget is used up.
@@ -63,7 +63,7 @@ impl Credits {
             credit: theirs,
             more_credit: Credit::Unasked,
             window: ours,
-            held: 0,
+            room: ours as i64,
             until_return: step(ours),
             is_refused: false,
         }
@@ -80,6 +80,11 @@ impl Credits {
         self.credit -= charged;
     }
 
+    /// Undoes `spend`.
+    pub fn refund(&mut self, charged: u64) {
+        self.credit += charged;
+    }
+
     /// Before this side's first frame.
     pub fn start_with_at_most(&mut self, credit: u64) {
         self.credit = self.credit.min(credit);
@@ -87,13 +92,35 @@ impl Credits {
 
     /// At the peer's first frame.
     pub fn peer_starts_with(&mut self, credit: u64) {
-        self.window = self.window.min(credit);
+        self.set_window(self.window.min(credit));
+    }
+
+    fn held(&self) -> u64 {
+        (self.window as i64 - self.room) as u64
+    }
+
+    fn set_window(&mut self, window: u64) {
+        self.room += window as i64 - self.window as i64;
+        self.window = window;
+    }
+
+    /// Whether the peer may send a message with this charge, and no credit would go back once that is
+    /// consumed.
+    #[inline]
+    pub fn can_consume_quietly(&self, charged: u64) -> bool {
+        charged as i64 <= self.room && charged as i64 <= self.until_return
+    }
+
+    /// For a message that was not kept, after `can_consume_quietly`.
+    #[inline]
+    pub fn consume_quietly(&mut self, charged: u64) {
+        self.until_return -= charged as i64;
     }
 
     /// Whether the peer may send a message with this charge.
     #[inline]
     pub fn check_room(&self, charged: u64) -> Result<()> {
-        match self.held + charged <= self.window {
+        match charged as i64 <= self.room {
             true => Ok(()),
             false => Err(violation("it sent more than its window allows")),
         }
@@ -146,6 +173,15 @@ impl Budget {
         self.held
     }
 
+    /// Counts `size` bytes that are kept, and have taken `charged` of their sender's window.
+    #[inline(always)]
+    pub(super) fn hold(&mut self, sender: Option<&mut Credits>, size: usize, charged: u64) {
+        if let Some(credits) = sender {
+            credits.room -= charged as i64;
+        }
+        self.held += charge(size);
+    }
+
     /// Whether windows may grow.
     pub fn lends(&self) -> bool {
         !matches!(self.size, Size::None)
@@ -183,16 +219,21 @@ impl Core {
         self.reopen_window(id, charge(length), 0);
     }
 
-    /// Counts `size` bytes that are kept, and have taken `charged` of the peer's window.
-    #[inline(always)]
-    pub(super) fn hold_credit(&mut self, id: PeerId, size: usize, charged: u64) {
+    /// Undoes the count of a message of `size` bytes, of which `length` are payload, since it is to be
+    /// kept after all. If its credit has gone back meanwhile, the window grows by that until the next return.
+    pub(in crate::protocol) fn unconsume(&mut self, id: PeerId, size: usize, length: usize) {
+        self.counts.received[Method::Eager as usize].take_back(length);
         if let Some(peer) = self.peers.get_mut(id) {
-            peer.credits.held += charged;
+            let (credits, charged) = (&mut peer.credits, charge(size));
+            if credits.until_return + charged as i64 <= step(self.budget.window) {
+                credits.until_return += charged as i64;
+            } else {
+                credits.set_window(credits.window + charged);
+            }
         }
-        self.budget.held += charge(size);
     }
 
-    /// Undoes `hold_credit`.
+    /// Undoes `Budget::hold`.
     #[inline(always)]
     pub(super) fn release_credit(&mut self, id: PeerId, size: usize, charged: u64) {
         self.budget.held -= charge(size);
@@ -204,7 +245,7 @@ impl Core {
         let Some(peer) = self.peers.get_mut(id) else {
             return;
         };
-        peer.credits.held -= held;
+        peer.credits.room += held as i64;
         peer.credits.until_return -= charged as i64;
         if peer.credits.until_return < 0 {
             self.return_credit(id);
@@ -241,7 +282,7 @@ impl Core {
         let usual = self.budget.window;
         let keeps_growth = peer.credits.window > usual && self.budget.has_room();
         let wanted = if keeps_growth {
-            peer.credits.held + usual
+            peer.credits.held() + usual
         } else {
             usual
         };
@@ -258,7 +299,7 @@ impl Core {
         let step = step(self.budget.window);
         let owed = step - std::mem::replace(&mut peer.credits.until_return, step);
         let in_use = peer.credits.window.saturating_sub(owed as u64);
-        peer.credits.window = wanted.max(in_use);
+        peer.credits.set_window(wanted.max(in_use));
         peer.credits.window - in_use
     }
 
@@ -298,7 +339,7 @@ impl Core {
 
     /// Lets the peer have a usual window on its way, whatever is held of its messages.
     fn lend(&mut self, id: PeerId) {
-        let credit = self.resize_window(id, self.peers[id].credits.held + self.budget.window);
+        let credit = self.resize_window(id, self.peers[id].credits.held() + self.budget.window);
         self.queue_control(id, Control::Credit(credit), Waiter::Nobody);
     }
 

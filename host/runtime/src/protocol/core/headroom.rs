@@ -5,8 +5,8 @@
 //! which stops the senders, and if they still send it leaves their frames in the lanes. Nothing is
 //! dropped either way.
 
+use super::Core;
 use super::requests::Slot;
-use super::{Core, Request};
 use crate::Result;
 use crate::log::log;
 use crate::memory::reserve::{Reservation, is_exhausted, shortage};
@@ -143,18 +143,18 @@ impl Core {
         self.renew_reservation(count + ENTRY_STEP, results)
     }
 
-    /// Before the result of `request` is promised to a place that has `count`.
+    /// Before a result is promised to a place that has `count`.
     #[inline]
-    pub fn check_room_for_result(&mut self, request: Request, count: usize) -> Result<()> {
+    pub fn check_room_for_result(&mut self, is_immediate: bool, count: usize) -> Result<()> {
         match count < self.headroom.results {
             true => Ok(()),
-            false => self.raise_result_mark(request, count),
+            false => self.raise_result_mark(is_immediate, count),
         }
     }
 
     /// The reservation for a request covers its result, so only an immediate one is ever refused.
     #[cold]
-    fn raise_result_mark(&mut self, request: Request, count: usize) -> Result<()> {
+    fn raise_result_mark(&mut self, is_immediate: bool, count: usize) -> Result<()> {
         if let Some(halt) = self.halt() {
             return Err(halt.error());
         }
@@ -162,7 +162,7 @@ impl Core {
             return Ok(());
         }
         self.limits.admit_requests(0);
-        if !request.is_immediate() || count < self.headroom.results + RESULT_OVERRUN {
+        if !is_immediate || count < self.headroom.results + RESULT_OVERRUN {
             return Ok(());
         }
         Err(shortage(

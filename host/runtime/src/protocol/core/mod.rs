@@ -18,7 +18,7 @@ mod tasks;
 use std::sync::Arc;
 
 use self::arrivals::Arrivals;
-pub use self::arrivals::{Arrival, Message, completion};
+pub use self::arrivals::{Arrival, Message, completion, tagged_completion};
 pub use self::control::Turn;
 pub use self::counts::{Count, Counts, Fallback};
 use self::credits::Budget;
@@ -59,6 +59,8 @@ pub enum Notice {
     /// Active messages from this peer have got their headers.
     Headers(Endpoint),
     Endpoint(Box<EndpointEvent>),
+    /// A handler that was replaced while it may have been running.
+    Retired(Box<dyn Send>),
 }
 
 /// What a worker takes from its context.
@@ -163,6 +165,12 @@ impl Core {
     pub unsafe fn locate(&mut self, buffer: Buffer) -> Result<Buffer> {
         // SAFETY: the caller's promise.
         unsafe { self.locator.locate(&mut self.regions, buffer) }
+    }
+
+    /// Whether `locate` would have nothing to do.
+    #[inline(always)]
+    pub(super) fn is_plain_host(&self, buffer: &Buffer) -> bool {
+        self.locator.is_plain_host(buffer)
     }
 
     /// Starts to copy a range of a buffer that has device memory, to or from the bytes at `packed`.

@@ -19,7 +19,8 @@ crate::handle::handle! {
     /// A peer of one worker. A worker has one endpoint for each peer, whichever side connected.
     ///
     /// It means something only to the worker that made it.
-    Endpoint(PeerId)
+    // A `Table` finds nothing under a number that it did not give out.
+    Endpoint(PeerId), from_raw: |raw| Some(PeerId(raw))
 }
 
 /// News about an endpoint.

@@ -1,23 +1,44 @@
 //! The pool of requests. Each completes exactly once, and its result is handed over exactly once.
 //!
 //! A request is one slot, which holds its buffer, its result and where that is to go. So neither a
-//! completion nor its hand-over allocates. An id is a slot's index below a version, which is odd while
-//! the application can name the request. So one comparison tells a stale id.
+//! completion nor its hand-over allocates. An id is a slot's index below an odd version. The slot
+//! keeps it inverted while the application cannot name the request, so one comparison tells a stale id.
 
 use std::mem;
+use std::num::NonZeroU64;
 
 use super::{Endpoint, PeerId};
-use crate::callback::Callback;
+use crate::callback::{Call, Callback};
 use crate::memory::buffer::Buffer;
 use crate::protocol::outbox::QueuedId;
 use crate::protocol::rma::TransferId;
-use crate::queue::Queue;
 use crate::{Error, Result};
 
 const VERSION: u64 = 1 << 32;
 const NO_SLOT: u32 = u32::MAX;
 
-crate::handle::key!(RequestId);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(NonZeroU64);
+
+impl RequestId {
+    #[inline]
+    pub fn from_raw(raw: u64) -> Self {
+        NonZeroU64::new(raw).map_or(Self::default(), Self)
+    }
+
+    #[inline]
+    pub fn to_raw(self) -> u64 {
+        self.0.get()
+    }
+}
+
+impl Default for RequestId {
+    /// No slot has it.
+    #[inline]
+    fn default() -> Self {
+        Self(NonZeroU64::MIN)
+    }
+}
 
 impl crate::matching::Numbered for RequestId {
     #[inline]
@@ -30,11 +51,11 @@ crate::handle::handle! {
     /// An operation whose result has not been taken yet.
     ///
     /// It means something only to the worker that made it.
-    Request(RequestId)
+    Request(RequestId), from_raw: |raw| Some(RequestId(raw))
 }
 
 impl Request {
-    /// What an operation returns when it succeeded at once.
+    /// What an operation returns when it succeeded at once. Its number is 1.
     #[inline]
     pub fn done() -> Self {
         Self(RequestId::default())
@@ -117,7 +138,8 @@ impl Action {
 /// A free one is polled, and has neither an error nor a buffer with details.
 pub struct Slot {
     id: u64,
-    next_free: u32,
+    /// In the free list, or in a list of those that are due.
+    next: u32,
     pub stage: Stage,
     /// Of a posted receive, or of a get that waits for its answer.
     pub buffer: Buffer,
@@ -135,6 +157,44 @@ impl Slot {
         mem::forget(mem::replace(&mut self.buffer, buffer));
     }
 
+    /// For one that is polled.
+    #[inline(always)]
+    pub fn set_action(&mut self, action: Action) {
+        if !matches!(action, Action::Poll) {
+            // The old one owns nothing.
+            mem::forget(mem::replace(&mut self.action, action));
+        }
+    }
+
+    /// Lets `take` move the closure out of its callback.
+    ///
+    /// # Safety
+    /// It is from `Requests::next_callback`, and this is called once.
+    #[inline(always)]
+    pub unsafe fn take_callback<F>(
+        &mut self,
+        take: impl FnOnce(&Callback) -> F,
+    ) -> (F, Result<Completion>) {
+        // SAFETY: the caller's promise.
+        let closure = take(unsafe { self.callback() });
+        mem::forget(mem::replace(&mut self.action, Action::Poll));
+        let result = self.take_result();
+        // SAFETY: it is a field. Read by itself, it keeps its neighbours' loads apart; see `take_result`.
+        let tag = unsafe { (&raw const self.completion.tag).read_volatile() };
+        (closure, result.map(|done| Completion { tag, ..done }))
+    }
+
+    /// # Safety
+    /// Its action is a call.
+    #[inline(always)]
+    unsafe fn callback(&self) -> &Callback {
+        match &self.action {
+            Action::Call(callback) => callback,
+            // SAFETY: the caller's promise.
+            _ => unsafe { std::hint::unreachable_unchecked() },
+        }
+    }
+
     #[inline]
     fn is_done(&self) -> bool {
         matches!(self.stage, Stage::Succeeded | Stage::Failed)
@@ -143,7 +203,7 @@ impl Slot {
     /// Field by field. A copy in wider loads than the stores that have just written it would wait for
     /// every earlier store, which includes the last message's cache miss in the peer's ring.
     #[inline(always)]
-    pub fn take_result(&mut self) -> Result<Completion> {
+    fn take_result(&mut self) -> Result<Completion> {
         let done = &self.completion;
         match self.stage {
             Stage::Succeeded => Ok(Completion {
@@ -157,9 +217,65 @@ impl Slot {
         }
     }
 
-    #[cold]
+    #[inline]
     fn take_error(&mut self) -> Error {
-        self.error.take().unwrap_or_else(unknown_request)
+        self.error.take().expect("a failed request has its error")
+    }
+}
+
+/// Slots whose results wait to be handed over, the oldest first.
+#[derive(Default)]
+struct Due {
+    count: usize,
+    /// These two mean nothing while it is empty.
+    first: u32,
+    last: u32,
+}
+
+impl Due {
+    #[inline(always)]
+    fn push(&mut self, slots: &mut [Slot], index: u32) {
+        match self.count {
+            0 => self.first = index,
+            _ => slots[self.last as usize].next = index,
+        }
+        (self.last, self.count) = (index, self.count + 1);
+    }
+
+    /// Moves the oldest to the free list.
+    #[inline(always)]
+    fn pop<'a>(&mut self, slots: &'a mut [Slot], first_free: &mut u32) -> Option<&'a mut Slot> {
+        self.count = self.count.checked_sub(1)?;
+        let (index, slot) = (self.first, &mut slots[self.first as usize]);
+        self.first = mem::replace(&mut slot.next, mem::replace(first_free, index));
+        Some(slot)
+    }
+}
+
+/// The slot that the next request gets.
+pub struct FreeSlot<'a> {
+    slot: &'a mut Slot,
+    first_free: &'a mut u32,
+    named: &'a mut usize,
+}
+
+impl<'a> FreeSlot<'a> {
+    #[inline(always)]
+    pub fn start(self, stage: Stage) -> (RequestId, &'a mut Slot) {
+        let slot = self.slot;
+        let id = (!slot.id).wrapping_add(2 * VERSION);
+        (*self.first_free, *self.named) = (slot.next, *self.named + 1);
+        (slot.id, slot.stage) = (id, stage);
+        // SAFETY: a free slot's version is even, so it is now odd.
+        (RequestId(unsafe { NonZeroU64::new_unchecked(id) }), slot)
+    }
+
+    /// Starts one that is polled, and has succeeded already.
+    #[inline(always)]
+    pub fn succeed(self, completion: Completion) -> (RequestId, &'a mut Slot) {
+        let (id, slot) = self.start(Stage::Succeeded);
+        slot.completion = completion;
+        (id, slot)
     }
 }
 
@@ -168,9 +284,8 @@ pub struct Requests {
     first_free: u32,
     /// The slots that the application can name.
     named: usize,
-    /// The slots whose results wait to be handed over. Each queue has room for all.
-    queued: Queue<u32>,
-    called: Queue<u32>,
+    queued: Due,
+    called: Due,
 }
 
 impl Default for Requests {
@@ -179,8 +294,8 @@ impl Default for Requests {
             slots: Vec::new(),
             first_free: NO_SLOT,
             named: 0,
-            queued: Queue::default(),
-            called: Queue::default(),
+            queued: Due::default(),
+            called: Due::default(),
         }
     }
 }
@@ -200,12 +315,12 @@ impl Requests {
     /// How many results wait in the completion queue or for their callbacks.
     #[inline]
     pub fn due_results(&self) -> usize {
-        self.queued.len() + self.called.len()
+        self.queued.count + self.called.count
     }
 
     #[inline]
     pub fn due_callbacks(&self) -> usize {
-        self.called.len()
+        self.called.count
     }
 
     #[inline]
@@ -227,22 +342,25 @@ impl Requests {
         while self.first_free as usize >= self.slots.len() {
             self.grow();
         }
-        let slot = &mut self.slots[self.first_free as usize];
-        (self.first_free, self.named) = (slot.next_free, self.named + 1);
-        (slot.id, slot.stage) = (slot.id.wrapping_add(VERSION), stage);
-        // SAFETY: a free slot's version is even, so it is now odd.
-        unsafe { std::hint::assert_unchecked(slot.id & VERSION != 0) };
-        (RequestId::from_raw(slot.id), slot)
+        self.free_slot().expect("it has grown").start(stage)
+    }
+
+    /// `None` if the pool would have to grow.
+    #[inline(always)]
+    pub(in crate::protocol) fn free_slot(&mut self) -> Option<FreeSlot<'_>> {
+        Some(FreeSlot {
+            slot: self.slots.get_mut(self.first_free as usize)?,
+            first_free: &mut self.first_free,
+            named: &mut self.named,
+        })
     }
 
     #[cold]
     fn grow(&mut self) {
-        self.queued.reserve(self.slots.len() + 1);
-        self.called.reserve(self.slots.len() + 1);
         self.first_free = self.slots.len() as u32;
         self.slots.push(Slot {
-            id: self.first_free.into(),
-            next_free: NO_SLOT,
+            id: (!self.first_free).into(),
+            next: NO_SLOT,
             stage: Stage::Running,
             buffer: Buffer::none(),
             completion: Completion::default(),
@@ -295,7 +413,7 @@ impl Requests {
             Ok(completion) => (slot.completion, slot.stage) = (completion, Stage::Succeeded),
             Err(error) => (slot.error, slot.stage) = (Some(error), Stage::Failed),
         }
-        self.hand_over(id);
+        self.hand_over_any(id);
     }
 
     /// Completes an operation that yields nothing.
@@ -303,63 +421,49 @@ impl Requests {
         self.complete(id, result.map(|()| Completion::default()));
     }
 
-    /// Does what the action of a request that is done says.
+    /// Does what the action of a request that has succeeded says.
     #[inline(always)]
-    fn hand_over(&mut self, id: RequestId) {
+    pub(in crate::protocol) fn hand_over(&mut self, id: RequestId) {
         let index = id.to_raw() as u32;
         let slot = &mut self.slots[index as usize];
-        match slot.action {
-            Action::Poll => return,
-            Action::Call(_) => {}
-            // With a fourth arm, this would be an indirect jump.
-            _ => return self.queue_or_discard(id),
+        if matches!(slot.action, Action::Poll) {
+            return;
         }
-        (slot.id, self.named) = (id.to_raw().wrapping_add(VERSION), self.named - 1);
-        // SAFETY: it has room for every slot, and this one is not in it.
-        unsafe { self.called.push_back_in_room(index) };
-    }
-
-    #[inline(never)]
-    fn queue_or_discard(&mut self, id: RequestId) {
-        let slot = self.slot(id);
-        if let Action::Discard = slot.action {
-            slot.action = Action::Poll;
-            self.take(Request(id));
+        (slot.id, self.named) = (!id.to_raw(), self.named - 1);
+        if let Action::Call(_) = slot.action {
+            self.called.push(&mut self.slots, index);
         } else {
-            slot.id = id.to_raw().wrapping_add(VERSION);
-            self.named -= 1;
-            self.queued.push_back(id.to_raw() as u32);
+            self.queue_or_discard(index);
         }
     }
 
-    /// Frees a slot that was handed over.
     #[inline(always)]
-    fn free_due(&mut self, index: u32) -> &mut Slot {
+    fn queue_or_discard(&mut self, index: u32) {
         let slot = &mut self.slots[index as usize];
-        slot.next_free = mem::replace(&mut self.first_free, index);
-        slot
+        if let Action::Queue(_) = slot.action {
+            return self.queued.push(&mut self.slots, index);
+        }
+        // It owns nothing.
+        mem::forget(mem::replace(&mut slot.action, Action::Poll));
+        slot.next = mem::replace(&mut self.first_free, index);
     }
 
     /// The oldest result in the completion queue.
     #[inline]
     pub fn next_queued(&mut self) -> Option<(u64, Result<Completion>)> {
-        let index = self.queued.pop_front()?;
-        let slot = self.free_due(index);
+        let slot = self.queued.pop(&mut self.slots, &mut self.first_free)?;
         match mem::replace(&mut slot.action, Action::Poll) {
             Action::Queue(context) => Some((context, slot.take_result())),
             _ => unreachable!("its action put it there"),
         }
     }
 
-    /// The oldest callback that is due, and the rest of its slot, which is free.
+    /// Frees the slot of the oldest callback that is due. The callback must be run at once.
     #[inline(always)]
-    pub fn next_callback(&mut self) -> Option<(Callback, &mut Slot)> {
-        let index = self.called.pop_front()?;
-        let slot = self.free_due(index);
-        match mem::replace(&mut slot.action, Action::Poll) {
-            Action::Call(callback) => Some((callback, slot)),
-            _ => unreachable!("its action put it there"),
-        }
+    pub fn next_callback(&mut self) -> Option<(Call, &mut Slot)> {
+        let slot = self.called.pop(&mut self.slots, &mut self.first_free)?;
+        // SAFETY: its action put it in the list, and no id has named it since.
+        Some((unsafe { slot.callback() }.call(), slot))
     }
 
     /// Whether the operation may still touch its buffer.
@@ -378,12 +482,20 @@ impl Requests {
             let result = request.is_immediate().then(Completion::default);
             return Some(result.ok_or_else(unknown_request));
         };
-        if !slot.is_done() {
-            return None;
+        let mut free = |slot: &mut Slot| {
+            (slot.id, self.named) = (!raw, self.named - 1);
+            slot.next = mem::replace(&mut self.first_free, raw as u32);
+        };
+        // Apart, so that a success is tested for only once.
+        if matches!(slot.stage, Stage::Succeeded) {
+            let result = slot.take_result();
+            free(slot);
+            return Some(result);
         }
-        (slot.id, self.named) = (raw.wrapping_add(VERSION), self.named - 1);
-        slot.next_free = mem::replace(&mut self.first_free, raw as u32);
-        Some(slot.take_result())
+        slot.is_done().then(|| {
+            free(slot);
+            Err(slot.take_error())
+        })
     }
 
     /// The request, or the immediate one if it has succeeded already and yields nothing.
@@ -401,9 +513,9 @@ impl Requests {
     pub fn redirect(&mut self, request: Request, action: Action) -> Result<()> {
         match self.get_mut(request.0) {
             Some(slot) if matches!(slot.action, Action::Poll) => {
-                slot.action = action;
+                slot.set_action(action);
                 if slot.is_done() {
-                    self.hand_over_now(request.0);
+                    self.hand_over_any(request.0);
                 }
                 Ok(())
             }
@@ -412,8 +524,13 @@ impl Requests {
         }
     }
 
+    /// `hand_over`, for one that may have failed.
     #[inline(never)]
-    fn hand_over_now(&mut self, id: RequestId) {
+    fn hand_over_any(&mut self, id: RequestId) {
+        let slot = self.slot(id);
+        if matches!(slot.action, Action::Discard) {
+            slot.error = None;
+        }
         self.hand_over(id);
     }
 

@@ -12,19 +12,21 @@ pub use self::fragments::{
     Assembled, PeerState, detach, fail, fragment_arrived, send_fragments, start,
 };
 use super::core::{
-    Core, Lanes, LinkId, Peer, PeerId, Request, RequestId, Stage, Waiter, charge, completion,
+    Core, Lanes, LinkId, Peer, PeerId, Request, RequestId, Requests, Stage, Waiter, charge,
+    tagged_completion,
 };
 use super::tag::offload;
 use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::plugin::transport::Transport;
 use crate::wire::frame::{Class, MessageFrame, PREFIX};
 use crate::{Error, Result};
 
 /// Writes a frame straight into the peer's lane. `None` if that takes none now, or never does.
 #[inline(always)]
-fn write(lanes: &mut Lanes, peer: &Peer, frame: MessageFrame<'_>) -> Option<Result<()>> {
+fn write(lane: &mut Transport, peer: &Peer, frame: MessageFrame<'_>) -> Option<Result<()>> {
     let (header, body, start) = (frame.header, frame.body, frame.envelope.prefix_length());
     let [first, word, extra, request_id] = frame.envelope.prefix(header.len());
-    lanes[peer.route.lane].send_in_place(
+    lane.send_in_place(
         Connection(peer.route.connection),
         start + frame.size(),
         #[inline(always)]
@@ -86,7 +88,10 @@ pub fn send(
 ) -> Outcome {
     let peer = &core.peers[id];
     let is_possible = peer.route.thresholds.in_place_end > 0;
-    match is_possible.then(|| write(lanes, peer, *frame)).flatten() {
+    match is_possible
+        .then(|| write(&mut lanes[peer.route.lane], peer, *frame))
+        .flatten()
+    {
         Some(Ok(())) => return Outcome::Done,
         Some(Err(error)) => write_failed(core, peer.route.link, error),
         None => {}
@@ -104,7 +109,7 @@ fn is_next(peer: &Peer, size: usize, end: usize) -> bool {
 pub fn count_sent(core: &mut Core, id: PeerId, header: usize, length: usize) {
     let peer = &mut core.peers[id];
     peer.credits.spend(charge(header + length));
-    core.counts.add_eager(peer.route.lane, length);
+    core.counts.add_eager(peer.route.lane, [1, length]);
 }
 
 /// Sends a self-contained message within the call, if nothing is in its way and that needs no request.
@@ -117,19 +122,33 @@ pub fn write_now(core: &mut Core, lanes: &mut Lanes, id: PeerId, frame: MessageF
     if !is_next(peer, size, peer.route.thresholds.in_place_end) {
         return false;
     }
-    match write(lanes, peer, frame) {
+    let Some(lane) = lanes.get_mut(peer.route.lane) else {
+        return false;
+    };
+    // Before the calls, so that less has to outlast them.
+    peer.credits.spend(charge(size));
+    lane.written[0] += 1;
+    let error = match write(lane, peer, frame) {
         Some(Ok(())) => {
-            peer.credits.spend(charge(size));
-            core.counts.add_eager(peer.route.lane, frame.body.len());
+            lane.written[1] += frame.body.len();
             return true;
         }
-        Some(Err(error)) => {
-            let link = peer.route.link;
-            write_failed(core, link, error)
-        }
-        None => {}
-    }
+        Some(Err(error)) => Some(error),
+        None => None,
+    };
+    not_written(core, lanes, id, size, error);
     false
+}
+
+#[cold]
+#[inline(never)]
+fn not_written(core: &mut Core, lanes: &mut Lanes, id: PeerId, size: usize, error: Option<Error>) {
+    let peer = &mut core.peers[id];
+    lanes[peer.route.lane].written[0] -= 1;
+    peer.credits.refund(charge(size));
+    if let (link, Some(error)) = (peer.route.link, error) {
+        write_failed(core, link, error);
+    }
 }
 
 /// The same for a lane that `write_now` could not write into. It may complete the send later.
@@ -180,15 +199,24 @@ pub fn fits(buffer: &Buffer, length: usize) -> bool {
 }
 
 /// Completes a receive with a tagged message, if that needs only a copy. Otherwise nothing happens.
+/// The frame is read where it is needed, and `settle` runs before the copy, so that few values live long.
 #[inline(always)]
-pub fn complete(core: &mut Core, request: RequestId, id: PeerId, frame: MessageFrame<'_>) -> bool {
-    let (envelope, payload, slot) = (frame.envelope, frame.body, core.requests.slot(request));
-    if !envelope.is_self_contained() || !fits(&slot.buffer, payload.len()) {
+pub fn complete<'a>(
+    requests: &mut Requests,
+    request: RequestId,
+    (id, frame): (PeerId, impl Fn() -> MessageFrame<'a>),
+    settle: impl FnOnce(),
+) -> bool {
+    let (payload, slot) = (frame().body, requests.slot(request));
+    if !frame().envelope.is_self_contained() || !fits(&slot.buffer, payload.len()) {
         return false;
     }
     let room = slot.buffer.address as *mut u8;
-    core.requests
-        .succeed(request, completion(id, &envelope, payload.len()));
+    requests.succeed(
+        request,
+        tagged_completion(id, &frame().envelope, payload.len()),
+    );
+    settle();
     // SAFETY: nobody can have seen the result yet, so the buffer is valid. It is host memory with enough
     // room.
     unsafe { copy_bytes(payload.as_ptr(), room, payload.len()) };

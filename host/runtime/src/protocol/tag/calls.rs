@@ -1,33 +1,108 @@
 //! The application's receives and probes.
 
 use super::{Filter, give};
-use crate::memory::buffer::Buffer;
-use crate::protocol::core::{Arrival, Completion, Message, Request, RequestId, Stage};
+use crate::memory::buffer::{Buffer, copy_bytes};
+use crate::protocol::core::{
+    Action, Arrival, Completion, Endpoint, Message, Request, RequestId, Stage, tagged_completion,
+};
 use crate::protocol::engine::Engine;
+use crate::queue::Near;
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
-    /// Posts a receive into a located buffer.
+    /// Posts a receive, with the action that `action` makes if there is one. What needs no search, no
+    /// memory and no question to a driver is done here, before any call can cost it its registers.
     ///
     /// # Safety
-    /// The buffer stays valid, and is not otherwise used, until the request completes.
+    /// The buffer stays valid, and is not otherwise used, until the request completes. Its hint and its
+    /// stream are true.
     #[inline(always)]
-    pub unsafe fn receive(&mut self, filter: Filter, buffer: Buffer) -> Result<Request> {
-        let (core, source) = (&self.view.core, filter.endpoint());
+    pub unsafe fn receive(
+        &mut self,
+        filter: Filter,
+        buffer: Buffer,
+        action: Option<impl FnOnce() -> Action>,
+    ) -> Result<Request> {
+        let (core, tag) = (&mut self.view.core, &mut self.view.tag);
+        let (source, pattern) = (filter.endpoint(), filter.pattern());
+        let is_watched = |source: Endpoint| {
+            (core.peers.get(source.0)).is_some_and(|peer| !peer.is_closing() && peer.is_watched())
+        };
+        if core.is_plain_host(&buffer)
+            && !core.is_at_request_limit()
+            && source.is_none_or(is_watched)
+            && let Some(free) = core.requests.free_slot()
+        {
+            // A tagged message has no header.
+            let is_copied = |arrival: &Arrival| {
+                arrival.envelope.is_self_contained() && arrival.bytes().len() <= buffer.length
+            };
+            match tag.unexpected.find_first(pattern) {
+                Near::Absent if !tag.offload.is_on() => {
+                    if let Some(vacancy) = tag.posted.vacancy() {
+                        let is_named = source.is_some();
+                        let (request, slot) = free.start(Stage::Posted { is_named });
+                        slot.set_buffer(buffer);
+                        slot.set_action(action.map_or(Action::Poll, |action| action()));
+                        vacancy.fill((pattern, request));
+                        return Ok(Request(request));
+                    }
+                }
+                Near::Found(entry) if is_copied(&entry.get().1) => {
+                    let (_, arrival) = entry.remove();
+                    let payload = arrival.bytes();
+                    let done = tagged_completion(arrival.peer, &arrival.envelope, payload.len());
+                    let (request, slot) = free.succeed(done);
+                    if let Some(action) = action {
+                        slot.set_action(action());
+                        core.requests.hand_over(request);
+                    }
+                    let room = buffer.address as *mut u8;
+                    // SAFETY: the caller's promise, and it is host memory with enough room.
+                    unsafe { copy_bytes(payload.as_ptr(), room, payload.len()) };
+                    core.discard_bare(arrival);
+                    self.run_due_tasks();
+                    return Ok(Request(request));
+                }
+                _ => {}
+            }
+        }
+        let action = action.map_or(Action::Poll, |action| action());
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_in_general(filter.rebuilt(), buffer.rebuilt(), action) }
+    }
+
+    /// # Safety
+    /// As for `receive`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn receive_in_general(
+        &mut self,
+        filter: Filter,
+        buffer: Buffer,
+        action: Action,
+    ) -> Result<Request> {
+        let (core, source) = (&mut self.view.core, filter.endpoint());
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { core.locate(buffer) }?;
+        // A result takes no memory but its slot, so only here can callbacks pile up.
+        if !matches!(action, Action::Poll) {
+            core.check_room_for_result(false, core.requests.due_callbacks())?;
+        }
         let is_unusual = |source| core.peer(source).map_or(true, |peer| !peer.is_watched());
         if core.is_at_request_limit() || source.is_some_and(is_unusual) {
-            self.admit_receive(filter.rebuilt())?;
+            self.admit_receive(filter)?;
         }
-        let (view, pattern) = (&mut self.view, filter.pattern());
-        let is_named = source.is_some();
+        let (view, pattern, is_named) = (&mut self.view, filter.pattern(), source.is_some());
         let (request, slot) = view.core.requests.start_slot(Stage::Posted { is_named });
         slot.set_buffer(buffer);
+        slot.set_action(action);
         if let Some(arrival) = view.tag.unexpected.take(pattern) {
             self.give_now(request, arrival);
         } else {
             view.tag.posted.insert(pattern, request);
             if view.tag.offload.is_on() {
-                self.mirror_posted(filter.pattern(), request);
+                self.mirror_posted(pattern, request);
             }
         }
         Ok(Request(request))
@@ -46,7 +121,6 @@ impl Engine {
         }
     }
 
-    #[inline(always)]
     fn give_now(&mut self, request: RequestId, arrival: Arrival) {
         give(&mut self.view.core, &mut self.view.rndv, request, arrival);
         self.run_due_tasks();

@@ -6,12 +6,13 @@ pub mod offload;
 
 pub use self::filter::Filter;
 use self::offload::Offload;
-use super::core::{Arrival, Core, PeerId, RequestId, Waiter};
+use super::core::{Arrival, Core, PeerId, RequestId, Waiter, charge};
 use super::eager::{self, Assembled};
 use super::rndv::{Purpose, Rndv};
 use crate::matching::{Label, Posted, Unexpected};
+use crate::queue::Near;
 use crate::wire::control::{Control, Method};
-use crate::wire::frame::{Envelope, MessageFrame};
+use crate::wire::frame::{Envelope, MessageFrame, SelfContained};
 use crate::{Error, Result};
 
 pub struct Tag {
@@ -30,9 +31,13 @@ fn label(peer: PeerId, envelope: &Envelope) -> Label {
 }
 
 /// Gives a message that was kept to a receive.
-#[inline(always)]
 fn give(core: &mut Core, rndv: &mut Rndv, request: RequestId, arrival: Arrival) {
-    match eager::complete(core, request, arrival.peer, arrival.frame()) {
+    match eager::complete(
+        &mut core.requests,
+        request,
+        (arrival.peer, || arrival.frame()),
+        || (),
+    ) {
         true => core.discard(arrival),
         false => deliver(core, rndv, request, arrival),
     }
@@ -71,8 +76,49 @@ impl Tag {
         }
     }
 
-    /// Takes a whole message in one frame.
+    /// Takes a self-contained message, if that needs no search, no memory and no answer. Otherwise nothing
+    /// happens. It holds on to what it has looked up, which `arrived` cannot across its calls.
     #[inline(always)]
+    pub fn try_arrive(&mut self, core: &mut Core, id: PeerId, message: SelfContained<'_>) -> bool {
+        let length = message.contents().len();
+        let Some(peer) = core.peers.get_mut(id) else {
+            return false;
+        };
+        if !peer.credits.can_consume_quietly(charge(length)) || self.offload.is_on() {
+            return false;
+        }
+        // A loop over more would take the registers that the rest needs.
+        match self
+            .posted
+            .find_near::<2>(label(id, &message.frame().envelope))
+        {
+            Near::Found(entry) => eager::complete(
+                &mut core.requests,
+                entry.get().1,
+                (id, || message.frame()),
+                #[inline(always)]
+                || {
+                    peer.credits.consume_quietly(charge(length));
+                    core.counts.received[Method::Eager as usize].add(length);
+                    entry.remove();
+                },
+            ),
+            Near::Absent => {
+                let Some(vacancy) = self.unexpected.vacancy() else {
+                    return false;
+                };
+                let Some(arrival) = core.keep_in_spare(id, message) else {
+                    return false;
+                };
+                core.counts.unexpected.add(1);
+                vacancy.fill((label(id, &arrival.envelope), arrival));
+                true
+            }
+            Near::Unknown => false,
+        }
+    }
+
+    /// Takes a whole message in one frame.
     pub fn arrived(
         &mut self,
         core: &mut Core,
@@ -82,32 +128,17 @@ impl Tag {
     ) -> Result<()> {
         // Checked first, so that one peer's bad frame cannot cost a receive from any source.
         let length = core.checked_length(peer, &frame)?;
-        if self.offload.is_on() && self.is_deferred(core, peer, frame.rebuilt(), length)? {
-            return Ok(());
+        if self.offload.is_on() && self.offload.defers(core, peer, frame.envelope)? {
+            let arrival = core.keep(peer, &frame, length);
+            self.offload.defer(core, arrival);
+        } else {
+            let request = self.posted.take(label(peer, &frame.envelope));
+            self.matched(core, rndv, request, (peer, frame, length));
         }
-        let request = self.posted.take(label(peer, &frame.envelope));
-        self.matched(core, rndv, request, (peer, frame, length));
         Ok(())
     }
 
-    #[cold]
-    fn is_deferred(
-        &mut self,
-        core: &mut Core,
-        peer: PeerId,
-        frame: MessageFrame<'_>,
-        length: usize,
-    ) -> Result<bool> {
-        let is_deferred = self.offload.defers(core, peer, frame.envelope)?;
-        if is_deferred {
-            let arrival = core.keep(peer, &frame, length);
-            self.offload.defer(core, arrival);
-        }
-        Ok(is_deferred)
-    }
-
     /// Gives a checked frame to the receive that was taken for it, or keeps it as unexpected.
-    #[inline(always)]
     fn matched(
         &mut self,
         core: &mut Core,
@@ -116,10 +147,12 @@ impl Tag {
         (peer, frame, length): (PeerId, MessageFrame<'_>, usize),
     ) {
         match request {
-            Some(request) if eager::complete(core, request, peer, frame) => {
+            Some(request)
+                if eager::complete(&mut core.requests, request, (peer, || frame), || ()) =>
+            {
                 core.consumed(peer, length)
             }
-            Some(request) => deliver_frame(core, rndv, request, peer, frame.rebuilt(), length),
+            Some(request) => deliver_frame(core, rndv, request, peer, frame, length),
             None => {
                 let arrival = core.keep(peer, &frame, length);
                 self.keep_unexpected(core, peer, frame.envelope, arrival)
@@ -127,7 +160,6 @@ impl Tag {
         }
     }
 
-    #[inline(always)]
     fn keep_unexpected(
         &mut self,
         core: &mut Core,

@@ -234,3 +234,17 @@ impl Case {
         }
     }
 }
+
+/// Two workers of one context, and the endpoint from the first to the second. A message has crossed.
+pub fn two_workers() -> (memlane::Worker, memlane::Worker, memlane::Endpoint) {
+    let context = context();
+    let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
+    let peer = from.connect(to.address()).unwrap();
+    let first = from.start_send(peer, 0, vec![0], memlane::SendOptions::new().synchronous());
+    let _first = to.start_receive(memlane::Filter::tag(0), vec![0]);
+    while from.is_pending(first.request()) {
+        from.progress();
+        to.progress();
+    }
+    (from, to, peer)
+}

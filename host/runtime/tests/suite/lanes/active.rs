@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Receiver, channel};
 
-use memlane::{ActiveMessage, Endpoint, Message};
+use memlane::{ActiveMessage, Endpoint, Filter, Message};
 
 use crate::harness::*;
 
@@ -11,6 +11,8 @@ on_every_lane! {
     messages_wait_for_their_handler: HOST,
     a_message_that_is_not_held_still_completes_its_send: EVERY_MEMORY,
     a_handler_can_answer: HOST,
+    a_handler_that_replaces_itself_lives_until_it_returns: HOST,
+    a_message_outlasts_its_handlers_wait_and_is_counted_once_if_then_held: HOST,
 }
 
 struct Seen {
@@ -148,5 +150,74 @@ fn a_handler_can_answer(rank: &mut Rank, peer: Endpoint) {
         assert_eq!(answer.header, b"echo");
         same(&answer.data.unwrap(), &pattern(5, size)[size - 8..]);
         rank.finish(question).0.unwrap();
+    }
+}
+
+fn a_handler_that_replaces_itself_lives_until_it_returns(rank: &mut Rank, peer: Endpoint) {
+    rank.settle(peer);
+    if rank.index == 0 {
+        rank.barrier();
+        return (0..2).for_each(|_| rank.send_active(peer, 1, b"", b"x").unwrap());
+    }
+    let (owner, (sender, seen)) = (std::sync::Arc::new(()), channel());
+    let (captured, alive) = (owner.clone(), std::sync::Arc::downgrade(&owner));
+    drop(owner);
+    let watched = alive.clone();
+    rank.set_active_handler(1, move |worker, _| {
+        let (_captured, next) = (&captured, sender.clone());
+        worker.clear_active_handler(1);
+        worker.set_active_handler(1, move |_, _| next.send("second").unwrap());
+        worker.progress();
+        let state = watched.upgrade().map_or("dropped", |_| "first");
+        sender.send(state).unwrap();
+    });
+    rank.barrier();
+    let mut states = Vec::new();
+    rank.until(|_| {
+        states.extend(seen.try_iter());
+        states.len() == 2 && alive.strong_count() == 0
+    });
+    assert_eq!(states, ["first", "second"]);
+}
+
+/// Each wait takes in several rings' worth of messages, and gives credit back.
+fn a_message_outlasts_its_handlers_wait_and_is_counted_once_if_then_held(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    const ROUNDS: u64 = 12;
+    const BETWEEN: u64 = 200;
+    rank.settle(peer);
+    let before = rank.counter("received.eager.messages");
+    let (sender, held) = channel();
+    rank.set_active_handler(1, move |worker, message| {
+        for _ in 0..BETWEEN {
+            worker.receive(Filter::tag(3), &mut [0; 1024]).unwrap();
+        }
+        let copy = [message.header(), message.data().unwrap()].concat();
+        sender.send((copy, worker.hold(message).unwrap())).unwrap();
+    });
+    rank.barrier();
+    for round in 0..ROUNDS {
+        let bytes = pattern(round, 1000);
+        if rank.index == 0 {
+            rank.send_active(peer, 1, &bytes[..9], &bytes[9..]).unwrap();
+            (0..BETWEEN).for_each(|_| rank.send(peer, 3, &[0xee; 1024]).unwrap());
+        } else {
+            let mut next = None;
+            rank.until(|_| {
+                next = next.take().or_else(|| held.try_recv().ok());
+                next.is_some()
+            });
+            let (copy, message) = next.unwrap();
+            same(&copy, &bytes);
+            same(rank.message_data(message).unwrap().unwrap(), &bytes[9..]);
+            rank.release_message(message).unwrap();
+        }
+        rank.barrier();
+    }
+    if rank.index == 1 {
+        let counted = rank.counter("received.eager.messages") - before;
+        assert_eq!(counted, ROUNDS * (BETWEEN + 1));
     }
 }

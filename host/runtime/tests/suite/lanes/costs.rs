@@ -122,15 +122,7 @@ fn batch_between(from: &mut Worker, to: &mut Worker, peer: Endpoint, round: usiz
 fn small_messages_make_no_system_call() {
     const STEADY_BATCHES: usize = 2000;
     let entry = |_| {
-        let context = cases::context();
-        let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
-        let peer = from.connect(to.address()).unwrap();
-        let first = from.start_send(peer, 0, vec![0], SendOptions::new().synchronous());
-        let _first = to.start_receive(Filter::tag(0), vec![0]);
-        while from.is_pending(first.request()) {
-            from.progress();
-            to.progress();
-        }
+        let (mut from, mut to, peer) = cases::two_workers();
         (0..ROUNDS).for_each(|round| batch_between(&mut from, &mut to, peer, round));
 
         let calls = seccomp::count_system_calls();
@@ -161,9 +153,7 @@ fn small_messages_make_no_system_call() {
 fn callbacks_queued_results_and_active_messages_make_no_allocation() {
     let entry = |_| {
         static CALLS: AtomicUsize = AtomicUsize::new(0);
-        let context = cases::context();
-        let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
-        let peer = from.connect(to.address()).unwrap();
+        let (mut from, mut to, peer) = cases::two_workers();
         to.set_active_handler(1, |_, message| {
             _ = CALLS.fetch_add(message.length(), SeqCst)
         });

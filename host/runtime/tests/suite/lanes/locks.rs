@@ -41,15 +41,7 @@ fn traced(line: Line) {
     watched(|| word.swap(1, SeqCst));
     watched(|| fence(SeqCst));
 
-    let context = cases::context();
-    let (mut from, mut to) = (context.worker().unwrap(), context.worker().unwrap());
-    let peer = from.connect(to.address()).unwrap();
-    let first = from.start_send(peer, 0, vec![0], SendOptions::new().synchronous());
-    let _first = to.start_receive(Filter::tag(0), vec![0]);
-    while from.is_pending(first.request()) {
-        from.progress();
-        to.progress();
-    }
+    let (mut from, mut to, peer) = cases::two_workers();
     for is_expected in [true, false] {
         for word in 0..200 + REPEATS as u64 {
             let mut run = || exchange(&mut from, &mut to, peer, word, is_expected);

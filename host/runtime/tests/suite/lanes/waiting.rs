@@ -13,6 +13,7 @@ use crate::harness::*;
 on_every_lane! {
     a_wait_that_times_out_leaves_its_request_pending: HOST,
     callbacks_run_once_and_only_in_progress: EVERY_MEMORY,
+    a_receive_that_is_posted_with_its_callback_ends_there_in_every_way: EVERY_MEMORY,
     the_queue_yields_each_result_with_its_context: HOST,
     a_callback_that_panics_harms_no_other: HOST.with(&[("MEMLANE_LOG", "off")]),
 }
@@ -45,6 +46,64 @@ fn a_brief_poll_delivers_unless_it_would_enter_the_kernel(rank: &mut Rank, peer:
     assert_eq!(rank.is_pending(request), rank.lane == Lane::Tcp);
     assert_eq!(rank.succeeds(request).length, 8);
     room.holds(&pattern(1, 8));
+}
+
+fn a_receive_that_is_posted_with_its_callback_ends_there_in_every_way(
+    rank: &mut Rank,
+    peer: Endpoint,
+) {
+    const SIZE: usize = 40;
+    let [unexpected, expected, truncated, cancelled] = [1, 2, 3, 4];
+    rank.settle(peer);
+    // The first round leaves the second its slots.
+    for _ in 0..2 {
+        if rank.index == 0 {
+            rank.pass(peer, unexpected, SIZE);
+            rank.barrier();
+            rank.pass(peer, expected, SIZE);
+            rank.pass(peer, truncated, SIZE + 1);
+            rank.barrier();
+            continue;
+        }
+        while rank.probe(Filter::tag(unexpected)).unwrap().is_none() {
+            rank.progress();
+        }
+        let (sender, results) = channel();
+        let posted = [unexpected, expected, truncated, cancelled].map(|tag| {
+            let (room, sender) = (rank.block(SIZE), sender.clone());
+            let callback = move |_: &mut memlane::Worker, result: memlane::Result<_>| {
+                sender.send((tag, result)).unwrap()
+            };
+            let filter = Filter::tag(tag);
+            let request =
+                unsafe { rank.post_receive_with_callback(filter, room.buffer(), callback) };
+            (request.unwrap(), room)
+        });
+        assert!(rank.cancel(posted[3].0).unwrap());
+        assert!(results.try_recv().is_err(), "one ran outside progress");
+        rank.barrier();
+        let mut ended = Vec::new();
+        rank.until(|_| {
+            ended.extend(results.try_iter());
+            ended.len() == posted.len()
+        });
+        for (tag, result) in ended {
+            match result.map_err(|error| error.kind()) {
+                Ok(done) => {
+                    assert!(tag <= expected);
+                    assert_eq!(
+                        (done.tag, done.length, done.source),
+                        (tag, SIZE, Some(peer))
+                    );
+                    posted[tag as usize - 1].1.holds(&pattern(tag, SIZE));
+                }
+                Err(ErrorKind::Truncated) => assert_eq!(tag, truncated),
+                Err(kind) => assert_eq!((tag, kind), (cancelled, ErrorKind::Cancelled)),
+            }
+        }
+        fails(rank.wait(posted[1].0), ErrorKind::InvalidArgument);
+        rank.barrier();
+    }
 }
 
 fn a_closed_peer_does_not_use_up_another_peers_wake_up(rank: &mut Rank, peer: Endpoint) {
