@@ -2,6 +2,7 @@
 //! a tree that can be moved. No plugin is linked into anything here.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::os::unix::fs::symlink;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
@@ -44,15 +45,16 @@ pub fn locally(profile: &str) -> Result<PathBuf> {
     Ok(prefix)
 }
 
-/// The same for only the C library and the lanes that every machine has, which is far quicker.
+/// The same for only the C library, the drop-in for UCX and the lanes that every machine has, which is far quicker.
 pub fn library_locally(profile: &str) -> Result<PathBuf> {
     const LANES: [&str; 2] = ["shm", "tcp"];
     let prefix = workspace::target_dir()?.join(format!("installed/{profile}-library"));
-    let packages = ["capi"].iter().chain(&LANES);
+    let packages = ["capi", "ucp"].iter().chain(&LANES);
     let selection = packages.map(|name| format!("--package=memlane-{name}"));
     let selection: Vec<_> = selection.chain(["--no-default-features".into()]).collect();
     let (tree, built) = (Tree(&prefix), build(profile, &selection)?);
     c_library(&tree, &built)?;
+    drop_in(&tree, &built)?;
     for name in LANES {
         plugin(&tree, &built, name)?;
     }
@@ -61,7 +63,7 @@ pub fn library_locally(profile: &str) -> Result<PathBuf> {
 
 /// Cargo's arguments for the packages of the tree, with their features.
 pub fn selection() -> Result<Vec<String>> {
-    let packages = ["cli", "capi", "ofi"]
+    let packages = ["cli", "capi", "ofi", "ucp"]
         .map(String::from)
         .into_iter()
         .chain(plugins()?);
@@ -103,6 +105,7 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     tree.copy(&built.join("memlane"), "bin/memlane")?;
     manual(&tree, &built.join("memlane"))?;
     c_library(&tree, &built)?;
+    drop_in(&tree, &built)?;
     tree.copy(
         &built.join("libmemlane_fi.so"),
         "lib/libfabric/libmemlane-fi.so",
@@ -151,6 +154,69 @@ fn manual(tree: &Tree, memlane: &Path) -> Result<()> {
     Ok(())
 }
 
+struct SharedLibrary<'a> {
+    soname: &'a str,
+    /// The linker's list of what it exports.
+    versions: PathBuf,
+    /// Each pulls what it needs out of an archive.
+    functions: BTreeSet<String>,
+    inputs: Vec<OsString>,
+}
+
+impl SharedLibrary<'_> {
+    fn link(self, tree: &Tree, file: &str) -> Result<()> {
+        let Self {
+            soname, versions, ..
+        } = self;
+        let sh = workspace::shell()?;
+        let cc = env::var("CC").unwrap_or("cc".into());
+        let mut cc = cc.split_whitespace();
+        let (compiler, scratch) = (cc.next().unwrap_or("cc"), sh.create_temp_dir()?);
+        let linked = scratch.path().join(soname);
+        // `nodelete`: exit handlers and plugins hold pointers into it.
+        cmd!(sh, "{compiler} {cc...} -shared -o {linked} -Wl,-soname,{soname} -Xlinker --version-script={versions}")
+            .arg("-Wl,--gc-sections,--as-needed,--strip-debug,-z,defs,-z,relro,-z,now,-z,nodelete,-z,noexecstack")
+            .args(self.functions.iter().map(|name| format!("-Wl,--undefined={name}")))
+            .args(self.inputs)
+            .args(SYSTEM_LIBRARIES.split(' '))
+            .quiet()
+            .run()
+            .with_context(|| format!("cannot link {soname}"))?;
+        tree.copy(&linked, file)
+    }
+}
+
+/// `libucp.so.0`, in a folder where no loader looks by itself.
+fn drop_in(tree: &Tree, built: &Path) -> Result<()> {
+    let source = workspace::root().join("host/ucp/src");
+    // It is preloaded, so it must not bring an older libgcc_s than the program's own.
+    let flags = [
+        "-O2",
+        "-fPIC",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-static-libgcc",
+    ]
+    .map(OsString::from);
+    let whole = [
+        "-Wl,--whole-archive".into(),
+        built.join("libmemlane_ucp.a"),
+        "-Wl,--no-whole-archive".into(),
+    ];
+    let files = [source.join("ucs.c")]
+        .into_iter()
+        .chain(whole)
+        .map(OsString::from);
+    let library = SharedLibrary {
+        soname: "libucp.so.0",
+        versions: workspace::root().join("xtask/packaging/libucp.map"),
+        functions: BTreeSet::new(),
+        inputs: flags.into_iter().chain(files).collect(),
+    };
+    library.link(tree, "lib/memlane/ucp/libucp.so.0")
+}
+
 /// `memlane.h`, both libraries, and the files by which build systems find them.
 fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     let source = workspace::root().join("host/capi");
@@ -164,25 +230,14 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
     let header = fs::read_to_string(source.join("include/memlane.h"))?;
     let words = header.split_inclusive(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     let functions = words.filter_map(|word| word.strip_prefix("memlane_")?.strip_suffix('('));
-    let functions: BTreeSet<_> = functions
-        .map(|name| format!("-Wl,--undefined=memlane_{name}"))
-        .collect();
-    let sh = workspace::shell()?;
-    let cc = env::var("CC").unwrap_or("cc".into());
-    let (mut cc, system) = (cc.split_whitespace(), SYSTEM_LIBRARIES.split(' '));
-    let (compiler, versions) = (cc.next().unwrap_or("cc"), packaging.join("memlane.map"));
-    let scratch = sh.create_temp_dir()?;
-    let linked = scratch.path().join(&file);
-    // `nodelete`: exit handlers and plugins hold pointers into it.
-    cmd!(sh, "{compiler} {cc...} -shared -o {linked} -Wl,-soname,{soname} -Xlinker --version-script={versions}")
-        .arg("-Wl,--gc-sections,--as-needed,--strip-debug,-z,defs,-z,relro,-z,now,-z,nodelete,-z,noexecstack")
-        .args(functions)
-        .arg(&archive)
-        .args(system)
-        .quiet()
-        .run()
-        .context("cannot link libmemlane.so")?;
-    tree.copy(&linked, &format!("lib/{file}"))?;
+    let functions = functions.map(|name| format!("memlane_{name}")).collect();
+    let library = SharedLibrary {
+        soname: &soname,
+        versions: packaging.join("memlane.map"),
+        functions,
+        inputs: vec![archive.clone().into()],
+    };
+    library.link(tree, &format!("lib/{file}"))?;
     tree.replace(&format!("lib/{soname}"), |new| symlink(&file, new))?;
     tree.replace("lib/libmemlane.so", |new| symlink(&soname, new))?;
     tree.copy(&archive, "lib/libmemlane.a")?;

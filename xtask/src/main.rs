@@ -34,7 +34,7 @@ enum Command {
     GpuBundle(gpu_bundle::Args),
     /// Build Memlane and install it under a prefix.
     Install(install::Args),
-    /// Run all of mpi4py's test suite on the libfabric provider.
+    /// Run all of mpi4py's test suite, on the drop-in for UCX and on the libfabric provider.
     Mpi4py(mpi4py::Args),
     /// Run a command in a guest that has soft-RoCE devices.
     RdmaVm(rdma_vm::Args),

@@ -1,5 +1,6 @@
 //! `memlane env`: the variables that make an MPI use this installation's libfabric provider.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Mpi {
+pub enum Mpi {
     Openmpi,
     Mpich,
 }
@@ -29,17 +30,22 @@ const VARIABLES: &[(Option<Mpi>, &str, &str)] = &[
     (Some(Mpi::Mpich), "MPIR_CVAR_CH4_NETMOD", "ofi"),
 ];
 
-fn provider_folder() -> Result<PathBuf> {
+/// A file of this installation.
+pub fn installed(file: &str) -> Result<PathBuf> {
     // The kernel gives the real path, so a link to the command does no harm.
     let command = std::env::current_exe().context("cannot find this program's file")?;
-    let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
-    let folder = prefix.join("lib/libfabric");
-    let provider = folder.join("libmemlane-fi.so");
+    let path = (command.ancestors().nth(2).unwrap_or(Path::new("/"))).join(file);
     ensure!(
-        provider.is_file(),
+        path.is_file(),
         "{} is missing; run the command that `cargo xtask install` has installed",
-        provider.display()
+        path.display()
     );
+    Ok(path)
+}
+
+fn provider_folder() -> Result<PathBuf> {
+    let mut folder = installed("lib/libfabric/libmemlane-fi.so")?;
+    folder.pop();
     ensure!(
         !(folder.to_string_lossy()).contains(|c: char| c == ':' || c.is_control()),
         "{} has a colon or a control character, so it cannot go in FI_PROVIDER_PATH; move the installation",
@@ -55,13 +61,20 @@ fn export(name: &str, value: &[u8]) -> Vec<u8> {
     [b"export ", name.as_bytes(), b"='", &quoted, b"'\n"].concat()
 }
 
+/// Without an MPI, those of both.
+pub fn variables(wanted: Option<Mpi>) -> Result<Vec<(&'static str, OsString)>> {
+    let is_wanted = |mpi: Option<Mpi>| mpi.is_none() || wanted.is_none() || mpi == wanted;
+    let rows = VARIABLES.iter().filter(|row| is_wanted(row.0));
+    let first = ("FI_PROVIDER_PATH", provider_folder()?.into());
+    Ok(Vec::from_iter(
+        [first]
+            .into_iter()
+            .chain(rows.map(|row| (row.1, row.2.into()))),
+    ))
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let folder = provider_folder()?;
-    let mut text = export("FI_PROVIDER_PATH", folder.as_os_str().as_bytes());
-    for &(mpi, name, value) in VARIABLES {
-        if mpi.is_none() || args.mpi.is_none() || mpi == args.mpi {
-            text.extend(export(name, value.as_bytes()));
-        }
-    }
-    Ok(io::stdout().write_all(&text)?)
+    let variables = variables(args.mpi)?;
+    let lines = (variables.iter()).flat_map(|(name, value)| export(name, value.as_bytes()));
+    Ok(io::stdout().write_all(&Vec::from_iter(lines))?)
 }

@@ -8,6 +8,7 @@ mod manual;
 mod pair;
 mod perf;
 mod plugin;
+mod run;
 mod text;
 mod tune;
 
@@ -32,7 +33,9 @@ enum Command {
     Perf(perf::Args),
     /// Look for what is wrong with this installation, and say how to mend it.
     Doctor(doctor::Args),
-    /// Print the variables that make MPI programs use Memlane, for a POSIX shell.
+    /// Run a command, and the ranks that it starts, on Memlane.
+    Run(run::Args),
+    /// Print the variables that make MPI programs use the libfabric provider, for a POSIX shell.
     Env(env::Args),
     /// Measure the lanes, and write a settings file that routing can use.
     Tune(tune::Args),
@@ -62,6 +65,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Perf(args) => perf::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Run(args) => run::run(args),
         Command::Env(args) => env::run(args).map(|()| ExitCode::SUCCESS),
         Command::Tune(args) => tune::run(args).map(|()| ExitCode::SUCCESS),
         Command::Plugin(command) => plugin::run(command),

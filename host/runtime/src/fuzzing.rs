@@ -41,8 +41,11 @@ pub fn frame(bytes: &[u8], inspect: impl FnOnce(Error)) -> bool {
 
 /// A packed remote key.
 pub fn packed_key(bytes: &[u8]) -> Result<()> {
-    let packed = PackedKey::from_bytes(bytes)?.to_bytes();
-    assert_eq!(PackedKey::from_bytes(&packed).unwrap().to_bytes(), packed);
+    let packed = PackedKey::best_for([0; 16], bytes)?.to_bytes();
+    assert_eq!(
+        PackedKey::best_for([0; 16], &packed).unwrap().to_bytes(),
+        packed
+    );
     Ok(())
 }
 
@@ -62,7 +65,7 @@ pub fn rts(bytes: &[u8]) -> bool {
 
 /// Inputs for [`packed_key`] and [`rts`]: a valid key, with every optional part added.
 pub fn key_seeds(valid: &[u8]) -> [Vec<u8>; 2] {
-    let mut key = PackedKey::from_bytes(valid).unwrap();
+    let mut key = PackedKey::best_for([0; 16], valid).unwrap();
     key.buffer.keys.push(RailKey {
         entry: 2,
         key: vec![7; 40].into(),

@@ -54,8 +54,8 @@ mod wire;
 use memlane_plugin_api::process::thread;
 
 pub use api::{
-    ActiveMessage, Context, DeviceInfo, LaneInfo, Listener, MemoryInfo, OwnedBuffer, SendOptions,
-    SharedWorker, Signal, Transfer, Waker, Worker, WorkerGuard,
+    ActiveMessage, Context, Deregistration, DeviceInfo, LaneInfo, Listener, MemoryInfo,
+    OwnedBuffer, SendOptions, SharedWorker, Signal, Transfer, Waker, Worker, WorkerGuard,
 };
 pub use config::{Config, SettingInfo, SettingSource};
 pub use discovery::{PluginReport, PluginState};

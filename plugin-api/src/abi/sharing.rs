@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{Name, Region, Status};
+use super::{IoVec, Name, Region, Status};
 
 /// The longest handle that `export_region` may return.
 pub const MAX_SHARING_HANDLE: usize = 256;
@@ -72,4 +72,19 @@ pub struct SharingTable {
     /// the mapping goes later. Until then, `import_region` may answer `LIMIT`, which the host does
     /// not remember. Since ABI 1.1.
     pub retire_import: Option<unsafe extern "C" fn(instance: *mut c_void, mapped: *const Region)>,
+    /// Copies one or more ranges of host memory from the process that exported `handle`, or to it if
+    /// `write` is not zero, without that process's help. Each range of `local` is as long as its
+    /// fellow in `remote`, which may lie anywhere in that process. After an error, any part may have
+    /// been copied. Since ABI 1.1.
+    pub copy_process: Option<
+        unsafe extern "C" fn(
+            instance: *mut c_void,
+            handle: *const u8,
+            handle_length: usize,
+            local: *const IoVec,
+            remote: *const IoVec,
+            count: usize,
+            write: u32,
+        ) -> Status,
+    >,
 }

@@ -26,6 +26,8 @@ pub struct Export {
 pub unsafe trait Sharing: Plugin {
     /// Whether it implements `allocate_shared` and `free_shared`.
     const ALLOCATES: bool = false;
+    /// Whether it implements `copy_process`.
+    const COPIES: bool = false;
 
     /// See [`SharingTable::info`].
     fn sharing_info(&self) -> SharingInfo;
@@ -64,6 +66,20 @@ pub unsafe trait Sharing: Plugin {
     /// # Safety
     /// `region` came from `allocate_shared` and is no longer used.
     unsafe fn free_shared(&self, _region: &Region) {}
+
+    /// See [`SharingTable::copy_process`].
+    ///
+    /// # Safety
+    /// The local ranges are valid, and the side that is written expects that.
+    unsafe fn copy_process(
+        &self,
+        _handle: &[u8],
+        _local: &[IoVec],
+        _remote: &[IoVec],
+        _write: bool,
+    ) -> Result<()> {
+        Err(Error::unsupported("copies between processes"))
+    }
 }
 
 /// The table for `S`, which is the plugin type itself.
@@ -77,6 +93,7 @@ pub const fn table<P: Sharing, S: Plugin + std::borrow::Borrow<P>>() -> SharingT
         allocate: offered(P::ALLOCATES, allocate::<P>),
         free: offered(P::ALLOCATES, free::<P>),
         retire_import: Some(retire_import::<P>),
+        copy_process: offered(P::COPIES, copy_process::<P>),
         ..SharingTable::EMPTY
     }
 }
@@ -96,6 +113,11 @@ entries! { Sharing:
     }
     fn allocate(this, length: u64, region: *mut Region) {
         found(Some(this.allocate_shared(length)?), region)
+    }
+    fn copy_process(this, handle: *const u8, length: usize, local: *const IoVec, remote: *const IoVec, count: usize, write: u32) {
+        let [local, remote] = [local, remote].map(|first| std::slice::from_raw_parts(first, count));
+        this.copy_process(bytes(handle, length), local, remote, write != 0)?;
+        Status::OK
     }
 }
 

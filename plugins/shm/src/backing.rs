@@ -36,7 +36,7 @@ static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Handle {
-    pid: u32,
+    pub pid: u32,
     fd: i32,
     /// They tell the file from whatever else has that number, as in another PID namespace.
     device: u64,

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memlane_plugin_api::abi::{Growable, MEMORY_HOST_ACCESSIBLE};
+use memlane_plugin_api::abi::{Growable, IoVec, MEMORY_HOST_ACCESSIBLE};
 use memlane_plugin_api::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Shm;
 use crate::backing::{Files, Handle, malformed};
+use crate::bulk::cross;
 use crate::segment::Mapping;
 
 /// An allocation, and where its owner has it.
@@ -78,6 +80,7 @@ impl Allocations {
 // SAFETY: every region is a mapping that stays in `allocations` until it is closed or freed.
 unsafe impl Sharing for Shm {
     const ALLOCATES: bool = true;
+    const COPIES: bool = true;
 
     fn sharing_info(&self) -> SharingInfo {
         SharingInfo {
@@ -127,5 +130,28 @@ unsafe impl Sharing for Shm {
         if let Some((_mapping, Some(handle))) = entry {
             self.allocations.files().free(&handle);
         }
+    }
+
+    unsafe fn copy_process(
+        &self,
+        handle: &[u8],
+        local: &[IoVec],
+        remote: &[IoVec],
+        write: bool,
+    ) -> Result<()> {
+        let handle = Handle::read_from_bytes(handle).map_err(|_| malformed())?;
+        if let Some(why) = self.single_copy_denied {
+            return Err(Error::new(Status::UNSUPPORTED, why));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { cross::copy_ranges(handle.pid as i32, write, local, remote) }.map_err(|error| {
+            let (status, why) = match error {
+                Errno::SRCH => (Status::PEER_FAILED, "the peer's process has ended"),
+                Errno::FAULT => (Status::ACCESS, "a range is unmapped or read-only"),
+                Errno::PERM => (Status::UNSUPPORTED, "the kernel forbids single copies"),
+                _ => return Error::system("copy between processes", error),
+            };
+            Error::new(status, why)
+        })
     }
 }

@@ -25,6 +25,40 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/mpiexec", "bin/mpicc", "lib/libfabric.so.1"],
     },
     Rig {
+        name: "debian-mpi",
+        about: "Debian's Open MPI 4.1 and MPICH 4.0, to be laid over /usr and /etc",
+        sources: &[
+            bookworm(&["openmpi-bin", "libopenmpi3", "libmpich12"]),
+            // Their dependencies are compilers.
+            Debian {
+                suite: "bookworm",
+                packages: &[
+                    "libopenmpi-dev",
+                    "mpich",
+                    "libmpich-dev",
+                    "libslurm38",
+                    "libhwloc15",
+                ],
+                dependencies: false,
+            },
+        ],
+        provides: &["usr/bin/orterun", "usr/bin/mpiexec.hydra"],
+    },
+    Rig {
+        name: "ucx-python",
+        about: "NIXL and UCXX; the folder goes on PYTHONPATH",
+        sources: &[Wheels(&[
+            "nixl-cu12==1.5.*",
+            "ucxx-cu12==0.52.*",
+            "libucxx-cu12==0.52.*",
+            "numpy==2.*",
+            "cuda-core<2",
+            "cuda-bindings==12.*",
+            "cuda-pathfinder",
+        ])],
+        provides: &["nixl_cu12", "ucxx"],
+    },
+    Rig {
         name: "libfabric1",
         about: "libfabric 1.15, its headers and its tools",
         sources: &[Conda(&["libfabric=1.15"])],

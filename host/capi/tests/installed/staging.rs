@@ -1,12 +1,19 @@
-//! Installs the tree that the tests of the C library and of the libfabric provider share.
+//! Installs the tree that the tests of the C library, the provider and the drop-in share.
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+fn staging() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed")
+}
+
+pub fn prefix() -> PathBuf {
+    staging().join("opt/memlane")
+}
+
 /// Returns the top of the tree. `run` must fail the test unless the command succeeds.
 pub fn install<T>(run: impl FnOnce(&mut Command) -> T) -> PathBuf {
-    let staging = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installed");
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args("xtask install --profile dev --prefix /opt/memlane".split(' '));
     // Build scripts watch some of what Cargo tells a test about its package.
@@ -16,6 +23,6 @@ pub fn install<T>(run: impl FnOnce(&mut Command) -> T) -> PathBuf {
         cargo.env_remove(name);
     }
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
-    run(cargo.env("DESTDIR", &staging).env_remove("OUT_DIR"));
-    staging.join("opt/memlane")
+    run(cargo.env("DESTDIR", staging()).env_remove("OUT_DIR"));
+    prefix()
 }

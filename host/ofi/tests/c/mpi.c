@@ -52,6 +52,36 @@ static void windows(void) {
     free(memory), free(out);
 }
 
+/* A probed message goes into every second integer. Open MPI's libfabric layer gets this wrong. */
+static void mrecv(void) {
+    enum { ITEMS = 30000 };
+    static int out[ITEMS], in[2 * ITEMS];
+    MPI_Datatype strided;
+    MPI_Message message;
+    MPI_Request send;
+    for (int i = 0; i < ITEMS; i++) out[i] = i + rank;
+    MPI_Type_vector(ITEMS, 1, 2, MPI_INT, &strided), MPI_Type_commit(&strided);
+    MPI_Isend(out, ITEMS, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, &send);
+    MPI_Mprobe(rank ^ 1, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+    MPI_Mrecv(in, 1, strided, &message, MPI_STATUS_IGNORE);
+    MPI_Wait(&send, MPI_STATUS_IGNORE);
+    for (int i = 0; i < ITEMS; i++) CHECK(in[2 * i] == i + (rank ^ 1) && !in[2 * i + 1]);
+    MPI_Type_free(&strided);
+}
+
+static void collectives(void) {
+    enum { ITEMS = 100000 };
+    static int out[ITEMS], in[ITEMS];
+    int share = ITEMS / ranks;
+    for (int i = 0; i < ITEMS; i++) out[i] = i + rank;
+    MPI_Allreduce(out, in, ITEMS, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    for (int i = 0; i < ITEMS; i++) EQUAL(in[i], ranks * i + ranks * (ranks - 1) / 2);
+    MPI_Alltoall(out, share, MPI_INT, in, share, MPI_INT, MPI_COMM_WORLD);
+    for (int i = 0; i < share * ranks; i++) EQUAL(in[i], rank * share + i % share + i / share);
+    MPI_Bcast(out, ITEMS, MPI_INT, 1, MPI_COMM_WORLD);
+    for (int i = 0; i < ITEMS; i++) EQUAL(out[i], i + 1);
+}
+
 /* All ranks know that they share this machine, and see one window of shared memory. */
 static void node(void) {
     MPI_Comm local;
@@ -174,7 +204,7 @@ int main(int argc, char **argv) {
     struct {
         const char *name;
         void (*run)(void);
-    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"node", node}, {"flood", flood}, {"send-first", send_first}, {"listeners", listeners}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
+    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"mrecv", mrecv}, {"collectives", collectives}, {"node", node}, {"flood", flood}, {"send-first", send_first}, {"listeners", listeners}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
     if (argc > 1 && !strncmp(argv[1], "device", 6)) open_device(atoi(getenv("OMPI_COMM_WORLD_RANK")));
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);

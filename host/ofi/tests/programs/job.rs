@@ -1,4 +1,5 @@
-//! Building and running programs on the provider, on loopback and under a time limit.
+//! Building and running programs, on loopback and under a time limit. The tests of the drop-in for UCX
+//! use it too.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -7,7 +8,7 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use std::{env, fs};
 
-pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/c");
+pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ofi/tests/c");
 pub const STRICT: [&str; 4] = ["-O1", "-Wall", "-Wextra", "-Werror"];
 
 pub fn rig(name: &str) -> PathBuf {
@@ -19,7 +20,7 @@ pub fn rig(name: &str) -> PathBuf {
 }
 
 pub fn scratch(name: &str) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ofi");
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(env!("CARGO_PKG_NAME"));
     fs::create_dir_all(&folder).unwrap();
     folder.join(name)
 }
@@ -44,7 +45,7 @@ pub fn provider_folder(name: &str, provider: &Path) -> PathBuf {
 /// A program with nothing that selects a transport.
 pub fn unselected(program: impl AsRef<OsStr>, seconds: u32) -> Command {
     let mut command = Command::new("timeout");
-    let prefixes = ["MEMLANE_", "FI_", "OMPI_", "MPIR_", "TEST_RIG_"];
+    let prefixes = ["MEMLANE_", "FI_", "OMPI_", "MPIR_", "UCX_", "TEST_RIG_"];
     for (name, _) in
         env::vars().filter(|(name, _)| prefixes.iter().any(|start| name.starts_with(start)))
     {
@@ -190,4 +191,93 @@ impl Outcome {
         assert!(is_met, "{name} is {counts:?}\n{}", self.text);
         self
     }
+}
+
+/// Two namespaces with a link between them, and routes that prefer a dead end. MPICH's ranks keep
+/// their launcher's descriptor.
+pub const APART: &str = r#"
+set -e
+mount -t tmpfs tmpfs /run
+ip link set lo up
+ip netns add rank0
+ip netns add rank1
+ip link add net0 netns rank0 type veth peer name net0 netns rank1
+for rank in 0 1; do
+    ip -n rank$rank address add 10.1.0.1$rank/24 dev net0
+    ip -n rank$rank link set net0 up
+    ip -n rank$rank link add excluded type veth peer name nowhere
+    ip -n rank$rank address add 10.2.0.1$rank/24 dev excluded
+    ip -n rank$rank link set excluded up
+    ip -n rank$rank link set nowhere up
+    ip -n rank$rank route add 10.1.0.1$((1 - rank))/32 dev excluded
+done
+for rank in 0 1; do
+    until ip -n rank$rank link show net0 | grep -q 'state UP'; do sleep 0.05; done
+done
+exec "$@"
+"#;
+
+/// NetPIPE's integrity mode, up to `longest` bytes. `job` launches one rank of Open MPI, and `ranks`
+/// holds each rank's own variable.
+pub fn netpipe(mut job: Command, ranks: [&str; 2], longest: u64, lane: &str) {
+    for (rank, variable) in ranks.iter().enumerate() {
+        job.args(if rank == 0 {
+            &[][..]
+        } else {
+            &[":", "-n", "1"]
+        });
+        job.args(["env", variable])
+            .arg(rig("netpipe").join("bin/NPopenmpi"));
+        job.args([
+            "-i",
+            "-n",
+            "2",
+            "-o",
+            "/dev/null",
+            "-u",
+            &longest.to_string(),
+        ]);
+    }
+    job.env("LD_LIBRARY_PATH", Mpi::Open.rig().join("lib"))
+        .env("MEMLANE_TRANSPORTS", lane)
+        .env("OMPI_MCA_btl", "self");
+    let outcome = succeed(&mut job);
+    let verdicts: Vec<_> = outcome
+        .text
+        .lines()
+        .filter(|line| line.contains("Integrity"))
+        .collect();
+    let passed = verdicts
+        .iter()
+        .filter(|line| line.ends_with("check passed"))
+        .count();
+    assert!(passed == verdicts.len() && passed > 20, "{}", outcome.text);
+    outcome.assert_each(2, &format!("lane.{lane}.bytes"), 2 * longest);
+}
+
+/// Runs modules of mpi4py's suite. `job` launches two ranks.
+pub fn mpi4py(mut job: Command, mpi: Mpi, modules: &str, excluded: &[&str], least_tests: usize) {
+    let folder = rig("mpi4py");
+    job.arg("python3")
+        .arg(folder.join("source/test/main.py"))
+        .args([
+            "--no-builddir",
+            "--no-numpy",
+            "--quiet",
+            "--failfast",
+            "-i",
+            modules,
+        ])
+        .args(excluded.iter().flat_map(|pattern| ["-x", pattern]))
+        .env("PYTHONPATH", &folder)
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .env("LD_LIBRARY_PATH", mpi.rig().join("lib"));
+    let outcome = succeed(&mut job);
+    println!("{}", outcome.text);
+    let count = |rest: &str| rest.split_once(" tests in ")?.0.parse::<usize>().ok();
+    let counts: Vec<_> = outcome.text.split("Ran ").filter_map(count).collect();
+    assert!(counts.len() == 2 && counts[0] >= least_tests, "{counts:?}");
+    let mut messages = outcome.counter("sent.eager.messages");
+    messages.retain(|&count| count > 10_000);
+    assert_eq!(messages.len(), 2);
 }

@@ -2,7 +2,9 @@
 
 use std::env;
 
-use crate::job::{Mpi, Outcome, provider_folder, rig, run, selected, succeed, unselected};
+use crate::job::{
+    APART, Mpi, Outcome, netpipe, provider_folder, rig, run, selected, succeed, unselected,
+};
 
 /// What `all-pairs` sends to one peer.
 const TO_EACH: u64 = 8 + 5000 + 300_001;
@@ -82,30 +84,6 @@ fn a_killed_rank_ends_the_job() {
     }
 }
 
-/// Two namespaces with a link between them, and routes that prefer a dead end. MPICH's ranks keep
-/// their launcher's descriptor.
-const APART: &str = r#"
-set -e
-mount -t tmpfs tmpfs /run
-ip link set lo up
-ip netns add rank0
-ip netns add rank1
-ip link add net0 netns rank0 type veth peer name net0 netns rank1
-for rank in 0 1; do
-    ip -n rank$rank address add 10.1.0.1$rank/24 dev net0
-    ip -n rank$rank link set net0 up
-    ip -n rank$rank link add excluded type veth peer name nowhere
-    ip -n rank$rank address add 10.2.0.1$rank/24 dev excluded
-    ip -n rank$rank link set excluded up
-    ip -n rank$rank link set nowhere up
-    ip -n rank$rank route add 10.1.0.1$((1 - rank))/32 dev excluded
-done
-for rank in 0 1; do
-    until ip -n rank$rank link show net0 | grep -q 'state UP'; do sleep 0.05; done
-done
-exec "$@"
-"#;
-
 #[test]
 #[ignore = "rig: mpich, network-tools, root"]
 fn ranks_in_separate_network_namespaces_use_tcp_on_the_given_interface_and_ports() {
@@ -127,49 +105,16 @@ fn ranks_in_separate_network_namespaces_use_tcp_on_the_given_interface_and_ports
     assert_eq!(outcome.counter("lane.shm.bytes"), [0, 0]);
 }
 
-/// NetPIPE's integrity mode, up to `longest` bytes. `ranks` holds each rank's own variable.
-fn netpipe(ranks: [&str; 2], longest: u64, lane: &str) {
-    let mut job = Mpi::Open.job(1, 400);
-    for (rank, variable) in ranks.iter().enumerate() {
-        job.args(if rank == 0 {
-            &[][..]
-        } else {
-            &[":", "-n", "1"]
-        });
-        job.args(["env", variable])
-            .arg(rig("netpipe").join("bin/NPopenmpi"));
-        job.args([
-            "-i",
-            "-n",
-            "2",
-            "-o",
-            "/dev/null",
-            "-u",
-            &longest.to_string(),
-        ]);
-    }
-    job.env("LD_LIBRARY_PATH", Mpi::Open.rig().join("lib"))
-        .env("MEMLANE_TRANSPORTS", lane)
-        .env("OMPI_MCA_btl", "self");
-    let outcome = succeed(&mut job);
-    let verdicts: Vec<_> = outcome
-        .text
-        .lines()
-        .filter(|line| line.contains("Integrity"))
-        .collect();
-    let passed = verdicts
-        .iter()
-        .filter(|line| line.ends_with("check passed"))
-        .count();
-    assert!(passed == verdicts.len() && passed > 20, "{}", outcome.text);
-    outcome.assert_each(2, &format!("lane.{lane}.bytes"), 2 * longest);
-}
-
 #[test]
 #[ignore = "rig: openmpi, netpipe"]
 fn netpipe_finds_every_byte_intact_over_shared_memory_and_tcp() {
     for lane in ["shm", "tcp"] {
-        netpipe(["MEMLANE_NET_DEVICES=lo"; 2], 4 << 20, lane);
+        netpipe(
+            Mpi::Open.job(1, 400),
+            ["MEMLANE_NET_DEVICES=lo"; 2],
+            4 << 20,
+            lane,
+        );
     }
 }
 
@@ -177,6 +122,7 @@ fn netpipe_finds_every_byte_intact_over_shared_memory_and_tcp() {
 #[ignore = "rig: rdma-vm, openmpi, netpipe"]
 fn netpipe_finds_every_byte_intact_over_verbs() {
     netpipe(
+        Mpi::Open.job(1, 400),
         ["MEMLANE_NET_DEVICES=rxe0:1", "MEMLANE_NET_DEVICES=rxe1:1"],
         128 << 10,
         "verbs",

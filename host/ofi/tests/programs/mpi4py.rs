@@ -1,6 +1,6 @@
 //! mpi4py's own test suite, on two ranks. `docs/mpi.md` gives the cause of each exclusion.
 
-use crate::job::{Mpi, rig, succeed};
+use crate::job::{Mpi, mpi4py};
 
 const POINT_TO_POINT_COLLECTIVE_AND_ONE_SIDED: &str = "test_(p2p|cco|rma|win)";
 
@@ -16,30 +16,13 @@ fn exclusions(mpi: Mpi) -> &'static [&'static str] {
 }
 
 fn passes(mpi: Mpi, modules: &str, least_tests: usize, seconds: u32) {
-    let folder = rig("mpi4py");
-    let mut job = mpi.job(2, seconds);
-    job.arg("python3")
-        .arg(folder.join("source/test/main.py"))
-        .args([
-            "--no-builddir",
-            "--no-numpy",
-            "--quiet",
-            "--failfast",
-            "-i",
-            modules,
-        ])
-        .args(exclusions(mpi).iter().flat_map(|pattern| ["-x", pattern]))
-        .env("PYTHONPATH", &folder)
-        .env("PYTHONDONTWRITEBYTECODE", "1")
-        .env("LD_LIBRARY_PATH", mpi.rig().join("lib"));
-    let outcome = succeed(&mut job);
-    println!("{}", outcome.text);
-    let count = |rest: &str| rest.split_once(" tests in ")?.0.parse::<usize>().ok();
-    let counts: Vec<_> = outcome.text.split("Ran ").filter_map(count).collect();
-    assert!(counts.len() == 2 && counts[0] >= least_tests, "{counts:?}");
-    let mut messages = outcome.counter("sent.eager.messages");
-    messages.retain(|&count| count > 10_000);
-    assert_eq!(messages.len(), 2);
+    mpi4py(
+        mpi.job(2, seconds),
+        mpi,
+        modules,
+        exclusions(mpi),
+        least_tests,
+    );
 }
 
 #[test]

@@ -113,7 +113,7 @@ impl Context {
 
     /// Itself, or in a forked child its successor.
     #[inline]
-    fn own(&self) -> Result<&Self> {
+    pub(super) fn own(&self) -> Result<&Self> {
         if !self.0.origin.is_forked() {
             return Ok(self);
         }

@@ -4,6 +4,7 @@
 mod active;
 mod context;
 mod halt;
+mod handles;
 mod listener;
 mod one_sided;
 mod owned;
@@ -16,6 +17,7 @@ mod worker;
 
 pub use active::ActiveMessage;
 pub use context::{Context, DeviceInfo, MemoryInfo};
+pub use handles::Deregistration;
 pub use listener::Listener;
 pub use one_sided::Signal;
 pub use owned::{OwnedBuffer, Transfer};

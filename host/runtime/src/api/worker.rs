@@ -131,7 +131,7 @@ impl Worker {
             let is_named = settings
                 .text("transports")
                 .split(',')
-                .any(|name| name == instance.name());
+                .any(|name| name == instance.name() && !settings.is_fallback("transports"));
             let is_fatal = |error: &Error| {
                 error.kind() == ErrorKind::BadSetting
                     || opened.len() == known

@@ -31,6 +31,8 @@ pub(crate) use spelling::suggestion;
 #[derive(Clone, Default)]
 pub struct Config {
     values: Vec<(String, String)>,
+    /// Names, values and their origins.
+    fallbacks: Vec<[String; 3]>,
     linked: Vec<Linked>,
 }
 
@@ -44,6 +46,14 @@ impl Config {
     /// `tcp.linger`. Both are checked when a context is created.
     pub fn set(&mut self, name: &str, value: &str) -> &mut Self {
         self.values.push((name.into(), value.into()));
+        self
+    }
+
+    /// Sets a value that holds only if neither [`set`](Self::set), a variable nor the settings file
+    /// gives one. It is for what was meant for another library, so a setting, plugin, lane or device
+    /// that is not here is no error. `origin` names it in messages, as `UCX_TLS=rc` would.
+    pub fn set_fallback(&mut self, name: &str, value: &str, origin: &str) -> &mut Self {
+        self.fallbacks.push([name, value, origin].map(String::from));
         self
     }
 

@@ -127,6 +127,7 @@ impl Settings {
                     let hint = suggestion(key, variables.chain([FILE_VARIABLE]));
                     format!("{key} is not a setting, and is ignored{hint}")
                 }
+                SettingSource::Fallback(_) => continue,
                 SettingSource::Api => return Err(bad(format!("{key:?} is not a setting{hint}"))),
                 // In TOML, a line at the end of a file belongs to the last table.
                 file if bare.is_some_and(|bare| self.find(bare).is_some()) => format!(
@@ -207,6 +208,11 @@ impl Settings {
         describe(&self.entry(name).info)
     }
 
+    /// Whether the value was meant for another library, and so may name what is not here.
+    pub(crate) fn is_fallback(&self, name: &str) -> bool {
+        matches!(self.entry(name).info.source, SettingSource::Fallback(_))
+    }
+
     /// The error for a value that has the right type but cannot be used.
     pub(crate) fn refuse(&self, name: &str, why: &str) -> Error {
         refuse(&self.entry(name).info, why)
@@ -254,6 +260,7 @@ fn describe(info: &SettingInfo) -> String {
     match &info.source {
         SettingSource::Default | SettingSource::Environment => format!("{variable}={value}"),
         SettingSource::Api => format!("{name}={value} (the application overrides {variable})"),
+        SettingSource::Fallback(origin) => origin.escape_debug().to_string(),
         SettingSource::File(path) => format!("{name}={value} ({variable}, in {})", path.display()),
     }
 }

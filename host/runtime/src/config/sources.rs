@@ -23,6 +23,8 @@ pub enum SettingSource {
     Environment,
     /// The settings file at this path.
     File(PathBuf),
+    /// [`Config::set_fallback`], with its origin.
+    Fallback(String),
 }
 
 impl fmt::Display for SettingSource {
@@ -31,6 +33,7 @@ impl fmt::Display for SettingSource {
             Self::Default => formatter.write_str("default"),
             Self::Api => formatter.write_str("api"),
             Self::Environment => formatter.write_str("environment"),
+            Self::Fallback(origin) => formatter.write_str(origin),
             Self::File(path) => path.display().fmt(formatter),
         }
     }
@@ -111,6 +114,12 @@ impl Sources {
                 source: SettingSource::File(path.clone()),
             }));
         }
+        let fallbacks = config.fallbacks.iter().rev();
+        given.extend(fallbacks.map(|[name, value, origin]| Given {
+            key: name.clone(),
+            value: value.into(),
+            source: SettingSource::Fallback(origin.clone()),
+        }));
         Ok(Self(given))
     }
 }

@@ -94,12 +94,13 @@ fn read(name: &str, path: PathBuf, chosen: bool) -> Candidate {
     }
 }
 
-/// `lib/memlane`, as seen from a module in `bin`, `lib` or `lib/libfabric`.
+/// `lib/memlane`, as seen from a module in `bin`, `lib`, `lib/libfabric` or `lib/memlane/ucp`.
 pub(super) fn installed_folder() -> Option<PathBuf> {
     let folder = MODULE.as_ref()?.parent()?;
     Some(match folder.file_name().and_then(OsStr::to_str) {
         Some("bin") => folder.with_file_name("lib/memlane"),
         Some("libfabric") => folder.with_file_name("memlane"),
+        _ if folder.ends_with("memlane/ucp") => folder.parent()?.into(),
         _ => folder.join("memlane"),
     })
 }

@@ -1,5 +1,5 @@
 //! Holds the plugins, lanes and devices that the settings name against those that exist. A name
-//! is never ignored silently.
+//! is never ignored silently, unless it was meant for another library.
 
 use super::find::Candidate;
 use super::{Discovery, PluginState};
@@ -28,7 +28,8 @@ pub(super) fn exclusion(settings: &Settings, candidate: &Candidate) -> Option<St
 pub(super) fn check_names(settings: &Settings, candidates: &[Candidate]) -> Result<()> {
     let check = |setting: &str, what: &str, known: &[&str]| {
         let selection = settings.selection(setting);
-        let Some(name) = selection.names().find(|name| !known.contains(name)) else {
+        let unknown = selection.names().find(|name| !known.contains(name));
+        let Some(name) = unknown.filter(|_| !settings.is_fallback(setting)) else {
             return Ok(());
         };
         let why = format!("no {what} is named {name:?}{}", suggestion(name, known));
@@ -70,7 +71,11 @@ pub(super) fn check_transports(discovery: &Discovery) -> Result<()> {
         {
             let asked = settings.describe_transports();
             let message = format!("{asked} asks for {name}, but {report}");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            if !settings.is_fallback("transports") {
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            // One name of the other library may stand for several lanes, of which few nodes have all.
+            log!(INFO, "{message}");
         }
     }
     Ok(())
@@ -97,7 +102,11 @@ pub(super) fn check_net_devices(discovery: &Discovery) -> Result<()> {
     for name in names.split(',').filter(|name| !is_known(name)) {
         let why = format!("no loaded plugin has a device {name:?}");
         // A real device whose plugin is excluded or skipped is no mistake, if another is left.
-        if !(any_known && kernel_has_device(name)) {
+        if settings.is_fallback("net_devices") && !kernel_has_device(name) {
+            log!(WARN, "in {}, {why}", settings.describe("net_devices"));
+            continue;
+        }
+        if !(settings.is_fallback("net_devices") || any_known && kernel_has_device(name)) {
             return Err(settings.refuse("net_devices", &(why + &suggestion(name, &known))));
         }
         log!(INFO, "in {}, {why}", settings.describe("net_devices"));

@@ -11,10 +11,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use slotmap::SlotMap;
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, Allocator, HOST_KIND};
+use super::devices::Devices;
 use super::mappable::Mappable;
 use super::resident::Resident;
-use crate::wire::key::Share;
+use crate::log::log;
+use crate::wire::address::ContextId;
+use crate::wire::key::{PackedKey, RemoteBuffer, Share};
 use crate::{Error, ErrorKind, Result, Waker};
 
 crate::handle::key!(RegionId);
@@ -43,11 +46,23 @@ pub enum RemoteAccess {
 pub enum Backing {
     Application,
     Mappable(Box<Mappable>),
+    /// The application's, with hazard slots of its own for the peers that copy to and from it.
+    Passive(Box<Mappable>),
     Allocated {
         _allocation: Allocation,
     },
     /// A lane's device. Its registration frees it, and the CPU must not copy to or from it.
     Nic,
+}
+
+impl Backing {
+    /// What holds the hazard slots.
+    fn mappable(&self) -> Option<&Mappable> {
+        match self {
+            Self::Mappable(mappable) | Self::Passive(mappable) => Some(mappable),
+            _ => None,
+        }
+    }
 }
 
 /// What carries out all the atomics on a region.
@@ -68,6 +83,8 @@ pub struct Region {
     pub access: Option<RemoteAccess>,
     /// How peers on this node map it, if it is host memory that they can map.
     pub share: Option<Share>,
+    /// How they map its hazard slots, if it is host memory that they can only copy.
+    pub hazards: Option<Share>,
     pub is_on_nic: bool,
     /// Decided at the first atomic or packed key.
     pub applier: OnceLock<Applier>,
@@ -95,17 +112,18 @@ impl Region {
         access: Option<RemoteAccess>,
         backing: Backing,
     ) -> Self {
+        let share = (backing.mappable()).map(|it| it.export.share(&it.allocation.region));
+        let (share, hazards) = match backing {
+            Backing::Passive(_) => (None, share),
+            _ => (share, None),
+        };
         Self {
             base,
             length,
             device,
             access,
-            share: match &backing {
-                Backing::Mappable(mappable) => {
-                    Some(mappable.export.share(&mappable.allocation.region))
-                }
-                _ => None,
-            },
+            share,
+            hazards,
             is_on_nic: matches!(backing, Backing::Nic),
             applier: OnceLock::new(),
             state: AtomicUsize::new(0),
@@ -113,6 +131,78 @@ impl Region {
             exposers: Mutex::default(),
             is_in_atomic: AtomicBool::new(false),
         }
+    }
+
+    /// New memory of a kind. Peers on this node can map `host` memory, if a plugin shares it.
+    pub fn allocate(
+        devices: &Devices,
+        allocator: &Arc<Allocator>,
+        (kind, device): (&str, Option<u32>),
+        length: usize,
+    ) -> Result<Self> {
+        let mut sharings = devices.sharings.iter();
+        let sharing = sharings.find(|sharing| kind == HOST_KIND && sharing.is_for_host());
+        let mappable = sharing.and_then(|sharing| {
+            Mappable::new(sharing, length)
+                .inspect_err(|error| log!(INFO, "peers will not map this allocation: {error}"))
+                .ok()
+        });
+        let (base, resident, backing) = match mappable {
+            Some(mappable) => (
+                mappable.allocation.region.base,
+                None,
+                Backing::Mappable(Box::new(mappable)),
+            ),
+            None => {
+                let allocation = allocator.allocate(kind, device, length)?;
+                (
+                    allocation.as_ptr() as u64,
+                    allocation.device().cloned(),
+                    Backing::Allocated {
+                        _allocation: allocation,
+                    },
+                )
+            }
+        };
+        Ok(Self::new((base, length), resident, None, backing))
+    }
+
+    /// The application's memory, which peers on this node copy by themselves if it is the host's.
+    pub fn passive(devices: &Devices, base: u64, length: usize) -> Result<Self> {
+        let device = devices.device_holding(base, length)?;
+        let mut sharings = devices.sharings.iter();
+        let sharing = sharings.find(|it| device.is_none() && it.copies_between_processes());
+        let hazards = sharing.and_then(|sharing| {
+            Mappable::new(sharing, 0)
+                .inspect_err(|error| log!(INFO, "peers will need this side's progress: {error}"))
+                .ok()
+        });
+        let backing = hazards.map_or(Backing::Application, |it| Backing::Passive(Box::new(it)));
+        Ok(Self::new((base, length), device, None, backing))
+    }
+
+    /// Its key, without the ways that belong to one worker.
+    pub fn key(&self, id: RegionId, context: ContextId) -> Result<PackedKey> {
+        if self.access.is_some() {
+            return Err(Error::invalid(
+                "a restricted handle has no packed key, since a NIC would not keep to its access",
+            ));
+        }
+        Ok(PackedKey {
+            worker: Default::default(),
+            context,
+            region: id.to_raw(),
+            host: self.device.is_none() && !self.is_on_nic,
+            atomic_entry: None,
+            buffer: RemoteBuffer {
+                address: self.base,
+                length: self.length as u64,
+                // A peer never maps device memory to write it, since nothing could take that back.
+                share: self.share.clone().map(Box::new),
+                ..RemoteBuffer::default()
+            },
+            hazards: self.hazards.clone(),
+        })
     }
 
     /// Whether peers may read all of it, whatever is being sent.
@@ -160,11 +250,16 @@ impl Region {
         lock(&self.exposers).push(waker);
     }
 
+    /// Whether no peer is inside an access of its own to a closed region.
+    pub fn is_vacant(&self) -> bool {
+        (lock(&self.backing).mappable()).is_none_or(Mappable::is_vacant)
+    }
+
     /// Ends a closed region, if no worker uses it and no peer is at its mapping.
     pub fn free_if_unused(&self) -> bool {
         let mut backing = lock(&self.backing);
         let is_unused = self.state.load(Acquire) == CLOSED
-            && !matches!(&*backing, Backing::Mappable(mappable) if !mappable.is_vacant());
+            && backing.mappable().is_none_or(Mappable::is_vacant);
         if is_unused {
             *backing = Backing::Application;
         }
@@ -229,7 +324,7 @@ impl Handles {
         }
         let backing = lock(&region.backing);
         region.state.fetch_or(CLOSED, Relaxed);
-        if let Backing::Mappable(mappable) = &*backing {
+        if let Some(mappable) = backing.mappable() {
             mappable.close();
         }
         // Pairs with the load in `closes`: a worker that sees the count sees the region as closed.

@@ -78,6 +78,11 @@ impl Regions {
         &self.known[&id].region
     }
 
+    /// Whether this worker has met that very region, and has not retired it.
+    pub fn knows(&self, id: RegionId, region: &Arc<Region>) -> bool {
+        (self.known.get(&id)).is_some_and(|known| Arc::ptr_eq(&known.region, region))
+    }
+
     /// Any region of the context that is not closed.
     pub fn open(&mut self, id: RegionId) -> Result<&Arc<Region>> {
         if !self.known.contains_key(&id) {

@@ -88,6 +88,35 @@ impl SharingPlugin {
         })
     }
 
+    pub fn copies_between_processes(&self) -> bool {
+        self.is_for_host() && self.table.copy_process.is_some()
+    }
+
+    /// Copies pairs of ranges from the process that exported `handle`, or with `write` to it.
+    ///
+    /// # Safety
+    /// The local ranges are valid, and the side that is written expects that.
+    pub unsafe fn copy_process(
+        &self,
+        handle: &[u8],
+        [local, remote]: [&[IoVec]; 2],
+        write: bool,
+    ) -> Result<()> {
+        let copy = (self.table.copy_process).ok_or_else(|| not_offered("copying"))?;
+        // SAFETY: the instance is open, and the caller vouches for the ranges.
+        self.instance.check(unsafe {
+            copy(
+                self.instance.raw(),
+                handle.as_ptr(),
+                handle.len(),
+                local.as_ptr(),
+                remote.as_ptr(),
+                local.len().min(remote.len()),
+                write.into(),
+            )
+        })
+    }
+
     pub fn allocate(self: &Arc<Self>, length: u64) -> Result<SharedAllocation> {
         let allocate = self
             .table

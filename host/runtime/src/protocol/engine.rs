@@ -231,6 +231,7 @@ impl Engine {
                 Gated::Queued(id) => view.outbox.poll_gated(&mut view.core, id),
                 Gated::Delivery(id) => view.rndv.poll_gated(&mut view.core, id),
                 Gated::Offload => view.tag.offload.retry(&mut view.core),
+                Gated::Batch => view.rma.poll_batch(&mut view.core),
                 Gated::DeviceAtomic => view.rma.retry_device_atomic(&mut view.core),
             };
             match is_through {
@@ -458,6 +459,7 @@ impl Engine {
     pub fn arm(&mut self) -> bool {
         let core = &self.view.core;
         !(core.tasks.is_due() || core.tasks.wants_housekeeping || core.regions.has_news())
+            && !self.view.rma.has_batch()
             && self.lanes.iter_mut().all(Transport::arm)
     }
 

@@ -48,6 +48,8 @@ pub struct PackedKey {
     /// The device, by its place in the owner's address, that does all atomics. `None` for the CPU.
     pub atomic_entry: Option<u16>,
     pub buffer: RemoteBuffer,
+    /// The hazard slots of host memory that a peer on the node may copy by itself.
+    pub hazards: Option<Share>,
 }
 
 impl PackedKey {
@@ -55,8 +57,19 @@ impl PackedKey {
         sealed::seal(MAGIC, self)
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        sealed::open(MAGIC, "remote key", bytes).map(|(key, _)| key)
+    /// Of the keys for one handle that follow one another in `bytes`, the one that `worker` packed, or
+    /// else the first.
+    pub fn best_for(worker: WorkerId, mut bytes: &[u8]) -> Result<Self> {
+        let mut next = || {
+            let (key, length) = sealed::open::<Self>(MAGIC, "remote key", bytes)?;
+            bytes = &bytes[length..];
+            Result::Ok(key)
+        };
+        let first: Self = next()?;
+        let is_fellow = |key: &Self| (key.context, key.region) == (first.context, first.region);
+        let fellows = std::iter::from_fn(|| next().ok().filter(is_fellow));
+        let mut own = fellows.filter(|key| key.worker == worker);
+        Ok(own.next().unwrap_or(first))
     }
 }
 

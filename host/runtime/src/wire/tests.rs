@@ -29,6 +29,7 @@ fn with_part(length: usize) -> crate::Result<Address> {
 #[test]
 fn every_truncation_and_bit_flip_of_an_address_or_key_is_an_error() {
     let key = PackedKey {
+        hazards: None,
         atomic_entry: Some(1),
         worker: [1; 16],
         context: [3; 8],
@@ -42,7 +43,7 @@ fn every_truncation_and_bit_flip_of_an_address_or_key_is_an_error() {
         (address().as_bytes().to_vec(), |bytes| {
             Address::from_bytes(bytes).map(drop)
         }),
-        (key, |bytes| PackedKey::from_bytes(bytes).map(drop)),
+        (key, |bytes| PackedKey::best_for([0; 16], bytes).map(drop)),
     ];
     for (bytes, parse) in parsers {
         parse(&bytes).unwrap();

@@ -1,5 +1,6 @@
 //! Single copies between two processes, by the kernel.
 
+use memlane_plugin_api::abi::IoVec;
 use rustix::io::Errno;
 
 /// Copies between `local` and the same number of bytes in another process.
@@ -14,24 +15,55 @@ pub unsafe fn copy(
     remote: u64,
     length: usize,
 ) -> Result<(), Errno> {
-    let local = libc::iovec {
-        iov_base: local as *mut _,
-        iov_len: length,
+    let [local, remote] = [local, remote as usize].map(|base| IoVec {
+        base: base as *const u8,
+        length,
+    });
+    // SAFETY: the caller's promise.
+    unsafe { copy_ranges(pid, write, &[local], &[remote]) }
+}
+
+/// The same for pairs of ranges, in as few system calls as the kernel allows.
+///
+/// # Safety
+/// As for `copy`.
+pub unsafe fn copy_ranges(
+    pid: i32,
+    write: bool,
+    local: &[IoVec],
+    remote: &[IoVec],
+) -> Result<(), Errno> {
+    let call = match write {
+        true => libc::process_vm_writev,
+        false => libc::process_vm_readv,
     };
-    let remote = libc::iovec {
-        iov_base: remote as *mut _,
-        iov_len: length,
+    let copy = |local: &[IoVec], remote: &[IoVec]| {
+        let count = local.len().min(remote.len()).min(libc::UIO_MAXIOV as usize) as _;
+        let (local, remote) = (local.as_ptr().cast(), remote.as_ptr().cast());
+        // SAFETY: the caller's promise; the kernel checks the remote ranges. An `IoVec` is an `iovec`.
+        match unsafe { call(pid, local, count, remote, count, 0) } {
+            -1 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+            copied => Ok(copied as usize),
+        }
     };
-    let call = if write {
-        libc::process_vm_writev
-    } else {
-        libc::process_vm_readv
-    };
-    // SAFETY: the caller's promise; the kernel checks the remote range.
-    match unsafe { call(pid, &local, 1, &remote, 1, 0) } {
-        -1 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
-        copied if copied as usize == length => Ok(()),
-        _ => Err(Errno::FAULT),
+    // A call stops at a fault, and after 2 GiB. In the first case the next one says so.
+    let (mut next, mut done) = (0, 0);
+    loop {
+        while let Some(range) = local.get(next).filter(|range| done >= range.length) {
+            (next, done) = (next + 1, done - range.length);
+        }
+        let Some(pair) = local.get(next).zip(remote.get(next)) else {
+            return Ok(());
+        };
+        let rest = |range: &IoVec| IoVec {
+            base: range.base.wrapping_add(done),
+            length: pair.0.length - done,
+        };
+        match done {
+            0 => copy(&local[next..], &remote[next..]),
+            _ => copy(&[rest(pair.0)], &[rest(pair.1)]),
+        }
+        .and_then(|copied| (copied > 0).then(|| done += copied).ok_or(Errno::FAULT))?;
     }
 }
 

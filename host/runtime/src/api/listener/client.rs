@@ -1,4 +1,4 @@
-//! The connecting side of the exchange. The worker makes progress while it waits.
+//! The connecting side of the exchange. It leaves the waiting to its caller.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind as IoKind, Read};
@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::RETRY;
-use crate::api::worker::Worker;
 use crate::wire::address::Address;
 use crate::wire::masked::OVERHEAD;
 use crate::wire::password::{CHALLENGE, Greeter, tag};
@@ -28,34 +27,40 @@ enum Verdict {
 
 /// The attempts to get the address from one server.
 pub struct Client<'a> {
-    worker: &'a mut Worker,
+    wait: &'a mut dyn FnMut(Duration),
+    /// This side's end of the last connection.
+    local: Option<SocketAddr>,
     server: SocketAddr,
     started: Instant,
     timeout: Duration,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(worker: &'a mut Worker, server: SocketAddr, timeout: Duration) -> Self {
+    pub fn new(wait: &'a mut dyn FnMut(Duration), server: SocketAddr, timeout: Duration) -> Self {
         Self {
-            worker,
+            wait,
+            local: None,
             server,
             started: Instant::now(),
             timeout,
         }
     }
 
-    pub fn fetch(mut self, password: &[u8]) -> Result<Address> {
+    /// Also returns this side's end of the connection.
+    pub fn fetch(mut self, password: &[u8]) -> Result<(Address, SocketAddr)> {
         let (server, mut pause) = (self.server, 2 * RETRY);
         let (kind, why) = loop {
             break match self.ask(password) {
-                Ok(Verdict::Address(bytes)) => return Address::from_bytes(&bytes),
+                Ok(Verdict::Address(bytes)) => {
+                    return Ok((Address::from_bytes(&bytes)?, self.local.unwrap_or(server)));
+                }
                 Ok(Verdict::Crowded) if self.started.elapsed() < self.timeout => {
                     // Clients that were turned away together should not come back together.
                     let share = RandomState::new().hash_one(()) as u8;
                     pause = (2 * pause).min(LONGEST_PAUSE);
                     let left = self.timeout.saturating_sub(self.started.elapsed());
                     let pause = left.min(pause * share.into() / 255);
-                    self.worker.wait_until(Some(pause), |_| false);
+                    (self.wait)(pause);
                     continue;
                 }
                 Ok(Verdict::Crowded) => (
@@ -81,6 +86,7 @@ impl<'a> Client<'a> {
 
     fn ask(&mut self, password: &[u8]) -> io::Result<Verdict> {
         let (stream, (greeter, greeting)) = (self.dial()?, Greeter::new(password));
+        self.local = stream.local_addr().ok();
         let challenge = self.exchange(&stream, &greeting, CHALLENGE)?;
         if challenge == [tag::CROWDED] {
             return Ok(Verdict::Crowded);
@@ -136,7 +142,7 @@ impl<'a> Client<'a> {
             if self.started.elapsed() >= self.timeout {
                 return Err(IoKind::TimedOut.into());
             }
-            self.worker.wait_until(Some(RETRY), |_| false);
+            (self.wait)(RETRY);
         }
     }
 }

@@ -17,7 +17,7 @@ use watched::Watched;
 
 use super::worker::Worker;
 use crate::protocol::Endpoint;
-use crate::{Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result};
 
 /// How soon a socket that no descriptor watches is tried again.
 const RETRY: Duration = Duration::from_millis(1);
@@ -90,8 +90,9 @@ impl Worker {
         for (tried, &candidate) in candidates.iter().enumerate() {
             let share =
                 timeout.saturating_sub(started.elapsed()) / (candidates.len() - tried) as u32;
-            match Client::new(self, candidate, share).fetch(password) {
-                Ok(address) => {
+            let mut wait = |time| _ = self.wait_until(Some(time), |_| false);
+            match Client::new(&mut wait, candidate, share).fetch(password) {
+                Ok((address, _)) => {
                     let endpoint = self.connect(&address)?;
                     return self.establish(endpoint).map(|()| endpoint);
                 }
@@ -99,6 +100,18 @@ impl Worker {
             }
         }
         Err(failure)
+    }
+}
+
+impl Address {
+    /// Asks a listener for its worker's address, which is the first half of [`Worker::connect_to`].
+    /// It needs no worker, and sleeps while it waits. It also returns this side's host and port.
+    pub fn fetch(
+        server: SocketAddr,
+        password: &[u8],
+        timeout: Duration,
+    ) -> Result<(Self, SocketAddr)> {
+        Client::new(&mut std::thread::sleep, server, timeout).fetch(password)
     }
 }
 

@@ -46,6 +46,9 @@ impl<const SLOTS: usize> Table<SLOTS> {
         self.owner.load(Relaxed)
     }
 
+    /// Where `owner` lies in the table.
+    pub const OWNER_OFFSET: usize = std::mem::offset_of!(Self, owner);
+
     pub fn is_open(&self) -> bool {
         self.is_open.load(Relaxed) != 0
     }

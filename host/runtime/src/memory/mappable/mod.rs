@@ -128,6 +128,15 @@ impl HazardSlot {
         })
     }
 
+    /// The address of a word in the owner's process, whose mapping starts at `base`, and its value. A
+    /// process that has other bytes there is not the owner, whatever its number.
+    pub fn owners_mark(&self, base: u64) -> Option<(u64, u64)> {
+        // SAFETY: the slot keeps the import, and so the mapping.
+        let table = unsafe { table_of(&self.import.region) }?;
+        let offset = self.import.region.length - (size_of::<Table>() - Table::OWNER_OFFSET) as u64;
+        Some((base.checked_add(offset)?, table.owner()))
+    }
+
     pub fn is_in(&self, import: &Arc<Import>) -> bool {
         Arc::ptr_eq(&self.import, import)
     }

@@ -91,6 +91,9 @@ pub struct Counts {
     pub mapped: Traffic,
     /// The lane that made the mappings. It gets their bytes when they are published.
     pub mapping_lane: String,
+    /// Puts and gets that the kernel copied between processes, and the calls that this took.
+    pub single_copy: Traffic,
+    pub batches: Count,
     /// Atomics that were sent to the peer's CPU.
     pub atomics: Traffic,
     /// Puts that were pushed: as frames, and by a lane's streamed put.
@@ -128,6 +131,8 @@ impl Counts {
             unexpected: Count::new(counters, "received.unexpected.messages"),
             mapped: Traffic::new(counters, "one_sided.mapped"),
             mapping_lane: String::new(),
+            single_copy: Traffic::new(counters, "one_sided.single_copy"),
+            batches: Count::new(counters, "one_sided.single_copy.batches"),
             atomics: Traffic::new(counters, "one_sided.atomic"),
             pushed: ["sent.push_frames", "sent.push_direct"]
                 .map(|name| Traffic::new(counters, name)),
@@ -182,7 +187,7 @@ impl Counts {
             .iter_mut()
             .chain(&mut self.received)
             .chain(&mut self.pushed)
-            .chain([&mut self.mapped, &mut self.atomics])
+            .chain([&mut self.mapped, &mut self.single_copy, &mut self.atomics])
             .flat_map(|traffic| [&mut traffic.messages, &mut traffic.bytes]);
         let lanes = self
             .lane_totals
@@ -191,7 +196,7 @@ impl Counts {
         traffic
             .chain(lanes)
             .chain(&mut self.fallbacks)
-            .chain([&mut self.unexpected])
+            .chain([&mut self.unexpected, &mut self.batches])
             .for_each(Count::publish);
     }
 }

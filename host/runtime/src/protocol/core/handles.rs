@@ -7,11 +7,9 @@ use foldhash::HashMap;
 
 use super::{Core, Lanes, Request, RequestId, Stage, Task};
 use crate::Result;
-use crate::log::log;
-use crate::memory::allocation::{Allocator, HOST_KIND};
+use crate::memory::allocation::Allocator;
 use crate::memory::buffer::{Hint, check_range};
 use crate::memory::handles::{Backing, MemoryHandle, Region, RegionId, RemoteAccess};
-use crate::memory::mappable::Mappable;
 
 #[derive(Default)]
 pub struct Deregistrations {
@@ -44,31 +42,8 @@ impl Core {
         device: Option<u32>,
         length: usize,
     ) -> Result<(MemoryHandle, u64)> {
-        let mut sharings = self.devices.sharings.iter();
-        let sharing = sharings.find(|sharing| kind == HOST_KIND && sharing.is_for_host());
-        let mappable = sharing.and_then(|sharing| {
-            Mappable::new(sharing, length)
-                .inspect_err(|error| log!(INFO, "peers will not map this allocation: {error}"))
-                .ok()
-        });
-        let (base, resident, backing) = match mappable {
-            Some(mappable) => (
-                mappable.allocation.region.base,
-                None,
-                Backing::Mappable(Box::new(mappable)),
-            ),
-            None => {
-                let allocation = allocator.allocate(kind, device, length)?;
-                (
-                    allocation.as_ptr() as u64,
-                    allocation.device().cloned(),
-                    Backing::Allocated {
-                        _allocation: allocation,
-                    },
-                )
-            }
-        };
-        let region = Region::new((base, length), resident, None, backing);
+        let region = Region::allocate(&self.devices, allocator, (kind, device), length)?;
+        let base = region.base;
         Ok((MemoryHandle(self.regions.insert(region)), base))
     }
 

@@ -65,6 +65,8 @@ pub enum Gated {
     Offload,
     /// Another worker is inside an atomic on the same memory.
     DeviceAtomic,
+    /// Single copies wait for more, to share a system call with.
+    Batch,
 }
 
 #[derive(Default)]

@@ -38,7 +38,7 @@ impl Engine {
         let foreign = self.translate(key)?;
         let key = foreign.as_deref().unwrap_or(key);
         key.check(address, buffer.length)?;
-        if self.is_unfenced(key)? && buffer.is_plain() {
+        if self.is_unfenced(key)? && buffer.is_plain() && key.process.is_none() {
             if let Some(mapped) = key.mapped(address) {
                 let (local, (mapped, _visit)) = (buffer.address as *mut u8, mapped?);
                 let (source, target) = if is_get {

@@ -1,10 +1,12 @@
 //! The calls on memory handles that need a lane.
 
+use std::sync::Arc;
+
 use crate::memory::handles::{Applier, Backing, MemoryHandle, Region, RegionId, stale_handle};
 use crate::protocol::core::{Request, Rights};
 use crate::protocol::engine::Engine;
 use crate::route::Lane;
-use crate::wire::key::{PackedKey, RailKey, RemoteBuffer};
+use crate::wire::key::RailKey;
 use crate::{Error, ErrorKind, Result, Waker};
 
 impl Engine {
@@ -52,6 +54,14 @@ impl Engine {
         Ok(request)
     }
 
+    /// For a region that is closed.
+    pub fn let_go_of(&mut self, id: RegionId, region: &Arc<Region>) {
+        if self.view.core.regions.knows(id, region) {
+            self.withdraw_region(id);
+            self.run_due_tasks();
+        }
+    }
+
     fn withdraw_region(&mut self, id: RegionId) {
         self.view.core.withdraw_region(&mut self.lanes, id);
         self.unmirror_region(id);
@@ -74,12 +84,8 @@ impl Engine {
     ) -> Result<Vec<u8>> {
         let (core, id) = (&mut self.view.core, handle.0);
         let region = core.regions.open(id)?.clone();
-        if region.access.is_some() {
-            return Err(Error::invalid(
-                "a restricted handle has no packed key, since a NIC would not keep to its access",
-            ));
-        }
-        let is_host = region.device.is_none() && !region.is_on_nic;
+        let mut key = region.key(id, core.address.contents().context)?;
+        let is_host = key.host;
         let rights = |lane: &Lane| match lane.is_one_sided() {
             true => Some(Rights::Full),
             false => (is_host && lane.streams_puts()).then_some(Rights::Stream),
@@ -88,33 +94,18 @@ impl Engine {
         let waker = is_exposed.then(waker).transpose()?;
         core.regions.add_user(id).ok_or_else(stale_handle)?;
         waker.inspect(|waker| core.regions.expose(id, waker));
-        let mut buffer = RemoteBuffer {
-            address: region.base,
-            length: region.length as u64,
-            // A peer never maps device memory to write it, since nothing could take that back.
-            share: region.share.clone().map(Box::new),
-            ..RemoteBuffer::default()
-        };
         for lane in 0..self.lanes.len() {
-            let key = rights(&core.lane_info[lane])
+            let made = rights(&core.lane_info[lane])
                 .and_then(|rights| core.region_key(&mut self.lanes, lane, id, rights));
-            buffer.keys.extend(key.map(|registration| RailKey {
+            key.buffer.keys.extend(made.map(|registration| RailKey {
                 entry: lane as u16,
                 key: registration.key,
             }));
         }
         core.release_region(Some(id));
-        let atomic_entry = self.one_sided().choose_applier(&region, &buffer.keys);
+        key.atomic_entry = self.one_sided().choose_applier(&region, &key.buffer.keys);
+        key.worker = self.core().address.contents().worker;
         self.run_due_tasks();
-        let own = self.core().address.contents();
-        let key = PackedKey {
-            worker: own.worker,
-            context: own.context,
-            region: handle.to_raw(),
-            host: is_host,
-            atomic_entry,
-            buffer,
-        };
         Ok(key.to_bytes())
     }
 }

@@ -1,5 +1,5 @@
 //! Starts an operation whose turn has come. Each takes the first way that it can: loads and stores
-//! on a mapping, a one-sided lane, or frames that the target's CPU carries out.
+//! on a mapping, a single copy, a one-sided lane, or frames that the target's CPU carries out.
 //!
 //! Whoever queued an operation keeps its buffer valid until it ends.
 
@@ -43,6 +43,12 @@ impl OneSided<'_> {
         request: RequestId,
     ) {
         match operation {
+            Operation::Put(buffer) if key.copies(&buffer) => {
+                self.add_to_batch((key, address), buffer, request, true)
+            }
+            Operation::Get(buffer) if key.copies(&buffer) => {
+                self.add_to_batch((key, address), buffer, request, false)
+            }
             Operation::Put(buffer) => match self.copy_on_mapping(key, address, &buffer, false) {
                 Some(result) => {
                     (self.core.peers[key.endpoint.0].rma).note_failure(result.clone().err());

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
+use super::single_copy::PeerProcess;
 use crate::memory::handles::{lies_in, outside, stale_key};
 use crate::memory::mappable::{Hazard, HazardSlot};
 use crate::plugin::sharing::Import;
@@ -54,6 +55,8 @@ pub struct RemoteKey {
     shift: u64,
     /// Without one, operations do not use the mapping.
     slot: Option<Arc<HazardSlot>>,
+    /// The way to host memory on this node that is not mapped.
+    pub(super) process: Option<Arc<PeerProcess>>,
     /// The keys of one-sided lanes.
     pub(super) rails: Option<Arc<[RailKey]>>,
     /// The keys of lanes with a streamed put.
@@ -79,6 +82,7 @@ impl RemoteKey {
             mapping: None,
             shift: 0,
             slot: None,
+            process: None,
             rails: None,
             streams: None,
             atomic_entry: None,
@@ -203,7 +207,8 @@ impl Engine {
     }
 
     pub fn unpack_key(&mut self, endpoint: Endpoint, bytes: &[u8]) -> Result<RemoteKey> {
-        let packed = PackedKey::from_bytes(bytes)?;
+        let peer = self.core().endpoint_address(endpoint)?.contents().worker;
+        let packed = PackedKey::best_for(peer, bytes)?;
         let key = self.open_key(endpoint, &packed)?;
         self.for_all_workers(key, Some(packed))
     }
@@ -228,6 +233,7 @@ impl Engine {
         }
         let share = (packed.buffer.share.as_deref())
             .filter(|share| peer.same_node && lies_in(address, length, share.base, share.length));
+        let hazards = packed.hazards.as_ref().filter(|_| peer.same_node);
         // The lanes of the packer's siblings know none of its keys.
         let is_packer = packed.worker == theirs.worker;
         let keys_for = |is_wanted: fn(&Lane) -> bool| {
@@ -254,6 +260,7 @@ impl Engine {
             share.lane.clone_into(&mut core.counts.mapping_lane);
             import
         });
+        let process = hazards.and_then(|hazards| PeerProcess::open(core, endpoint, hazards));
         self.watch(endpoint)?;
         Ok(RemoteKey {
             source: None,
@@ -266,6 +273,7 @@ impl Engine {
             mapping,
             shift,
             slot,
+            process: process.map(Arc::new),
             rails,
             streams,
             atomic_entry: packed.atomic_entry.filter(|_| is_packer),

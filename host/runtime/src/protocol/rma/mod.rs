@@ -6,6 +6,7 @@
 //! | `queue` | The order that fences and flushes impose, and the end of a peer |
 //! | `issue` | The way that an operation takes: a mapping, a one-sided lane, or the target's CPU |
 //! | `push` | Puts that go one way, without an RTS |
+//! | `single_copy` | Puts and gets that the kernel copies between two processes, in batches |
 //! | `signals` | Keeping a signal behind its put |
 //! | `answers` | What the target sends back |
 //! | `target`, `device_atomics` | The target's side of what comes as frames |
@@ -23,6 +24,7 @@ mod nic_atomics;
 mod push;
 mod queue;
 mod signals;
+mod single_copy;
 mod target;
 
 use std::collections::VecDeque;
@@ -40,6 +42,7 @@ use self::push::Push;
 pub use self::push::{PushId, push_hold_ended, push_put};
 use self::queue::Queued;
 use self::signals::Signal;
+use self::single_copy::Batch;
 use self::target::Target;
 pub use self::target::{applied, flush_asked, put_arrived};
 use super::core::{Core, Lanes, PeerId, Pending, RequestId};
@@ -73,6 +76,7 @@ pub struct Rma {
     device_atomics: VecDeque<DeviceAtomic>,
     nic_atomics: NicAtomics,
     foreign_keys: ForeignKeys,
+    batch: Batch,
 }
 
 #[derive(Default)]

@@ -58,6 +58,7 @@ impl OneSided<'_> {
     }
 
     pub fn queue_barrier(&mut self, id: PeerId, request: Option<RequestId>) {
+        self.rma.copy_batch(self.core);
         self.queue(id, Queued::Barrier(request));
     }
 

@@ -33,6 +33,13 @@ pub const CASES: &[Case] = &[
         run: own_export,
     },
     Case {
+        name: "sharing/copy-process",
+        rule: "a copy reaches each range of the exporter's process, or fails",
+        paired: true,
+        applies: |plugin| (plugin.tables.sharing).is_some_and(|table| table.copy_process.is_some()),
+        run: copy_process,
+    },
+    Case {
         name: "sharing/bad-handle",
         rule: "a handle comes from the peer, and is checked before use",
         paired: false,
@@ -201,6 +208,50 @@ fn import(stage: &Stage) -> Checked {
     stage.partner.barrier()?;
     shared.holds(again.base, 2 + mine, "an import whose export was released")?;
     shared.close_import(&again);
+    stage.partner.barrier()?;
+    shared.free()
+}
+
+fn copy_process(stage: &Stage) -> Checked {
+    let shared = Shared::new(stage)?;
+    let (mine, theirs) = (usize::from(stage.first), usize::from(!stage.first));
+    let (mut own, mut room) = (pattern(mine, LENGTH), vec![0; LENGTH]);
+    let handle = stage.partner.exchange(&shared.handle)?;
+    let address = (stage.partner).exchange(&(own.as_mut_ptr() as usize).to_ne_bytes())?;
+    let address = usize::from_ne_bytes(address[..].try_into().unwrap_or_default());
+    let copy = |local: usize, remote: usize, write: u32| {
+        let [local, remote] = [local, remote].map(|base| {
+            [(0, 7), (7, LENGTH - 7)].map(|(offset, length)| IoVec {
+                base: (base + offset) as *const u8,
+                length,
+            })
+        });
+        Ok::<_, Stop>(call!(
+            shared.table.copy_process,
+            shared.plugin.instance,
+            handle.as_ptr(),
+            handle.len(),
+            local.as_ptr(),
+            remote.as_ptr(),
+            2,
+            write
+        ))
+    };
+    let local = room.as_mut_ptr() as usize;
+    let status = copy(local, address, 0)?;
+    // Both sides give up together, or the other would be left waiting.
+    let is_denied = [u8::from(status == Status::UNSUPPORTED)];
+    if stage.partner.exchange(&is_denied)? != [0] || is_denied != [0] {
+        return Err(Stop::Skip("the kernel forbids it here".into()));
+    }
+    succeeded("copy_process", status)?;
+    same_bytes(&room, &pattern(theirs, LENGTH), "a read")?;
+    room.copy_from_slice(&pattern(2 + mine, LENGTH));
+    succeeded("copy_process", copy(room.as_ptr() as usize, address, 1)?)?;
+    stage.partner.barrier()?;
+    same_bytes(&own, &pattern(2 + theirs, LENGTH), "a write")?;
+    let status = copy(room.as_mut_ptr() as usize, 1, 0)?;
+    require!(status != Status::OK, "a copy from nowhere succeeded");
     stage.partner.barrier()?;
     shared.free()
 }

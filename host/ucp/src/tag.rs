@@ -1,0 +1,168 @@
+//! Tagged messages.
+
+use memlane::{Buffer, Filter, Message, SendOptions};
+
+use crate::datatype::Way;
+use crate::endpoint::{Endpoint, Outgoing};
+use crate::request::{Handle, Kind, Param};
+use crate::status::{Result, Status, StatusPtr, guard, invalid};
+use crate::sys::*;
+use crate::worker::Worker;
+
+#[inline(always)]
+fn send(
+    endpoint: &Endpoint,
+    (address, count): (*const u8, usize),
+    (tag, options): (u64, SendOptions),
+    param: Param,
+) -> Result<StatusPtr> {
+    let worker = &*endpoint.worker;
+    let _entered = worker.enter();
+    // SAFETY: they are the client's.
+    let buffer = unsafe { param.buffer(address, count, Way::Out) }?;
+    let is_patient = !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+    let Some(to) = endpoint.target().filter(|_| is_patient) else {
+        return send_otherwise(endpoint, buffer, (tag, options), param);
+    };
+    // SAFETY: the client keeps the buffer valid until the request ends.
+    let started = worker.core(|core| unsafe { core.post_send(to, tag, buffer, options) });
+    endpoint.follow(param, Kind::Send, started)
+}
+
+#[cold]
+fn send_otherwise(
+    endpoint: &Endpoint,
+    buffer: Buffer,
+    (tag, options): (u64, SendOptions),
+    param: Param,
+) -> Result<StatusPtr> {
+    let Some(to) = endpoint.target() else {
+        param.allow_waiting()?;
+        return endpoint.send(param, Outgoing::Tagged(tag, options), buffer);
+    };
+    // SAFETY: the buffer is valid during the call.
+    match endpoint
+        .worker
+        .core(|core| unsafe { core.try_send(to, tag, buffer, options) })?
+    {
+        true => Ok(StatusPtr::DONE),
+        false => Err(Status(UCS_ERR_NO_RESOURCE)),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> StatusPtr {
+    guard(
+        #[inline(always)]
+        || send(endpoint, (buffer, count), (tag, SendOptions::new()), param),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: &Endpoint,
+    buffer: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> StatusPtr {
+    let options = SendOptions::new().synchronous();
+    guard(|| send(endpoint, (buffer, count), (tag, options), param))
+}
+
+#[cold]
+fn require_message(worker: &Worker, tag: u64, mask: u64) -> Result<()> {
+    let found = worker.core(|core| core.probe(Filter::tag(tag).mask(mask)))?;
+    found.map(drop).ok_or(Status(UCS_ERR_NO_RESOURCE))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_recv_nbx(
+    worker: &Worker,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> StatusPtr {
+    guard(
+        #[inline(always)]
+        || {
+            let _entered = worker.enter();
+            if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+                require_message(worker, tag, mask)?;
+            }
+            let handle = Handle::start(worker, param, Kind::Tagged)?;
+            // SAFETY: they are the client's, which keeps the buffer valid until the request ends.
+            let started = unsafe {
+                let buffer = param.buffer(buffer, count, Way::In);
+                let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
+                worker.core(|core| core.post_receive(Filter::tag(tag).mask(mask), buffer))
+            };
+            Ok(handle.follow(worker, param, started))
+        },
+    )
+}
+
+/// A message's handle is the runtime's. One that was not removed has only to differ from null.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    remove: i32,
+    info: Out<ucp_tag_recv_info_t>,
+) -> u64 {
+    guard(|| {
+        let (_entered, filter) = (worker.enter_quietly(), Filter::tag(tag).mask(mask));
+        let found = worker.core(|core| match remove {
+            0 => (core.probe(filter)).map(|found| found.map(|it| (1, it))),
+            _ => (core.claim(filter)).map(|found| found.map(|(held, it)| (held.to_raw(), it))),
+        })?;
+        Ok(found.map_or(0, |(handle, message)| {
+            let (sender_tag, length) = (message.tag, message.length);
+            info.write(ucp_tag_recv_info_t { sender_tag, length });
+            handle
+        }))
+    })
+}
+
+/// Receives a message that was probed, or an active message's payload.
+pub fn receive_held(
+    worker: &Worker,
+    message: Message,
+    (address, count): (*mut u8, usize),
+    param: Param,
+    kind: Kind,
+) -> Result<StatusPtr> {
+    let handle = Handle::start(worker, param, kind)?;
+    // SAFETY: they are the client's, which keeps the buffer valid until the request ends.
+    let started = unsafe {
+        let buffer = param.buffer(address, count, Way::In);
+        let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
+        worker.core(|core| core.post_receive_message(message, buffer))
+    };
+    Ok(handle.follow(worker, param, started))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &Worker,
+    buffer: *mut u8,
+    count: usize,
+    message: u64,
+    param: Param,
+) -> StatusPtr {
+    guard(|| {
+        let _entered = worker.enter();
+        let message = Message::from_raw(message);
+        let message = message.ok_or_else(|| invalid("the probe did not remove the message"))?;
+        receive_held(worker, message, (buffer, count), param, Kind::Tagged)
+    })
+}
