@@ -1,9 +1,14 @@
 //! Finds the copy of a library that the application loaded, whenever it does so. Looking never loads
-//! anything, and a library that was found stays mapped for the life of the process.
+//! that library, and one that was found stays mapped for the life of the process.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+
+use super::sentinel;
+
+/// After so many looks at the loader's count, which takes its lock, a sentinel has paid for itself.
+const PATIENCE: u64 = 1000;
 
 /// The public head of the loader's `struct link_map`.
 #[repr(C)]
@@ -49,6 +54,8 @@ pub struct LibraryWatch {
     last_link: AtomicPtr<AtomicPtr<c_void>>,
     /// The loader's count of loads at the last miss.
     loads: AtomicU64,
+    /// The looks since then. It only steers, so it orders nothing.
+    looks: AtomicU64,
 }
 
 static NO_LINK: AtomicPtr<c_void> = AtomicPtr::new(ptr::dangling_mut());
@@ -65,6 +72,7 @@ impl LibraryWatch {
         Self {
             last_link: AtomicPtr::new((&raw const NO_LINK).cast_mut()),
             loads: AtomicU64::new(0),
+            looks: AtomicU64::new(0),
         }
     }
 
@@ -92,8 +100,13 @@ impl LibraryWatch {
         let loads = load_count();
         // The count is only ever that of a miss, so it orders nothing.
         if loads == self.loads.load(Ordering::Relaxed) {
+            // The next look finds it at the end of the list.
+            if self.looks.fetch_add(1, Ordering::Relaxed) == PATIENCE {
+                sentinel::append(&loaded_paths());
+            }
             return None;
         }
+        self.looks.store(0, Ordering::Relaxed);
         self.look(&Vec::from_iter(names.iter().map(AsRef::as_ref)), loads)
     }
 
@@ -118,6 +131,7 @@ impl LibraryWatch {
             ]
             .iter()
             .any(starts)
+                || sentinel::is_sentinel(path)
         };
         let last = paths.last().filter(permanent);
         // SAFETY: `resident` opened the handle, and nothing closes it.
@@ -169,6 +183,30 @@ fn loaded_paths() -> Vec<CString> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_watch_comes_to_rest_behind_the_applications_library_and_still_sees_the_next() {
+        // SAFETY: both are parts of the C library.
+        let open = |name: &CStr| unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
+        let (watch, wanted, other) = (LibraryWatch::new(), [c"libanl.so.1"], c"libresolv.so.2");
+        let handle = open(other);
+        assert!(!handle.is_null() && watch.find(&wanted).is_none() && !watch.is_unchanged());
+        assert!((0..PATIENCE + 2).all(|_| watch.find(&wanted).is_none()));
+        assert!(watch.is_unchanged());
+        // SAFETY: nothing of it is in use.
+        unsafe { libc::dlclose(handle) };
+        assert!(resident(other).is_none() && watch.is_unchanged());
+        assert_eq!(
+            NonNull::new(open(wanted[0])).unwrap(),
+            watch.find(&wanted).unwrap()
+        );
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let stack = maps.lines().find(|line| line.ends_with("[stack]")).unwrap();
+        assert!(
+            maps.contains("memlane-sentinel") && stack.contains(" rw-p "),
+            "{maps}"
+        );
+    }
 
     #[test]
     fn only_the_same_library_has_the_same_stem() {

@@ -3,6 +3,7 @@
 
 mod access;
 pub(crate) mod libraries;
+mod sentinel;
 pub mod thread;
 
 pub use access::is_readable;

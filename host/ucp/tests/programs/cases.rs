@@ -78,7 +78,10 @@ fn valgrind_finds_no_use_after_a_free_and_no_leak() {
         "listeners_accept_on_any_worker_and_reject",
         "a_forced_close_takes_its_buffers_back",
     ] {
-        let mut command = on_memlane(rig("valgrind").join("bin/valgrind").canonicalize().unwrap(), 120);
+        let mut command = on_memlane(
+            rig("valgrind").join("bin/valgrind").canonicalize().unwrap(),
+            120,
+        );
         command.args([
             "--quiet",
             "--error-exitcode=9",
@@ -162,7 +165,11 @@ fn ucx_variables_hold_after_memlanes_own() {
             "in UCX_NET_DEVICES=lo,mlx5_9:1, no loaded",
             0,
         ),
-        (&[("UCX_NET_DEVICES", "mlx5_9:1")], "in UCX_NET_DEVICES=mlx5_9:1, no loaded", 0),
+        (
+            &[("UCX_NET_DEVICES", "mlx5_9:1")],
+            "in UCX_NET_DEVICES=mlx5_9:1, no loaded",
+            0,
+        ),
         (
             &[("UCX_RNDV_THRESH", "soon")],
             "cannot use UCX_RNDV_THRESH=soon",
