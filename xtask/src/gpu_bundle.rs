@@ -2,12 +2,13 @@
 //! archive for a machine that has a GPU driver and nothing else.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::cmd;
 
-use crate::{install, workspace};
+use crate::{install, rigs, workspace};
 
 /// Programs beyond the installed ones, each with its package. To run one, add a script to
 /// `gpu-tests/bundle/steps`.
@@ -24,8 +25,24 @@ const TESTS: &[(&str, &str, &str)] = &[
     ("memlane-mlx5-model", "model", "mlx5-suite"),
 ];
 
+/// What `ucx_perftest -m cuda` needs of the rig on one node.
+const UCX_FILES: &[&str] = &[
+    "bin/ucx_perftest",
+    "lib/libgcc_s.so.1",
+    "lib/libgomp.so.1",
+    "lib/libstdc++.so.6",
+    "lib/libucm.so.0",
+    "lib/libucp.so.0",
+    "lib/libucs.so.0",
+    "lib/libuct.so.0",
+    "lib/ucx/libucm_cuda.so.0",
+    "lib/ucx/libuct_cma.so.0",
+    "lib/ucx/libuct_cuda.so.0",
+    "lib/ucx/libucx_perftest_cuda.so.0",
+];
+
 const NAME: &str = "memlane-gpu-bundle";
-const MAX_BYTES: u64 = 50 << 20;
+const MAX_BYTES: u64 = 60 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {}
@@ -61,6 +78,7 @@ pub fn run(_: Args) -> Result<()> {
             .quiet()
             .run()?;
     }
+    pack_ucx(&tree.join("ucx"))?;
     cmd!(sh, "find {tree}/lib -name *.a -delete")
         .quiet()
         .run()?;
@@ -95,4 +113,35 @@ pub fn run(_: Args) -> Result<()> {
     );
     println!("{}", archive.display());
     Ok(())
+}
+
+fn pack_ucx(folder: &Path) -> Result<()> {
+    let (sh, ucx) = (workspace::shell()?, rigs::set_up("ucx")?);
+    for file in UCX_FILES {
+        sh.create_dir(folder.join(file).with_file_name(""))?;
+        sh.copy_file(ucx.join(file), folder.join(file))?;
+    }
+    let runtime = rigs::set_up("cuda13-headers")?.join("nvidia/cu13/lib/libcudart.so.13");
+    Ok(sh.copy_file(runtime, folder.join("lib"))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "rig: ucx, cuda13-headers"]
+    fn the_packed_ucx_lacks_only_the_gpu_driver() {
+        let sh = workspace::shell().unwrap();
+        let folder = sh.create_temp_dir().unwrap();
+        pack_ucx(folder.path()).unwrap();
+        let files = UCX_FILES.iter().map(|file| folder.path().join(file));
+        let needs = cmd!(sh, "ldd {files...}").env_remove("LD_LIBRARY_PATH");
+        let needs = needs.read().unwrap();
+        assert!(needs.contains("libcudart.so.13 => /"), "{needs}");
+        for line in needs.lines().filter(|line| line.contains("not found")) {
+            let driver = ["libcuda.so.1", "libnvidia-ml.so.1"];
+            assert!(driver.iter().any(|name| line.contains(name)), "{line}");
+        }
+    }
 }

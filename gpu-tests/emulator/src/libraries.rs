@@ -12,13 +12,16 @@ pub const DRIVER: &str = "libgpu_emulator.so";
 const HSA: &str = "libhsa-runtime64.so.1";
 
 /// Symbols that came with a later ROCm than the oldest, and their first major versions.
-const ADDED: [(&str, u32); 7] = [
+const ADDED: [(&str, u32); 10] = [
     ("hipLaunchHostFunc", 6),
     ("hipPointerSetAttribute", 6),
     ("hipStreamGetDevice", 6),
     ("hipStreamBatchMemOp", 7),
     ("hsa_amd_portable_export_dmabuf", 6),
     ("hsa_amd_portable_close_dmabuf", 6),
+    ("hsa_amd_vmem_retain_alloc_handle", 6),
+    ("hsa_amd_vmem_export_shareable_handle", 6),
+    ("hsa_amd_vmem_handle_release", 6),
     ("hipMemGetHandleForAddressRange", 7),
 ];
 

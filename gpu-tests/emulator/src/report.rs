@@ -72,6 +72,8 @@ report! {
     device_synchronisations,
     /// Uses of the null stream, synchronous copies among them.
     null_stream_uses,
+    /// Operations that went into a graph, and so never ran.
+    captured_operations,
     /// Calls that failed on request.
     injected_failures,
 }

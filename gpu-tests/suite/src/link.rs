@@ -1,13 +1,15 @@
 //! A worker that is connected to the other rank's, with the steps that most cases share.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::time::{Duration, Instant};
 
 use memlane::{
-    Address, Buffer, Completion, Config, Context, Endpoint, Filter, Protocol, Request, Result,
-    SendOptions, Worker,
+    Address, Buffer, Completion, Config, Context, Endpoint, Filter, PluginState, Protocol, Request,
+    Result, SendOptions, Worker,
 };
 
-use crate::gpu::Memory;
+use crate::gpu::{Kind, Memory};
 use crate::pattern::{assert_same, pattern};
 use crate::rank::Rank;
 
@@ -18,6 +20,7 @@ pub const LARGE: usize = (1 << 20) + 3;
 
 const DATA: u64 = 1;
 const MEETING: u64 = 2;
+const UNREAD: u64 = 3;
 
 pub struct Link {
     worker: Worker,
@@ -108,14 +111,54 @@ impl Link {
         }
     }
 
-    /// Sends in rank 0 and receives in rank 1, and waits.
+    /// Starts a send in rank 0, and a receive in rank 1.
+    pub fn start(&mut self, buffer: Buffer) -> Result<Request> {
+        match self.sends {
+            true => self.start_send(buffer),
+            false => self.start_receive(buffer),
+        }
+    }
+
+    /// The same, and waits.
     pub fn transfer(&mut self, buffer: Buffer) -> Result<Completion> {
-        let request = if self.sends {
-            self.start_send(buffer)
-        } else {
-            self.start_receive(buffer)
-        };
-        self.wait(request?)
+        let request = self.start(buffer)?;
+        self.wait(request)
+    }
+
+    /// Returns once this rank's earlier messages have left. The other rank never receives it.
+    pub fn push(&mut self) {
+        self.worker.send(self.peer, UNREAD, &[]).unwrap();
+    }
+
+    /// The sum of a number over both ranks.
+    pub fn total(&mut self, own: u64) -> u64 {
+        own + u64::from_ne_bytes(self.swap(&own.to_ne_bytes()).try_into().unwrap())
+    }
+
+    #[track_caller]
+    pub fn progress_until(&mut self, condition: impl Fn() -> bool) {
+        let start = Instant::now();
+        while !condition() {
+            assert!(start.elapsed() < Duration::from_secs(60), "it never came");
+            self.worker.progress();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Host memory that the other rank can map. It lasts as long as the worker.
+    pub fn mappable(&mut self, length: usize) -> ManuallyDrop<Memory> {
+        let (_, address) = self.worker.allocate("host", None, length).unwrap();
+        ManuallyDrop::new(Memory {
+            address: address as u64,
+            length,
+            kind: Kind::Host,
+            gpu: None,
+        })
+    }
+
+    pub fn has_gdrcopy(&self) -> bool {
+        let mut plugins = self.context().plugins().iter();
+        plugins.any(|plugin| plugin.name == "gdrcopy" && plugin.state == PluginState::Loaded)
     }
 
     /// Moves a pattern from rank 0's memory to rank 1's, and checks it and the bytes around it.

@@ -163,7 +163,8 @@ pub extern "C" fn memlane_halo_send_buffer(
 }
 
 /// Starts a round after the work that is in `stream`, and ends the last round's received data.
-/// `stream` is a CUstream or hipStream_t; null is the default stream. A host plan ignores it.
+/// `stream` is a CUstream or hipStream_t; null is the default stream. A host plan ignores it. This
+/// call and memlane_halo_wait() refuse a stream that is capturing a graph.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn memlane_halo_start(
     halo: *mut memlane_halo_t,

@@ -75,6 +75,7 @@ pub fn key_seeds(valid: &[u8]) -> [Vec<u8>; 2] {
         identity: 1,
         base: 4096,
         length: 8192,
+        is_joined: false,
         handle: vec![7; 32],
     }));
     let mut rts = Vec::new();

@@ -18,7 +18,8 @@ use super::{lock, spawn};
 /// How long either side waits for the other, which may be stopped.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-type Maker = Arc<dyn Fn() -> Option<OwnedFd> + Send + Sync>;
+/// Makes the descriptor of what lies at an offset in an export, and gives the length of that.
+type Maker = Arc<dyn Fn(u64) -> Option<(OwnedFd, u64)> + Send + Sync>;
 
 /// Lets its holder fetch a descriptor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -69,7 +70,7 @@ impl Exports {
     /// Exports what `make` returns until the grant is withdrawn.
     pub fn export(
         &'static self,
-        make: impl Fn() -> Option<OwnedFd> + Send + Sync + 'static,
+        make: impl Fn(u64) -> Option<(OwnedFd, u64)> + Send + Sync + 'static,
     ) -> Result<Grant> {
         let mut listening = lock(&self.socket);
         let socket = match *listening {
@@ -106,23 +107,24 @@ impl Exports {
 
     fn answer(&self, mut client: UnixStream) -> io::Result<()> {
         prepare(&client)?;
-        let mut secret = [0; 8];
-        client.read_exact(&mut secret)?;
-        let make = lock(&self.makers).get(&u64::from_ne_bytes(secret)).cloned();
-        match make.and_then(|make| make()) {
-            Some(descriptor) => send(&client, descriptor.as_fd()),
+        let mut question = [[0; 8]; 2];
+        client.read_exact(question.as_flattened_mut())?;
+        let [secret, offset] = question.map(u64::from_ne_bytes);
+        let make = lock(&self.makers).get(&secret).cloned();
+        match make.and_then(|make| make(offset)) {
+            Some((descriptor, length)) => send(&client, descriptor.as_fd(), length),
             None => Ok(()),
         }
     }
 }
 
 impl Grant {
-    /// Fetches the descriptor from the process that exported it.
-    pub fn fetch(self) -> Result<OwnedFd> {
+    /// Fetches from the exporter the descriptor of what lies at `offset`, and the length of that.
+    pub fn fetch(self, offset: u64) -> Result<(OwnedFd, u64)> {
         let fetch = || {
             let server = UnixStream::connect_addr(&address(self.socket)?)?;
             prepare(&server)?;
-            ask(&server, self.secret)?;
+            ask(&server, [self.secret, offset])?;
             receive(&server)
         };
         fetch().map_err(|error| Error::system("fetch the exporter's descriptor", error))
@@ -180,24 +182,24 @@ fn patiently(stream: &UnixStream, mut call: impl FnMut() -> isize) -> io::Result
     Err(io::Error::new(TimedOut, "its process does not answer"))
 }
 
-/// Sends the secret, which a new socket takes whole and at once. A dead exporter raises no signal.
-fn ask(stream: &UnixStream, secret: u64) -> io::Result<()> {
-    let (socket, bytes) = (stream.as_raw_fd(), (&raw const secret).cast());
-    // SAFETY: the secret has these eight bytes.
-    let call = || unsafe { libc::send(socket, bytes, 8, libc::MSG_NOSIGNAL) };
+/// Sends a secret and an offset, which a new socket takes whole and at once. A dead exporter raises no
+/// signal.
+fn ask(stream: &UnixStream, question: [u64; 2]) -> io::Result<()> {
+    let (socket, bytes) = (stream.as_raw_fd(), (&raw const question).cast());
+    // SAFETY: the question has these sixteen bytes.
+    let call = || unsafe { libc::send(socket, bytes, 16, libc::MSG_NOSIGNAL) };
     patiently(stream, call).map(drop)
 }
 
-/// Runs `call` on a message of one byte and `rights`, and gives the number of bytes moved.
+/// Runs `call` on a message of `length` and `rights`, and gives the number of bytes moved.
 fn transfer(
     stream: &UnixStream,
-    rights: &mut Rights,
+    (length, rights): (&mut u64, &mut Rights),
     call: impl Fn(*mut libc::msghdr) -> isize,
 ) -> io::Result<usize> {
-    let mut byte = 0u8;
     let mut data = libc::iovec {
-        iov_base: (&raw mut byte).cast(),
-        iov_len: 1,
+        iov_base: ptr::from_mut(length).cast(),
+        iov_len: size_of::<u64>(),
     };
     // SAFETY: zeroes are a valid empty message.
     let mut message: libc::msghdr = unsafe { mem::zeroed() };
@@ -207,7 +209,7 @@ fn transfer(
     patiently(stream, || call(&mut message))
 }
 
-fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>, mut length: u64) -> io::Result<()> {
     // SAFETY: zeroes are valid for these plain structs.
     let mut rights: Rights = unsafe { mem::zeroed() };
     rights.header.cmsg_len = RIGHTS_LENGTH as _;
@@ -215,16 +217,19 @@ fn send(stream: &UnixStream, descriptor: BorrowedFd<'_>) -> io::Result<()> {
     rights.descriptor = descriptor.as_raw_fd();
     // SAFETY: `transfer` passes a complete message.
     let call = |message| unsafe { libc::sendmsg(stream.as_raw_fd(), message, libc::MSG_NOSIGNAL) };
-    transfer(stream, &mut rights, |message| call(message.cast_const())).map(drop)
+    transfer(stream, (&mut length, &mut rights), |message| {
+        call(message.cast_const())
+    })
+    .map(drop)
 }
 
-fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
+fn receive(stream: &UnixStream) -> io::Result<(OwnedFd, u64)> {
     // SAFETY: zeroes are valid for these plain structs.
     let mut rights: Rights = unsafe { mem::zeroed() };
-    let flags = libc::MSG_CMSG_CLOEXEC;
+    let (flags, mut length) = (libc::MSG_CMSG_CLOEXEC, 0);
     // SAFETY: `transfer` passes a complete message.
     let call = |message| unsafe { libc::recvmsg(stream.as_raw_fd(), message, flags) };
-    if transfer(stream, &mut rights, call)? == 0 {
+    if transfer(stream, (&mut length, &mut rights), call)? == 0 {
         return Err(io::Error::other("the exporter has withdrawn it"));
     }
     if rights.header.cmsg_type != libc::SCM_RIGHTS {
@@ -232,7 +237,7 @@ fn receive(stream: &UnixStream) -> io::Result<OwnedFd> {
         return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
     // SAFETY: the kernel has just made this descriptor for us.
-    Ok(unsafe { OwnedFd::from_raw_fd(rights.descriptor) })
+    Ok((unsafe { OwnedFd::from_raw_fd(rights.descriptor) }, length))
 }
 
 #[cfg(test)]
@@ -249,7 +254,7 @@ mod tests {
         unsafe { libc::signal(libc::SIGALRM, tick as *const () as libc::sighandler_t) };
         let socket = random().unwrap();
         let _silent = UnixListener::bind_addr(&address(socket).unwrap()).unwrap();
-        let importer = thread::spawn(move || Grant { socket, secret: 1 }.fetch());
+        let importer = thread::spawn(move || Grant { socket, secret: 1 }.fetch(0));
         let start = Instant::now();
         while !importer.is_finished() {
             assert!(start.elapsed() < 20 * PATIENCE, "the importer still waits");
@@ -266,7 +271,7 @@ mod tests {
         let (near, _) = UnixStream::pair().unwrap();
         // A blocked signal stays pending, even one that the process ignores.
         let importer = move || {
-            let error = ask(&near, 1).unwrap_err();
+            let error = ask(&near, [1, 0]).unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);
             // SAFETY: the set is a valid place.
             unsafe {
@@ -282,19 +287,21 @@ mod tests {
     fn a_ticket_yields_the_descriptor_until_it_is_withdrawn() {
         static EXPORTS: Exports = Exports::new();
         let (mut near, far) = UnixStream::pair().unwrap();
-        let make = move || far.try_clone().ok().map(OwnedFd::from);
+        let make = move |offset| Some((far.try_clone().ok()?.into(), 2 * offset));
         let grant = EXPORTS.export(make).unwrap();
 
-        let mut fetched = UnixStream::from(grant.fetch().unwrap());
+        let (fetched, length) = grant.fetch(21).unwrap();
+        assert_eq!(length, 42);
+        let mut fetched = UnixStream::from(fetched);
         fetched.write_all(b"x").unwrap();
         let mut byte = [0];
         near.read_exact(&mut byte).unwrap();
         assert_eq!(&byte, b"x");
 
         let secret = !grant.secret;
-        assert!(Grant { secret, ..grant }.fetch().is_err());
+        assert!(Grant { secret, ..grant }.fetch(0).is_err());
         EXPORTS.withdraw(grant.secret);
-        let error = grant.fetch().unwrap_err();
+        let error = grant.fetch(0).unwrap_err();
         assert!(error.message().contains("has withdrawn"), "{error}");
     }
 }

@@ -14,6 +14,9 @@ pub const MANAGED: u32 = 1;
 /// The index of page-locked host memory.
 pub const PINNED: u32 = 2;
 
+/// The way of sharing by which a range of virtual memory goes as one descriptor for each chunk.
+pub const VIRTUAL: u32 = 1;
+
 /// Where driver calls take effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
@@ -37,6 +40,16 @@ pub struct Event(pub *mut c_void);
 unsafe impl Send for Stream {}
 // SAFETY: as above.
 unsafe impl Send for Event {}
+// SAFETY: as above.
+unsafe impl Sync for Event {}
+
+impl Stream {
+    /// Whether it stands for a stream of whichever context or device is current.
+    pub fn is_implicit(self) -> bool {
+        const PER_THREAD: usize = 2;
+        self.0 as usize <= PER_THREAD
+    }
+}
 
 /// The driver's opaque name for an exported allocation.
 #[repr(C)]
@@ -46,7 +59,7 @@ pub struct VendorHandle(pub [u8; 64]);
 /// What another process needs to map an allocation.
 #[derive(Debug)]
 pub struct Shared {
-    /// Which of the vendor's ways of sharing this is.
+    /// [`VIRTUAL`], or another of the vendor's ways of sharing.
     pub method: u32,
     /// The driver's handle, if the method has one.
     pub handle: VendorHandle,
@@ -67,7 +80,8 @@ pub struct Mapping {
     pub owner: u64,
 }
 
-/// A vendor's driver. Methods from `allocate` on are called between `enter` and `leave`.
+/// A vendor's driver. Methods from `allocate` on are called between `enter` and `leave`, and in the
+/// relaxed capture mode unless they only add work to a stream.
 ///
 /// # Safety
 /// The answers must be true, as for [`Memory`](memlane_plugin_api::Memory). Callers of the unsafe methods pass
@@ -89,6 +103,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Whether synchronous copies to device memory run on in the null stream after they return, and
     /// `synchronize_copies` cannot stop that. It then has `create_blocking_stream`.
     const COPIES_RETURN_EARLY: bool = false;
+    /// Whether work can be added to a stream whatever is current, so that it needs no `enter`.
+    const STREAMS_CARRY_DEVICE: bool = false;
 
     /// The vendor's own `static` [`Process`].
     fn process() -> &'static Process;
@@ -98,6 +114,10 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn start() -> Result<&'static Self>;
     /// See [`Memory::classify`](memlane_plugin_api::Memory::classify).
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>>;
+    /// See [`Memory::classify_for_stream`](memlane_plugin_api::Memory::classify_for_stream).
+    fn classify_for_stream(_address: u64) -> Result<Option<Allocation>> {
+        Ok(None)
+    }
     /// See [`Plugin::describe`](memlane_plugin_api::Plugin::describe).
     fn facts(facts: &mut Facts<'_>);
     /// Whether the running driver holds a last error for this thread that `calls` could replace.
@@ -111,6 +131,12 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn device_info(&self, device: i32) -> Result<DeviceInfo>;
     /// Whether `device` can reach the memory of `peer` directly.
     fn can_access(&self, device: i32, peer: i32) -> Result<bool>;
+    /// Whether only PCIe links the two, on which a device writes faster than it reads.
+    fn is_behind_pcie(&self, device: i32, peer: i32) -> bool;
+    /// Whether work that is enqueued already sees a NIC's writes, without `flush_dma`.
+    fn orders_nic_writes(&self, _place: Place) -> bool {
+        false
+    }
     /// Where the allocation at `address` can be used.
     fn owner(&self, address: u64) -> Result<Place>;
     /// Where to allocate for a device, or for this thread's current one.
@@ -118,14 +144,20 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// A number that changes when the context is destroyed and made again, or an error while it
     /// is destroyed. `None` if the driver has no such number.
     fn generation(&self, place: Place) -> Option<Result<u64>>;
-    /// Makes `place` current on this thread, and returns what `leave` needs.
-    fn enter(&self, place: Place) -> Result<u64>;
+    /// That number for this thread's current context, if there are both.
+    fn current_generation(&self) -> Option<u64> {
+        None
+    }
+    /// Makes `place` current on this thread, and returns what `leave` needs. `None` if it was current.
+    fn enter(&self, place: Place) -> Result<Option<u64>>;
     /// Restores what was current.
     fn leave(&self, saved: u64);
+    /// Sets this thread's mode for graph captures, and returns the one before if that worked.
+    fn exchange_capture_mode(&self, mode: i32) -> Option<i32>;
 
     /// Has the application's synchronous copies to the allocation at `base`, earlier ones included,
     /// end before Memlane can touch it, if the driver has a way. It enters contexts itself.
-    fn synchronize_copies(&self, _owner: Place, _base: u64) -> Result<()> {
+    fn synchronize_copies(&'static self, _owner: Place, _base: u64) -> Result<()> {
         Ok(())
     }
 
@@ -153,6 +185,8 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn finish_stream(&self, stream: Stream) -> Result<()>;
     /// Whether a stream's work has ended, without waiting. False if the driver will not say now.
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool>;
+    /// Whether work in the stream would go into a graph, or would spoil one.
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// Frees a stream.
     unsafe fn destroy_stream(&self, stream: Stream);
     /// Makes an event without timing.
@@ -165,6 +199,11 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     unsafe fn destroy_event(&self, event: Event);
     /// Enqueues a contiguous copy.
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, length: u64) -> Result<()>;
+    /// Enqueues contiguous copies that may run in any order. False, with nothing enqueued, if the
+    /// driver has no call for that.
+    unsafe fn copy_batch(&self, _stream: Stream, _copies: &[CopyParams]) -> Result<bool> {
+        Ok(false)
+    }
     /// Enqueues a copy of several rows. False, with nothing enqueued, if the driver refuses their
     /// shape.
     unsafe fn copy_rows(&self, stream: Stream, params: &CopyParams) -> Result<bool>;
@@ -178,10 +217,10 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// See [`Memory::flush_dma`](memlane_plugin_api::Memory::flush_dma).
     fn flush_dma(&self, place: Place) -> Result<()>;
 
-    /// Exports the allocation that starts at `base`. Each call makes a new descriptor.
+    /// Exports the allocation or the chunk that starts at `base`. Each call makes a new descriptor.
     fn export(&self, base: u64) -> Result<Shared>;
-    /// Maps `length` bytes that a peer exported. `None` if a mapping of memory that the peer has
-    /// since freed is in the way.
+    /// Maps `length` bytes that a peer exported, by any way but [`VIRTUAL`]. `None` if a mapping of
+    /// memory that the peer has since freed is in the way.
     fn open(&self, place: Place, shared: Shared, length: u64) -> Result<Option<Mapping>>;
     /// Whether `open` by this method says nothing about such a mapping, and returns it instead.
     fn aliases_freed(&self, _method: u32) -> bool {
@@ -191,4 +230,14 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     fn range(&self, address: u64) -> Result<(u64, u64)>;
     /// Undoes `open`.
     unsafe fn close(&self, mapping: Mapping);
+
+    /// Reserves addresses for virtual memory.
+    fn reserve(&self, length: u64) -> Result<u64>;
+    /// Gives back a reservation in which nothing is mapped.
+    unsafe fn unreserve(&self, address: u64, length: u64);
+    /// Maps a peer's chunk at reserved addresses, for `place` to read and write. It fails unless the
+    /// chunk has that length, and then leaves nothing behind.
+    unsafe fn map_chunk(&self, place: Place, at: u64, length: u64, chunk: &OwnedFd) -> Result<()>;
+    /// Undoes `map_chunk`.
+    unsafe fn unmap_chunk(&self, at: u64, length: u64);
 }

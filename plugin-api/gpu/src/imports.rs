@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use memlane_plugin_api::{Error, Result, Status};
 
 use super::contexts::{Context, delaying_exit};
-use super::{Driver, Mapping, lock, spawn};
+use super::virtual_memory::{self, is_joined};
+use super::{Driver, Mapping, VIRTUAL, lock, spawn};
 
 /// A close that has taken this long is taken to be held up by a stream.
 const PATIENCE: Duration = Duration::from_millis(200);
@@ -34,9 +35,11 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// Whether this allocation proves that the owner has freed `older`. Identities only grow.
+    /// Whether this allocation proves that the owner has freed `older`. Identities only grow,
+    /// but for those of joined ranges, which overlap their own chunks.
     pub fn replaces(&self, older: &Self) -> bool {
         self.process == older.process
+            && !is_joined(self.identity | older.identity)
             && self.identity > older.identity
             && self.base < older.base + older.length
             && older.base < self.base + self.length
@@ -64,7 +67,12 @@ impl Import {
     fn close<D: Driver>(&self) {
         if let Some(driver) = self.context.enter_to_free::<D>() {
             // SAFETY: the mapping is open in this context, and has left the table.
-            unsafe { driver.close(self.mapping) };
+            unsafe {
+                match self.mapping.method {
+                    VIRTUAL => virtual_memory::close(&*driver, self.mapping),
+                    _ => driver.close(self.mapping),
+                }
+            }
         }
     }
 }

@@ -13,23 +13,31 @@ mod pins;
 mod queue;
 mod sharing;
 mod shield;
+mod signals;
+mod virtual_memory;
 
 use std::marker::PhantomData;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use contexts::{Entered, RELAXED_CAPTURE};
 pub use descriptors::adopt;
 pub use driver::{
-    DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VendorHandle,
+    DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Shared, Stream, VIRTUAL, VendorHandle,
 };
 pub use memory::classify_unbound;
 pub use queue::Queue;
 pub use shield::{Calls, shield};
+pub use virtual_memory::join;
 
 use memlane_plugin_api::process::thread::spawn;
 use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status};
 
 /// The plugin for the driver `D`. Its instances all work on the driver's one [`Process`].
-pub struct Gpu<D: Driver>(PhantomData<D>);
+pub struct Gpu<D: Driver> {
+    /// Whether streams report their progress by writing words, where they can.
+    uses_words: bool,
+    driver: PhantomData<D>,
+}
 
 /// What is kept once for each process and vendor, because the driver keeps it that way.
 pub struct Process {
@@ -56,9 +64,12 @@ impl Process {
 }
 
 impl<D: Driver> Plugin for Gpu<D> {
-    fn open(_host: Host) -> Result<Self> {
+    fn open(host: Host) -> Result<Self> {
         *lock(&D::process().instances) += 1;
-        Ok(Self(PhantomData))
+        Ok(Self {
+            uses_words: !host.text("completion").is_ok_and(|way| way == "event"),
+            driver: PhantomData,
+        })
     }
 
     fn probe(&self) -> Result<()> {
@@ -80,7 +91,7 @@ impl<D: Driver> Drop for Gpu<D> {
         let mut instances = lock(&process.instances);
         *instances -= 1;
         if *instances == 0 {
-            process.contexts.free_marks::<D>();
+            process.contexts.free_signals::<D>();
         }
     }
 }

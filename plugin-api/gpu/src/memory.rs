@@ -3,20 +3,23 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use memlane_plugin_api::abi::{
     IMPLICIT_STREAM, MEMORY_HOST_ACCESSIBLE, MEMORY_IMPLICIT_STREAM, MEMORY_MANAGED,
+    MEMORY_ORDERED_DMA,
 };
 use memlane_plugin_api::process::is_readable;
 use memlane_plugin_api::{
     Allocation, CopyParams, DeviceInfo, Error, Memory, MemoryOffers, Region, Result, Status,
 };
 
-use super::contexts::Context;
+use super::contexts::{Context, Saved};
 use super::null_stream::NullStream;
 use super::queue::enqueue;
 use super::shield::shield_stream;
-use super::{Calls, DEVICE, Driver, Event, Gpu, MANAGED, PINNED, Stream, pins, shield};
+use super::signals::{Mark, Signal};
+use super::{Calls, DEVICE, Driver, Gpu, MANAGED, PINNED, Stream, lock, pins, shield};
 
 /// What a plugin can say about an address when its vendor's library could not be bound. Memory that
 /// the CPU cannot reach may be the vendor's, and must not pass for host memory.
@@ -33,7 +36,21 @@ pub fn classify_unbound(plugin: &str, address: u64, cause: &Error) -> Result<Opt
 
 thread_local! {
     /// What each `enter` that has not been left replaced.
-    static ENTERED: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+    static ENTERED: RefCell<Vec<Saved>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A graph would replay the work with this call's values, and nothing would run now.
+///
+/// # Safety
+/// The stream is live, and its context is entered for it.
+unsafe fn refuse_capture<D: Driver>(driver: &D, stream: Stream) -> Result<()> {
+    // SAFETY: the caller's promise.
+    if unsafe { driver.is_capturing(stream) }? {
+        let message = "the stream is capturing a graph, which Memlane's work cannot be part of; \
+                       end the capture first";
+        return Err(Error::new(Status::UNSUPPORTED, message));
+    }
+    Ok(())
 }
 
 // SAFETY: every answer is the driver's, which vouches for it. The unsafe calls pass on the promises
@@ -61,7 +78,12 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         }))
     }
 
+    fn classify_for_stream(&self, address: u64) -> Result<Option<Allocation>> {
+        shield::<D, _>(Calls::Refusable, || D::classify_for_stream(address))
+    }
+
     fn describe_region(&self, region: &mut Region) -> Result<()> {
+        let uses_words = self.uses_words;
         shield::<D, _>(Calls::Refusable, || {
             let driver = D::running()?;
             let context = Context::at(driver, driver.owner(region.base)?)?;
@@ -71,6 +93,14 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
             }
             if D::COPIES_RETURN_EARLY && region.kind.as_str() == D::KINDS[DEVICE as usize] {
                 region.flags |= MEMORY_IMPLICIT_STREAM;
+            }
+            if context.orders_nic_writes {
+                region.flags |= MEMORY_ORDERED_DMA;
+            }
+            // Here, because pinning may wait for the device. Events serve if it fails.
+            if uses_words && !lock(&context.signals).is_prepared() {
+                let driver = context.enter::<D>()?;
+                _ = lock(&context.signals).prepare(&*driver);
             }
             region.context = context.name;
             region.device = context.device.uuid;
@@ -136,35 +166,41 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
     fn leave(&self, _context: u64) -> Result<()> {
         let saved = ENTERED.with_borrow_mut(Vec::pop);
         let saved = saved.ok_or_else(|| Error::new(Status::INVALID, "no context was entered"))?;
-        D::running().map(|driver| driver.leave(saved))
+        D::running().map(|driver| saved.restore(driver))
     }
 
     unsafe fn mark(&self, context: u64, stream: *mut c_void) -> Result<u64> {
-        shield_stream::<D, _>(Stream(stream), |stream| {
-            let context = Context::named::<D>(context)?;
-            let driver = context.enter::<D>()?;
-            let event = if stream.0 as usize == IMPLICIT_STREAM as usize {
-                context.with_null_stream(&*driver, |null| null.mark(&*driver, context))?
-            } else {
-                // SAFETY: see the impl.
-                unsafe { context.mark(&*driver, stream) }?
-            };
-            Ok(event.0 as u64)
-        })
-    }
-
-    unsafe fn poll_mark(&self, context: u64, mark: u64) -> Result<bool> {
-        shield::<D, _>(Calls::Routine, || {
-            let driver = Context::named::<D>(context)?.enter::<D>()?;
+        let (context, uses_words) = (Context::named::<D>(context)?, self.uses_words);
+        let mark = shield_stream::<D, _>(Stream(stream), |stream| {
+            if stream.0 as usize == IMPLICIT_STREAM as usize {
+                return context.with_null_stream::<D, _>(|null| null.mark::<D>(uses_words));
+            }
+            let driver = context.enter_for::<D>(stream)?;
             // SAFETY: see the impl.
-            unsafe { driver.reached(Event(mark as _)) }
-        })
+            unsafe {
+                refuse_capture(&*driver, stream)?;
+                Signal::new(&*driver, context, stream, uses_words).map(Mark::new)
+            }
+        })?;
+        Ok(Arc::into_raw(mark) as u64)
     }
 
-    unsafe fn release_mark(&self, context: u64, mark: u64) {
-        if let Ok(context) = Context::named::<D>(context) {
-            context.release_mark(Event(mark as _));
-        }
+    unsafe fn poll_mark(&self, _context: u64, mark: u64) -> Result<bool> {
+        // SAFETY: `mark` made this pointer, and it has not been released.
+        unsafe { &*(mark as *const Mark) }.is_reached::<D>()
+    }
+
+    unsafe fn release_mark(&self, _context: u64, mark: u64) {
+        // SAFETY: `mark` made this pointer, and it is released once.
+        drop(unsafe { Arc::from_raw(mark as *const Mark) });
+    }
+
+    unsafe fn check_stream(&self, context: u64, stream: *mut c_void) -> Result<()> {
+        shield_stream::<D, _>(Stream(stream), |stream| {
+            let driver = Context::named::<D>(context)?.enter_for::<D>(stream)?;
+            // SAFETY: see the impl.
+            unsafe { refuse_capture(&*driver, stream) }
+        })
     }
 
     fn prepare_dma(&self, region: &Region) -> Result<Option<(OwnedFd, u64)>> {
@@ -191,7 +227,7 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         params: &CopyParams,
     ) -> Result<()> {
         shield_stream::<D, _>(Stream(stream), |stream| {
-            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            let driver = Context::named::<D>(context)?.enter_for::<D>(stream)?;
             // SAFETY: see the impl.
             unsafe { enqueue(&*driver, stream, params) }
         })
@@ -205,7 +241,7 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         value: u32,
     ) -> Result<()> {
         shield_stream::<D, _>(Stream(stream), |stream| {
-            let driver = Context::named::<D>(context)?.enter::<D>()?;
+            let driver = Context::named::<D>(context)?.enter_for::<D>(stream)?;
             // SAFETY: see the impl.
             unsafe { driver.write_flag(stream, flag, value) }
         })
@@ -218,17 +254,18 @@ unsafe impl<D: Driver> Memory for Gpu<D> {
         flag: u64,
         value: u32,
     ) -> Result<()> {
+        let uses_words = self.uses_words;
         shield_stream::<D, _>(Stream(stream), |stream| {
             let context = Context::named::<D>(context)?;
-            let driver = context.enter::<D>()?;
+            let driver = context.enter_for::<D>(stream)?;
             // SAFETY: see the impl.
             let wait = || unsafe { driver.wait_flag(stream, flag, value) };
             if !(D::COPIES_RETURN_EARLY && NullStream::is(stream)) {
                 return wait();
             }
             // SAFETY: it is the null stream.
-            context.with_null_stream(&*driver, |null| unsafe {
-                null.hold(&*driver, stream, wait)
+            context.with_null_stream::<D, _>(|null| unsafe {
+                null.hold(&*driver, (stream, uses_words), wait)
             })
         })
     }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use memlane_plugin_api::{Error, Result, Status};
 
-use super::contexts::Context;
+use super::contexts::{Context, delaying_exit};
 use super::{Driver, lock};
 
 /// Host memory that this process pinned. Drivers pin a range once, for all contexts.
@@ -13,6 +13,7 @@ pub type Pins = Mutex<Vec<Pin>>;
 pub struct Pin {
     address: u64,
     length: u64,
+    /// Zero while it is being unpinned.
     users: usize,
     /// The context whose end undoes the pin. `None` if the application made it.
     owner: Option<&'static Context>,
@@ -27,6 +28,9 @@ pub unsafe fn pin<D: Driver>(context: u64, address: u64, length: u64) -> Result<
     let driver = context.enter::<D>()?;
     let mut pins = lock(&D::process().pins);
     let known = pins.iter().position(|pin| pin.address == address);
+    if known.is_some_and(|index| pins[index].users == 0) {
+        return Err(Error::new(Status::LIMIT, "the range is being unpinned"));
+    }
     let index = known.unwrap_or(pins.len());
     let mut pin = Pin {
         address,
@@ -64,16 +68,20 @@ pub unsafe fn pin<D: Driver>(context: u64, address: u64, length: u64) -> Result<
 /// The caller's device work no longer uses the pages.
 pub unsafe fn unpin<D: Driver>(address: u64) -> Result<()> {
     let mut pins = lock(&D::process().pins);
-    let index = pins.iter().position(|pin| pin.address == address);
+    let index = (pins.iter()).position(|pin| pin.address == address && pin.users > 0);
     let index = index.ok_or_else(|| Error::new(Status::INVALID, "the range is not pinned"))?;
     pins[index].users -= 1;
     if pins[index].users > 0 {
         return Ok(());
     }
-    let owner = pins.swap_remove(index).owner;
-    match owner.and_then(Context::enter_to_free::<D>) {
+    // It may wait for the device, on any thread of the host's, and others go on pinning meanwhile.
+    let owner = pins[index].owner;
+    drop(pins);
+    let result = delaying_exit(|| match owner.and_then(Context::enter_to_free::<D>) {
         // SAFETY: the caller's promise, and it was the last user.
         Some(driver) => unsafe { driver.unpin(address) },
         None => Ok(()),
-    }
+    });
+    lock(&D::process().pins).retain(|pin| pin.address != address);
+    result
 }

@@ -1,21 +1,18 @@
-//! The Copier table over a [`Driver`]: a stream, and events that tell how far it has run. No copy
-//! is reported, as ended or as failed, while the stream may still be running it.
+//! The Copier table over a [`Driver`]: a stream, and a signal behind each copy or batch. No copy is
+//! reported, as ended or as failed, while the stream may still be running it.
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
+use std::{slice, thread};
 
-use memlane_plugin_api::abi::{COPIER_ROWS, Growable};
+use memlane_plugin_api::abi::{COPIER_FLAGS, COPIER_ROWS, Growable};
 use memlane_plugin_api::{Copier, CopierInfo, CopyParams, CopyQueue, Name, Region, Result};
 
 use super::contexts::Context;
-use super::{Calls, Driver, Event, Gpu, Stream, shield};
-
-/// An event costs about as much as a small copy, so copies share one until the next poll, or until
-/// they add up to this many bytes, which keeps the stages of a pipeline apart.
-const BYTES_PER_EVENT: u64 = 64 << 10;
+use super::signals::{Signal, Stall};
+use super::{Calls, Driver, Gpu, Stream, shield};
 
 /// Between looks at a stream that cannot be waited for.
 const DRAIN_POLL: Duration = Duration::from_micros(100);
@@ -24,11 +21,14 @@ const DRAIN_POLL: Duration = Duration::from_micros(100);
 pub struct Queue<D: Driver> {
     context: &'static Context,
     stream: Stream,
-    /// Events in the order recorded, each with the number of copies that it ends.
-    recorded: VecDeque<(Event, u64)>,
-    /// The copies after the last event, and their bytes.
-    unrecorded: (u64, u64),
-    spare: Vec<Event>,
+    /// In the stream's order, each with the number of copies that it ends.
+    signals: VecDeque<(Signal, u64)>,
+    /// The copies after the last one, for which the driver refused a signal.
+    unsignalled: u64,
+    stall: Stall,
+    uses_words: bool,
+    /// False once the driver's call for a batch has failed.
+    uses_batches: bool,
     driver: PhantomData<D>,
 }
 
@@ -37,7 +37,7 @@ impl<D: Driver> Copier for Gpu<D> {
 
     fn copier_info(&self) -> CopierInfo {
         CopierInfo {
-            flags: COPIER_ROWS,
+            flags: COPIER_ROWS | COPIER_FLAGS,
             lane: Name::new(D::COPY_LANE),
             latency_ns: D::LATENCY_NS,
             bandwidth: D::BANDWIDTH,
@@ -54,9 +54,11 @@ impl<D: Driver> Copier for Gpu<D> {
         Ok(Queue {
             context,
             stream: shield::<D, _>(Calls::Routine, || context.enter::<D>()?.create_stream())?,
-            recorded: VecDeque::new(),
-            unrecorded: (0, 0),
-            spare: Vec::new(),
+            signals: VecDeque::new(),
+            unsignalled: 0,
+            stall: Stall::default(),
+            uses_words: self.uses_words,
+            uses_batches: true,
             driver: PhantomData,
         })
     }
@@ -83,32 +85,47 @@ pub unsafe fn enqueue<D: Driver>(driver: &D, stream: Stream, params: &CopyParams
     }
 }
 
+/// Whether all are contiguous, and none writes what another touches.
+fn are_independent(copies: &[CopyParams]) -> bool {
+    let writes = |one: &CopyParams, start: u64, width: u64| {
+        one.destination < start + width && start < one.destination + one.width
+    };
+    copies.iter().enumerate().all(|(at, new)| {
+        let conflicts = |old: &CopyParams| {
+            writes(new, old.destination, old.width)
+                || writes(new, old.source, old.width)
+                || writes(old, new.source, new.width)
+        };
+        new.rows <= 1 && !copies[..at].iter().any(conflicts)
+    })
+}
+
 impl<D: Driver> Queue<D> {
-    /// Puts an event behind the copies that have none.
-    fn record(&mut self, driver: &D) -> Result<()> {
-        let event = self.spare.pop().map_or_else(|| driver.create_event(), Ok)?;
-        // SAFETY: the queue owns both handles, and its context is entered.
-        unsafe { driver.record(event, self.stream) }.inspect_err(|_| self.spare.push(event))?;
-        self.recorded.push_back((event, self.unrecorded.0));
-        self.unrecorded = (0, 0);
+    /// Puts a signal behind the copies that have none. The context is entered for the stream.
+    fn signal(&mut self, driver: &D) -> Result<()> {
+        // SAFETY: the queue owns the stream.
+        let signal = unsafe { Signal::new(driver, self.context, self.stream, self.uses_words) }?;
+        let copies = std::mem::take(&mut self.unsignalled);
+        self.signals.push_back((signal, copies));
         Ok(())
     }
 
-    fn count_ended(&mut self, ended: &mut u64) -> Result<()> {
-        let driver = self.context.enter::<D>()?;
-        if self.unrecorded.0 > 0 {
-            self.record(&driver)?;
+    fn count_ended(&mut self) -> Result<u64> {
+        let (mut ended, stream) = (0, self.stream);
+        if self.unsignalled > 0 {
+            shield::<D, _>(Calls::Routine, || {
+                self.signal(&*self.context.enter_for::<D>(self.stream)?)
+            })?;
         }
-        while let Some(&(event, copies)) = self.recorded.front() {
-            // SAFETY: the queue owns the event, and its context is entered.
-            if !unsafe { driver.reached(event) }? {
-                break;
-            }
-            self.recorded.pop_front();
-            self.spare.push(event);
-            *ended += copies;
+        // SAFETY: the queue owns the stream, and the poll has entered its context.
+        let is_idle = move |driver: &D| unsafe { driver.is_idle(stream) };
+        while let Some((signal, copies)) = self.signals.front()
+            && signal.poll::<D>(&mut self.stall, is_idle)?
+        {
+            (ended, self.stall) = (ended + copies, Stall::default());
+            self.signals.pop_front();
         }
-        Ok(())
+        Ok(ended)
     }
 
     /// Waits until nothing runs on the stream.
@@ -133,64 +150,79 @@ impl<D: Driver> Queue<D> {
     /// Drains the stream, and forgets the pending copies.
     fn abandon(&mut self) {
         self.drain();
-        let events = self.recorded.drain(..).map(|(event, _)| event);
-        self.spare.extend(events);
-        self.unrecorded = (0, 0);
+        (self.unsignalled, self.stall) = (0, Stall::default());
+        self.signals.clear();
     }
 
-    fn is_idle(&self) -> bool {
-        self.recorded.is_empty() && self.unrecorded.0 == 0
+    /// After an error, some of the copies may be in the stream.
+    ///
+    /// # Safety
+    /// The context is entered for the stream, and the buffers stay valid until the copies have ended.
+    unsafe fn enqueue_all(&mut self, driver: &D, copies: &[CopyParams]) -> Result<()> {
+        let is_batch = self.uses_batches && copies.len() > 1 && are_independent(copies);
+        // SAFETY: the caller's promise, which covers the flags too.
+        unsafe {
+            let is_enqueued = is_batch && {
+                let _relaxed = self.context.enter::<D>()?;
+                let enqueued = driver.copy_batch(self.stream, copies);
+                self.uses_batches = matches!(enqueued, Ok(true));
+                enqueued?
+            };
+            if !is_enqueued {
+                (copies.iter()).try_for_each(|copy| enqueue(driver, self.stream, copy))?;
+            }
+            let mut flagged = copies.iter().filter(|copy| copy.flag != 0);
+            flagged.try_for_each(|copy| {
+                driver.write_flag(self.stream, copy.flag, copy.flag_value as u32)
+            })
+        }
     }
 
     /// # Safety
-    /// Both buffers stay valid until the copy has ended.
-    unsafe fn start(&mut self, params: &CopyParams) -> Result<()> {
-        let driver = self.context.enter::<D>()?;
+    /// The buffers stay valid until the copies have ended.
+    unsafe fn start(&mut self, copies: &[CopyParams]) -> Result<()> {
+        let driver = self.context.enter_for::<D>(self.stream)?;
         // SAFETY: the context is entered, and the caller keeps the buffers valid.
-        unsafe { enqueue(&*driver, self.stream, params) }.inspect_err(|_| {
-            if params.rows > 1 {
+        if let Err(error) = unsafe { self.enqueue_all(&driver, copies) } {
+            if !matches!(copies, [only] if only.rows <= 1 && only.flag == 0) {
                 self.drain();
             }
-        })?;
-        self.unrecorded.0 += 1;
-        self.unrecorded.1 += params.width * params.rows.max(1);
-        if self.unrecorded.1 >= BYTES_PER_EVENT {
-            // The copy runs either way. The next poll tries again, and reports a failure.
-            _ = self.record(&driver);
+            return Err(error);
         }
+        self.unsignalled += copies.len() as u64;
+        // The copies run either way. The next poll tries again, and reports a failure.
+        _ = self.signal(&driver);
         Ok(())
     }
 
     fn destroy(&mut self) {
-        if !self.is_idle() {
+        if !self.signals.is_empty() || self.unsignalled > 0 {
             self.abandon();
         }
         if let Some(driver) = self.context.enter_to_free::<D>() {
-            // SAFETY: the queue owns these handles, and their context is entered.
-            unsafe {
-                (self.spare.iter()).for_each(|&event| driver.destroy_event(event));
-                driver.destroy_stream(self.stream);
-            }
+            // SAFETY: the queue owns the stream, and its context is entered.
+            unsafe { driver.destroy_stream(self.stream) };
         }
     }
 }
 
-// SAFETY: a copy is counted only once an event behind it is reached, and an error is reported only
-// after the stream has stopped.
+// SAFETY: a copy is counted only once the stream has passed a signal behind it, and an error is
+// reported only after the stream has stopped.
 unsafe impl<D: Driver> CopyQueue for Queue<D> {
+    const BATCHES: bool = true;
+
     unsafe fn copy(&mut self, params: &CopyParams) -> Result<bool> {
         // SAFETY: the caller keeps the buffers valid.
-        shield::<D, _>(Calls::Routine, || unsafe { self.start(params) }).map(|()| false)
+        unsafe { self.copy_batch(slice::from_ref(params)) }.map(|()| false)
+    }
+
+    unsafe fn copy_batch(&mut self, copies: &[CopyParams]) -> Result<()> {
+        // SAFETY: the caller keeps the buffers valid.
+        shield::<D, _>(Calls::Routine, || unsafe { self.start(copies) })
     }
 
     fn poll(&mut self) -> Result<u64> {
-        let mut ended = 0;
-        if !self.is_idle() {
-            shield::<D, _>(Calls::Routine, || {
-                self.count_ended(&mut ended).inspect_err(|_| self.abandon())
-            })?;
-        }
-        Ok(ended)
+        (self.count_ended()).inspect_err(|_| shield::<D, _>(Calls::Routine, || self.abandon()))
     }
 }
 

@@ -2,13 +2,17 @@
 
 use std::sync::OnceLock;
 
-use memlane_plugin_api::abi::{Direction, Growable, MEMORY_COMPOSITE};
+use memlane_plugin_api::abi::{
+    Direction, Growable, MEMORY_COMPOSITE, MEMORY_JOINED, MEMORY_SLOW_READS,
+};
 use memlane_plugin_api::{Error, Export, Name, Region, Result, Sharing, SharingInfo, Status};
 
 use super::contexts::Context;
 use super::descriptors::{Grant, random};
 use super::imports::{Origin, bridge, freed};
-use super::{Calls, DEVICE, Driver, Gpu, Mapping, Shared, VendorHandle, shield};
+use super::{
+    Calls, DEVICE, Driver, Gpu, Mapping, Shared, VIRTUAL, VendorHandle, shield, virtual_memory,
+};
 
 /// What travels to the importer, which is on the same node.
 #[repr(C)]
@@ -24,7 +28,7 @@ struct Handle {
     vendor: VendorHandle,
 }
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HANDLE_LENGTH: usize = 8 + 32 + 16 + 16 + 64;
 
 impl Handle {
@@ -59,33 +63,45 @@ fn this_process() -> Result<u64> {
     Ok(name ^ u64::from(std::process::id()))
 }
 
-/// Refuses memory of a visible device that `near` cannot reach. Ordinals differ between processes,
-/// so the device is found by its UUID. About one that is hidden, only the driver can tell.
-fn check_reach<D: Driver>(driver: &D, near: &Context, uuid: [u8; 16]) -> Result<()> {
+/// The region flags for memory of the device `uuid`, or an error if `near` cannot reach it. Ordinals
+/// differ between processes. About a device that is hidden, only the driver's open can tell.
+fn link_to<D: Driver>(driver: &D, near: &Context, uuid: [u8; 16]) -> Result<u64> {
     if uuid == near.device.uuid {
-        return Ok(());
+        return Ok(0);
     }
     for device in 0..driver.device_count()? {
         let info = driver.device_info(device)?;
-        if info.uuid == uuid && !driver.can_access(near.place.device, device)? {
+        if info.uuid != uuid {
+            continue;
+        }
+        if !driver.can_access(near.place.device, device)? {
             let (near, far) = (near.device.pci_address, info.pci_address);
             let (near, far) = (near.as_str(), far.as_str());
             let message = format!("the GPU at {near} has no peer access to the one at {far}");
             return Err(Error::new(Status::UNREACHABLE, message));
         }
+        if driver.is_behind_pcie(near.place.device, device) {
+            return Ok(MEMORY_SLOW_READS);
+        }
     }
-    Ok(())
+    Ok(0)
 }
 
 fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Option<Mapping>> {
     let [socket, secret] = handle.grant;
     let grant = (socket != 0).then_some(Grant { socket, secret });
+    let driver = near.enter::<D>()?;
+    if let Some(grant) = grant.filter(|_| handle.method == VIRTUAL) {
+        return virtual_memory::open(&*driver, near.place, grant, origin.length).map(Some);
+    }
     let shared = Shared {
         method: handle.method,
         handle: handle.vendor,
-        descriptor: grant.map(Grant::fetch).transpose()?,
+        descriptor: grant
+            .map(|grant| grant.fetch(0))
+            .transpose()?
+            .map(|(fetched, _)| fetched),
     };
-    let driver = near.enter::<D>()?;
     let Some(mapping) = driver.open(near.place, shared, origin.length)? else {
         return Ok(None);
     };
@@ -104,7 +120,6 @@ fn open<D: Driver>(handle: &Handle, origin: Origin, near: &Context) -> Result<Op
 /// The identity, address and context of an allocation of any process, as `near` can reach it.
 fn reach<D: Driver>(handle: &Handle, origin: Origin, near: &'static Context) -> Result<[u64; 3]> {
     let driver = D::running()?;
-    check_reach(driver, near, handle.device)?;
     if origin.process != this_process()? {
         let open = || open::<D>(handle, origin, near);
         return (D::process().imports).map::<D>(origin, handle.method, near, open);
@@ -133,7 +148,7 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
         if kind != D::KINDS[DEVICE as usize] {
             return Err(Error::unsupported(&format!("exporting {kind} memory")));
         }
-        if region.flags & MEMORY_COMPOSITE != 0 {
+        if region.flags & (MEMORY_COMPOSITE | MEMORY_JOINED) == MEMORY_COMPOSITE {
             let what = "exporting a range that spans several allocations";
             return Err(Error::unsupported(what));
         }
@@ -149,10 +164,12 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
         })?;
         let grant = match shared.descriptor {
             // Keeping this descriptor would keep the memory after the application frees it.
-            Some(_) => D::process().exports.export(move || {
+            Some(_) => D::process().exports.export(move |offset| {
                 let driver = context.enter_to_free::<D>()?;
-                let shared = origin.exists::<D>().then(|| driver.export(origin.base))?;
-                shared.ok()?.descriptor
+                let at = (offset < origin.length && origin.exists::<D>())
+                    .then(|| origin.base + offset)?;
+                let length = virtual_memory::chunk_length::<D>(at)?;
+                Some((driver.export(at).ok()?.descriptor?, length))
             })?,
             None => Grant::default(),
         };
@@ -177,9 +194,12 @@ unsafe impl<D: Driver> Sharing for Gpu<D> {
     fn import(&self, handle: &[u8], near: &Region) -> Result<Region> {
         let (handle, origin) = Handle::decode(handle)?;
         let near = Context::named::<D>(near.context)?;
-        let [identity, base, context] =
-            shield::<D, _>(Calls::Refusable, || reach::<D>(&handle, origin, near))?;
+        let (flags, [identity, base, context]) = shield::<D, _>(Calls::Refusable, || {
+            let flags = link_to(D::running()?, near, handle.device)?;
+            reach::<D>(&handle, origin, near).map(|reached| (flags, reached))
+        })?;
         Ok(Region {
+            flags,
             base,
             length: origin.length,
             identity,
@@ -223,7 +243,7 @@ mod tests {
         for length in 0..bytes.len() {
             assert!(Handle::decode(&bytes[..length]).is_err());
         }
-        assert!(Handle::decode(&Handle { version: 2, ..good }.encode()).is_err());
+        assert!(Handle::decode(&Handle { version: 3, ..good }.encode()).is_err());
         assert!(Handle::decode(&handle([1, 2, 4096, u64::MAX]).encode()).is_err());
     }
 
@@ -235,5 +255,6 @@ mod tests {
         assert!(!origin([1, 6, 1100, 100]).replaces(&old));
         assert!(!origin([1, 4, 1000, 100]).replaces(&old));
         assert!(!origin([2, 6, 1000, 100]).replaces(&old));
+        assert!(!origin([1, 1 << 62, 1000, 200]).replaces(&old));
     }
 }

@@ -8,6 +8,8 @@ use super::{Name, Region, Status};
 pub const COPIER_ROWS: u64 = 1;
 /// Copier flag: the CPU does the copies, so host buffers gain nothing from being pinned.
 pub const COPIER_BY_CPU: u64 = 2;
+/// Copier flag: copies may have a `flag`. Since ABI 1.1.
+pub const COPIER_FLAGS: u64 = 4;
 
 /// Which sides of a copy are device memory.
 #[repr(transparent)]
@@ -68,6 +70,12 @@ pub struct CopyParams {
     pub source_pitch: u64,
     /// What `attach` returned for the device side, if the copier has that call.
     pub attachment: u64,
+    /// Under `COPIER_FLAGS`, the device address of a 32-bit word in pinned memory, or zero. The
+    /// device stores `flag_value` there after this copy and the queue's earlier ones, without any
+    /// further call. The copy ends after that store. Since ABI 1.1.
+    pub flag: u64,
+    /// Below 2^32. Since ABI 1.1.
+    pub flag_value: u64,
 }
 
 /// Copies to and from device memory. Calls that take the instance are thread-safe. A queue
@@ -103,7 +111,8 @@ pub struct CopierTable {
     /// pending ones failed, and that none touches its buffers any more.
     pub poll: Option<unsafe extern "C" fn(queue: *mut c_void, completed: *mut u64) -> Status>,
     /// For copiers that must map an allocation first. The host attaches only allocations that
-    /// are reused, inside their context, and keeps the result under their identity.
+    /// are reused, inside their context, and keeps the result under their identity. Of a large
+    /// one, the region is only a window.
     pub attach: Option<
         unsafe extern "C" fn(
             instance: *mut c_void,
@@ -113,4 +122,15 @@ pub struct CopierTable {
     >,
     /// Undoes `attach`, possibly after the allocation was freed. Comes with it.
     pub detach: Option<unsafe extern "C" fn(instance: *mut c_void, attachment: u64)>,
+    /// Starts `count` copies, whose parameters lie `stride` bytes apart, as if one after another.
+    /// `PENDING`: `poll` will count each. After an error none of them runs any more, though some
+    /// may have run. Since ABI 1.1.
+    pub copy_batch: Option<
+        unsafe extern "C" fn(
+            queue: *mut c_void,
+            params: *const CopyParams,
+            count: u64,
+            stride: u64,
+        ) -> Status,
+    >,
 }

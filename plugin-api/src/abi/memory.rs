@@ -11,12 +11,22 @@ pub const MEMORY_MANAGED: u64 = 2;
 /// Region flag: `dmabuf_fd` and `dmabuf_offset` are set.
 pub const MEMORY_DMABUF: u64 = 4;
 /// Allocation and region flag: the range spans several allocations, so `identity` does not
-/// vouch for all of it. Nothing about it is cached, exported or pinned.
+/// vouch for all of it. Without `MEMORY_JOINED`, nothing about it is cached, exported or pinned.
 pub const MEMORY_COMPOSITE: u64 = 8;
 /// Region flag, which `describe` may set: the application's synchronous copies to the memory can
 /// return before they end. An operation that is given no stream then waits for a mark of
 /// `IMPLICIT_STREAM`. Since ABI 1.1.
 pub const MEMORY_IMPLICIT_STREAM: u64 = 16;
+/// Allocation and region flag, beside `MEMORY_COMPOSITE`: `identity` stands for exactly the
+/// allocations that make up the range. It is then used like one allocation, but may overlap others
+/// that are alive. Since ABI 1.1.
+pub const MEMORY_JOINED: u64 = 32;
+/// Region flag, which `import_region` may set: the link between the two devices carries writes
+/// faster than reads. Since ABI 1.1.
+pub const MEMORY_SLOW_READS: u64 = 64;
+/// Region flag, which `describe` may set: device work sees what a NIC has written without
+/// `flush_dma`, even if it was enqueued earlier. Since ABI 1.1.
+pub const MEMORY_ORDERED_DMA: u64 = 128;
 
 /// For `mark`, in place of a stream: the synchronous copies that have returned. Since ABI 1.1.
 pub const IMPLICIT_STREAM: u32 = 0xffff_ffff;
@@ -62,7 +72,7 @@ pub struct Allocation {
     /// The size of this struct.
     #[cfg_attr(feature = "layout", sabi(last_prefix_field))]
     pub size: u64,
-    /// `MEMORY_COMPOSITE` or zero.
+    /// `MEMORY_COMPOSITE`, perhaps with `MEMORY_JOINED`, or zero.
     pub flags: u32,
     /// The index of its kind.
     pub kind: u32,
@@ -244,5 +254,20 @@ pub struct MemoryTable {
             flag: u64,
             value: u32,
         ) -> Status,
+    >,
+    /// Like `classify`, for a buffer that it did not find and that was given a stream. It finds
+    /// memory that only a slower query tells from the host's, and may start the driver. Since ABI
+    /// 1.1.
+    pub classify_for_stream: Option<
+        unsafe extern "C" fn(
+            instance: *mut c_void,
+            address: u64,
+            allocation: *mut Allocation,
+        ) -> Status,
+    >,
+    /// An error if work in `stream` would not run now, as during the capture of a graph. Since ABI
+    /// 1.1.
+    pub check_stream: Option<
+        unsafe extern "C" fn(instance: *mut c_void, context: u64, stream: *mut c_void) -> Status,
     >,
 }

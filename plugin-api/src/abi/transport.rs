@@ -73,6 +73,12 @@ pub const TRANSPORT_SHARED_COPY: u64 = 8;
 pub const TRANSPORT_STREAMED_PUT: u64 = 16;
 /// Transport flag: `register_memory` takes `ACCESS_RENDEZVOUS`. Since ABI 1.1.
 pub const TRANSPORT_RENDEZVOUS_HINT: u64 = 32;
+/// Transport flag: `get` takes `TRANSFER_SINGLE_COPY`. Since ABI 1.1.
+pub const TRANSPORT_SINGLE_COPY_HINT: u64 = 64;
+
+/// Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
+/// Only under `TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
+pub const TRANSFER_SINGLE_COPY: u64 = 1;
 
 /// Send flag: the message may wait for the next `progress`, to share its cost with others.
 pub const SEND_DEFERRABLE: u32 = 1;
@@ -169,6 +175,8 @@ pub struct TransferParams {
     pub key_length: u64,
     /// Names the completion.
     pub token: Token,
+    /// `TRANSFER_*` flags. Since ABI 1.1.
+    pub flags: u64,
 }
 
 /// An atomic operation. Its completion carries the old value.

@@ -44,11 +44,22 @@ pub trait Copier: Plugin {
 /// # Safety
 /// A copy touches only its own buffers, and not after it was reported as ended.
 pub unsafe trait CopyQueue: Send + 'static {
+    /// Whether it implements `copy_batch`.
+    const BATCHES: bool = false;
+
     /// See [`CopierTable::copy`]. True if the copy is already done.
     ///
     /// # Safety
     /// Both buffers stay valid until the copy has ended.
     unsafe fn copy(&mut self, params: &CopyParams) -> Result<bool>;
+
+    /// See [`CopierTable::copy_batch`].
+    ///
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn copy_batch(&mut self, _copies: &[CopyParams]) -> Result<()> {
+        Err(Error::unsupported("a batch of copies"))
+    }
 
     /// See [`CopierTable::poll`].
     fn poll(&mut self) -> Result<u64>;
@@ -71,6 +82,7 @@ pub const fn table<P: Copier, C: Plugin + std::borrow::Borrow<P>>() -> CopierTab
         poll: Some(poll::<P::Queue>),
         attach: offered(P::ATTACHES, attach::<P>),
         detach: offered(P::ATTACHES, detach::<P>),
+        copy_batch: offered(P::Queue::BATCHES, copy_batch::<P::Queue>),
         ..CopierTable::EMPTY
     }
 }
@@ -134,6 +146,23 @@ unsafe extern "C" fn copy<Q: CopyQueue>(queue: *mut c_void, params: *const CopyP
             } else {
                 Status::PENDING
             })
+        })
+    }
+}
+
+unsafe extern "C" fn copy_batch<Q: CopyQueue>(
+    queue: *mut c_void,
+    params: *const CopyParams,
+    count: u64,
+    stride: u64,
+) -> Status {
+    // SAFETY: as for `copy`, and the host passes that many parameters at that distance.
+    unsafe {
+        let this = &mut *queue.cast::<Opened<Q>>();
+        guard(&this.host, || {
+            let copies = (0..count).map(|at| input(params.byte_add((at * stride) as usize)));
+            let copies = copies.collect::<Result<Vec<_>>>()?;
+            this.queue.copy_batch(&copies).map(|()| Status::PENDING)
         })
     }
 }

@@ -92,6 +92,19 @@ pub unsafe trait Memory: Plugin {
     /// `mark` came from `mark` and is not yet released.
     unsafe fn release_mark(&self, _context: u64, _mark: u64) {}
 
+    /// See [`MemoryTable::classify_for_stream`].
+    fn classify_for_stream(&self, _address: u64) -> Result<Option<Allocation>> {
+        Ok(None)
+    }
+
+    /// See [`MemoryTable::check_stream`].
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this vendor.
+    unsafe fn check_stream(&self, _context: u64, _stream: *mut c_void) -> Result<()> {
+        Ok(())
+    }
+
     /// See [`MemoryTable::prepare_dma`]. Returns the dma-buf and the offset of the region in it.
     fn prepare_dma(&self, _region: &Region) -> Result<Option<(OwnedFd, u64)>> {
         Ok(None)
@@ -171,6 +184,8 @@ pub const fn table<P: Memory, M: Plugin + std::borrow::Borrow<P>>() -> MemoryTab
         stream_copy: offered(streams, stream_copy::<P>),
         stream_write: offered(streams, stream_write::<P>),
         stream_wait: offered(streams, stream_wait::<P>),
+        classify_for_stream: offered(marks, classify_for_stream::<P>),
+        check_stream: offered(marks, check_stream::<P>),
         ..MemoryTable::EMPTY
     }
 }
@@ -237,6 +252,13 @@ entries! { Memory:
     }
     fn poll_mark(this, context: u64, mark: u64) {
         if this.poll_mark(context, mark)? { Status::OK } else { Status::PENDING }
+    }
+    fn classify_for_stream(this, address: u64, allocation: *mut Allocation) {
+        found(this.classify_for_stream(address)?, allocation)
+    }
+    fn check_stream(this, context: u64, stream: *mut c_void) {
+        this.check_stream(context, stream)?;
+        Status::OK
     }
     fn prepare_dma(this, region: *mut Region) {
         let mut known = Region::read_known(region);

@@ -74,6 +74,8 @@ pub struct Transfer<'a> {
     pub key: &'a [u8],
     /// Names the completion.
     pub token: Token,
+    /// `TRANSFER_*` flags.
+    pub flags: u64,
 }
 
 /// An atomic operation.

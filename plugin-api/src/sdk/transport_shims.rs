@@ -408,7 +408,11 @@ unsafe extern "C" fn transfer<T: Transport, const PUT: bool>(
                 remote: params.remote,
                 key: bytes(params.key, params.key_length as usize),
                 token: params.token,
+                flags: params.flags,
             };
+            if params.flags & !TRANSFER_SINGLE_COPY != 0 {
+                return Err(crate::Error::unsupported("an unknown flag of a put or get"));
+            }
             if PUT {
                 this.put(connection, &transfer)
             } else {

@@ -48,10 +48,15 @@ impl Cuda {
                     call!(api, cuMemPoolSetAccess?(pool, &access, 1))?;
                 }
             } else if context == 0 {
-                let mut granted = 0;
-                call!(api, cuMemGetAccess?(&mut granted, &access.location, base))?;
-                if is_missing(granted)? {
-                    call!(api, cuMemSetAccess?(base, length as usize, &access, 1))?;
+                let mut at = base;
+                while at < base + length {
+                    let chunk = self.extent(at, 1)?.map_or(length, |chunk| chunk.length);
+                    let (mut granted, chunk) = (0, chunk.clamp(1, base + length - at));
+                    call!(api, cuMemGetAccess?(&mut granted, &access.location, at))?;
+                    if is_missing(granted)? {
+                        call!(api, cuMemSetAccess?(at, chunk as usize, &access, 1))?;
+                    }
+                    at += chunk;
                 }
             } else {
                 let enabled = CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;

@@ -83,15 +83,6 @@ impl Cuda {
         unsafe { (self.api.cuDeviceGetAttribute)(&mut value, attribute, place.device) };
         value
     }
-
-    /// Sets this thread's capture mode, and returns the one before.
-    fn exchange_capture_mode(&self, mut mode: c_int) -> c_int {
-        if let Some(exchange) = self.api.cuThreadExchangeStreamCaptureMode {
-            // SAFETY: the argument is a local.
-            unsafe { exchange(&mut mode) };
-        }
-        mode
-    }
 }
 
 // SAFETY: each answer is the driver's own. In the calls below, outputs are locals of the type that
@@ -171,6 +162,19 @@ unsafe impl Driver for Cuda {
         Ok(can != 0)
     }
 
+    /// Of the links between GPUs, only NVLink carries atomics.
+    fn is_behind_pcie(&self, device: i32, peer: i32) -> bool {
+        let (mut has_atomics, name) = (0, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED);
+        let code =
+            unsafe { (self.api.cuDeviceGetP2PAttribute)(&mut has_atomics, name, device, peer) };
+        code == CUDA_SUCCESS && has_atomics == 0
+    }
+
+    fn orders_nic_writes(&self, place: Place) -> bool {
+        self.device_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, place)
+            >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+    }
+
     fn owner(&self, address: u64) -> Result<Place> {
         let names = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -200,20 +204,37 @@ unsafe impl Driver for Cuda {
         Some(unsafe { call!(self.api, cuCtxGetId?(place.handle, &mut id)) }.map(|()| id))
     }
 
+    /// No context stands for the current one.
     #[inline]
-    fn enter(&self, place: Place) -> Result<u64> {
-        unsafe { call!(self.api, cuCtxPushCurrent_v2(place.handle)) }?;
-        // Otherwise a mere event query would spoil a graph that any thread is capturing.
-        Ok(self.exchange_capture_mode(CU_STREAM_CAPTURE_MODE_RELAXED) as u64)
+    fn current_generation(&self) -> Option<u64> {
+        let mut id = 0;
+        (unsafe { self.api.cuCtxGetId?(0, &mut id) } == CUDA_SUCCESS).then_some(id)
     }
 
     #[inline]
-    fn leave(&self, saved: u64) {
-        self.exchange_capture_mode(saved as c_int);
+    fn enter(&self, place: Place) -> Result<Option<u64>> {
+        let mut current = 0;
+        // Where contexts have numbers, callers have compared those.
+        if self.api.cuCtxGetId.is_none() {
+            unsafe { call!(self.api, cuCtxGetCurrent(&mut current)) }?;
+        }
+        if current == place.handle {
+            return Ok(None);
+        }
+        unsafe { call!(self.api, cuCtxPushCurrent_v2(place.handle)) }.map(|()| Some(0))
+    }
+
+    #[inline]
+    fn leave(&self, _saved: u64) {
         unsafe { (self.api.cuCtxPopCurrent_v2)(&mut 0) };
     }
 
-    fn synchronize_copies(&self, owner: Place, base: u64) -> Result<()> {
+    fn exchange_capture_mode(&self, mut mode: i32) -> Option<i32> {
+        let code = unsafe { self.api.cuThreadExchangeStreamCaptureMode?(&mut mode) };
+        (code == CUDA_SUCCESS).then_some(mode)
+    }
+
+    fn synchronize_copies(&'static self, owner: Place, base: u64) -> Result<()> {
         self.sync_memops(owner, base)
     }
 
@@ -285,6 +306,13 @@ unsafe impl Driver for Cuda {
         unsafe { call!(self.api, cuStreamQuery(stream), or busy, capturing) }
     }
 
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let (mut status, joins) = (0, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+        let is_known =
+            unsafe { call!(self.api, cuStreamIsCapturing(stream, &mut status), or joins) }?;
+        Ok(!is_known || status != CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     unsafe fn destroy_stream(&self, stream: Stream) {
         unsafe { (self.api.cuStreamDestroy_v2)(stream) };
     }
@@ -309,6 +337,39 @@ unsafe impl Driver for Cuda {
 
     unsafe fn copy(&self, stream: Stream, to: u64, from: u64, length: u64) -> Result<()> {
         unsafe { call!(self.api, cuMemcpyAsync(to, from, length as usize, stream)) }
+    }
+
+    /// This is the symbol of CUDA 12.8, which later drivers keep.
+    unsafe fn copy_batch(&self, stream: Stream, copies: &[CopyParams]) -> Result<bool> {
+        if self.api.cuMemcpyBatchAsync.is_none() {
+            return Ok(false);
+        }
+        let mut to = Vec::from_iter(copies.iter().map(|copy| copy.destination));
+        let mut from = Vec::from_iter(copies.iter().map(|copy| copy.source));
+        let mut sizes = Vec::from_iter(copies.iter().map(|copy| copy.width as usize));
+        let (to, from, sizes) = (to.as_mut_ptr(), from.as_mut_ptr(), sizes.as_mut_ptr());
+        let mut for_all = CUmemcpyAttributes {
+            srcAccessOrder: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            ..CUmemcpyAttributes::default()
+        };
+        let (count, mut first, mut failed) = (copies.len(), 0, 0);
+        unsafe {
+            call!(
+                self.api,
+                cuMemcpyBatchAsync?(
+                    to,
+                    from,
+                    sizes,
+                    count,
+                    &mut for_all,
+                    &mut first,
+                    1,
+                    &mut failed,
+                    stream
+                )
+            )
+        }?;
+        Ok(true)
     }
 
     unsafe fn copy_rows(&self, stream: Stream, params: &CopyParams) -> Result<bool> {
@@ -369,10 +430,8 @@ unsafe impl Driver for Cuda {
 
     fn flush_dma(&self, place: Place) -> Result<()> {
         let attribute = |name| self.device_attribute(name, place);
-        let ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
-            >= CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;
         // A device that cannot flush on request does so when a kernel is launched.
-        if ordered
+        if self.orders_nic_writes(place)
             || self.api.cuFlushGPUDirectRDMAWrites.is_none()
             || attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)
                 & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST
@@ -411,5 +470,28 @@ unsafe impl Driver for Cuda {
 
     unsafe fn close(&self, mapping: Mapping) {
         unsafe { self.close_allocation(mapping) }
+    }
+
+    fn reserve(&self, length: u64) -> Result<u64> {
+        let (mut address, length) = (0, length as usize);
+        unsafe {
+            call!(
+                self.api,
+                cuMemAddressReserve?(&mut address, length, 0, 0, 0)
+            )
+        }?;
+        Ok(address)
+    }
+
+    unsafe fn unreserve(&self, address: u64, length: u64) {
+        _ = unsafe { call!(self.api, cuMemAddressFree?(address, length as usize)) };
+    }
+
+    unsafe fn map_chunk(&self, place: Place, at: u64, length: u64, chunk: &OwnedFd) -> Result<()> {
+        unsafe { self.map_virtual(place, at, length as usize, chunk) }
+    }
+
+    unsafe fn unmap_chunk(&self, at: u64, length: u64) {
+        _ = unsafe { call!(self.api, cuMemUnmap?(at, length as usize)) };
     }
 }

@@ -5,14 +5,13 @@ use std::ffi::c_int;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use memlane_plugin_api::{Error, Result, Status, vendor_call as call};
-use memlane_plugin_gpu::{Mapping, Place, Shared, VendorHandle, adopt};
+use memlane_plugin_gpu::{Mapping, Place, Shared, VIRTUAL, VendorHandle, adopt};
 
 use crate::access::full_access;
 use crate::driver::Cuda;
 use crate::sys::*;
 
 const LEGACY: u32 = 0;
-const VIRTUAL: u32 = 1;
 pub(crate) const POOL: u32 = 2;
 
 const DESCRIPTOR: c_int = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -74,7 +73,6 @@ impl Cuda {
                 Some(address) => (address, 0),
                 None => return Ok(None),
             },
-            (VIRTUAL, Some(descriptor)) => (self.open_virtual(place, descriptor, length)?, 0),
             (POOL, Some(descriptor)) => self.open_pooled(place, descriptor, shared.handle)?,
             _ => return Err(Error::unsupported("the peer's way of sharing CUDA memory")),
         };
@@ -96,30 +94,29 @@ impl Cuda {
         Ok(opened?.then_some(address))
     }
 
-    fn open_virtual(&self, place: Place, descriptor: &OwnedFd, length: u64) -> Result<u64> {
-        let (api, descriptor, length) = (&self.api, descriptor.as_raw_fd(), length as usize);
-        let (mut memory, mut address) = (0, 0);
-        // SAFETY: the outputs are locals, and each step uses or undoes only what the ones before
-        // it made. The mapping holds the memory once the handle is released.
+    /// # Safety
+    /// The addresses are reserved, and nothing is mapped there.
+    pub(crate) unsafe fn map_virtual(
+        &self,
+        place: Place,
+        at: u64,
+        length: usize,
+        chunk: &OwnedFd,
+    ) -> Result<()> {
+        let (api, chunk, mut memory) = (&self.api, chunk.as_raw_fd() as usize, 0);
+        // SAFETY: the output is a local, and each step uses or undoes only what the ones before it
+        // made. The mapping holds the memory once the handle is released.
         unsafe {
             call!(
                 api,
-                cuMemImportFromShareableHandle?(&mut memory, descriptor as usize, DESCRIPTOR)
+                cuMemImportFromShareableHandle?(&mut memory, chunk, DESCRIPTOR)
             )?;
-            let mapped =
-                call!(api, cuMemAddressReserve?(&mut address, length, 0, 0, 0)).and_then(|()| {
-                    call!(api, cuMemMap?(address, length, 0, memory, 0))
-                        .inspect_err(|_| _ = call!(api, cuMemAddressFree?(address, length)))
-                });
+            let mapped = call!(api, cuMemMap?(at, length, 0, memory, 0));
             _ = call!(api, cuMemRelease?(memory));
             mapped?;
-            call!(
-                api,
-                cuMemSetAccess?(address, length, &full_access(place), 1)
-            )
-            .inspect_err(|_| self.unmap(address, length))?;
+            call!(api, cuMemSetAccess?(at, length, &full_access(place), 1))
+                .inspect_err(|_| _ = call!(api, cuMemUnmap?(at, length)))
         }
-        Ok(address)
     }
 
     fn open_pooled(
@@ -149,23 +146,12 @@ impl Cuda {
     }
 
     /// # Safety
-    /// `open_virtual` mapped the range, and nothing uses it.
-    unsafe fn unmap(&self, address: u64, length: usize) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            _ = call!(self.api, cuMemUnmap?(address, length));
-            _ = call!(self.api, cuMemAddressFree?(address, length));
-        }
-    }
-
-    /// # Safety
     /// `open_allocation` made the mapping in the current context, and nothing uses it.
     pub(crate) unsafe fn close_allocation(&self, mapping: Mapping) {
         // SAFETY: the caller's promise. Only a failed context refuses, and it frees everything.
         unsafe {
             match mapping.method {
                 LEGACY => _ = call!(self.api, cuIpcCloseMemHandle?(mapping.address)),
-                VIRTUAL => self.unmap(mapping.address, mapping.length as usize),
                 _ => {
                     _ = call!(self.api, cuMemFree_v2(mapping.address));
                     _ = call!(self.api, cuMemPoolDestroy?(mapping.owner));

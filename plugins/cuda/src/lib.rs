@@ -22,6 +22,7 @@ memlane_plugin_api::export_plugin! {
         "lane=cuda_ipc",
         "library=libcuda.so.1",
         "device=/dev/nvidiactl",
+        "setting=completion choice:word|event word How the end of device work is seen: by a word that the stream writes, which costs no driver call to poll, or by an event.",
     ],
     plugin: Plugin,
     memory: Plugin,

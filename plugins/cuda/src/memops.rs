@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
 use memlane_plugin_api::{Result, Status, vendor_call as call};
-use memlane_plugin_gpu::{DEVICE, Driver, Place};
+use memlane_plugin_gpu::{DEVICE, Driver, Entered, Place};
 
 use crate::driver::Cuda;
 use crate::sys::*;
 
 impl Cuda {
-    pub(crate) fn sync_memops(&self, owner: Place, base: u64) -> Result<()> {
+    pub(crate) fn sync_memops(&'static self, owner: Place, base: u64) -> Result<()> {
         if self.inside(owner, || self.flag_allocation(base)).is_ok() {
             return Ok(());
         }
@@ -22,11 +22,9 @@ impl Cuda {
             .try_for_each(|place| self.inside(place, || self.flag_context()))
     }
 
-    fn inside(&self, place: Place, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let saved = self.enter(place)?;
-        let result = work();
-        self.leave(saved);
-        result
+    fn inside(&'static self, place: Place, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _entered = Entered::at(self, place)?.relaxed();
+        work()
     }
 
     /// It also waits for the synchronous copies that are under way.

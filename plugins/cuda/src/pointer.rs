@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
 use memlane_plugin_api::vendor::Codes;
 use memlane_plugin_api::{Allocation, Result};
-use memlane_plugin_gpu::{DEVICE, MANAGED, PINNED};
+use memlane_plugin_gpu::{DEVICE, MANAGED, PINNED, join};
 
 use crate::driver::Cuda;
 use crate::error::is_sticky;
@@ -106,20 +106,7 @@ impl Cuda {
         let Some((found, limit)) = self.allocation(address)? else {
             return Ok(None);
         };
-        self.join(found, limit.min(address.saturating_add(length)))
-            .map(Some)
-    }
-
-    /// Adds the allocations that follow `found` in its reservation, as far as `end`.
-    #[inline(never)]
-    fn join(&self, mut found: Allocation, end: u64) -> Result<Allocation> {
-        while found.base + found.length < end {
-            let Some((next, _)) = self.allocation(found.base + found.length)? else {
-                break;
-            };
-            found.flags = MEMORY_COMPOSITE as u32;
-            found.length += next.length.max(1);
-        }
-        Ok(found)
+        let chunk_at = |at| Ok(self.allocation(at)?.map(|(chunk, _)| chunk));
+        join(found, limit.min(address.saturating_add(length)), chunk_at).map(Some)
     }
 }

@@ -22,6 +22,7 @@ vendor_constants! {
     CUDA_ERROR_ALREADY_MAPPED: CUresult = 208;
     CUDA_ERROR_ECC_UNCORRECTABLE: CUresult = 214;
     CUDA_ERROR_NVLINK_UNCORRECTABLE: CUresult = 220;
+    CUDA_ERROR_CONTAINED: CUresult = 226;
     CUDA_ERROR_NOT_READY: CUresult = 600;
     CUDA_ERROR_ILLEGAL_ADDRESS: CUresult = 700;
     CUDA_ERROR_LAUNCH_TIMEOUT: CUresult = 702;
@@ -30,8 +31,10 @@ vendor_constants! {
     CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED: CUresult = 712;
     CUDA_ERROR_HARDWARE_STACK_ERROR: CUresult = 714;
     CUDA_ERROR_LAUNCH_FAILED: CUresult = 719;
+    CUDA_ERROR_TENSOR_MEMORY_LEAK: CUresult = 721;
     CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: CUresult = 900;
+    CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: CUresult = 906;
 
     CU_POINTER_ATTRIBUTE_CONTEXT: c_int = 1;
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
@@ -53,6 +56,7 @@ vendor_constants! {
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: c_int = 117;
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: c_int = 118;
     CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
+    CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: c_int = 3;
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST: c_int = 1;
     CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER: c_int = 100;
     CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX: c_int = 0;
@@ -64,7 +68,8 @@ vendor_constants! {
     CU_STREAM_NON_BLOCKING: c_uint = 1;
     CU_STREAM_WAIT_VALUE_GEQ: c_uint = 0;
     CU_STREAM_WRITE_VALUE_DEFAULT: c_uint = 0;
-    CU_STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
+    CU_STREAM_CAPTURE_STATUS_NONE: c_int = 0;
+    CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: c_int = 1;
     CU_EVENT_DISABLE_TIMING: c_uint = 2;
     CU_MEM_ATTACH_GLOBAL: c_uint = 1;
     CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
@@ -99,6 +104,16 @@ pub struct CUDA_MEMCPY2D {
 }
 
 #[repr(C)]
+#[derive(Default)]
+pub struct CUmemcpyAttributes {
+    pub srcAccessOrder: c_int,
+    pub srcLocHint: CUmemLocation,
+    pub dstLocHint: CUmemLocation,
+    pub flags: c_uint,
+}
+
+#[repr(C)]
+#[derive(Default)]
 pub struct CUmemLocation {
     pub r#type: c_int,
     pub id: c_int,
@@ -128,6 +143,7 @@ vendor_functions! {
             fn cuDeviceGetPCIBusId(*mut c_char, c_int, c_int) -> CUresult;
             fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> CUresult;
             fn cuDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> CUresult;
+            fn cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int) -> CUresult;
             fn cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int) -> CUresult;
             fn cuDevicePrimaryCtxRetain(*mut CUcontext, c_int) -> CUresult;
             fn cuDevicePrimaryCtxRelease_v2(c_int) -> CUresult;
@@ -152,6 +168,7 @@ vendor_functions! {
             fn cuStreamCreate(*mut Stream, c_uint) -> CUresult;
             fn cuStreamSynchronize(Stream) -> CUresult;
             fn cuStreamQuery(Stream) -> CUresult;
+            fn cuStreamIsCapturing(Stream, *mut c_int) -> CUresult;
             fn cuStreamDestroy_v2(Stream) -> CUresult;
             fn cuEventCreate(*mut Event, c_uint) -> CUresult;
             fn cuEventRecord(Event, Stream) -> CUresult;
@@ -163,6 +180,7 @@ vendor_functions! {
             fn cuCtxSetFlags(c_uint) -> CUresult, "waiting for synchronous copies to virtual memory";
             fn cuThreadExchangeStreamCaptureMode(*mut c_int) -> CUresult, "progress during a graph capture";
             fn cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, Stream) -> CUresult, "copying many rows at once";
+            fn cuMemcpyBatchAsync(*mut u64, *mut u64, *mut usize, usize, *mut CUmemcpyAttributes, *mut usize, usize, *mut usize, Stream) -> CUresult, "starting many copies at once";
             fn cuStreamWriteValue32_v2(Stream, u64, u32, c_uint) -> CUresult, FLAGS;
             fn cuStreamWaitValue32_v2(Stream, u64, u32, c_uint) -> CUresult, FLAGS;
             fn cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_int, u64) -> CUresult, "dma-buf export";

@@ -1,17 +1,19 @@
-//! The connection to gdrcopy's kernel module, and the windows that it opens onto device memory.
+//! The connection to gdrcopy, and the windows that it opens onto device memory.
 //! Both undo themselves when dropped.
 
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{io, ptr};
 
-use gdrcopy_sys::{GPU_PAGE_SIZE, Gdrapi, gdr_mh_t, gdr_t};
+use gdrcopy_sys::{GDR_ATTR_USING_DMA_BUF_MMAP, GPU_PAGE_SIZE, Gdrapi, gdr_mh_t, gdr_t};
 use memlane_plugin_api::{Error, Result, Status};
 
 pub struct Connection {
     api: Gdrapi,
     /// The library keeps a list of pins without a lock of its own.
     handle: Mutex<gdr_t>,
+    /// It works without its kernel module.
+    uses_dma_buf: bool,
 }
 
 // SAFETY: the handle works on any thread, one at a time, which the mutex ensures.
@@ -38,18 +40,31 @@ impl Connection {
         let handle = unsafe { (api.gdr_open)() };
         if handle.is_null() {
             return Err(absent(
-                "cannot open /dev/gdrdrv; load the kernel module gdrdrv".into(),
+                "cannot open /dev/gdrdrv; load the kernel module gdrdrv, or use gdrcopy 2.6 with CUDA 13.3 or later".into(),
             ));
         }
-        let handle = Mutex::new(handle);
-        Ok(Self { api, handle })
+        let mut uses_dma_buf = 0;
+        if let Some(get) = api.gdr_get_attribute {
+            // SAFETY: the handle is open, and the output is a local. An older library leaves it zero.
+            unsafe { get(handle, GDR_ATTR_USING_DMA_BUF_MMAP, &mut uses_dma_buf) };
+        }
+        Ok(Self {
+            api,
+            handle: Mutex::new(handle),
+            uses_dma_buf: uses_dma_buf != 0,
+        })
     }
 
     pub fn version(&self) -> String {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the outputs are locals.
         unsafe { (self.api.gdr_runtime_get_version)(&mut major, &mut minor) };
-        format!("gdrcopy {major}.{minor}")
+        let way = if self.uses_dma_buf {
+            ", by dma-buf"
+        } else {
+            ""
+        };
+        format!("gdrcopy {major}.{minor}{way}")
     }
 
     fn with<T>(&self, call: impl FnOnce(&Gdrapi, gdr_t) -> T) -> T {
@@ -65,7 +80,7 @@ impl Drop for Connection {
     }
 }
 
-/// Whole GPU pages, pinned and mapped for the CPU.
+/// Whole pages, pinned and mapped for the CPU.
 pub struct Window {
     connection: Arc<Connection>,
     pin: gdr_mh_t,
@@ -78,8 +93,13 @@ pub struct Window {
 impl Window {
     /// Opens a window that covers a range of device memory in the current context.
     pub fn open(connection: &Arc<Connection>, base: u64, length: u64) -> Result<Self> {
-        let start = base - base % GPU_PAGE_SIZE;
-        let length = (base + length - start).next_multiple_of(GPU_PAGE_SIZE);
+        // A dma-buf has the host's pages, and must not reach as far beyond its allocation.
+        let page = match connection.uses_dma_buf {
+            true => rustix::param::page_size() as u64,
+            false => GPU_PAGE_SIZE,
+        };
+        let start = base - base % page;
+        let length = (base + length - start).next_multiple_of(page);
         let (mut pin, mut mapping, size) = (gdr_mh_t::default(), ptr::null_mut(), length as usize);
         // SAFETY: the outputs are locals, and the pin is used only after it was made.
         connection.with(|api, handle| unsafe {
@@ -136,7 +156,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        // SAFETY: `open` made both. The kernel module keeps them valid after the memory is freed.
+        // SAFETY: `open` made both. They stay valid after the memory is freed.
         self.connection.with(|api, handle| unsafe {
             (api.gdr_unmap)(handle, self.pin, self.mapping, self.length as usize);
             (api.gdr_unpin_buffer)(handle, self.pin);

@@ -1,12 +1,14 @@
 //! The `gdrcopy` lane: the CPU copies to and from `cuda` memory through a mapping of the GPU's BAR.
 //! That is many times faster than the driver for a few bytes, but a mapping costs about a
-//! millisecond, so the host attaches only allocations that are reused.
+//! millisecond, so the host attaches only windows that are reused.
 
 mod connection;
 
 use std::sync::{Arc, OnceLock};
 
-use memlane_plugin_api::abi::{COPIER_BY_CPU, Direction, Growable, MEMORY_COMPOSITE};
+use memlane_plugin_api::abi::{
+    COPIER_BY_CPU, Direction, Growable, MEMORY_COMPOSITE, MEMORY_JOINED,
+};
 use memlane_plugin_api::{
     Copier, CopierInfo, CopyParams, CopyQueue, Error, Facts, Host, Name, Plugin, Region, Result,
     export_plugin,
@@ -66,7 +68,7 @@ impl Copier for Gdrcopy {
 
     fn accepts(&self, region: &Region) -> bool {
         region.kind.as_str() == "cuda"
-            && region.flags & MEMORY_COMPOSITE == 0
+            && region.flags & (MEMORY_COMPOSITE | MEMORY_JOINED) != MEMORY_COMPOSITE
             && !matches!(self.connection.get(), Some(Err(_)))
     }
 

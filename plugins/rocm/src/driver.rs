@@ -12,20 +12,18 @@ use memlane_plugin_api::{
 };
 use memlane_plugin_gpu::{
     Calls, DEVICE, Driver, Event, MANAGED, Mapping, PINNED, Place, Process, Shared, Stream,
-    VendorHandle, adopt,
+    VIRTUAL, VendorHandle, adopt,
 };
 
 use crate::pointer::{self, HSA};
 use crate::sys::*;
+use crate::virtual_memory::export_chunk;
 
 static HIP: Late<Hip> = Late::new();
 
 /// HIP compares flags as unsigned numbers, so a flag that wraps past a waiter would hold it for
 /// ever. Waits stop this far before that.
 const LAST_FLAG_VALUE: u32 = 0xffff_0000;
-
-/// In what `enter` saves: there is nothing to put back.
-const UNCHANGED: i32 = -1;
 
 /// The HIP library.
 pub struct Hip {
@@ -52,13 +50,17 @@ fn major(version: c_int) -> c_int {
 }
 
 impl Hip {
-    pub(crate) fn dialect(&self) -> Result<Dialect> {
-        let major = major(*self.version.get_or_init(|| {
+    pub(crate) fn version(&self) -> c_int {
+        *self.version.get_or_init(|| {
             let mut version = 0;
             // SAFETY: the output is a local.
             unsafe { (self.api.hipRuntimeGetVersion)(&mut version) };
             version
-        }));
+        })
+    }
+
+    pub(crate) fn dialect(&self) -> Result<Dialect> {
+        let major = major(self.version());
         Dialect::of(major).ok_or_else(|| {
             let path = self.api.library.path();
             let message = format!("{path} is HIP {major}, and only 5, 6 and 7 are known");
@@ -69,16 +71,6 @@ impl Hip {
     /// Whether it is known to be at least this major version.
     fn is_at_least(&self, wanted: c_int) -> bool {
         (self.version.get()).is_some_and(|&version| major(version) >= wanted)
-    }
-
-    /// Sets this thread's capture mode, and returns the one before.
-    fn exchange_capture_mode(&self, mut mode: c_int) -> c_int {
-        if self.api.hipThreadExchangeStreamCaptureMode.is_none() {
-            return UNCHANGED;
-        }
-        // SAFETY: the argument is a local.
-        let exchanged = unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode?(&mut mode)) };
-        exchanged.map_or(UNCHANGED, |()| mode)
     }
 
     fn new_stream(&self, flags: c_uint) -> Result<Stream> {
@@ -118,6 +110,7 @@ unsafe impl Driver for Hip {
     // `HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS` is no help: a copy heeds it only after 6.2 and only if both
     // buffers have it, and it makes every fill return early.
     const COPIES_RETURN_EARLY: bool = true;
+    const STREAMS_CARRY_DEVICE: bool = true;
 
     fn process() -> &'static Process {
         static PROCESS: Process = Process::new();
@@ -148,6 +141,13 @@ unsafe impl Driver for Hip {
     #[inline]
     fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
         pointer::classify(address, length)
+    }
+
+    fn classify_for_stream(address: u64) -> Result<Option<Allocation>> {
+        match HIP.resident() {
+            Some(Ok(hip)) => Ok(hip.migrated(address)),
+            _ => Ok(None),
+        }
     }
 
     fn facts(facts: &mut Facts<'_>) {
@@ -204,6 +204,17 @@ unsafe impl Driver for Hip {
         Ok(can != 0)
     }
 
+    fn is_behind_pcie(&self, device: i32, peer: i32) -> bool {
+        let (mut link, mut hops) = (0, 0);
+        let asked = unsafe {
+            call!(
+                self.api,
+                hipExtGetLinkTypeAndHopCount?(device, peer, &mut link, &mut hops)
+            )
+        };
+        asked.is_ok() && link == HSA_AMD_LINK_INFO_TYPE_PCIE
+    }
+
     fn owner(&self, address: u64) -> Result<Place> {
         self.home(Some(self.attributes(address)?.device))
     }
@@ -217,26 +228,22 @@ unsafe impl Driver for Hip {
         None
     }
 
-    fn enter(&self, place: Place) -> Result<u64> {
-        let mut device = self.current()?;
+    fn enter(&self, place: Place) -> Result<Option<u64>> {
+        let device = self.current()?;
         if device == place.device {
-            device = UNCHANGED;
-        } else {
-            unsafe { call!(self.api, hipSetDevice(place.device)) }?;
+            return Ok(None);
         }
-        // Otherwise a mere event query would spoil a graph that any thread is capturing.
-        let mode = self.exchange_capture_mode(hipStreamCaptureModeRelaxed);
-        Ok(u64::from(mode as u32) << 32 | u64::from(device as u32))
+        unsafe { call!(self.api, hipSetDevice(place.device)) }.map(|()| Some(device as u64))
     }
 
     fn leave(&self, saved: u64) {
-        let (mode, device) = ((saved >> 32) as c_int, saved as c_int);
-        if mode != UNCHANGED {
-            self.exchange_capture_mode(mode);
-        }
-        if device != UNCHANGED {
-            _ = unsafe { call!(self.api, hipSetDevice(device)) };
-        }
+        _ = unsafe { call!(self.api, hipSetDevice(saved as c_int)) };
+    }
+
+    fn exchange_capture_mode(&self, mut mode: i32) -> Option<i32> {
+        self.api.hipThreadExchangeStreamCaptureMode?;
+        let exchanged = unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode?(&mut mode)) };
+        exchanged.ok().map(|()| mode)
     }
 
     fn allocate(&self, kind: u32, length: u64) -> Result<u64> {
@@ -280,7 +287,12 @@ unsafe impl Driver for Hip {
         unsafe { call!(self.api, hipHostUnregister(address)) }
     }
 
-    fn enable_access(&self, _near: Place, peer: Place, _base: u64, _length: u64) -> Result<()> {
+    fn enable_access(&self, _near: Place, peer: Place, base: u64, _length: u64) -> Result<()> {
+        if pointer::is_virtual(HSA.load()?, base) {
+            return Err(Error::unsupported(
+                "on HIP, using one mapping of virtual memory from two devices",
+            ));
+        }
         let enabled = hipErrorPeerAccessAlreadyEnabled;
         unsafe { call!(self.api, hipDeviceEnablePeerAccess(peer.device, 0), or enabled) }.map(drop)
     }
@@ -300,6 +312,13 @@ unsafe impl Driver for Hip {
     unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
         let (busy, capturing) = (hipErrorNotReady, hipErrorStreamCaptureUnsupported);
         unsafe { call!(self.api, hipStreamQuery(stream), or busy, capturing) }
+    }
+
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let (mut status, joins) = (0, hipErrorStreamCaptureImplicit);
+        let is_known =
+            unsafe { call!(self.api, hipStreamIsCapturing(stream, &mut status), or joins) }?;
+        Ok(!is_known || status != hipStreamCaptureStatusNone)
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) {
@@ -401,7 +420,14 @@ unsafe impl Driver for Hip {
     }
 
     fn export(&self, base: u64) -> Result<Shared> {
-        let mut handle = VendorHandle([0; 64]);
+        let (hsa, mut handle) = (HSA.load()?, VendorHandle([0; 64]));
+        if pointer::is_virtual(hsa, base) {
+            return Ok(Shared {
+                method: VIRTUAL,
+                handle,
+                descriptor: Some(export_chunk(hsa, base)?),
+            });
+        }
         unsafe { call!(self.api, hipIpcGetMemHandle?(&mut handle, base)) }?;
         Ok(Shared {
             method: 0,
@@ -429,8 +455,8 @@ unsafe impl Driver for Hip {
 
     /// Version 7 finds an open mapping by the bytes of its handle, which a new allocation at a
     /// reused address can share.
-    fn aliases_freed(&self, _method: u32) -> bool {
-        self.is_at_least(7)
+    fn aliases_freed(&self, method: u32) -> bool {
+        method != VIRTUAL && self.is_at_least(7)
     }
 
     fn range(&self, address: u64) -> Result<(u64, u64)> {
@@ -446,5 +472,28 @@ unsafe impl Driver for Hip {
 
     unsafe fn close(&self, mapping: Mapping) {
         _ = unsafe { call!(self.api, hipIpcCloseMemHandle?(mapping.address)) };
+    }
+
+    fn reserve(&self, length: u64) -> Result<u64> {
+        let (mut address, length) = (0, length as usize);
+        unsafe {
+            call!(
+                self.api,
+                hipMemAddressReserve?(&mut address, length, 0, 0, 0)
+            )
+        }?;
+        Ok(address)
+    }
+
+    unsafe fn unreserve(&self, address: u64, length: u64) {
+        _ = unsafe { call!(self.api, hipMemAddressFree?(address, length as usize)) };
+    }
+
+    unsafe fn map_chunk(&self, place: Place, at: u64, length: u64, chunk: &OwnedFd) -> Result<()> {
+        unsafe { self.map_virtual(place, at, length as usize, chunk) }
+    }
+
+    unsafe fn unmap_chunk(&self, at: u64, length: u64) {
+        _ = unsafe { call!(self.api, hipMemUnmap?(at, length as usize)) };
     }
 }

@@ -5,6 +5,7 @@ mod driver;
 mod error;
 mod pointer;
 pub mod sys;
+mod virtual_memory;
 
 use memlane_plugin_gpu::Gpu;
 
@@ -21,6 +22,7 @@ memlane_plugin_api::export_plugin! {
         "library=libamdhip64.so.6",
         "library=libamdhip64.so.5",
         "device=/dev/kfd",
+        "setting=completion choice:word|event word How the end of device work is seen: by a word that the stream writes, which costs no driver call to poll, or by an event.",
     ],
     plugin: Plugin,
     memory: Plugin,

@@ -6,10 +6,10 @@ use std::ffi::{CStr, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use memlane_plugin_api::abi::{Growable, MEMORY_COMPOSITE};
+use memlane_plugin_api::abi::Growable;
 use memlane_plugin_api::vendor::{Binding, Late, Library};
 use memlane_plugin_api::{Allocation, Error, Result, Status, vendor_call as call};
-use memlane_plugin_gpu::{Calls, DEVICE, Driver, MANAGED, PINNED, classify_unbound, shield};
+use memlane_plugin_gpu::{Calls, DEVICE, Driver, MANAGED, PINNED, classify_unbound, join, shield};
 
 use crate::driver::Hip;
 use crate::sys::*;
@@ -58,14 +58,29 @@ pub fn classify(address: u64, length: u64) -> Result<Option<Allocation>> {
     }
 }
 
-#[inline(never)]
-fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
+#[inline]
+fn pointer_info(hsa: &HsaApi, address: u64) -> (c_int, hsa_amd_pointer_info_t) {
     let mut info = hsa_amd_pointer_info_t {
         size: size_of::<hsa_amd_pointer_info_t>() as u32,
         ..Default::default()
     };
     // SAFETY: `info` has the size that it says, and the list of agents is not asked for.
     let status = unsafe { (hsa.hsa_amd_pointer_info)(address, &mut info, 0, 0, 0) };
+    (status, info)
+}
+
+/// The types after IPC came with ROCm 7, and are reserved addresses and the chunks in them.
+fn has_virtual_type(info: &hsa_amd_pointer_info_t) -> bool {
+    info.r#type > HSA_EXT_POINTER_TYPE_IPC
+}
+
+pub fn is_virtual(hsa: &HsaApi, address: u64) -> bool {
+    has_virtual_type(&pointer_info(hsa, address).1)
+}
+
+#[inline(never)]
+fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
+    let (status, info) = pointer_info(hsa, address);
     match status {
         HSA_STATUS_SUCCESS
             if info.r#type != HSA_EXT_POINTER_TYPE_UNKNOWN || is_our_managed(address) => {}
@@ -76,7 +91,18 @@ fn ask(hsa: &HsaApi, address: u64, length: u64) -> Result<Option<Allocation>> {
             return Err(Error::new(Status::DEVICE, message));
         }
     }
-    let ask_hip = || Hip::running()?.allocation(address, length, &info);
+    let ask_hip = || {
+        let hip = Hip::running()?;
+        let found = hip.allocation(address, &info)?;
+        if !has_virtual_type(&info) {
+            return Ok(found);
+        }
+        // HIP gives each mapping of a chunk a new identity.
+        join(found, address.saturating_add(length), |at| {
+            let (_, info) = pointer_info(hsa, at);
+            Ok((has_virtual_type(&info).then(|| hip.allocation(at, &info).ok())).flatten())
+        })
+    };
     match shield::<Hip, _>(Calls::Routine, ask_hip) {
         Err(_) if is_on_host(hsa, &info) => Ok(None),
         found => found.map(Some),
@@ -151,39 +177,29 @@ impl Hip {
     }
 
     #[inline(never)]
-    fn allocation(
-        &self,
-        address: u64,
-        length: u64,
-        info: &hsa_amd_pointer_info_t,
-    ) -> Result<Allocation> {
+    fn allocation(&self, address: u64, info: &hsa_amd_pointer_info_t) -> Result<Allocation> {
         let found = self.attributes(address)?;
         let exact = exact_length(info.sizeInBytes, found.low_length);
-        let (base, mut extent) = match (info.r#type, exact) {
+        let (base, length) = match (info.r#type, exact) {
             (HSA_EXT_POINTER_TYPE_HSA, Some(exact)) => (info.agentBaseAddress, exact),
             (HSA_EXT_POINTER_TYPE_LOCKED, _) => (info.hostBaseAddress, info.sizeInBytes),
             _ => self.range(address)?,
         };
-        // The later types are virtual memory, which has no identity that follows its mappings.
-        let is_virtual = info.r#type > HSA_EXT_POINTER_TYPE_IPC;
-        while is_virtual && base + extent < address.saturating_add(length) {
-            match self.range(base + extent) {
-                Ok((next, more @ 1..)) if next == base + extent => extent += more,
-                _ => break,
-            }
-        }
         Ok(Allocation {
-            flags: if is_virtual {
-                MEMORY_COMPOSITE as u32
-            } else {
-                0
-            },
             kind: found.kind,
             identity: found.identity,
             base,
-            length: extent,
+            length,
             ..Allocation::EMPTY
         })
+    }
+
+    /// Managed memory that HSA does not know, because the kernel migrates its pages.
+    pub(crate) fn migrated(&self, address: u64) -> Option<Allocation> {
+        // Asked for the type of a pointer that it does not know, HIP would read through it.
+        self.range(address).ok()?;
+        let found = self.allocation(address, &hsa_amd_pointer_info_t::default());
+        found.ok().filter(|found| found.kind == MANAGED)
     }
 }
 

@@ -28,6 +28,7 @@ vendor_constants! {
     hipErrorLaunchFailure: hipError_t = 719;
     hipErrorNotSupported: hipError_t = 801;
     hipErrorStreamCaptureUnsupported: hipError_t = 900;
+    hipErrorStreamCaptureImplicit: hipError_t = 906;
 
     HIP_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
     HIP_POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
@@ -39,13 +40,16 @@ vendor_constants! {
     hipStreamDefault: c_uint = 0;
     hipStreamNonBlocking: c_uint = 1;
     hipStreamWaitValueGte: c_uint = 0;
-    hipStreamCaptureModeRelaxed: c_int = 2;
+    hipStreamCaptureStatusNone: c_int = 0;
     hipEventDisableTiming: c_uint = 2;
     hipMemAttachGlobal: c_uint = 1;
     hipHostMallocPortable: c_uint = 1;
     hipHostMallocMapped: c_uint = 2;
     hipHostRegisterPortable: c_uint = 1;
     hipHostRegisterMapped: c_uint = 2;
+    hipMemHandleTypePosixFileDescriptor: c_int = 1;
+    hipMemLocationTypeDevice: c_int = 1;
+    hipMemAccessFlagsProtReadWrite: c_int = 3;
 
     HSA_STATUS_SUCCESS: c_int = 0;
     HSA_STATUS_ERROR_NOT_INITIALIZED: c_int = 0x100b;
@@ -55,6 +59,7 @@ vendor_constants! {
     HSA_EXT_POINTER_TYPE_HSA: c_int = 1;
     HSA_EXT_POINTER_TYPE_LOCKED: c_int = 2;
     HSA_EXT_POINTER_TYPE_IPC: c_int = 4;
+    HSA_AMD_LINK_INFO_TYPE_PCIE: u32 = 2;
 }
 
 /// The constants that differ between major versions.
@@ -92,7 +97,20 @@ pub struct hsa_amd_pointer_info_t {
     pub agentOwner: u64,
 }
 
+#[repr(C)]
+pub struct hipMemLocation {
+    pub r#type: c_int,
+    pub id: c_int,
+}
+
+#[repr(C)]
+pub struct hipMemAccessDesc {
+    pub location: hipMemLocation,
+    pub flags: c_int,
+}
+
 const IPC: &str = "IPC";
+const VIRTUAL: &str = "sharing virtual memory";
 const FLAGS: &str = "ordering on streams by flags";
 
 vendor_functions! {
@@ -125,6 +143,7 @@ vendor_functions! {
             fn hipStreamCreateWithFlags(*mut Stream, c_uint) -> hipError_t;
             fn hipStreamSynchronize(Stream) -> hipError_t;
             fn hipStreamQuery(Stream) -> hipError_t;
+            fn hipStreamIsCapturing(Stream, *mut c_int) -> hipError_t;
             fn hipStreamDestroy(Stream) -> hipError_t;
             fn hipEventCreateWithFlags(*mut Event, c_uint) -> hipError_t;
             fn hipEventRecord(Event, Stream) -> hipError_t;
@@ -140,6 +159,14 @@ vendor_functions! {
             fn hipIpcGetMemHandle(*mut VendorHandle, u64) -> hipError_t, IPC;
             fn hipIpcOpenMemHandle(*mut u64, VendorHandle, c_uint) -> hipError_t, IPC;
             fn hipIpcCloseMemHandle(u64) -> hipError_t, IPC;
+            fn hipExtGetLinkTypeAndHopCount(c_int, c_int, *mut u32, *mut u32) -> hipError_t, "telling PCIe from Infinity Fabric";
+            fn hipMemImportFromShareableHandle(*mut u64, usize, c_int) -> hipError_t, VIRTUAL;
+            fn hipMemRelease(u64) -> hipError_t, VIRTUAL;
+            fn hipMemAddressReserve(*mut u64, usize, usize, u64, u64) -> hipError_t, VIRTUAL;
+            fn hipMemAddressFree(u64, usize) -> hipError_t, VIRTUAL;
+            fn hipMemMap(u64, usize, usize, u64, u64) -> hipError_t, VIRTUAL;
+            fn hipMemUnmap(u64, usize) -> hipError_t, VIRTUAL;
+            fn hipMemSetAccess(u64, usize, *const hipMemAccessDesc, usize) -> hipError_t, VIRTUAL;
         }
     }
 }
@@ -153,6 +180,9 @@ vendor_functions! {
         }
         optional {
             fn hsa_amd_portable_export_dmabuf(u64, usize, *mut c_int, *mut u64) -> c_int, "dma-buf export";
+            fn hsa_amd_vmem_retain_alloc_handle(*mut u64, u64) -> c_int, VIRTUAL;
+            fn hsa_amd_vmem_export_shareable_handle(*mut c_int, u64, u64) -> c_int, VIRTUAL;
+            fn hsa_amd_vmem_handle_release(u64) -> c_int, VIRTUAL;
         }
     }
 }

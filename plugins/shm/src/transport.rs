@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use memlane_plugin_api::abi::{
     ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, Growable, TRANSPORT_RENDEZVOUS_HINT,
-    TRANSPORT_SHARED_COPY,
+    TRANSPORT_SHARED_COPY, TRANSPORT_SINGLE_COPY_HINT,
 };
 use memlane_plugin_api::*;
 use rustix::event::epoll;
@@ -133,7 +133,7 @@ impl Transport for ShmTransport {
     fn info(&self) -> TransportInfo {
         TransportInfo {
             lane: Name::new("shm"),
-            flags: TRANSPORT_SHARED_COPY | TRANSPORT_RENDEZVOUS_HINT,
+            flags: TRANSPORT_SHARED_COPY | TRANSPORT_RENDEZVOUS_HINT | TRANSPORT_SINGLE_COPY_HINT,
             latency_ns: 100,
             overhead_ns: 10,
             register_ns: 50,

@@ -37,6 +37,7 @@ errors! {
     208 ALREADY_MAPPED c"CUDA_ERROR_ALREADY_MAPPED" c"hipErrorAlreadyMapped" c"resource already mapped",
     214 ECC c"CUDA_ERROR_ECC_UNCORRECTABLE" c"hipErrorECCNotCorrectable" c"uncorrectable ECC error",
     217 NO_PEER_ACCESS c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED" c"hipErrorPeerAccessUnsupported" c"peer access is not supported between these two devices",
+    226 CONTAINED c"CUDA_ERROR_CONTAINED" c"hipErrorUnknown" c"invalid access of peer GPU memory over NVLink",
     304 OPERATING_SYSTEM c"CUDA_ERROR_OPERATING_SYSTEM" c"hipErrorOperatingSystem" c"OS call failed",
     400 INVALID_HANDLE c"CUDA_ERROR_INVALID_HANDLE" c"hipErrorInvalidHandle" c"invalid resource handle",
     401 ILLEGAL_STATE c"CUDA_ERROR_ILLEGAL_STATE" c"hipErrorIllegalState" c"the operation cannot be performed in the present state",
@@ -49,10 +50,12 @@ errors! {
     712 ALREADY_REGISTERED c"CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED" c"hipErrorHostMemoryAlreadyRegistered" c"part of the range is already registered",
     713 NOT_REGISTERED c"CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED" c"hipErrorHostMemoryNotRegistered" c"the pointer is not registered",
     719 LAUNCH_FAILED c"CUDA_ERROR_LAUNCH_FAILED" c"hipErrorLaunchFailure" c"unspecified launch failure",
+    721 TENSOR_MEMORY_LEAK c"CUDA_ERROR_TENSOR_MEMORY_LEAK" c"hipErrorUnknown" c"tensor memory not completely freed",
     800 NOT_PERMITTED c"CUDA_ERROR_NOT_PERMITTED" c"hipErrorUnknown" c"operation not permitted",
     801 NOT_SUPPORTED c"CUDA_ERROR_NOT_SUPPORTED" c"hipErrorNotSupported" c"operation not supported",
     900 CAPTURE_UNSUPPORTED c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"hipErrorStreamCaptureUnsupported" c"operation not permitted when stream is capturing",
     901 CAPTURE_INVALIDATED c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"hipErrorStreamCaptureInvalidated" c"operation failed due to a previous error during capture",
+    906 CAPTURE_IMPLICIT c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT" c"hipErrorStreamCaptureImplicit" c"the legacy stream would depend on a capturing blocking stream",
     999 UNKNOWN c"CUDA_ERROR_UNKNOWN" c"hipErrorUnknown" c"unknown error",
 }
 

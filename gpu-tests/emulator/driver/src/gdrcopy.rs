@@ -13,7 +13,7 @@ use crate::model::memory::PAGE;
 use crate::model::{Gpu, Handle};
 
 const EINVAL: Error = Error(libc::EINVAL);
-const VERSION: (i32, i32) = (2, 4);
+const VERSION: (i32, i32) = (2, 6);
 
 #[derive(Default)]
 pub struct Pins {
@@ -56,6 +56,18 @@ fn enter(name: &'static str, body: impl FnOnce(&mut Gpu) -> Result) -> i32 {
         Error::INVALID_VALUE => EINVAL,
         _ => error,
     }))
+}
+
+/// Without its kernel module, it maps dma-bufs where the driver allows that.
+fn uses_dma_buf(gpu: &Gpu) -> bool {
+    !gpu.settings.gdrdrv && gpu.settings.gdrcopy_dma_buf
+}
+
+fn page(gpu: &Gpu) -> usize {
+    match uses_dma_buf(gpu) {
+        true => rustix::param::page_size(),
+        false => PAGE,
+    }
 }
 
 fn expect_open(gpu: &mut Gpu, session: Handle) -> Result {
@@ -103,7 +115,7 @@ fn copy(
 #[unsafe(no_mangle)]
 extern "C" fn emulated_gdr_open() -> Handle {
     let session = ledger::call("gdr_open", |gpu| {
-        Error::NO_DEVICE.unless(gpu.settings.gdrdrv)?;
+        Error::NO_DEVICE.unless(gpu.settings.gdrdrv || uses_dma_buf(gpu))?;
         let session = gpu.new_handle();
         gpu.gdrcopy.sessions.push(session);
         Ok(session)
@@ -135,6 +147,18 @@ export!(
         minor.set(VERSION.1)
     }
 
+    fn gdr_get_attribute(
+        gpu: &mut Gpu,
+        session: Handle,
+        attribute: u32,
+        value: Out<i32>,
+    ) -> Result {
+        const USING_DMA_BUF_MMAP: u32 = 3;
+        expect_open(gpu, session)?;
+        EINVAL.unless((1..=USING_DMA_BUF_MMAP).contains(&attribute))?;
+        value.set((attribute == USING_DMA_BUF_MMAP && uses_dma_buf(gpu)).into())
+    }
+
     fn gdr_pin_buffer(
         gpu: &mut Gpu,
         session: Handle,
@@ -147,13 +171,14 @@ export!(
         expect_open(gpu, session)?;
         let region = gpu.region(address)?;
         let backing = region.device_backing()?.clone();
-        EINVAL.unless(size > 0 && size <= region.base + backing.size - address)?;
+        let page = page(gpu);
+        EINVAL.unless(size > 0 && size <= region.end().next_multiple_of(page) - address)?;
         let pin = Pin {
             session,
             region: (region.base, region.id),
             backing,
             address,
-            size: (address % PAGE + size).next_multiple_of(PAGE),
+            size: (address % page + size).next_multiple_of(page),
             mapping: None,
         };
         let handle = gpu.new_handle();
@@ -182,12 +207,13 @@ export!(
 
     fn gdr_get_info_v2(gpu: &mut Gpu, session: Handle, handle: Handle, out: Out<Info>) -> Result {
         expect_open(gpu, session)?;
+        let page = page(gpu);
         let pin = pin(gpu, handle)?;
         let mapped = u32::from(pin.mapping.is_some());
         out.set(Info {
-            address: pin.address - pin.address % PAGE,
+            address: pin.address - pin.address % page,
             mapped_size: pin.size,
-            page_size: PAGE as u32,
+            page_size: page as u32,
             cycles: 0,
             cycles_per_ms: 0,
             bits: mapped * 0b11,
@@ -204,9 +230,10 @@ export!(
     ) -> Result {
         expect_open(gpu, session)?;
         EINVAL.unless(!is_freed(gpu, handle)?)?;
+        let page = page(gpu);
         let pin = pin(gpu, handle)?;
         Error(libc::EAGAIN).unless(pin.mapping.is_none())?;
-        EINVAL.unless(pin.address.is_multiple_of(PAGE) && (1..=pin.size).contains(&size))?;
+        EINVAL.unless(pin.address.is_multiple_of(page) && (1..=pin.size).contains(&size))?;
         let size = size.next_multiple_of(rustix::param::page_size());
         let mapping = Mapping::new(&pin.backing.file, pin.address - pin.region.0, size);
         out.set(

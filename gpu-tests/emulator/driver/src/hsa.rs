@@ -6,6 +6,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::boundary::{In, Out};
+use crate::control::rocm_version;
 use crate::error::{Error, Result};
 use crate::ledger;
 use crate::model::device::Device;
@@ -61,14 +62,17 @@ fn agent(device: Device) -> Handle {
 }
 
 fn pointer_info(gpu: &Gpu, address: usize) -> PointerInfo {
-    let Ok(region) = gpu.region(address) else {
+    // Managed memory is ordinary memory under HMM, and otherwise fine-grained system memory.
+    let region = gpu.region(address).ok();
+    let Some(region) = region.filter(|region| !(gpu.settings.hmm && region.kind == Kind::Managed))
+    else {
         return PointerInfo::default();
     };
-    // Managed memory is fine-grained system memory, as on a kernel without HMM.
     let system = region.is_host() || region.kind == Kind::Managed;
     PointerInfo {
         kind: match region.kind {
             Kind::Registered => 2,
+            Kind::Mapped(_) if rocm_version() >= Some(7) => 6,
             _ if region.imports > 0 => 4,
             _ => 1,
         },
@@ -161,6 +165,31 @@ export!(
         let base = gpu.region(address).map_err(|_| INVALID_ALLOCATION)?.base;
         offset.set((address - base) as u64)?;
         fd.set(gpu.dma_buf(base, size.saturating_add(address - base))?)
+    }
+
+    fn hsa_amd_vmem_retain_alloc_handle(
+        gpu: &mut Gpu,
+        handle: Out<Handle>,
+        address: usize,
+    ) -> Result {
+        handle.set(
+            gpu.retain_physical(address)
+                .map_err(|_| INVALID_ALLOCATION)?,
+        )
+    }
+
+    /// HSA has no kinds of handle, so it exports any allocation.
+    fn hsa_amd_vmem_export_shareable_handle(
+        gpu: &mut Gpu,
+        fd: Out<i32>,
+        handle: Handle,
+        _flags: u64,
+    ) -> Result {
+        fd.set(gpu.held(handle)?.backing.descriptor(0)?)
+    }
+
+    fn hsa_amd_vmem_handle_release(gpu: &mut Gpu, handle: Handle) -> Result {
+        gpu.release_physical(handle)
     }
 
     fn hsa_amd_portable_close_dmabuf(_: &mut Gpu, fd: i32) -> Result {

@@ -1,7 +1,7 @@
 //! The calls that CUDA and HIP have alike in all but name.
 
 use crate::boundary::{In, Out};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::capture::exchange_mode;
 use crate::model::copy::Claim::{Device, Host};
 use crate::model::flag::{WRITE_32, WRITE_64, operation};
@@ -126,7 +126,8 @@ twins!(
 
     #[twin(hipStreamIsCapturing)]
     fn cuStreamIsCapturing(gpu: &mut Gpu, stream: Handle, status: Out<u32>) -> Result {
-        gpu.describe_stream(stream)?;
+        let is_null = !gpu.describe_stream(stream)?.0.is_explicit();
+        Error::CAPTURE_IMPLICIT.unless(!(is_null && gpu.has_blocking_capture()))?;
         status.set(gpu.capture_status(stream))
     }
 

@@ -187,3 +187,17 @@ fn exchanging_the_capture_mode_returns_the_last_one() {
         assert_eq!(previous, [0, 2]);
     });
 }
+
+#[test]
+fn captured_work_never_runs_and_a_blocking_capture_closes_the_null_stream() {
+    Emulator::cuda().isolate(|control| {
+        let (_, words) = stream_and_words();
+        let (stream, mut status, mut graph) = (get!(cuStreamCreate(0)), 0_u32, 0_usize);
+        ok!(cuStreamBeginCapture_v2(stream, 2));
+        ok!(cuStreamWriteValue32_v2(stream, words, 1, 0));
+        assert_eq!(call!(cuStreamIsCapturing(0, &raw mut status)), 906);
+        ok!(cuStreamEndCapture(stream, &raw mut graph));
+        ok!(cuStreamSynchronize(stream));
+        assert_eq!((peek(words), control.report().captured_operations), (0, 1));
+    });
+}

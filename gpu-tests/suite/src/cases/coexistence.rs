@@ -2,9 +2,10 @@
 //! captures, its last error and its held streams.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{slice, thread};
 
+use memlane::ErrorKind;
 use memlane_emulator::Control;
 
 use crate::gpu::{Gpu, Kind, Memory, Vendor};
@@ -18,6 +19,8 @@ cases! {
     transfers_follow_hips_synchronous_copies_and_fills: 2,
     detection_keeps_the_other_flags_of_a_context: 1,
     traffic_leaves_a_graph_capture_intact: 2,
+    a_stream_that_is_capturing_is_refused: 1,
+    managed_memory_under_hmm_waits_for_its_stream: 1,
     traffic_leaves_the_applications_last_error: 2,
     the_application_sees_no_error_of_ours: 2,
     a_held_stream_does_not_stop_progress_when_imports_age: 2,
@@ -160,22 +163,11 @@ fn traffic_leaves_a_graph_capture_intact(rank: &mut Rank) {
     const GLOBAL: u32 = 0;
     let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
     let memories = prepare(&link, gpu);
-    call!(
-        gpu,
-        cuStreamBeginCapture_v2(gpu.stream, GLOBAL),
-        hipStreamBeginCapture(gpu.stream, GLOBAL)
-    );
-    if link.sends {
-        transfer(&mut link, &memories);
-    } else {
-        thread::scope(|scope| _ = scope.spawn(|| transfer(&mut link, &memories)));
-    }
-    let (mut graph, mut mode) = (0usize, GLOBAL);
-    call!(
-        gpu,
-        cuStreamEndCapture(gpu.stream, &raw mut graph),
-        hipStreamEndCapture(gpu.stream, &raw mut graph)
-    );
+    gpu.capturing(|| match link.sends {
+        true => transfer(&mut link, &memories),
+        false => thread::scope(|scope| _ = scope.spawn(|| transfer(&mut link, &memories))),
+    });
+    let mut mode = GLOBAL;
     call!(
         gpu,
         cuThreadExchangeStreamCaptureMode(&raw mut mode),
@@ -183,6 +175,47 @@ fn traffic_leaves_a_graph_capture_intact(rank: &mut Rank) {
     );
     assert_eq!(mode, GLOBAL);
     check(&memories);
+}
+
+fn a_stream_that_is_capturing_is_refused(rank: &mut Rank) {
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let [from, to] = [LARGE; 2].map(|size| gpu.allocate(Kind::Device, size));
+    gpu.capturing(|| {
+        let error = link
+            .start_send(from.whole().after_stream(gpu.stream as _))
+            .unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+        assert!(error.message().contains("capturing"), "{error}");
+    });
+    assert!(Control::current().is_none_or(|control| control.report().captured_operations == 0));
+    link.pass_locally(&from, &to, 1);
+}
+
+fn managed_memory_under_hmm_waits_for_its_stream(rank: &mut Rank) {
+    if rank.vendor != Vendor::Rocm {
+        skip("ROCm");
+    }
+    Control::current().inspect(|control| control.set("HMM", 1));
+    let (gpu, mut link, host) = (rank.gpu(), Link::to_itself(&[]), Memory::host(100));
+    let [managed, scratch, flag] =
+        [Kind::Managed, Kind::Device, Kind::Pinned].map(|kind| gpu.allocate(kind, 100));
+    scratch.write(0, &pattern(1, 100));
+    flag.write(0, &[0; 4]);
+    gpu.hold_stream(&flag);
+    gpu.start_copy(managed.address, scratch.address, 100);
+    let receive = link.start_receive(host.whole()).unwrap();
+    let send = link
+        .start_send(managed.whole().after_stream(gpu.stream as _))
+        .unwrap();
+    let early = link.wait_timeout(receive, Duration::from_millis(20));
+    flag.write(0, &1u32.to_ne_bytes());
+    assert_eq!(early.unwrap_err().kind(), ErrorKind::TimedOut);
+    link.wait(send).and(link.wait(receive)).unwrap();
+    assert_same(&host.read(0, 100), &pattern(1, 100), "after the stream");
+    assert!(
+        link.start_send(host.whole().after_stream(gpu.stream as _))
+            .is_err()
+    );
 }
 
 /// Has HIP refuse a call of Memlane's, and keep it polling, and returns the last error after that.
@@ -237,30 +270,24 @@ fn holding_a_stream(link: &mut Link, gpu: Gpu, work: impl FnOnce(&mut Link)) {
     holder.finish();
 }
 
-fn progress_until(link: &mut Link, condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never came");
-        link.progress();
-        thread::sleep(Duration::from_millis(1));
-    }
-}
-
 fn a_held_stream_does_not_stop_progress_when_imports_age(rank: &mut Rank) {
     let control = emulator();
-    let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
+    let (gpu, mut link) = (
+        rank.gpu(),
+        Link::new(rank, &[("import_cache_age", "100ms")]),
+    );
     let memory = gpu.allocate(Kind::Device, LARGE);
     holding_a_stream(&mut link, gpu, |link| {
         link.pass_whole(&memory, 1);
         if !link.sends {
             let close = rank.either("cuIpcCloseMemHandle", "hipIpcCloseMemHandle");
-            progress_until(link, || control.report().calls(close) > 0);
+            link.progress_until(|| control.report().calls(close) > 0);
         }
         link.meet();
         link.pass_whole(&memory, 2);
         link.meet();
     });
-    progress_until(&mut link, || control.report().imported_bytes == 0);
+    link.progress_until(|| control.report().imported_bytes == 0);
     link.meet();
 }
 
@@ -280,7 +307,7 @@ fn a_held_stream_does_not_stop_messages_when_imports_are_replaced(rank: &mut Ran
         link.meet();
     });
     // What had to be staged meanwhile is mapped now.
-    progress_until(&mut link, || control.report().imported_bytes <= 3 << 20);
+    link.progress_until(|| control.report().imported_bytes <= 3 << 20);
     let before = link.counter("fallback.import");
     for memory in if link.sends {
         &kept

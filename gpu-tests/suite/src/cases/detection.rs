@@ -134,7 +134,10 @@ fn remapped_virtual_memory_delivers_new_bytes(rank: &mut Rank) {
         );
         gpu.map(memory.address + GRANULE as u64, GRANULE, true);
     }
-    assert_eq!(link.counter(&rank.lane_bytes("ipc")), 6 * LARGE as u64);
+    assert_eq!(
+        link.counter(&rank.lane_bytes("ipc")),
+        (6 * LARGE + 6 * GRANULE) as u64
+    );
     link.meet();
 }
 

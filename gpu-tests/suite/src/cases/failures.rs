@@ -3,6 +3,7 @@
 use memlane::ErrorKind;
 use memlane_emulator::Control;
 
+use crate::call;
 use crate::gpu::{Kind, Memory};
 use crate::link::{LARGE, Link};
 use crate::pattern::{assert_same, pattern};
@@ -12,6 +13,7 @@ cases! {
     a_kernel_fault_in_the_sender_fails_both_sides: 2,
     a_kernel_fault_in_the_receiver_fails_both_sides: 2,
     a_kernel_fault_fails_copies_that_are_running: 1,
+    every_sticky_error_of_cudas_is_called_asynchronous: 1,
     a_request_does_not_fail_while_its_copy_runs: 1,
     failed_exports_imports_and_pins_fall_back: 2,
     any_failing_driver_call_gives_right_bytes_or_an_error: 1,
@@ -41,14 +43,7 @@ fn kernel_fault(rank: &mut Rank, faulty: usize) {
         LARGE,
     );
     link.pass_whole(&memory, 1);
-    let start = |link: &mut Link| {
-        if link.sends {
-            link.start_send(memory.whole())
-        } else {
-            link.start_receive(memory.whole())
-        }
-        .unwrap()
-    };
+    let start = |link: &mut Link| link.start(memory.whole()).unwrap();
     let pending = (rank.index == faulty).then(|| start(&mut link));
     match Control::current() {
         _ if rank.index != faulty => {}
@@ -90,6 +85,20 @@ fn a_kernel_fault_fails_copies_that_are_running(rank: &mut Rank) {
     std::mem::forget([from, to]);
 }
 
+fn every_sticky_error_of_cudas_is_called_asynchronous(rank: &mut Rank) {
+    rank.needs_cuda();
+    let (control, mut gpu) = (emulator(), rank.gpu());
+    for code in [214, 226, 719, 721] {
+        let (memory, mut link) = (gpu.allocate(Kind::Device, 8), Link::to_itself(&[]));
+        link.pass_locally(&memory, &Memory::host(8), 1);
+        control.fault(0, code);
+        let error = link.transfer(memory.whole()).unwrap_err();
+        assert!(error.message().contains("asynchronous"), "{code}: {error}");
+        std::mem::forget(memory);
+        gpu = gpu.reset();
+    }
+}
+
 /// A refused poll fails the copy, and a refused wait does not show that the stream has stopped.
 fn a_request_does_not_fail_while_its_copy_runs(rank: &mut Rank) {
     const CAPTURE_UNSUPPORTED: i32 = 900;
@@ -106,6 +115,8 @@ fn a_request_does_not_fail_while_its_copy_runs(rank: &mut Rank) {
             ["hipGetDevice"; 2],
         ],
     );
+    // Memlane enters only a context that is not current.
+    call!(gpu, cuCtxSetCurrent(0usize), hipSetDevice(0));
     control.set("DELAY_US", 2_000_000);
     for functions in refusals {
         let copies = control.report().copies;

@@ -25,6 +25,7 @@ cases! {
     halo_streams_that_are_held_hold_up_no_message: 2,
     halo_plans_fall_back_to_blocking_and_to_staging: 2,
     halo_buffers_outlast_a_late_reader_and_a_busy_stream: 2,
+    halo_rounds_are_refused_during_a_graph_capture: 2,
     halo_round_times: 2,
 }
 
@@ -485,6 +486,28 @@ fn halo_plans_fall_back_to_blocking_and_to_staging(rank: &mut Rank) {
     assert_eq!((method, blocks), (HaloMethod::Copy, is_first));
     control.set("STREAM_MEMOPS", 0);
     assert!(matches!(run(None), (HaloMethod::Copy, true, _)));
+}
+
+fn halo_rounds_are_refused_during_a_graph_capture(rank: &mut Rank) {
+    let gpu = rank.gpu();
+    for (way, on_streams) in [(Way::Ipc, false), (Way::Ipc, true), (Way::Tcp, true)] {
+        let (mut solver, stream) = (Solver::new(rank, gpu, way, on_streams), gpu.stream as _);
+        let assert_refused = |result: memlane::Result<()>| {
+            assert!(result.unwrap_err().message().contains("capturing"));
+        };
+        solver.halo.send_buffer(8).unwrap();
+        // SAFETY: the stream lives as long as the process.
+        unsafe {
+            gpu.capturing(|| assert_refused(solver.halo.start_on(8, stream)));
+            solver.halo.start_on(8, stream).unwrap();
+            gpu.capturing(|| assert_refused(solver.halo.wait_on(stream)));
+            solver.halo.wait_on(stream).unwrap();
+        }
+        solver.rounds(&[8; 2]);
+        solver.verify((way, on_streams));
+        rank.swap(&[]);
+    }
+    assert!(Control::current().is_none_or(|control| control.report().captured_operations == 0));
 }
 
 /// On real hardware it also notes how long the host is kept, and how long a round takes.

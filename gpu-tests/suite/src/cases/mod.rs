@@ -17,6 +17,7 @@ macro_rules! cases {
     };
 }
 
+mod allocators;
 mod coexistence;
 mod costs;
 mod detection;
@@ -28,6 +29,7 @@ mod process;
 mod routes;
 mod tables;
 mod unserved;
+mod writes;
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let topics = [
@@ -41,6 +43,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         unserved::CASES,
         failures::CASES,
         costs::CASES,
+        allocators::CASES,
+        writes::CASES,
         tables::CASES,
     ];
     topics.into_iter().flatten()

@@ -1,8 +1,6 @@
 //! Which route a device buffer takes, what it falls back to, and what the counters say about it.
 
-use std::time::{Duration, Instant};
-
-use memlane::{ErrorKind, PluginState};
+use memlane::ErrorKind;
 use memlane_emulator::Control;
 
 use crate::gpu::{GRANULE, Gpu, Kind, Memory};
@@ -18,6 +16,7 @@ cases! {
     gpus_without_peer_access_are_staged_between: 2,
     a_receiver_may_use_two_gpus_for_one_buffer: 2,
     every_kind_moves_between_two_gpus_of_one_process: 1,
+    device_memory_has_an_eager_limit_of_its_own: 2,
     idle_imports_are_closed: 2,
     a_setting_closes_each_import_before_completion: 2,
     small_transfers_on_reused_buffers_take_gdrcopy: 2,
@@ -42,7 +41,7 @@ fn exportable_memory_goes_by_ipc_and_the_rest_is_staged(rank: &mut Rank) {
         link.pass_whole(&memory, 1);
         let added = [0, 1, 2].map(|at| (link.counter(&names[at]) - before[at]) as usize);
         let expected = match kind {
-            Kind::Device | Kind::SharedPool | Kind::SharedVirtual => [SIZE, 0, 0],
+            Kind::Device | Kind::SharedPool | Kind::SharedVirtual | Kind::Spanning => [SIZE, 0, 0],
             _ if is_host => [0, 0, 0],
             _ => [0, SIZE, usize::from(link.sends)],
         };
@@ -165,21 +164,36 @@ fn every_kind_moves_between_two_gpus_of_one_process(rank: &mut Rank) {
     assert!(Control::current().is_none() || link.counter("fallback.import") == 0);
 }
 
-/// The memory that the sender has freed comes back to the device.
+fn device_memory_has_an_eager_limit_of_its_own(rank: &mut Rank) {
+    let gpu = rank.gpu();
+    let [device, managed] = [Kind::Device, Kind::Managed].map(|kind| gpu.allocate(kind, 8192));
+    for (settings, limit) in [
+        (&[][..], 1024),
+        (&[("device_eager_limit", "100")], 100),
+        (&[("eager_limit", "4KiB")], 4096),
+    ] {
+        let mut link = Link::new(rank, settings);
+        assert!(link.eager_limits().contains(&limit));
+        link.pass(&device, 0, limit, 1);
+        link.pass(&device, 0, limit + 1, 2);
+        assert_eq!(link.counter(&rank.lane_bytes("ipc")), limit as u64 + 1);
+        link.meet();
+    }
+    // What cannot be mapped gains nothing by a rendezvous.
+    let mut link = Link::new(rank, &[]);
+    link.pass_whole(&managed, 3);
+    let way = if link.sends { "sent" } else { "received" };
+    assert_eq!(link.counter(&format!("{way}.eager.bytes")), 8192);
+    link.meet();
+}
+
 fn idle_imports_are_closed(rank: &mut Rank) {
     let control = emulator();
     let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[("import_cache_age", "20ms")]));
-    link.pass_whole(&gpu.allocate(Kind::Device, LARGE), 1);
+    let memory = gpu.allocate(Kind::Device, LARGE);
+    link.pass_whole(&memory, 1);
     assert_eq!(control.report().peak_imported_bytes > 0, !link.sends);
-    let start = Instant::now();
-    while control.report().imported_bytes > 0 {
-        assert!(
-            start.elapsed() < Duration::from_secs(60),
-            "the import stays open"
-        );
-        link.progress();
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    link.progress_until(|| control.report().imported_bytes == 0);
     link.meet();
 }
 
@@ -196,8 +210,7 @@ fn a_setting_closes_each_import_before_completion(rank: &mut Rank) {
 
 fn small_transfers_on_reused_buffers_take_gdrcopy(rank: &mut Rank) {
     let mut link = Link::new(rank, &[]);
-    let mut plugins = link.context().plugins().iter();
-    if !plugins.any(|plugin| plugin.name == "gdrcopy" && plugin.state == PluginState::Loaded) {
+    if !link.has_gdrcopy() {
         skip("gdrcopy");
     }
     let gpu = rank.gpu();

@@ -16,7 +16,7 @@ pub enum Kind {
     Managed,
     /// Plain device memory.
     Device,
-    /// From the default pool, which cannot be exported. CUDA only, like those below.
+    /// From the default pool, which cannot be exported. CUDA only, like the next.
     Pool,
     /// From a pool that was created for export.
     SharedPool,
@@ -57,7 +57,11 @@ impl Gpu {
             ),
             Kind::Virtual | Kind::SharedVirtual | Kind::Spanning => {
                 let size = size.next_multiple_of(GRANULE);
-                call!(self, cuMemAddressReserve(out, size, 0usize, 0u64, 0u64));
+                call!(
+                    self,
+                    cuMemAddressReserve(out, size, 0usize, 0u64, 0u64),
+                    hipMemAddressReserve(out, size, 0usize, 0u64, 0u64)
+                );
                 for (offset, piece) in pieces(kind, size) {
                     self.map(address + offset, piece, kind != Kind::Virtual);
                 }
@@ -74,18 +78,24 @@ impl Gpu {
 
     /// Puts new memory under a reserved range.
     pub fn map(&self, address: u64, length: usize, exportable: bool) {
-        // `CUmemAllocationProp` and `CUmemAccessDesc`.
+        // `CUmemAllocationProp` and `CUmemAccessDesc`, or HIP's.
         let properties = [1, i32::from(exportable), 1, self.device, 0, 0, 0, 0];
         let (access, mut handle) = ([1, self.device, 3], 0u64);
         call!(
             self,
-            cuMemCreate(&raw mut handle, length, properties.as_ptr(), 0u64)
+            cuMemCreate(&raw mut handle, length, properties.as_ptr(), 0u64),
+            hipMemCreate(&raw mut handle, length, properties.as_ptr(), 0u64)
         );
-        call!(self, cuMemMap(address, length, 0usize, handle, 0u64));
-        call!(self, cuMemRelease(handle));
         call!(
             self,
-            cuMemSetAccess(address, length, access.as_ptr(), 1usize)
+            cuMemMap(address, length, 0usize, handle, 0u64),
+            hipMemMap(address, length, 0usize, handle, 0u64)
+        );
+        call!(self, cuMemRelease(handle), hipMemRelease(handle));
+        call!(
+            self,
+            cuMemSetAccess(address, length, access.as_ptr(), 1usize),
+            hipMemSetAccess(address, length, access.as_ptr(), 1usize)
         );
     }
 
@@ -201,9 +211,17 @@ impl Drop for Memory {
             Kind::Virtual | Kind::SharedVirtual | Kind::Spanning => {
                 let size = self.length.max(1).next_multiple_of(GRANULE);
                 for (offset, piece) in pieces(self.kind, size) {
-                    call!(gpu, cuMemUnmap(address + offset, piece));
+                    call!(
+                        gpu,
+                        cuMemUnmap(address + offset, piece),
+                        hipMemUnmap(address + offset, piece)
+                    );
                 }
-                call!(gpu, cuMemAddressFree(address, size));
+                call!(
+                    gpu,
+                    cuMemAddressFree(address, size),
+                    hipMemAddressFree(address, size)
+                );
             }
             _ => call!(gpu, cuMemFree_v2(address), hipFree(address)),
         }

@@ -193,6 +193,34 @@ impl Gpu {
         name.to_string_lossy().into_owned()
     }
 
+    /// The driver's version, in its vendor's form.
+    pub fn version(&self) -> i32 {
+        let mut version = 0i32;
+        call!(
+            self,
+            cuDriverGetVersion(&raw mut version),
+            hipRuntimeGetVersion(&raw mut version)
+        );
+        version
+    }
+
+    /// Runs `work` while the stream captures a graph, and checks that the capture survives.
+    pub fn capturing(&self, work: impl FnOnce()) {
+        const GLOBAL: u32 = 0;
+        let (stream, mut graph) = (self.stream, 0usize);
+        call!(
+            self,
+            cuStreamBeginCapture_v2(stream, GLOBAL),
+            hipStreamBeginCapture(stream, GLOBAL)
+        );
+        work();
+        call!(
+            self,
+            cuStreamEndCapture(stream, &raw mut graph),
+            hipStreamEndCapture(stream, &raw mut graph)
+        );
+    }
+
     /// Makes this device current on the thread.
     pub fn select(&self) {
         call!(
@@ -279,13 +307,8 @@ impl Gpu {
 
     /// Maps another process's memory for the life of this one.
     pub fn import(&self, handle: IpcHandle) -> u64 {
-        let (mut address, mut version) = (0u64, 0i32);
-        call!(
-            self,
-            cuDriverGetVersion(&raw mut version),
-            hipRuntimeGetVersion(&raw mut version)
-        );
-        let (out, lazy) = (&raw mut address, i32::from(version >= 60_000_000));
+        let mut address = 0u64;
+        let (out, lazy) = (&raw mut address, i32::from(self.version() >= 60_000_000));
         call!(
             self,
             cuIpcOpenMemHandle_v2(out, handle, 1),

@@ -35,12 +35,22 @@ fn the_suite_passes_on_cuda_with_gdrcopy() {
 
 #[test]
 fn the_suite_passes_on_rocm_5() {
-    run("rocm", Emulator::rocm(5), &[], &["CUDA", "gdrcopy"]);
+    run(
+        "rocm",
+        Emulator::rocm(5),
+        &[],
+        &["CUDA", "gdrcopy", "CUDA or ROCm 7"],
+    );
 }
 
 #[test]
 fn the_suite_passes_on_rocm_6() {
-    run("rocm", Emulator::rocm(6), &[], &["CUDA", "gdrcopy"]);
+    run(
+        "rocm",
+        Emulator::rocm(6),
+        &[],
+        &["CUDA", "gdrcopy", "CUDA or ROCm 7"],
+    );
 }
 
 #[test]
@@ -72,11 +82,39 @@ fn gdrcopy_without_its_kernel_module_is_left_out() {
 }
 
 #[test]
+fn gdrcopy_maps_dma_bufs_in_place_of_its_kernel_module() {
+    let machine = Emulator::cuda().gdrcopy().set("GDRDRV", 0);
+    run("cuda", machine.set("GDRCOPY_DMA_BUF", 1), &["gdrcopy"], &[]);
+}
+
+#[test]
+fn events_serve_where_streams_write_no_words() {
+    let parts = [
+        "reused_address_delivers_new_bytes_to",
+        "writes_arrive",
+        "fault_fails_copies",
+    ];
+    run(
+        "cuda",
+        Emulator::cuda().set("STREAM_MEMOPS", 0),
+        &parts,
+        &[],
+    );
+    run(
+        "rocm",
+        Emulator::rocm(6).env("MEMLANE_ROCM_COMPLETION", "event"),
+        &parts,
+        &[],
+    );
+}
+
+#[test]
 fn a_driver_without_the_optional_functions_still_delivers() {
     let hidden = [
         "cuCtxGetId",
         "cuThreadExchangeStreamCaptureMode",
         "cuMemcpy2DAsync_v2",
+        "cuMemcpyBatchAsync",
         "cuIpcOpenMemHandle_v2",
         "cuMemPoolExportPointer",
     ];

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use memlane_cuda::sys as cuda;
 use memlane_plugin_api::vendor::Function;
-use memlane_plugin_gpu::VendorHandle;
+use memlane_plugin_gpu::{RELAXED_CAPTURE, VendorHandle};
 use memlane_rocm::sys as rocm;
 
 use crate::rig;
@@ -88,7 +88,15 @@ fn check_cuda(rig_name: &str, major: u32) {
     let mut checks = Checks(String::new());
     checks.equal("CUDA_VERSION / 1000", major);
     checks.constants(cuda::CONSTANTS);
-    checks.functions(cuda::Api::FUNCTIONS, &[]);
+    // From CUDA 13 on, the header gives this name to a later symbol.
+    let renamed = ["cuMemcpyBatchAsync"];
+    checks.functions(cuda::Api::FUNCTIONS, &renamed[..usize::from(major >= 13)]);
+    fields!(checks, cuda::CUmemcpyAttributes: srcAccessOrder srcLocHint dstLocHint flags);
+    checks.equal(
+        "sizeof(CUmemcpyAttributes)",
+        size_of::<cuda::CUmemcpyAttributes>(),
+    );
+    checks.equal("CU_STREAM_CAPTURE_MODE_RELAXED", RELAXED_CAPTURE);
     fields!(checks, cuda::CUDA_MEMCPY2D:
         srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch
         dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch WidthInBytes Height);
@@ -124,6 +132,13 @@ fn check_rocm(rig_name: &str, major: i32) {
     );
     fields!(checks, rocm::hsa_amd_pointer_info_t:
         size r#type agentBaseAddress hostBaseAddress sizeInBytes userData agentOwner);
+    fields!(checks, rocm::hipMemLocation: r#type id);
+    fields!(checks, rocm::hipMemAccessDesc: location flags);
+    checks.equal(
+        "sizeof(hipMemAccessDesc)",
+        size_of::<rocm::hipMemAccessDesc>(),
+    );
+    checks.equal("hipStreamCaptureModeRelaxed", RELAXED_CAPTURE);
     checks.equal("sizeof(hipUUID)", 16);
     let head = "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n\
                 #include <hip/hip_runtime_api.h>\n#include <hsa/hsa_ext_amd.h>";

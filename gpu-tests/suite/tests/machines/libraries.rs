@@ -11,7 +11,12 @@ use memlane_rocm::sys::{HipApi, HsaApi};
 use crate::rig;
 
 /// Optional functions that came after ROCm 5.2.
-pub const NOT_IN_ROCM_5: &[&str] = &["hsa_amd_portable_export_dmabuf"];
+pub const NOT_IN_ROCM_5: &[&str] = &[
+    "hsa_amd_portable_export_dmabuf",
+    "hsa_amd_vmem_retain_alloc_handle",
+    "hsa_amd_vmem_export_shareable_handle",
+    "hsa_amd_vmem_handle_release",
+];
 
 /// Those of `functions` that a rig's library does not export.
 fn missing(rig_name: &str, library: &str, functions: &[Function]) -> Vec<&'static str> {

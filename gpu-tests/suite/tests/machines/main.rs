@@ -1,6 +1,7 @@
 //! Runs the suite on emulated GPUs, and holds the plugins against the vendors' real headers and
 //! libraries on a machine without a GPU.
 
+mod cust;
 mod emulated;
 mod headers;
 mod libraries;

@@ -252,6 +252,12 @@ fn the_mode_for_nekrs_runs_between_doubles_in_each_mode_of_occa() {
         if let Some(emulator) = emulator {
             command.envs(emulator.set("FORBID_NULL_STREAM", 1).environment());
         }
-        assert_eq!(stdout(&mut command), "passed\n");
+        let output = command.output().unwrap();
+        let reasons = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{reasons}");
+        assert_eq!(output.stdout, b"passed\n");
+        for reason in ["mode OpenCL", "which expects"] {
+            assert!(reasons.contains(reason), "{reasons}");
+        }
     }
 }

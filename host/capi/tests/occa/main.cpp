@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <map>
 #include <memlane_occa.hpp>
 
@@ -21,7 +22,7 @@ void die(const char *what, const char *why) {
 #define CHECK(condition) ((condition) ? (void)0 : die(#condition, "it does not hold"))
 
 using dlong = int;
-enum { OOGS_MEMLANE = 1 };
+enum oogs_mode { OOGS_HOSTMPI, OOGS_MEMLANE };
 static const unsigned recv = 0, send = 1;
 struct pw_comm_data {
     uint n, *p, *size;
@@ -37,13 +38,14 @@ struct gs_data {
 struct ogs_t {
     occa::device device;
     void *haloGshSym;
-    dlong NhaloGather;
+    dlong NhaloGather, NhaloGatherGlobal;
     occa::memory o_haloGatherOffsets, o_haloGatherIds;
 };
 struct oogs_t {
     ogs_t *ogs;
     MPI_Comm comm;
-    int mode;
+    int rank;
+    oogs_mode mode;
     occa::memory o_scatterOffsets, o_scatterIds, o_bufRecv;
 };
 
@@ -68,15 +70,25 @@ int main(int argc, char **argv) {
     uint other = !rank, counts[2] = {ITEMS[other], ITEMS[rank]};
     pw_data pairs = {{{1, &other, &counts[recv]}, {1, &other, &counts[send]}}};
     gs_data halo = {{&pairs}};
-    ogs_t ogs = {{"OpenCL", {rank}, {stream}, &wraps}, &halo, static_cast<dlong>(counts[send]), {}, {}};
-    oogs_t gs = {&ogs, MPI_COMM_WORLD, OOGS_MEMLANE, {}, {}, {}};
-    try {
-        memlanePlan(&gs, 8);
-        die("OpenCL", "it was accepted");
-    } catch (const memlane::error &error) {
-        CHECK(error.status == MEMLANE_ERROR_UNSUPPORTED && std::strstr(error.what(), "mode OpenCL"));
-    }
+    ogs_t ogs = {{"OpenCL", {rank}, {stream}, &wraps}, &halo, static_cast<dlong>(counts[send]), 80, {}, {}};
+    oogs_t gs = {&ogs, MPI_COMM_WORLD, rank, OOGS_MEMLANE, {}, {}, {}};
+    using modes = std::list<oogs_mode>;
+    auto offered = [&](const char *wish) {
+        modes list = {OOGS_HOSTMPI};
+        setenv("OOGS_MEMLANE", wish, 1);
+        memlaneDestroy(&gs);
+        memlaneOffer(&gs, 8, list);
+        CHECK(memlanePlans.size() == (list.back() == OOGS_MEMLANE));
+        return list;
+    };
+    CHECK(offered("force") == modes{OOGS_HOSTMPI});
     ogs.device.name = argv[1];
+    counts[recv] += rank;
+    CHECK(offered("force") == modes{OOGS_HOSTMPI});
+    counts[recv] -= rank;
+    CHECK(offered("off") == modes{OOGS_HOSTMPI});
+    CHECK(offered("auto") == modes({OOGS_HOSTMPI, OOGS_MEMLANE}));
+    CHECK(offered("force") == modes{OOGS_MEMLANE});
 
     auto *fields = static_cast<double *>(allocate_pinned(2 * ROUNDS * ROOM * sizeof(double)));
     double *results = fields + ROUNDS * ROOM;

@@ -1,7 +1,8 @@
 //! The context: settings, plugins and memory detection, shared by its workers.
 
+use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use super::stats::Stats;
 use super::worker::{Worker, random_id};
@@ -34,6 +35,8 @@ pub(super) struct Shared {
     pub(super) tuning: Tuning,
     pub(super) loopback: Arc<Instance>,
     pub(super) discovery: Discovery,
+    /// What its groups share, while it has any.
+    groups: Mutex<Weak<dyn Any + Send + Sync>>,
     _stats: Option<Stats>,
     origin: Origin,
     config: Config,
@@ -107,6 +110,7 @@ impl Context {
             devices,
             loopback,
             discovery,
+            groups: Mutex::new(Weak::<()>::new()),
             _stats: stats,
         })))
     }
@@ -123,6 +127,20 @@ impl Context {
                 Self::with_config(&self.0.config).map(|new| self.0.successor.get_or_init(|| new))
             }
         }
+    }
+
+    /// The one `T` that this context's groups share, which `make` makes if they have none.
+    pub(crate) fn shared_by_groups<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let mut known = (self.own()?.0.groups.lock()).unwrap_or_else(PoisonError::into_inner);
+        if let Some(shared) = known.upgrade().and_then(|shared| shared.downcast().ok()) {
+            return Ok(shared);
+        }
+        let shared = Arc::new(make()?);
+        *known = Arc::<T>::downgrade(&shared);
+        Ok(shared)
     }
 
     pub(crate) fn detector(&self) -> &Devices {

@@ -288,6 +288,11 @@ impl Worker {
         self.0.engine.close(endpoint, true)
     }
 
+    /// For what only groups do.
+    pub(crate) fn engine(&mut self) -> &mut Engine {
+        &mut self.0.engine
+    }
+
     /// Sets the callback that hears of peers that connect or fail.
     pub fn on_endpoint_event(
         &mut self,

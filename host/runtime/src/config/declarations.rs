@@ -14,6 +14,8 @@ pub(super) const RUNTIME: &[&str] = &[
     "peer_timeout duration 30s How long the network may stay silent before a peer counts as dead.",
     "stats bool false Print the counters when the context ends, or at exit.",
     "eager_limit size|auto auto The longest message that is sent without waiting for its receive.",
+    "device_eager_limit size|auto auto A lower limit for device memory. With `auto`, 1KiB for a \
+     buffer that the peer can map, unless `eager_limit` is set.",
     "tuned_lanes text - Measured costs, as `memlane tune` writes them: `LANE latency=TIME \
      bandwidth=SIZE eager_limit=SIZE`, with commas between lanes.",
     "tuned_machine text - The kind of machine that `tuned_lanes` was measured on. On another, that \
@@ -39,9 +41,12 @@ pub(super) const RUNTIME: &[&str] = &[
     "halo_claim_size size 1MiB How much of a halo's send buffer the calling thread takes back from \
      its neighbours' caches before it is packed. Set 0 if several threads pack.",
     "allocation_cache_entries integer 4096 How many device allocations are remembered.",
-    "import_cache_size size 4GiB How much of peers' device memory stays mapped. 0 closes each \
+    "import_cache_size size 1024GiB How much of peers' device memory stays mapped. 0 closes each \
      import before its request completes.",
-    "import_cache_age duration 1s How long an unused import stays mapped.",
+    "import_cache_age duration 3600s How long an unused import stays mapped, if its memory is not \
+     freed first.",
+    "free_check_interval duration 200ms How often progress asks the driver whether device memory \
+     that is mapped, pinned or registered has been freed.",
     "pin_cache_size size 128MiB How much device memory stays pinned for reuse.",
     "trial bool true Try each plugin file in a helper process before loading it.",
     "trial_timeout duration 15s How long a plugin's trial may take before the plugin is rejected.",

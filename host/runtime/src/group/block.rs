@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::communicator::Communicator;
+use super::control::PlanId;
 use super::team::{Team, malformed};
 use crate::memory::allocation::HOST_KIND;
 use crate::memory::pages::whole_pages;
@@ -54,7 +55,7 @@ pub struct Block {
     pub extent: Extent,
     pub handle: MemoryHandle,
     /// The plan whose neighbours put to it, and which so keeps it beyond this drop.
-    keeper: Option<u32>,
+    keeper: Option<PlanId>,
     comm: Arc<Communicator>,
 }
 
@@ -76,7 +77,7 @@ impl Block {
     /// A block that the team's other ranks put to.
     pub fn for_puts(team: &Team, length: usize) -> Result<Self> {
         let mut block = Self::new(&team.comm, length)?;
-        block.keeper = Some(team.number);
+        block.keeper = Some(team.plan);
         Ok(block)
     }
 
@@ -110,7 +111,7 @@ impl Drop for Block {
 /// Opens the key of a neighbour's block.
 pub fn open_key(comm: &Communicator, rank: usize, key: &[u8]) -> Result<RemoteKey> {
     let mut control = comm.lock();
-    let endpoint = control.endpoint(rank)?;
+    let endpoint = control.endpoint(comm.group, rank)?;
     control.worker.unpack_key(endpoint, key)
 }
 

@@ -1,17 +1,18 @@
-//! Groups: numbered processes that exchange halos and reduce values. A group has a worker of
-//! its own, which it uses for wireup, to detect failures, and for neighbours that it cannot map.
+//! Groups: numbered processes that exchange halos and reduce values. A context's groups have one
+//! worker of their own, for wireup, to detect failures, and for neighbours that they cannot map.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `control` | The control plane: the worker, its endpoints by rank, and control messages |
-//! | `communicator` | The lock around that, and how to wait for a flag or a message |
+//! | `waiting` | The lock around that, and how to wait for a flag or a message |
+//! | `communicator` | One group's place on it |
 //! | `progress` | The thread that moves puts while the application is elsewhere |
 //! | `team` | The ranks of one plan: how they agree, fail and leave |
 //! | `block` | Host memory that neighbours map |
 //! | `reduce`, `element` | Allreduce and barrier |
 //! | `halo` | Halo plans |
 //!
-//! No driver is called under the communicator's lock, so that a thread can always release a stream.
+//! No driver is called under the worker's lock, so that a thread can always release a stream.
 
 mod block;
 mod communicator;
@@ -21,19 +22,21 @@ mod halo;
 mod progress;
 mod reduce;
 mod team;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use self::communicator::Communicator;
-use self::control::{ControlPlane, Directory};
+use self::control::Directory;
 pub use self::element::{ReduceOp, Reducible};
 pub use self::halo::{Halo, HaloMethod, HaloOptions, HaloReport, HaloRoute, HaloSegment};
 use self::reduce::Reducer;
 use crate::{Address, Context, Error, ErrorKind, Result};
 
 /// Processes that are numbered from zero, such as those of an MPI communicator. Every rank makes
-/// the same calls on it in the same order. Two ranks connect when they first need each other.
+/// the same calls on it in the same order. Two ranks connect when they first need each other, and
+/// all groups of one context share their connections.
 ///
 /// ```
 /// use memlane::{Context, Group, HaloOptions, HaloSegment, ReduceOp};
@@ -74,20 +77,21 @@ impl Group {
             )));
         }
         // A rank without a worker still takes part, so that the others fail too and do not hang.
-        let worker = context.worker();
-        let mut address =
-            (worker.as_ref()).map_or(Vec::new(), |worker| worker.address().as_bytes().to_vec());
+        let comm = Communicator::new(context, rank, size);
+        let address = (comm.as_ref()).map_or(Vec::new(), |comm| {
+            comm.lock().worker.address().as_bytes().to_vec()
+        });
         let mine = [rank, size, address.len()].map(|number| (number as u32).to_le_bytes());
         let mut all = vec![0; size * size_of_val(&mine)];
         allgather(mine.as_flattened(), &mut all)?;
-        let worker = worker?;
+        let comm = comm?;
 
-        let stride = longest_address(&all, size)?;
-        address.resize(stride, 0);
-        let mut addresses = vec![0; size * stride];
-        allgather(&address, &mut addresses)?;
-        let directory = Directory { addresses, stride };
-        let comm = Communicator::new(ControlPlane::new(worker, rank, directory))?;
+        let longest = longest_address(&all, size)?.max(address.len());
+        let mine = Directory::entry(&address, longest, comm.group);
+        let (mut entries, stride) = (vec![0; size * mine.len()], mine.len());
+        allgather(&mine, &mut entries)?;
+        comm.lock()
+            .set_directory(comm.group, Directory { entries, stride });
         Ok(Self {
             reducer: Reducer::new(&comm),
             comm,

@@ -1,4 +1,4 @@
-//! A group's progress thread, which moves the puts of open rounds while the application is elsewhere.
+//! The progress thread of a context's groups, which moves the puts of open rounds while the application is elsewhere.
 //!
 //! It exists only while a plan needs it. It keeps away from the worker unless a round has been left
 //! alone for a whole tick, and a round that finds it awake makes no system call for it.
@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::communicator::Communicator;
+use super::waiting::GroupWorker;
 use crate::{Error, Result};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -25,7 +25,7 @@ pub struct ProgressThread {
     handle: Option<JoinHandle<()>>,
 }
 
-/// `unpark` orders the stores before the thread's loads, and the communicator's lock orders the rest.
+/// `unpark` orders the stores before the thread's loads, and the worker's lock orders the rest.
 #[derive(Default)]
 struct Demand {
     open_rounds: AtomicU32,
@@ -36,7 +36,7 @@ struct Demand {
 
 impl Background {
     /// Has the group's worker make progress until `end`, whatever the application does.
-    pub fn begin(&mut self, comm: &Arc<Communicator>) -> Result<()> {
+    pub fn begin(&mut self, comm: &Arc<GroupWorker>) -> Result<()> {
         let thread = match &mut self.thread {
             Some(thread) => thread,
             none => none.insert(ProgressThread::of(comm)?),
@@ -64,7 +64,7 @@ impl Drop for Background {
 
 impl ProgressThread {
     #[cold]
-    fn of(comm: &Arc<Communicator>) -> Result<Arc<Self>> {
+    fn of(comm: &Arc<GroupWorker>) -> Result<Arc<Self>> {
         let mut shared = (comm.progress_thread.lock()).unwrap_or_else(PoisonError::into_inner);
         if let Some(thread) = shared.upgrade() {
             return Ok(thread);
@@ -95,7 +95,7 @@ impl Drop for ProgressThread {
 }
 
 impl Demand {
-    fn serve(&self, comm: &Communicator) {
+    fn serve(&self, comm: &GroupWorker) {
         while !self.is_stopping.load(Ordering::Relaxed) {
             if self.is_fresh.swap(false, Ordering::Relaxed) {
                 // Unlike parking, this spares each start a system call.

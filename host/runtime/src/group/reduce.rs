@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::block::{Block, Extent, Place, Shared, View};
-use super::communicator::{Communicator, Pace};
-use super::control::OPERANDS;
+use super::communicator::Communicator;
+use super::control::{OPERANDS, label};
 use super::element::{Element, NAMES, ReduceOp};
 use super::team::{Team, malformed};
+use super::waiting::Pace;
 use crate::memory::buffer::copy_bytes;
 use crate::{Endpoint, Error, Filter, Request, Result, SendOptions, Worker};
 
@@ -58,7 +59,8 @@ enum Route {
         flag_block: Place<FlagBlock>,
         _view: View,
     },
-    Messages(Endpoint),
+    /// With the tag of what goes there.
+    Messages(Endpoint, u64),
 }
 
 struct Partner {
@@ -170,7 +172,13 @@ impl Wiring {
                     flag_block: view.extent.place(0).ok_or_else(|| malformed(rank))?,
                     _view: view,
                 },
-                None => Route::Messages(comm.lock().endpoint(rank)?),
+                None => {
+                    let mut control = comm.lock();
+                    Route::Messages(
+                        control.endpoint(comm.group, rank)?,
+                        control.label_for(comm.group, rank),
+                    )
+                }
             };
             Ok(Partner {
                 rank,
@@ -252,8 +260,8 @@ impl Pass<'_> {
             Route::Mapped {
                 theirs, flag_block, ..
             } => (&*theirs[turn], flag_block),
-            &Route::Messages(endpoint) => {
-                self.by_messages(partner, endpoint, length, takes)?;
+            &Route::Messages(endpoint, tag) => {
+                self.by_messages(partner, (endpoint, tag), length, takes)?;
                 return Ok(&self.wiring.flag_block.landing);
             }
         };
@@ -289,7 +297,7 @@ impl Pass<'_> {
     fn by_messages(
         &self,
         partner: &Partner,
-        endpoint: Endpoint,
+        (endpoint, tag): (Endpoint, u64),
         length: Option<usize>,
         takes: bool,
     ) -> Result<()> {
@@ -300,13 +308,16 @@ impl Pass<'_> {
         let mut post = |worker: &mut Worker| unsafe {
             if takes {
                 let room = message(std::mem::offset_of!(FlagBlock, landing), CHUNK);
-                let filter = Filter::tag(0).channel(OPERANDS).source(endpoint);
+                let filter = Filter::tag(label(comm.group, partner.rank))
+                    .channel(OPERANDS)
+                    .source(endpoint);
                 pending[0] = Some(worker.post_receive(filter, room)?);
             }
             if let Some(length) = length {
                 let slot = slot_offset(partner.step, self.number as usize % 2);
                 let options = SendOptions::new().channel(OPERANDS);
-                pending[1] = Some(worker.post_send(endpoint, 0, message(slot, length), options)?);
+                pending[1] =
+                    Some(worker.post_send(endpoint, tag, message(slot, length), options)?);
             }
             Ok(())
         };

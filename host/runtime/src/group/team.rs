@@ -8,8 +8,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::communicator::{Communicator, Pace};
-use super::control::{ControlPlane, Topic};
+use super::communicator::Communicator;
+use super::control::{ControlPlane, PlanId, Topic};
+use super::waiting::Pace;
 use crate::{Error, ErrorKind, Result};
 
 /// How long the end of a plan waits for anything that it needs from others.
@@ -20,7 +21,7 @@ const PASSED_ON: &str = "a neighbour failed: ";
 
 pub struct Team {
     pub comm: Arc<Communicator>,
-    pub number: u32,
+    pub plan: PlanId,
     others: Vec<usize>,
     failure: OnceLock<Error>,
     /// Set once this rank has left, to whether the others were told.
@@ -50,7 +51,7 @@ impl Team {
         others.dedup();
         comm.free_released();
         Self {
-            number: comm.lock().open(others.clone()),
+            plan: comm.lock().open(comm.group, others.clone()),
             comm: comm.clone(),
             others,
             failure: OnceLock::new(),
@@ -60,7 +61,7 @@ impl Team {
 
     pub fn topic(&self, step: u32) -> Topic {
         Topic {
-            plan: self.number,
+            plan: self.plan,
             step,
         }
     }
@@ -98,8 +99,8 @@ impl Team {
 
     pub fn departure(&self, control: &ControlPlane, rank: usize) -> Option<Departure> {
         let error = |message| Error::new(ErrorKind::PeerFailed, message);
-        Some(match control.message(Topic::leave(self.number), rank) {
-            None => Departure::Gone(control.death(rank)?),
+        Some(match control.message(Topic::leave(self.plan), rank) {
+            None => Departure::Gone(control.death(self.comm.group, rank)?),
             Some([]) => Departure::Gone(error(format!("rank {rank} has destroyed its side"))),
             Some(cause) => {
                 let cause = String::from_utf8_lossy(cause);
@@ -146,11 +147,13 @@ impl Team {
             });
             let mut control = self.comm.lock();
             for &rank in &self.others {
-                let _ = control.send(Topic::leave(self.number), rank, cause.clone().into());
+                let _ = control.send(Topic::leave(self.plan), rank, cause.clone().into());
             }
             drop(control);
             if !cause.is_empty() {
-                self.comm.deliver(Topic::leave(self.number), &self.others);
+                self.comm
+                    .shared
+                    .deliver(Topic::leave(self.plan), &self.others);
             }
             true
         });
@@ -180,13 +183,10 @@ impl Drop for Team {
             return;
         }
         self.leave();
-        (self.comm.lock()).close(self.number, self.has_left.get() == Some(&true));
-        let topics = [
-            Topic::leave(self.number),
-            Topic::acknowledgement(self.number),
-        ];
+        (self.comm.lock()).close(self.plan, self.has_left.get() == Some(&true));
+        let topics = [Topic::leave(self.plan), Topic::acknowledgement(self.plan)];
         self.linger(&self.others, |control, rank| {
-            !control.keeps_exported(self.number)
+            !control.keeps_exported(self.plan)
                 && !topics.iter().any(|&topic| control.is_sending(topic, rank))
         });
         self.comm.free_released();

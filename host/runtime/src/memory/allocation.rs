@@ -214,7 +214,14 @@ impl Allocation {
                 exchange(staged.address, at, step);
             }
             // SAFETY: the allocation and the staging buffer outlive the wait below.
-            unsafe { copies.start(&buffer, offset + at, step, flow, staged.address, ()) };
+            unsafe {
+                copies.start(
+                    &buffer,
+                    offset + at..offset + at + step,
+                    flow.at(staged.address),
+                    (),
+                )
+            };
             loop {
                 copies.poll();
                 match copies.finished.pop_front() {
@@ -241,6 +248,7 @@ impl Drop for Allocation {
                 std::mem::forget(resident.clone());
             }
         } else if let Backing::Plugin(resident) = &self.backing {
+            self.allocator.devices.forget(resident);
             // SAFETY: this owns the memory, and whatever used it borrowed or owned this.
             if let Err(error) = unsafe { resident.plugin.free(&resident.region) } {
                 log!(DEBUG, "cannot free {} memory: {error}", resident.kind());

@@ -1,20 +1,22 @@
 //! Memory-type detection and its cache, shared by all workers of a context.
 //!
 //! Every look-up asks the driver for the allocation's identity, so a reused address never finds
-//! the old entry. The cache is bounded in entries and in age, because exports and pins can keep
-//! freed memory alive.
+//! the old entry. Mappings, pins and registrations keep freed memory alive, and a free raises no
+//! event, so the driver is also asked now and then about the idle entries that have any.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use memlane_plugin_api::Allocation;
-use memlane_plugin_api::abi::MEMORY_COMPOSITE;
 
 use super::host_ranges::is_certainly_host;
-use super::resident::{Pin, Resident};
+use super::pinned_ranges::PinnedRanges;
+use super::process::Process;
+use super::resident::{Resident, is_identified};
 use super::unserved::Unserved;
+use super::windows::{PinBudget, Windows};
 use crate::config::Settings;
 use crate::counters::Counters;
 use crate::discovery::UnservedPlugin;
@@ -25,8 +27,10 @@ use crate::plugin::memory::MemoryPlugin;
 use crate::plugin::sharing::{Export, SharingPlugin};
 use crate::{Error, ErrorKind, Result};
 
-/// A pin costs as much as hundreds of small copies, so only buffers that are reused get one.
-const USES_BEFORE_PIN: u32 = 4;
+/// An export, import or registration that has failed is forgotten once it has been idle for this long.
+pub const RETRY_AGE: Duration = Duration::from_secs(10);
+/// Above this, one copy through a mapping beats the two of an eager message.
+const MAPPED_EAGER_LIMIT: u64 = 1 << 10;
 
 type Map<V> = DashMap<(usize, u64), V, foldhash::fast::RandomState>;
 
@@ -49,13 +53,17 @@ pub struct Devices {
     cache: Map<Arc<Resident>>,
     /// The identity last seen at each base, so that an entry goes as soon as its address is reused.
     identities: Map<u64>,
+    pinned_ranges: PinnedRanges,
     capacity: usize,
     max_age: u64,
-    /// The time of the last housekeeping, in nanoseconds.
+    pub free_check_interval: Duration,
     clock: AtomicU64,
     next_sweep: AtomicU64,
-    pinned: Arc<AtomicU64>,
-    pin_budget: u64,
+    next_free_check: AtomicU64,
+    pub pin_budget: PinBudget,
+    /// The longest eager message from a buffer that the peer cannot map, and from one that it can.
+    eager_limits: [u64; 2],
+    process: OnceLock<Option<Process>>,
 }
 
 impl Devices {
@@ -65,6 +73,11 @@ impl Devices {
         settings: &Arc<Settings>,
         counters: &Arc<Counters>,
     ) -> Self {
+        let eager_limits = match settings.optional_size("device_eager_limit") {
+            Some(limit) => [limit; 2],
+            None if settings.optional_size("eager_limit").is_some() => [u64::MAX; 2],
+            None => [u64::MAX, MAPPED_EAGER_LIMIT],
+        };
         let mut devices = Self {
             memories: Vec::new(),
             copiers: Vec::new(),
@@ -74,12 +87,16 @@ impl Devices {
             unserved: Unserved::default(),
             cache: Map::default(),
             identities: Map::default(),
+            pinned_ranges: PinnedRanges::default(),
             capacity: settings.integer("allocation_cache_entries").max(1) as usize,
             max_age: settings.duration("import_cache_age").as_nanos() as u64,
+            free_check_interval: settings.duration("free_check_interval"),
             clock: AtomicU64::new(crate::clock::coarse_now().as_nanos() as u64),
             next_sweep: AtomicU64::new(0),
-            pinned: Arc::default(),
-            pin_budget: settings.size("pin_cache_size"),
+            next_free_check: AtomicU64::new(0),
+            pin_budget: PinBudget::new(settings.size("pin_cache_size")),
+            eager_limits,
+            process: OnceLock::new(),
         };
         for plugin in unserved {
             devices.unserved.add(plugin);
@@ -114,6 +131,21 @@ impl Devices {
                 .map(Arc::new),
         );
         Ok(())
+    }
+
+    /// The lane by which peers on the node map host memory.
+    pub fn host_sharing(&self) -> Option<&Arc<SharingPlugin>> {
+        self.sharings.iter().find(|sharing| sharing.is_for_host())
+    }
+
+    /// The first size of device memory that is too long to be eager, where host memory's is `end`.
+    pub fn eager_end(&self, end: usize, may_be_mapped: bool) -> usize {
+        let limit = self.eager_limits[usize::from(may_be_mapped)];
+        limit.saturating_add(1).min(end as u64) as usize
+    }
+
+    pub fn own_process(&self) -> Option<Process> {
+        *self.process.get_or_init(Process::own)
     }
 
     /// Whether `detects` can ever be true.
@@ -151,6 +183,33 @@ impl Devices {
         self.unserved.check(address).map(|()| None)
     }
 
+    /// The allocation whose context a stream for host memory belongs to.
+    pub fn query_for_stream(&self, address: u64) -> Result<Option<Arc<Resident>>> {
+        if let Some(found) = self.query(address, 1)? {
+            return Ok(Some(found));
+        }
+        for plugin in &self.memories {
+            if let Some(allocation) = plugin.classify_for_stream(address)? {
+                return Ok(Some(Arc::new(self.describe(plugin, &allocation)?)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether host memory was pinned when it was last looked up. It asks no driver.
+    #[inline]
+    pub fn may_be_pinned(&self, address: u64, length: usize) -> bool {
+        self.pinned_ranges.may_hold(address, length)
+    }
+
+    /// The pinned allocation that holds a range of host memory, if its GPU can copy to a mapping.
+    pub fn pinned_holding(&self, address: u64, length: usize) -> Option<Arc<Resident>> {
+        let found = (self.may_be_pinned(address, length)).then(|| self.query(address, length));
+        found?.ok()?.filter(|found| {
+            found.region.is_host_accessible() && found.region.contains(address, length as u64)
+        })
+    }
+
     #[inline(never)]
     fn checked_resident(
         &self,
@@ -174,7 +233,7 @@ impl Devices {
 
     fn resident(&self, plugin: usize, allocation: &Allocation) -> Result<Arc<Resident>> {
         let key = (plugin, allocation.identity);
-        let cacheable = u64::from(allocation.flags) & MEMORY_COMPOSITE == 0;
+        let cacheable = is_identified(allocation.flags.into());
         if let Some(known) = self.cache.get(&key).filter(|known| {
             cacheable
                 && (known.region.base, known.region.length) == (allocation.base, allocation.length)
@@ -184,14 +243,19 @@ impl Devices {
         }
         let resident = Arc::new(self.describe(&self.memories[plugin], allocation)?);
         if cacheable {
-            if let Some(freed) = self
-                .identities
-                .insert((plugin, allocation.base), allocation.identity)
+            if !resident.is_joined()
+                && let Some(freed) = (self.identities).insert((plugin, allocation.base), key.1)
             {
                 self.cache.remove(&(plugin, freed));
             }
+            if resident.region.is_host_accessible()
+                && resident.sharing.is_some()
+                && !resident.copiers.is_empty()
+            {
+                self.pinned_ranges.add(&resident);
+            }
             if self.cache.len() >= self.capacity {
-                self.evict_older_half(|_| true);
+                self.evict_older_half();
             }
             self.cache.insert(key, resident.clone());
         }
@@ -214,9 +278,8 @@ impl Devices {
             copiers,
             sharing: self.sharings.iter().find(shares).cloned(),
             last_use: AtomicU64::new(self.clock.load(Relaxed)),
-            wanted_attached: AtomicU32::new(0),
             export: OnceLock::new(),
-            pin: OnceLock::new(),
+            windows: Windows::default(),
         })
     }
 
@@ -224,13 +287,53 @@ impl Devices {
     /// outlived its context.
     #[cold]
     pub fn forget_after(&self, error: &Error, resident: &Resident) {
-        if error.kind() != ErrorKind::Device {
-            return;
+        if error.kind() == ErrorKind::Device {
+            self.forget(resident);
         }
+    }
+
+    pub fn forget(&self, resident: &Resident) {
         let is_its = |plugin| Arc::ptr_eq(plugin, &resident.plugin);
         if let Some(plugin) = self.memories.iter().position(is_its) {
             self.cache.remove(&(plugin, resident.region.identity));
-            self.identities.remove(&(plugin, resident.region.base));
+            self.forget_base(plugin, resident);
+        }
+    }
+
+    fn forget_base(&self, plugin: usize, resident: &Resident) {
+        let is_its = |_: &_, &identity: &u64| identity == resident.region.identity;
+        (self.identities).remove_if(&(plugin, resident.region.base), is_its);
+    }
+
+    /// The entries that `is_wanted` picks, so that no driver is called under the map's locks.
+    pub(super) fn residents(
+        &self,
+        is_wanted: impl Fn(&Arc<Resident>) -> bool,
+    ) -> Vec<Arc<Resident>> {
+        let wanted = self.cache.iter().filter(|entry| is_wanted(entry.value()));
+        wanted.map(|entry| entry.value().clone()).collect()
+    }
+
+    /// Drops the entries of allocations that the application has freed, if anything is kept for them.
+    pub fn forget_freed(&self) {
+        let (now, interval) = (self.now(), self.free_check_interval.as_nanos() as u64);
+        // One of the context's workers does it for all.
+        if now < self.next_free_check.load(Relaxed) {
+            return;
+        }
+        (self.next_free_check).store(now.saturating_add(interval / 2), Relaxed);
+        let idle = self.residents(|resident| {
+            Arc::strong_count(resident) == 1
+                && now.saturating_sub(resident.last_use.load(Relaxed)) >= interval
+                && (Arc::weak_count(resident) > 0 || resident.windows.has_pins())
+        });
+        for resident in idle {
+            let known = &resident.region;
+            let is_same = |found: Allocation| found.identity == known.identity;
+            let found = resident.plugin.classify(known.base, known.length);
+            if found.is_ok_and(|found| !found.is_some_and(is_same)) {
+                self.forget(&resident);
+            }
         }
     }
 
@@ -244,24 +347,22 @@ impl Devices {
             keep
         });
         for (plugin, resident) in gone {
-            self.identities
-                .remove_if(&(plugin, resident.region.base), |_, &identity| {
-                    identity == resident.region.identity
-                });
+            self.forget_base(plugin, &resident);
         }
     }
 
-    fn evict_older_half(&self, among: impl Fn(&Resident) -> bool) {
-        let mut ages: Vec<u64> = self
-            .cache
-            .iter()
-            .filter(|entry| among(entry))
-            .map(|entry| entry.last_use.load(Relaxed))
-            .collect();
+    fn evict_older_half(&self) {
+        let ages = self.cache.iter().map(|entry| entry.last_use.load(Relaxed));
+        let mut ages: Vec<u64> = ages.collect();
         ages.sort_unstable();
         if let Some(&median) = ages.get(ages.len() / 2) {
-            self.evict(|resident| among(resident) && resident.last_use.load(Relaxed) <= median);
+            self.evict(|resident| resident.last_use.load(Relaxed) <= median);
         }
+    }
+
+    /// The time of the last housekeeping, in nanoseconds.
+    pub(super) fn now(&self) -> u64 {
+        self.clock.load(Relaxed)
     }
 
     /// Advances the clock, and now and then drops the entries that nobody has used for a while.
@@ -272,11 +373,12 @@ impl Devices {
         }
         let before = self.clock.swap(now, Relaxed);
         if now >= self.next_sweep.load(Relaxed) {
-            self.next_sweep
-                .store(now.saturating_add(self.max_age / 4), Relaxed);
+            let retry_age = self.max_age.min(RETRY_AGE.as_nanos() as u64);
+            self.next_sweep.store(now + retry_age / 4, Relaxed);
             // What was used since the last tick is recent, however long ago that tick was.
             self.evict(|resident| {
-                before.saturating_sub(resident.last_use.load(Relaxed)) > self.max_age
+                let age = before.saturating_sub(resident.last_use.load(Relaxed));
+                age > self.max_age || age > retry_age && resident.has_failed_export()
             });
         }
     }
@@ -298,61 +400,5 @@ impl Devices {
                 .ok()
         };
         resident.export.get_or_init(export).as_ref()
-    }
-
-    /// What `copier` needs to copy the allocation, once it has been wanted often enough.
-    pub fn attachment(&self, resident: &Resident, copier: usize) -> Option<u64> {
-        let pin = match resident.pin.get() {
-            Some(pin) => pin,
-            None if resident.wanted_attached.fetch_add(1, Relaxed) + 1 < USES_BEFORE_PIN => {
-                return None;
-            }
-            None => resident.pin.get_or_init(|| self.pin(resident, copier)),
-        };
-        pin.as_ref()
-            .filter(|pin| pin.copier == copier)
-            .map(|pin| pin.attachment.id)
-    }
-
-    fn pin(&self, resident: &Resident, copier: usize) -> Option<Pin> {
-        let bytes = resident.region.length;
-        if !resident.is_fixed() || bytes > self.pin_budget {
-            return None;
-        }
-        let reserve = || {
-            self.pinned
-                .fetch_update(Relaxed, Relaxed, |pinned| {
-                    (pinned + bytes <= self.pin_budget).then_some(pinned + bytes)
-                })
-                .is_ok()
-        };
-        let reserved = reserve() || {
-            self.evict_older_half(|other| other.pin.get().is_some_and(Option::is_some));
-            reserve()
-        };
-        if reserved {
-            let plugin = &self.copiers[copier].plugin;
-            match resident
-                .plugin
-                .inside(resident.region.context, || plugin.attach(&resident.region))
-            {
-                Ok(attachment) => {
-                    return Some(Pin {
-                        copier,
-                        attachment,
-                        bytes,
-                        pinned: self.pinned.clone(),
-                    });
-                }
-                Err(error) => log!(
-                    INFO,
-                    "{} cannot pin a buffer: {error}",
-                    plugin.plugin_name()
-                ),
-            }
-            self.pinned.fetch_sub(bytes, Relaxed);
-        }
-        self.counters.get("fallback.pin").fetch_add(1, Relaxed);
-        None
     }
 }

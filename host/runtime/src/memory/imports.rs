@@ -1,8 +1,8 @@
 //! A worker's cache of its peers' allocations.
 //!
-//! An import keeps the peer's memory alive, and a peer's free of device memory cannot be seen. So
-//! device imports are capped in bytes and in age, and closed as soon as the peer offers another
-//! allocation at the same addresses. Host allocations say themselves when they are freed.
+//! An import keeps the peer's memory alive. One of device memory is closed when the peer says that it
+//! has freed that, or offers another allocation at the same addresses, and is capped in bytes and in
+//! age besides. Host allocations say themselves when they are freed.
 //!
 //! Imports go during progress, which a stream may be waiting for, so their close does not wait for
 //! the device. Only a budget of zero, which promises a close before completion, does.
@@ -11,9 +11,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use memlane_plugin_api::Region;
 
+use super::devices::RETRY_AGE;
 use super::mappable::{HazardSlot, is_open};
+use super::peer_pins::{HOST_WINDOW, PinnedWindow, Unpinner};
 use super::resident::{ContextKey, Resident};
 use crate::ErrorKind;
 use crate::config::Settings;
@@ -24,9 +27,18 @@ use crate::wire::key::Share;
 /// Drivers also limit the number of mappings, and each may hold a descriptor.
 const MAX_IMPORTS: usize = 512;
 
+/// The peer, and the base and identity in its address space.
+type Key = (u64, u64, u64);
+
+fn key_of(peer: u64, share: &Share) -> Key {
+    (peer, share.base, share.identity)
+}
+
 struct Entry {
-    identity: u64,
     end: u64,
+    is_joined: bool,
+    /// Those of host memory that a GPU has needed, by number. `None` where pinning failed.
+    windows: HashMap<(ContextKey, u64), Option<Arc<PinnedWindow>>>,
     /// One for each context that needed it. `None` where the import failed.
     mappings: Vec<(Option<ContextKey>, Option<Arc<Import>>)>,
     /// The hazard slot in a host allocation, while a remote key has it.
@@ -47,8 +59,8 @@ fn is_borrowed(import: Option<&Import>, near: Option<&Resident>) -> bool {
 }
 
 pub struct Imports {
-    /// By peer, and by base in the peer's address space.
-    entries: BTreeMap<(u64, u64), Entry>,
+    entries: BTreeMap<Key, Entry>,
+    unpinner: Arc<Unpinner>,
     /// The hazard slots in open tables. A remote key may keep one beyond its entry.
     slots: Vec<Weak<HazardSlot>>,
     bytes: u128,
@@ -65,6 +77,7 @@ impl Imports {
         );
         Self {
             entries: BTreeMap::new(),
+            unpinner: Arc::default(),
             slots: Vec::new(),
             bytes: 0,
             turn: 0,
@@ -83,23 +96,17 @@ impl Imports {
         near: Option<&Resident>,
     ) -> Option<Arc<Import>> {
         let (key, end, context) = (
-            (peer, share.base),
+            key_of(peer, share),
             share.base.checked_add(share.length)?,
             near.map(Resident::context),
         );
-        if self
-            .entries
-            .get(&key)
-            .is_none_or(|entry| (entry.identity, entry.end) != (share.identity, end))
-        {
+        if self.entries.get(&key).is_none_or(|entry| entry.end != end) {
             self.remove(key);
-            while let Some((&stale, _)) = self
-                .entries
-                .range((peer, 0)..(peer, end))
-                .next_back()
-                .filter(|(_, entry)| entry.end > share.base)
-            {
-                self.remove(stale);
+            let below = self.entries.range((peer, 0, 0)..(peer, end, 0));
+            let is_freed = |old: &Entry| old.end > share.base && !old.is_joined && !share.is_joined;
+            let freed = below.filter_map(|(&key, old)| is_freed(old).then_some(key));
+            for key in freed.collect::<Vec<_>>() {
+                self.remove(key);
             }
             let bytes = if plugin.is_for_host() {
                 0
@@ -111,8 +118,9 @@ impl Imports {
             self.entries.insert(
                 key,
                 Entry {
-                    identity: share.identity,
                     end,
+                    is_joined: share.is_joined,
+                    windows: HashMap::default(),
                     mappings: Vec::new(),
                     slot: Weak::new(),
                     bytes,
@@ -174,7 +182,7 @@ impl Imports {
         share: &Share,
         import: &Arc<Import>,
     ) -> Option<Arc<HazardSlot>> {
-        let entry = self.entries.get_mut(&(peer, share.base))?;
+        let entry = self.entries.get_mut(&key_of(peer, share))?;
         if let Some(known) = entry.slot.upgrade().filter(|slot| slot.is_in(import)) {
             return Some(known);
         }
@@ -184,6 +192,27 @@ impl Imports {
         while self.slots.pop_if(|last| last.strong_count() == 0).is_some() {}
         self.slots.push(entry.slot.clone());
         Some(slot)
+    }
+
+    /// The window around `offset` in a host allocation that `get` has just returned for `share` and
+    /// `near`, pinned for that.
+    pub fn pinned_window(
+        &mut self,
+        (peer, share): (u64, &Share),
+        (import, offset): (&Arc<Import>, u64),
+        near: &Resident,
+    ) -> Option<Arc<PinnedWindow>> {
+        let windows = &mut self.entries.get_mut(&key_of(peer, share))?.windows;
+        let pin = || {
+            PinnedWindow::new(import, offset, near, &self.unpinner)
+                .inspect_err(|error| log!(INFO, "cannot pin a peer's host memory: {error}"))
+                .map(Arc::new)
+                .ok()
+        };
+        (windows
+            .entry((near.context(), offset / HOST_WINDOW))
+            .or_insert_with(pin))
+        .clone()
     }
 
     fn make_room(&mut self, bytes: u128) {
@@ -202,7 +231,7 @@ impl Imports {
         }
     }
 
-    fn remove(&mut self, key: (u64, u64)) {
+    fn remove(&mut self, key: Key) {
         self.bytes -= self
             .entries
             .remove(&key)
@@ -210,12 +239,16 @@ impl Imports {
     }
 
     fn retain(&mut self, mut keep: impl FnMut(u64, &mut Entry) -> bool) {
-        self.entries.retain(|&(peer, _), entry| keep(peer, entry));
+        self.entries.retain(|&(peer, ..), entry| keep(peer, entry));
         self.bytes = self
             .entries
             .values()
             .map(|entry| u128::from(entry.bytes))
             .sum();
+    }
+
+    pub fn forget_freed(&mut self, peer: u64, base: u64, identity: u64) {
+        self.remove((peer, base, identity));
     }
 
     pub fn forget_peer(&mut self, gone: u64) {
@@ -227,7 +260,9 @@ impl Imports {
             .retain(|slot| slot.upgrade().is_some_and(|slot| !slot.acknowledge_close()));
         let max_age = self.max_age;
         self.retain(|_, entry| {
-            let young = now - *entry.idle_since.get_or_insert(now) <= max_age;
+            let age = now - *entry.idle_since.get_or_insert(now);
+            let has_failed = entry.mappings.iter().any(|(_, import)| import.is_none());
+            let young = age <= max_age && (age <= RETRY_AGE || !has_failed);
             let host = entry
                 .mappings
                 .iter()
@@ -238,6 +273,17 @@ impl Imports {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.slots.is_empty()
+        self.entries.is_empty()
+    }
+
+    /// Whether it has host memory, whose owner wakes nobody when it closes that.
+    pub fn has_host_memory(&self) -> bool {
+        !self.slots.is_empty() || self.entries.values().any(|entry| entry.bytes == 0)
+    }
+}
+
+impl Drop for Imports {
+    fn drop(&mut self) {
+        self.unpinner.end();
     }
 }

@@ -142,9 +142,10 @@ impl Locator {
         (resident.as_deref()).map_or(Ok(()), |device| self.check_movable(device))?;
         let stream = stream.or_else(|| resident.as_ref()?.implicit_stream());
         if let Some(stream) = stream.filter(|_| extent > 0) {
-            let owner = resident
-                .clone()
-                .map_or_else(|| self.devices.query(address, 1), |device| Ok(Some(device)))?;
+            let owner = resident.clone().map_or_else(
+                || self.devices.query_for_stream(address),
+                |device| Ok(Some(device)),
+            )?;
             let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
             // SAFETY: the caller's promise.
             let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };

@@ -1,15 +1,19 @@
-//! A worker's pool of pinned host buffers, through which device memory is staged.
+//! A worker's pools of host buffers, through which device memory is staged. They are pinned for the
+//! GPU that uses them here, and shared if a peer's GPU is to write into them.
 //!
 //! Pinning is slow, so buffers are cut from large arenas, in powers of two, and kept for reuse.
 //! The protocol bounds how many are out for each peer.
 
 use std::sync::Arc;
 
+use super::mappable::Mappable;
 use super::pages::Pages;
 use super::resident::{ContextKey, Resident};
 use crate::Result;
 use crate::log::log;
-use crate::plugin::memory::MemoryPlugin;
+use crate::plugin::memory::Pinned;
+use crate::plugin::sharing::SharingPlugin;
+use crate::wire::key::Share;
 
 const SMALLEST: usize = 256;
 const ARENA: usize = 4 << 20;
@@ -27,7 +31,8 @@ pub struct Staging {
 }
 
 struct Pool {
-    context: ContextKey,
+    /// Where it is pinned, and whether it is shared.
+    key: (Option<ContextKey>, bool),
     /// Free buffers by the logarithm of their size.
     free: Vec<Vec<u64>>,
     arenas: Vec<Arena>,
@@ -35,91 +40,123 @@ struct Pool {
     used: usize,
 }
 
+/// The pin goes before the memory.
 struct Arena {
-    pages: Pages,
-    pinned_in: Option<(Arc<MemoryPlugin>, u64)>,
+    base: u64,
+    length: usize,
+    _pinned: Option<Pinned>,
+    memory: Memory,
+}
+
+enum Memory {
+    Private { _pages: Pages },
+    Shared(Box<Mappable>),
 }
 
 impl Arena {
-    fn new(resident: &Resident, length: usize) -> Result<Self> {
-        let (pages, context) = (Pages::new(length)?, resident.region.context);
-        // SAFETY: the pages are unpinned on drop, before they are unmapped.
-        let pinned = unsafe {
-            resident
-                .plugin
-                .pin(context, pages.address, pages.length as u64)
+    fn new(
+        near: Option<&Resident>,
+        sharing: Option<&Arc<SharingPlugin>>,
+        length: usize,
+    ) -> Result<Self> {
+        let (base, memory) = match sharing {
+            Some(sharing) => {
+                let shared = Box::new(Mappable::new(sharing, length)?);
+                (shared.allocation.region.base, Memory::Shared(shared))
+            }
+            None => {
+                Pages::new(length).map(|_pages| (_pages.address, Memory::Private { _pages }))?
+            }
         };
-        let pinned = pinned.inspect_err(|error| {
-            log!(
-                INFO,
-                "staging buffers are not pinned, so copies are slower: {error}"
-            )
+        let pinned = near.and_then(|near| {
+            // SAFETY: the memory outlives the pin, and the copy queues are closed before the pool goes.
+            unsafe { Pinned::new(&near.plugin, near.region.context, base, length as u64) }
+                .inspect_err(|error| {
+                    log!(
+                        INFO,
+                        "staging buffers are not pinned, so copies are slower: {error}"
+                    )
+                })
+                .ok()
         });
         Ok(Self {
-            pages,
-            pinned_in: pinned.ok().map(|_| (resident.plugin.clone(), context)),
+            base,
+            length,
+            _pinned: pinned,
+            memory,
         })
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        if let Some((plugin, context)) = &self.pinned_in {
-            // SAFETY: `new` pinned it, and the copy queues are closed before the pool is dropped.
-            unsafe { plugin.unpin(*context, self.pages.address) }
-        }
     }
 }
 
 impl Staging {
     /// At least `length` bytes, for copies to and from `resident`.
     pub fn take(&mut self, resident: &Resident, length: usize) -> Result<Staged> {
-        let context = resident.context();
-        let index = self
-            .pools
-            .iter()
-            .position(|pool| pool.context == context)
-            .unwrap_or_else(|| {
-                self.pools.push(Pool {
-                    context,
-                    free: vec![Vec::new(); usize::BITS as usize],
-                    arenas: Vec::new(),
-                    used: 0,
-                });
-                self.pools.len() - 1
+        self.take_from(Some(resident), None, length)
+    }
+
+    /// The same that peers can map, for copies to `near` or else by the CPU.
+    pub fn take_shared(
+        &mut self,
+        near: Option<&Resident>,
+        sharing: &Arc<SharingPlugin>,
+        length: usize,
+    ) -> Result<Staged> {
+        self.take_from(near, Some(sharing), length)
+    }
+
+    fn take_from(
+        &mut self,
+        near: Option<&Resident>,
+        sharing: Option<&Arc<SharingPlugin>>,
+        length: usize,
+    ) -> Result<Staged> {
+        let key = (near.map(Resident::context), sharing.is_some());
+        let index = (self.pools.iter().position(|pool| pool.key == key)).unwrap_or_else(|| {
+            self.pools.push(Pool {
+                key,
+                free: vec![Vec::new(); usize::BITS as usize],
+                arenas: Vec::new(),
+                used: 0,
             });
+            self.pools.len() - 1
+        });
         let pool = &mut self.pools[index];
         let size = length.max(SMALLEST).next_power_of_two();
         let class = size.ilog2() as usize;
-        if let Some(address) = pool.free[class].pop() {
-            return Ok(Staged {
-                address,
-                pool: index,
-                class,
-            });
-        }
-        if pool
-            .arenas
-            .last()
-            .is_none_or(|arena| pool.used + size > arena.pages.length)
-        {
-            pool.arenas.push(Arena::new(resident, size.max(ARENA))?);
-            pool.used = 0;
-        }
-        let address = pool.arenas[pool.arenas.len() - 1].pages.address + pool.used as u64;
-        pool.used += size;
-        Ok(Staged {
+        let staged = |address| Staged {
             address,
             pool: index,
             class,
-        })
+        };
+        if let Some(address) = pool.free[class].pop() {
+            return Ok(staged(address));
+        }
+        if (pool.arenas.last()).is_none_or(|arena| pool.used + size > arena.length) {
+            pool.arenas
+                .push(Arena::new(near, sharing, size.max(ARENA))?);
+            pool.used = 0;
+        }
+        let address = pool.arenas[pool.arenas.len() - 1].base + pool.used as u64;
+        pool.used += size;
+        Ok(staged(address))
+    }
+
+    fn arena(&self, staged: &Staged) -> Option<&Arena> {
+        let holds = |arena: &&Arena| staged.address.wrapping_sub(arena.base) < arena.length as u64;
+        self.pools[staged.pool].arenas.iter().find(holds)
     }
 
     /// The first byte and the length of the arena that a buffer was cut from.
     pub fn arena_of(&self, staged: &Staged) -> Option<(u64, u64)> {
-        let arenas = self.pools[staged.pool].arenas.iter();
-        let mut ranges = arenas.map(|arena| (arena.pages.address, arena.pages.length as u64));
-        ranges.find(|&(base, length)| (base..base + length).contains(&staged.address))
+        (self.arena(staged)).map(|arena| (arena.base, arena.length as u64))
+    }
+
+    /// How a peer maps that arena, if it is shared.
+    pub fn share_of(&self, staged: &Staged) -> Option<Share> {
+        match &self.arena(staged)?.memory {
+            Memory::Shared(shared) => Some(shared.share()),
+            Memory::Private { .. } => None,
+        }
     }
 
     /// Takes back a buffer that nothing uses any more.

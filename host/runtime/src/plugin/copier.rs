@@ -40,6 +40,10 @@ impl CopierPlugin {
         self.table.attach.is_some()
     }
 
+    pub fn takes_batches(&self) -> bool {
+        self.table.copy_batch.is_some()
+    }
+
     pub fn accepts(&self, region: &Region) -> bool {
         // SAFETY: the instance is open, and the region outlives the call.
         unsafe { required(self.table.accepts)(self.instance.raw(), region) == Status::OK }
@@ -104,6 +108,20 @@ impl CopyQueue {
         match unsafe { required(self.copier.table.copy)(self.raw, params) } {
             Status::PENDING => Ok(false),
             status => self.copier.instance.check(status).map(|()| true),
+        }
+    }
+
+    /// After an error, none of them runs any more.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    pub unsafe fn copy_batch(&mut self, copies: &[CopyParams]) -> Result<()> {
+        let batch = (self.copier.table.copy_batch).ok_or_else(|| not_offered("batches"))?;
+        let (count, stride) = (copies.len() as u64, size_of::<CopyParams>() as u64);
+        // SAFETY: the queue is open, and the caller vouches for the buffers.
+        match unsafe { batch(self.raw, copies.as_ptr(), count, stride) } {
+            Status::PENDING => Ok(()),
+            status => self.copier.instance.check(status),
         }
     }
 

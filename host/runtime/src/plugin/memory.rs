@@ -74,6 +74,19 @@ impl MemoryPlugin {
         }
     }
 
+    /// The slower query, for an address that `classify` did not find and that was given a stream.
+    pub fn classify_for_stream(&self, address: u64) -> Result<Option<Allocation>> {
+        let Some(classify) = self.table.classify_for_stream else {
+            return Ok(None);
+        };
+        let mut allocation = Allocation::EMPTY;
+        // SAFETY: the instance is open, the output is writable, and the address is not followed.
+        match unsafe { classify(self.instance.raw(), address, &mut allocation) } {
+            Status::NOT_FOUND => Ok(None),
+            status => self.instance.check(status).map(|()| Some(allocation)),
+        }
+    }
+
     pub fn describe(&self, allocation: &Allocation) -> Result<Region> {
         let kind = self
             .kinds
@@ -85,7 +98,7 @@ impl MemoryPlugin {
             identity,
             ..
         } = *allocation;
-        let flags = kind.flags | u64::from(allocation.flags) & MEMORY_COMPOSITE;
+        let flags = kind.flags | u64::from(allocation.flags) & (MEMORY_COMPOSITE | MEMORY_JOINED);
         let mut region = Region {
             flags,
             base,
@@ -187,6 +200,18 @@ impl MemoryPlugin {
             plugin: self.clone(),
             context,
             id,
+        })
+    }
+
+    /// Refuses a stream whose work would not run now.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this vendor.
+    pub unsafe fn check_stream(&self, context: u64, stream: *mut c_void) -> Result<()> {
+        self.table.check_stream.map_or(Ok(()), |check| {
+            self.instance
+                // SAFETY: the instance is open, and the caller vouches for the stream.
+                .check(unsafe { check(self.instance.raw(), context, stream) })
         })
     }
 

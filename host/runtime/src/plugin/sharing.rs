@@ -147,6 +147,7 @@ impl Export {
             identity: region.identity,
             base: region.base,
             length: region.length,
+            is_joined: region.flags & MEMORY_JOINED != 0,
             handle: self.handle.clone(),
         }
     }

@@ -206,6 +206,11 @@ impl Engine {
                 length,
             } => rndv.pulled(core, (peer, request_id), part, (offset, length)),
             Control::Abort { part, fault } => rndv.part_aborted(core, peer, part, fault),
+            Control::Write(write) => rndv.write_asked(core, peer, &write),
+            Control::Written { part, is_done } => rndv.written(core, lanes, (peer, part), is_done),
+            Control::Freed { base, identity } => {
+                return core.imports.forget_freed(peer.to_raw(), base, identity);
+            }
             Control::Offload(step) => view.tag.offload.step(core, peer, step),
             Control::Get {
                 request,

@@ -251,9 +251,7 @@ impl Engine {
         let core = &mut self.view.core;
         core.answer_for_credit();
         core.lend_to_the_refused();
-        core.imports.sweep(now);
-        (core.registrations).sweep(&mut self.lanes, now, core.imports.max_age);
-        core.devices.sweep(now);
+        core.age_caches(&mut self.lanes, now);
         self.one_sided().retry_nic_atomics();
         self.publish_counters();
         count + self.progress_operations()
@@ -337,7 +335,7 @@ impl Engine {
                 count += 1;
             } else if let Some(peer) = core.tasks.next_to_flush() {
                 count += self.flush(peer);
-            } else {
+            } else if !core.copies.submit() {
                 core.tasks.review(!core.copies.is_idle());
                 return count;
             }
@@ -369,6 +367,7 @@ impl Engine {
             Waiter::Send(id) => rndv.send_hold_ended(core, lanes, id, result),
             Waiter::NicRead(id) => rndv.nic_read_ended(core, lanes, id, result),
             Waiter::Chunk(id) => rndv.chunk_staged(core, lanes, id, result),
+            Waiter::Write(id) => rndv.write_ended(core, lanes, id, result),
             Waiter::Delivery(id) => rndv.delivery_hold_ended(core, lanes, id, result),
             Waiter::Fin(id) => rndv.fin_sent(core, id, result),
             Waiter::Part(id) => rndv.part_arrived(core, lanes, id, result),
@@ -477,11 +476,8 @@ impl Engine {
         {
             Some(LANE_POLL)
         } else {
-            let ages = !core.imports.is_empty()
-                || core.registrations.has_device_keys()
-                || core.devices.has_entries()
-                || self.view.tag.offload.uses_handles();
-            ages.then(|| (core.imports.max_age / 2).max(LANE_POLL))
+            let poll = core.ageing_poll(self.view.tag.offload.uses_handles());
+            poll.map(|poll| poll.max(LANE_POLL))
         }
     }
 }

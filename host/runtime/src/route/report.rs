@@ -14,9 +14,9 @@ pub enum Protocol {
     Eager,
     /// After the match, read from the sender's buffer by the lane.
     RendezvousGet,
-    /// After the match, copied from a mapping of the sender's allocation.
+    /// After the match, copied through a mapping of one side's buffer in the other.
     RendezvousMapped,
-    /// After the match, sent as a stream of frames; device memory is staged through the host.
+    /// After the match, sent in pieces; device memory is staged through the host.
     RendezvousStream,
 }
 
@@ -168,9 +168,10 @@ pub fn report(
                 staged(false).map(|lanes| (Protocol::RendezvousStream, lanes))
             }
         };
+        let may_be_mapped = sharing.is_some() && fixed && same_node;
         add(
             name,
-            thresholds.whole_end,
+            devices.eager_end(thresholds.whole_end, may_be_mapped),
             staged(false).and(staged(true)),
             large,
         );

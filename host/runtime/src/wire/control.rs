@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::key::Share;
 use crate::{Error, ErrorKind};
 
 /// A cause is cut to this many bytes, so that every control frame fits the smallest lane.
@@ -70,6 +71,39 @@ pub enum Control {
         request_id: u64,
         header: Box<[u8]>,
     },
+    Write(Box<WriteFrame>),
+    /// Answers `Write`. A part that is not done must come another way.
+    Written {
+        part: u64,
+        is_done: bool,
+    },
+    /// A device allocation that was shared is gone, so its mappings should close.
+    Freed {
+        base: u64,
+        identity: u64,
+    },
+}
+
+/// Asks the sender's GPU to write a range of a rendezvous's payload into the receiver's memory.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteFrame {
+    pub request_id: u64,
+    pub part: u64,
+    pub offset: u64,
+    pub length: u64,
+    pub target: Share,
+    pub address: u64,
+    /// The target is the application's buffer, and not a staging buffer.
+    pub is_direct: bool,
+    pub permit: PermitKey,
+}
+
+/// Names the word by which a write begins, or is revoked.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PermitKey {
+    pub page: Share,
+    pub slot: u16,
+    pub serial: u32,
 }
 
 /// How a sender comes to use its peer's tag-matching NIC.
@@ -119,11 +153,11 @@ impl AtomicFrame {
 pub enum Method {
     /// It came with the envelope, or was not wanted.
     Eager,
-    /// Copied from a mapping of the sender's allocation.
+    /// Copied through a mapping of one side's buffer in the other.
     Mapped,
     /// Read by the lanes' `get`.
     Rails,
-    /// Sent as data frames.
+    /// Sent as data frames, or written into shared staging buffers.
     Stream,
 }
 

@@ -17,7 +17,21 @@ pub struct RemoteBuffer {
     pub length: u64,
     pub keys: SmallVec<[RailKey; 1]>,
     pub share: Option<Box<Share>>,
+    /// In an RTS, if the owner's GPU can write the range to where the receiver asks.
+    #[serde(skip)]
+    pub writer: Option<Writer>,
 }
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Writer {
+    /// By which the receiver can tell that it has died.
+    pub process: u64,
+    /// Otherwise the range is pinned host memory.
+    pub is_on_device: bool,
+}
+
+/// What follows the keys in a frame, unless both are absent.
+type Trailer = (Option<Box<Share>>, Option<Writer>);
 
 /// The key of a registration on one device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +48,8 @@ pub struct Share {
     pub identity: u64,
     pub base: u64,
     pub length: u64,
+    /// It is a range over several allocations, and may overlap others that are alive.
+    pub is_joined: bool,
     pub handle: Vec<u8>,
 }
 
@@ -75,7 +91,7 @@ impl PackedKey {
 
 impl RemoteBuffer {
     /// Its form in a frame, where the time to read it counts: address and length in eight bytes each,
-    /// the number of keys, each key's entry, length and bytes, and then the share if there is one.
+    /// the number of keys, each key's entry, length and bytes, and then the trailer.
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.clear();
         out.extend_from_slice(
@@ -86,9 +102,9 @@ impl RemoteBuffer {
             out.extend_from_slice(&[*entry as u8, key.len() as u8]);
             out.extend_from_slice(key);
         }
-        if let Some(share) = &self.share {
-            *out =
-                postcard::to_extend(share, std::mem::take(out)).expect("plain data can be encoded");
+        if self.share.is_some() || self.writer.is_some() {
+            *out = postcard::to_extend(&(&self.share, self.writer), std::mem::take(out))
+                .expect("plain data can be encoded");
         }
     }
 
@@ -99,12 +115,13 @@ impl RemoteBuffer {
             let key = SmallVec::from_slice(key);
             keys.push(RailKey { entry, key })
         };
-        let (address, length, share) = Self::read(bytes, add)?;
+        let (address, length, (share, writer)) = Self::read(bytes, add)?;
         Some(Self {
             address,
             length,
             keys,
             share,
+            writer,
         })
     }
 
@@ -113,10 +130,7 @@ impl RemoteBuffer {
         Self::read(bytes, |_, _| {}).map(|(_, length, _)| length)
     }
 
-    fn read(
-        bytes: &[u8],
-        mut take_key: impl FnMut(u16, &[u8]),
-    ) -> Option<(u64, u64, Option<Box<Share>>)> {
+    fn read(bytes: &[u8], mut take_key: impl FnMut(u16, &[u8])) -> Option<(u64, u64, Trailer)> {
         let (range, bytes) = bytes.split_first_chunk()?;
         let (range, (&count, mut bytes)) = (u128::from_le_bytes(*range), bytes.split_first()?);
         let (address, length) = (range as u64, (range >> 64) as u64);
@@ -127,8 +141,11 @@ impl RemoteBuffer {
             (key, bytes) = rest.split_at_checked(length.into())?;
             take_key(entry.into(), key);
         }
-        let share = (!bytes.is_empty()).then(|| postcard::from_bytes(bytes));
-        Some((address, length, share.transpose().ok()?))
+        let trailer = match bytes {
+            [] => (None, None),
+            _ => postcard::from_bytes(bytes).ok()?,
+        };
+        Some((address, length, trailer))
     }
 
     /// How many of the longest keys fit in `room` bytes, beside the longest share.

@@ -105,18 +105,19 @@ proptest! {
     }
 
     #[test]
-    fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>) {
+    fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>, writer: Option<(u64, bool)>) {
         let buffer = RemoteBuffer {
             address: address.into(),
             length: length.into(),
             keys: keys.into_iter().map(|(entry, key)| RailKey { entry, key: key.into() }).collect(),
-            share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, handle })),
+            share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, is_joined: true, handle })),
+            writer: writer.map(|(process, is_on_device)| super::key::Writer { process, is_on_device }),
         };
         let mut bytes = Vec::new();
         buffer.encode(&mut bytes);
         prop_assert_eq!(format!("{:?}", RemoteBuffer::decode(&bytes).unwrap()), format!("{buffer:?}"));
         for end in 0..bytes.len() {
-            prop_assert!(RemoteBuffer::decode(&bytes[..end]).is_none_or(|part| buffer.share.is_some() && part.share.is_none()));
+            prop_assert!(RemoteBuffer::decode(&bytes[..end]).is_none_or(|part| (buffer.share.is_some() || buffer.writer.is_some()) && part.share.is_none() && part.writer.is_none()));
         }
     }
 

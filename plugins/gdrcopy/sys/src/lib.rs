@@ -10,10 +10,13 @@ use libloading::Library;
 /// The library's versioned name.
 pub const LIBRARY: &str = "libgdrapi.so.2";
 
-/// Pins start at a multiple of this.
+/// The kernel module's pins start at a multiple of this.
 pub const GPU_PAGE_SIZE: u64 = 1 << 16;
 
-/// A connection to the kernel module. Calls that pin or unpin on one connection must not overlap.
+/// The attribute that says whether mappings are of dma-bufs, which need no kernel module of gdrcopy's.
+pub const GDR_ATTR_USING_DMA_BUF_MMAP: c_int = 3;
+
+/// A connection to the driver. Calls that pin or unpin on one connection must not overlap.
 pub type gdr_t = *mut c_void;
 
 /// A pinned range. It is passed by value.
@@ -52,6 +55,8 @@ macro_rules! functions {
             /// Describes a pin. It came with version 2.4.
             pub gdr_get_info_v2:
                 Option<unsafe extern "C" fn(gdr_t, gdr_mh_t, *mut gdr_info_v2_t) -> c_int>,
+            /// Gives an attribute of a connection. It came with version 2.5.
+            pub gdr_get_attribute: Option<unsafe extern "C" fn(gdr_t, c_int, *mut c_int) -> c_int>,
             _library: Library,
         }
 
@@ -65,6 +70,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
                         gdr_get_info_v2: library.get(b"gdr_get_info_v2").ok().map(|found| *found),
+                        gdr_get_attribute: library.get(b"gdr_get_attribute").ok().map(|found| *found),
                         _library: library,
                     })
                 }
@@ -74,7 +80,7 @@ macro_rules! functions {
 }
 
 functions! {
-    /// Connects to the kernel module; null if it is not loaded.
+    /// Connects to the kernel module, or from version 2.6 on to CUDA; null if neither serves.
     fn gdr_open() -> gdr_t;
     /// Disconnects, and undoes the connection's pins.
     fn gdr_close(gdr_t) -> c_int;

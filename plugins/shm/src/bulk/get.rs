@@ -45,7 +45,8 @@ pub(super) struct Get {
     pub(super) local: usize,
     pub(super) token: Token,
     pub(super) method: Method,
-    pub(super) traffic: Traffic,
+    /// The one that chose its method, if any did.
+    pub(super) chooser: Option<Traffic>,
     /// The allocations of the source and of the buffer, if both lie in one and this side maps it.
     pub(super) windows: Option<[Window; 2]>,
     /// The bytes that have not arrived.
@@ -327,8 +328,8 @@ impl Link {
                 get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
             );
             let time = (get.started).map(|started| self.gets.time_of(started, clock::now()));
-            if get.windows.is_none() {
-                self.gets.choosers[get.traffic as usize].ended(get.ask.length as usize, time);
+            if let Some(traffic) = get.chooser {
+                self.gets.choosers[traffic as usize].ended(get.ask.length as usize, time);
             }
             count += 1;
         }

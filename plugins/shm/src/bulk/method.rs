@@ -28,6 +28,15 @@ pub enum Traffic {
     TwoWay,
 }
 
+impl Traffic {
+    fn single_copy(self) -> Method {
+        match self {
+            Self::OneWay => Method::Split,
+            Self::TwoWay => Method::Read,
+        }
+    }
+}
+
 const COUNT: usize = 4;
 const METHODS: [Method; COUNT] = [
     Method::Pipeline,
@@ -105,6 +114,11 @@ impl Chooser {
         }
     }
 
+    /// The method that copies each byte once, unless the settings name one.
+    pub fn single_copy(&self) -> Option<Method> {
+        self.fixed.is_none().then_some(self.traffic.single_copy())
+    }
+
     /// The method of a new get, which must end in `ended`. `None` until earlier ones have.
     pub fn start(&mut self, length: usize, single_copy: bool) -> Option<Method> {
         if let Some(fixed) = self.fixed {
@@ -117,10 +131,7 @@ impl Chooser {
         if self.classes.is_empty() {
             // A program that sends only a few messages gets the method that is never far behind.
             let class = Class {
-                method: match self.traffic {
-                    Traffic::OneWay => Method::Split,
-                    Traffic::TwoWay => Method::Read,
-                },
+                method: self.traffic.single_copy(),
                 ..Class::default()
             };
             self.classes = vec![class; 32];

@@ -1,6 +1,7 @@
 //! The start of a get: its method, its ask and its first piece. One that the getter reads alone
 //! may also end here.
 
+use memlane_plugin_api::abi::TRANSFER_SINGLE_COPY;
 use memlane_plugin_api::{Outcome, Result, Transfer};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -58,10 +59,13 @@ impl Link {
         } else {
             Traffic::OneWay
         };
-        let Some(method) = windows
-            .map(|_| Method::Split)
-            .or_else(|| gets.choosers[traffic as usize].start(length, can_read))
-        else {
+        let chooser = &mut gets.choosers[traffic as usize];
+        let given = match windows {
+            Some(_) => Some(Method::Split),
+            None if can_read && transfer.flags & TRANSFER_SINGLE_COPY != 0 => chooser.single_copy(),
+            None => None,
+        };
+        let Some(method) = given.or_else(|| chooser.start(length, can_read)) else {
             return Ok(Outcome::Busy);
         };
         let source = Source {
@@ -70,7 +74,7 @@ impl Link {
             length,
         };
         let local = transfer.local as usize;
-        if method == Method::Read && length <= LARGEST_READ {
+        if given.is_none() && method == Method::Read && length <= LARGEST_READ {
             let started = clock::now();
             // SAFETY: the caller's promise.
             match unsafe { self.read(source, None, local, 0..length, bulk) } {
@@ -121,7 +125,7 @@ impl Link {
             local,
             token: transfer.token,
             method,
-            traffic,
+            chooser: given.is_none().then_some(traffic),
             windows,
             missing: length,
             taken,

@@ -1,7 +1,7 @@
 //! CUDA's copies and fills, where they have no twin.
 
 use super::enter_started as enter;
-use crate::boundary::In;
+use crate::boundary::{In, Out};
 use crate::error::{Error, Result};
 use crate::model::copy::Claim::{Any, Device, Host};
 use crate::model::copy::End;
@@ -61,7 +61,75 @@ fn copy_2d(gpu: &mut Gpu, copy: In<Copy2d>, stream: Option<Handle>) -> Result {
     )
 }
 
+/// `CUmemcpyAttributes`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Attributes {
+    access_order: u32,
+    hints: [u32; 4],
+    flags: u32,
+}
+
+/// A batch's copies run in no promised order. Here that is the reverse of the caller's.
+fn copy_batch(
+    gpu: &mut Gpu,
+    [to, from, sizes]: [In<usize>; 3],
+    count: usize,
+    (attributes, starts, attribute_count): (In<Attributes>, In<usize>, usize),
+    stream: Handle,
+) -> Result {
+    const LEGACY_STREAM: Handle = 1;
+    Error::INVALID_VALUE
+        .unless(stream > LEGACY_STREAM && (1..=count).contains(&attribute_count))?;
+    let starts = starts.array(attribute_count)?;
+    let is_sound = |one: &Attributes| (1..=3).contains(&one.access_order) && one.flags <= 1;
+    Error::INVALID_VALUE
+        .unless(starts[0] == 0 && starts.is_sorted() && starts[attribute_count - 1] < count)?;
+    Error::INVALID_VALUE.unless(attributes.array(attribute_count)?.iter().all(is_sound))?;
+    let (to, from, sizes) = (to.array(count)?, from.array(count)?, sizes.array(count)?);
+    (0..count)
+        .rev()
+        .try_for_each(|at| gpu.copy(Any.at(to[at]), Any.at(from[at]), sizes[at], 1, Some(stream)))
+}
+
 export!(
+    fn cuMemcpyBatchAsync(
+        gpu: &mut Gpu,
+        to: In<usize>,
+        from: In<usize>,
+        sizes: In<usize>,
+        count: usize,
+        attributes: In<Attributes>,
+        starts: In<usize>,
+        attribute_count: usize,
+        failed: Out<usize>,
+        stream: Handle,
+    ) -> Result {
+        let attributes = (attributes, starts, attribute_count);
+        copy_batch(gpu, [to, from, sizes], count, attributes, stream)
+            .inspect_err(|_| failed.offer(usize::MAX))
+    }
+
+    fn cuMemcpyBatchAsync_v2(
+        gpu: &mut Gpu,
+        to: In<usize>,
+        from: In<usize>,
+        sizes: In<usize>,
+        count: usize,
+        attributes: In<Attributes>,
+        starts: In<usize>,
+        attribute_count: usize,
+        stream: Handle,
+    ) -> Result {
+        copy_batch(
+            gpu,
+            [to, from, sizes],
+            count,
+            (attributes, starts, attribute_count),
+            stream,
+        )
+    }
+
     fn cuMemcpy(gpu: &mut Gpu, to: usize, from: usize, size: usize) -> Result {
         gpu.copy(Any.at(to), Any.at(from), size, 1, None)
     }

@@ -10,20 +10,21 @@ use crate::model::Gpu;
 fn attribute(gpu: &Gpu, attribute: u32, ordinal: i32) -> Result<i32> {
     let device = gpu.device(ordinal)?;
     Ok(match attribute {
-        10 => 32,                                       // WARP_SIZE
-        11 => i32::MAX,                                 // MAX_PITCH
-        16 => 1,                                        // MULTIPROCESSOR_COUNT
-        33 => device.pci_bus().into(),                  // PCI_BUS_ID
-        40 => 2,                                        // ASYNC_ENGINE_COUNT
-        75 => 8,                                        // COMPUTE_CAPABILITY_MAJOR
-        122 | 123 => gpu.settings.stream_memops.into(), // 64-bit and NOR stream operations
-        124 => gpu.settings.dma_buf.into(),             // DMA_BUF_SUPPORTED
-        134 => -1,                                      // HOST_NUMA_ID
+        10 => 32,                                           // WARP_SIZE
+        11 => i32::MAX,                                     // MAX_PITCH
+        16 => 1,                                            // MULTIPROCESSOR_COUNT
+        33 => device.pci_bus().into(),                      // PCI_BUS_ID
+        40 => 2,                                            // ASYNC_ENGINE_COUNT
+        75 => 8,                                            // COMPUTE_CAPABILITY_MAJOR
+        118 => 100 * i32::from(gpu.settings.rdma_ordering), // GPU_DIRECT_RDMA_WRITES_ORDERING
+        122 | 123 => gpu.settings.stream_memops.into(),     // 64-bit and NOR stream operations
+        124 => gpu.settings.dma_buf.into(),                 // DMA_BUF_SUPPORTED
+        134 => -1,                                          // HOST_NUMA_ID
         // Mapped host memory, unified addressing, managed memory and host registration
         19 | 41 | 83 | 89 | 91 | 99 => 1,
         // Virtual memory and pools, both with descriptors
         102 | 103 | 115 | 119 => 1,
-        // GPUDirect RDMA, whose writes need a flush by the host
+        // GPUDirect RDMA, whose writes the host can flush
         110 | 116 | 117 => 1,
         1..=147 => 0,
         _ => return Err(Error::INVALID_VALUE),
@@ -82,8 +83,11 @@ export!(
         to: i32,
     ) -> Result {
         const ACCESS_SUPPORTED: u32 = 2;
+        const NATIVE_ATOMIC_SUPPORTED: u32 = 3;
         Error::INVALID_DEVICE.unless(from != to)?;
-        value.set((gpu.are_peers(from, to)? && which == ACCESS_SUPPORTED).into())
+        let has_it = which == ACCESS_SUPPORTED
+            || which == NATIVE_ATOMIC_SUPPORTED && gpu.settings.fast_links;
+        value.set((gpu.are_peers(from, to)? && has_it).into())
     }
 
     fn cuFlushGPUDirectRDMAWrites(gpu: &mut Gpu, target: u32, scope: u32) -> Result {

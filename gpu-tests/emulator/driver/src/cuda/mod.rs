@@ -42,7 +42,7 @@ fn symbol(name: &str, version: i32) -> Option<usize> {
         ("cuCtxGetDevice" | "cuCtxSynchronize", 13000..)
         | ("cuStreamGetCtx", 12050..)
         | ("cuGetProcAddress", 12000..) => &["_v2"],
-        ("cuGetProcAddress", _) => &[""],
+        ("cuGetProcAddress", _) | ("cuMemcpyBatchAsync", ..13000) => &[""],
         _ => &["_v2", ""],
     };
     suffixes.iter().find_map(|suffix| {

@@ -159,6 +159,20 @@ export!(
         can.set(gpu.are_peers(device, peer)?.into())
     }
 
+    fn hipExtGetLinkTypeAndHopCount(
+        gpu: &mut Gpu,
+        device: i32,
+        peer: i32,
+        link: Out<u32>,
+        hops: Out<u32>,
+    ) -> Result {
+        const PCIE: u32 = 2;
+        const XGMI: u32 = 4;
+        Error::INVALID_VALUE.unless(gpu.device(device)? != gpu.device(peer)?)?;
+        link.set(if gpu.settings.fast_links { XGMI } else { PCIE })?;
+        hops.set(1)
+    }
+
     fn hipDeviceEnablePeerAccess(gpu: &mut Gpu, peer: i32, flags: u32) -> Result {
         Error::INVALID_VALUE.unless(flags == 0)?;
         set_peer_access(gpu, peer, true)

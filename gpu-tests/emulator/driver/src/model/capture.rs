@@ -1,7 +1,8 @@
-//! Graph capture, as far as other calls can break it. No work can be added to a captured graph.
+//! Graph capture, as far as other calls can break it. Captured work is accepted, and never runs.
 
 use std::cell::Cell;
 
+use super::stream::NON_BLOCKING;
 use super::{Handle, State};
 use crate::control::rocm_version;
 use crate::error::{Error, Result};
@@ -62,6 +63,7 @@ impl State {
         Error::INVALID_VALUE.unless(mode <= RELAXED)?;
         let stream = self.stream(stream)?;
         Error::CAPTURE_UNSUPPORTED.unless(self.streams[&stream].is_explicit())?;
+        Error::ILLEGAL_STATE.unless(self.capture_status(stream) == 0)?;
         let capture = Capture {
             mode,
             thread: this_thread(),
@@ -81,6 +83,18 @@ impl State {
     /// None, active or invalidated, in the vendors' numbers.
     pub fn capture_status(&self, stream: Handle) -> u32 {
         (self.captures.get(&stream)).map_or(0, |capture| 1 + u32::from(capture.invalidated))
+    }
+
+    /// Whether work in the null stream would join a capture.
+    pub fn has_blocking_capture(&self) -> bool {
+        (self.captures.keys()).any(|stream| self.streams[stream].flags & NON_BLOCKING == 0)
+    }
+
+    /// Refuses a call that a capturing stream cannot take, and invalidates its capture.
+    pub(super) fn refuse_capturing(&mut self, stream: Handle) -> Result {
+        let capture = self.captures.get_mut(&stream);
+        Error::CAPTURE_UNSUPPORTED
+            .unless(capture.map(|capture| capture.invalidated = true).is_none())
     }
 
     /// Refuses a call that a capture forbids, and invalidates that capture.

@@ -108,7 +108,6 @@ impl State {
     pub fn stream(&mut self, handle: Handle) -> Result<Handle> {
         let handle = self.find_stream(handle)?;
         self.healthy(self.streams[&handle].context)?;
-        Error::CAPTURE_UNSUPPORTED.unless(self.capture_status(handle) == 0)?;
         if self.streams[&handle].null {
             self.ledger.add("null_stream_uses", 1);
             if self.settings.forbid_null_stream {
@@ -156,6 +155,13 @@ impl State {
     }
 
     pub fn enqueue(&mut self, stream: Handle, action: Action, after: Option<Mark>) -> Mark {
+        if self.capture_status(stream) != 0 {
+            self.ledger.add("captured_operations", 1);
+            return Mark {
+                stream,
+                sequence: 0,
+            };
+        }
         let mut order = self.implied_order(stream);
         order.extend(after);
         let operation = self.schedule(action, order);
@@ -269,6 +275,7 @@ impl Gpu {
 
     pub fn finish_stream(&mut self, stream: Handle, wait: bool) -> Result {
         let stream = self.stream(stream)?;
+        self.refuse_capturing(stream)?;
         let mut marks = self.ends(|handle, _| handle == stream);
         if self.streams[&stream].null {
             marks.extend(self.implied_order(stream));

@@ -124,7 +124,7 @@ impl State {
     }
 
     /// A physical allocation that the caller still has a handle of.
-    fn held(&mut self, handle: Handle) -> Result<&mut Physical> {
+    pub fn held(&mut self, handle: Handle) -> Result<&mut Physical> {
         if self.physical.get(&handle).is_none_or(|p| p.handles == 0) {
             return Err(self.misuse(Error::INVALID_VALUE, "no such allocation handle"));
         }

@@ -1,22 +1,25 @@
-//! A group's control plane: its worker, its endpoints by rank, and the control messages by which
-//! plans are set up and ended.
+//! The control plane of a context's groups: their worker, and the control messages by which plans are
+//! set up and ended.
 //!
 //! Every control message is received at once, so none stays in the worker. One for a plan that does
 //! not expect its sender is answered with a leave message, so that nobody waits for ever.
 
 mod ending;
+mod groups;
 
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 use slab::Slab;
 
 use self::ending::{Endings, Kept};
+pub use self::groups::{Directory, GroupId, label};
+use self::groups::{GONE, Members};
 use crate::{
-    Address, Allocation, Buffer, Endpoint, EndpointEvent, Error, ErrorKind, Filter, MemoryHandle,
+    Allocation, Buffer, Completion, Endpoint, EndpointEvent, Error, Filter, MemoryHandle, Message,
     Request, Result, SendOptions, Worker,
 };
 
@@ -27,20 +30,30 @@ pub const OPERANDS: u16 = 0xff01;
 /// Far more than the longest pattern needs.
 const LONGEST_MESSAGE: usize = 1 << 30;
 
-/// What a message is about. Plans have the same number on every rank.
+/// A group's plans have the same number on every rank.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PlanId {
+    pub group: GroupId,
+    number: u32,
+}
+
+/// What a message is about.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Topic {
-    pub plan: u32,
+    pub plan: PlanId,
     pub step: u32,
 }
 
 impl Topic {
     /// Wakes a rank that sleeps while it waits for a flag.
-    const WAKEUP: Self = Self::leave(u32::MAX);
+    const fn wakeup(group: GroupId) -> Self {
+        let number = u32::MAX;
+        Self::leave(PlanId { group, number })
+    }
 
     /// The sender will not touch the receiver's memory of the plan again. The message is empty,
     /// unless it answers an acknowledgement that was not expected.
-    pub const fn acknowledgement(plan: u32) -> Self {
+    pub const fn acknowledgement(plan: PlanId) -> Self {
         Self {
             plan,
             step: u32::MAX - 1,
@@ -48,7 +61,7 @@ impl Topic {
     }
 
     /// The sender has left the plan. The message is the cause, or empty if it left in good order.
-    pub const fn leave(plan: u32) -> Self {
+    pub const fn leave(plan: PlanId) -> Self {
         Self {
             plan,
             step: u32::MAX,
@@ -56,10 +69,22 @@ impl Topic {
     }
 }
 
-/// Every rank's address, each padded to `stride`.
-pub struct Directory {
-    pub addresses: Vec<u8>,
-    pub stride: usize,
+/// The endpoints that have failed. One is added only after all that its peer had sent was received.
+#[derive(Default)]
+struct Failures {
+    causes: Mutex<HashMap<Endpoint, Error>>,
+    /// Some rank has gone since the endings last looked. The worker's lock orders it.
+    has_news: AtomicBool,
+}
+
+impl Failures {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Endpoint, Error>> {
+        self.causes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note_news(&self) {
+        self.has_news.store(true, Ordering::Relaxed);
+    }
 }
 
 /// What a request in the worker's completion queue stands for.
@@ -71,59 +96,53 @@ enum Pending {
         _message: Vec<u8>,
     },
     Orphan,
+    Unwatched,
 }
 
 /// Fields drop in order: the worker stops before the messages that it may use are freed.
 pub struct ControlPlane {
     pub worker: Worker,
-    pub rank: usize,
-    directory: Directory,
-    endpoints: HashMap<usize, Endpoint>,
-    /// An endpoint is added only after all that its peer had sent was received.
-    failures: Arc<Mutex<HashMap<Endpoint, Error>>>,
-    /// One was added since the endings last looked. The communicator's lock orders it.
-    has_new_failure: Arc<AtomicBool>,
+    groups: HashMap<GroupId, Members>,
+    next_group: u32,
+    /// Those that have ended and are not forgotten yet, and whether that was announced.
+    closed: Vec<(GroupId, bool)>,
+    failures: Arc<Failures>,
     received: BTreeMap<(Topic, usize), Vec<u8>>,
     pending: Slab<Pending>,
     /// How many of those are messages of each topic to each rank.
     leaving: HashMap<(Topic, usize), usize>,
     /// The other ranks of each open plan, in ascending order.
-    plans: HashMap<u32, Vec<usize>>,
-    next_plan: u32,
+    plans: HashMap<PlanId, Vec<usize>>,
     /// Counts the requests of plans that have ended. Memory in `retired` is freed once there are
     /// none.
     orphans: usize,
     retired: Vec<MemoryHandle>,
     endings: Endings,
-    kept: HashMap<u32, Kept>,
-    /// Device memory that an application's thread is to free, outside the communicator's lock.
-    pub released: Vec<Allocation>,
+    kept: HashMap<PlanId, Kept>,
+    /// Device memory that an application's thread is to free, outside the worker's lock.
+    pub released: Vec<Arc<Allocation>>,
 }
 
 impl ControlPlane {
-    pub fn new(mut worker: Worker, rank: usize, directory: Directory) -> Self {
-        let failures = Arc::<Mutex<HashMap<_, _>>>::default();
-        let has_new_failure = Arc::<AtomicBool>::default();
-        let (record, is_new) = (failures.clone(), has_new_failure.clone());
+    pub fn new(mut worker: Worker) -> Self {
+        let failures = Arc::<Failures>::default();
+        let record = failures.clone();
         worker.on_endpoint_event(move |_, event| {
             if let EndpointEvent::Failed(endpoint, error) = event {
-                let mut failures = record.lock().unwrap_or_else(PoisonError::into_inner);
-                failures.insert(endpoint, error);
-                is_new.store(true, Ordering::Relaxed);
+                record.lock().insert(endpoint, error);
+                record.note_news();
             }
         });
         Self {
             worker,
-            rank,
-            directory,
-            endpoints: HashMap::default(),
+            groups: HashMap::default(),
+            next_group: 0,
+            closed: Vec::new(),
             failures,
-            has_new_failure,
             received: BTreeMap::new(),
             pending: Slab::new(),
             leaving: HashMap::default(),
             plans: HashMap::default(),
-            next_plan: 0,
             orphans: 0,
             retired: Vec::new(),
             endings: Endings::default(),
@@ -132,49 +151,29 @@ impl ControlPlane {
         }
     }
 
-    pub fn size(&self) -> usize {
-        self.directory.addresses.len() / self.directory.stride
-    }
-
-    pub fn endpoint(&mut self, rank: usize) -> Result<Endpoint> {
-        if let Some(&known) = self.endpoints.get(&rank) {
-            return Ok(known);
-        }
-        let Directory { addresses, stride } = &self.directory;
-        let endpoint = Address::from_bytes(&addresses[rank * stride..][..*stride])
-            .and_then(|address| self.worker.connect(&address))
-            .map_err(|error| Error::new(error.kind(), format!("rank {rank}: {error}")))?;
-        self.endpoints.insert(rank, endpoint);
-        Ok(endpoint)
-    }
-
-    /// Why the rank's process or group has gone, if it has.
-    pub fn death(&self, rank: usize) -> Option<Error> {
-        let endpoint = self.endpoints.get(&rank)?;
-        self.worker.endpoint_status(*endpoint).err()?;
-        let failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
-        let message = format!("rank {rank} has gone: {}", failures.get(endpoint)?);
-        Some(Error::new(ErrorKind::PeerFailed, message))
-    }
-
-    /// Numbers the next plan.
-    pub fn open(&mut self, others: Vec<usize>) -> u32 {
-        let plan = self.next_plan;
-        self.next_plan += 1;
+    /// Numbers the next plan of an open group.
+    pub fn open(&mut self, group: GroupId, others: Vec<usize>) -> PlanId {
+        let next = self.members(group).next_plan.get_or_insert(0);
+        let plan = PlanId {
+            group,
+            number: *next,
+        };
+        *next += 1;
         self.plans.insert(plan, others);
-        self.refile_messages(plan);
+        self.refile_messages(|other| other == plan);
         plan
     }
 
     /// A message that cannot be delivered is dropped: its sender learns of that from `death`.
     pub fn send(&mut self, topic: Topic, rank: usize, message: Vec<u8>) -> Result<()> {
+        let PlanId { group, number } = topic.plan;
         let (to, tag) = (
-            self.endpoint(rank)?,
-            u64::from(topic.plan) << 32 | u64::from(topic.step),
+            self.endpoint(group, rank)?,
+            u64::from(number) << 32 | u64::from(topic.step),
         );
         let options = SendOptions::new()
             .channel(CONTROL)
-            .immediate(self.rank as u64);
+            .immediate(self.label_for(group, rank));
         let buffer = Buffer::new(message.as_ptr(), message.len()).in_host_memory();
         // SAFETY: the message is kept until the request has ended.
         if let Ok(request) = unsafe { self.worker.post_send(to, tag, buffer, options) }
@@ -213,8 +212,8 @@ impl ControlPlane {
         }
     }
 
-    pub fn send_wakeup(&mut self, rank: usize) {
-        let _ = self.send(Topic::WAKEUP, rank, Vec::new());
+    pub fn send_wakeup(&mut self, group: GroupId, rank: usize) {
+        let _ = self.send(Topic::wakeup(group), rank, Vec::new());
     }
 
     pub fn is_sending(&self, topic: Topic, rank: usize) -> bool {
@@ -240,24 +239,8 @@ impl ControlPlane {
         let mut count = self.worker.progress();
         while let Ok(Some((probed, about))) = self.worker.claim(Filter::ANY.channel(CONTROL)) {
             count += 1;
-            let topic = Topic {
-                plan: (about.tag >> 32) as u32,
-                step: about.tag as u32,
-            };
-            let sender = about.immediate.filter(|&rank| rank < self.size() as u64);
-            match sender {
-                Some(rank) if topic != Topic::WAKEUP && about.length <= LONGEST_MESSAGE => {
-                    let mut room = vec![0; about.length];
-                    let buffer = Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory();
-                    // SAFETY: the room is kept until the request has ended.
-                    match unsafe { self.worker.post_receive_message(probed, buffer) } {
-                        Ok(request) => {
-                            _ = self.follow(request, Pending::Arriving(topic, rank as usize, room))
-                        }
-                        Err(_) => drop(self.worker.release_message(probed)),
-                    }
-                }
-                _ => drop(self.worker.release_message(probed)),
+            if !self.receive(probed, about) {
+                _ = self.worker.release_message(probed);
             }
         }
         while let Some((key, result)) = self.worker.next_completion() {
@@ -266,7 +249,40 @@ impl ControlPlane {
         }
         self.reap_retired();
         self.advance_endings();
+        if !self.closed.is_empty() {
+            self.advance_closed_groups();
+        }
         count
+    }
+
+    /// Starts to receive a control message. False if it is not wanted.
+    fn receive(&mut self, message: Message, about: Completion) -> bool {
+        let (Some(label), Some(source)) = (about.immediate, about.source) else {
+            return false;
+        };
+        if about.tag == GONE {
+            self.gone_arrived(source, GroupId(label as u32));
+            return false;
+        }
+        let (group, rank) = (GroupId((label >> 32) as u32), label as u32 as usize);
+        let (number, step) = ((about.tag >> 32) as u32, about.tag as u32);
+        let plan = PlanId { group, number };
+        let Some(members) = self.groups.get(&group) else {
+            self.send_gone(group, source);
+            return false;
+        };
+        if rank >= members.size
+            || plan == Topic::wakeup(group).plan
+            || about.length > LONGEST_MESSAGE
+        {
+            return false;
+        }
+        let mut room = vec![0; about.length];
+        let buffer = Buffer::new(room.as_mut_ptr(), room.len()).in_host_memory();
+        // SAFETY: the room is kept until the request has ended.
+        let posted = unsafe { self.worker.post_receive_message(message, buffer) };
+        let arriving = Pending::Arriving(Topic { plan, step }, rank, room);
+        posted.map(|request| self.follow(request, arriving)).is_ok()
     }
 
     fn ended(&mut self, key: usize, is_success: bool) {
@@ -276,7 +292,7 @@ impl ControlPlane {
                 self.received.entry((topic, rank)).or_insert(message);
                 self.file_message(topic, rank);
             }
-            Pending::Arriving(..) => {}
+            Pending::Arriving(..) | Pending::Unwatched => {}
             Pending::Leaving { topic, rank, .. } => {
                 if let Entry::Occupied(mut count) = self.leaving.entry((topic, rank)) {
                     *count.get_mut() -= 1;
@@ -297,24 +313,32 @@ impl ControlPlane {
         }
     }
 
-    /// Looks again at the messages of a plan that has opened or closed.
-    fn refile_messages(&mut self, plan: u32) {
-        let range = (Topic { plan, step: 0 }, 0)..=(Topic::leave(plan), usize::MAX);
-        for (topic, rank) in Vec::from_iter(self.received.range(range).map(|(&key, _)| key)) {
+    /// Looks again at the messages of plans that have opened or closed.
+    fn refile_messages(&mut self, is_changed: impl Fn(PlanId) -> bool) {
+        let changed = self
+            .received
+            .keys()
+            .filter(|(topic, _)| is_changed(topic.plan));
+        for (topic, rank) in Vec::from_iter(changed.copied()) {
             self.file_message(topic, rank);
         }
     }
 
     /// Keeps a received message if its plan may yet want it. Otherwise it is counted or refused.
     fn file_message(&mut self, topic: Topic, rank: usize) {
-        let others = self.plans.get(&topic.plan);
-        if topic.plan >= self.next_plan
+        let Some(members) = self.groups.get(&topic.plan.group) else {
+            return drop(self.take_message(topic, rank));
+        };
+        let (others, me) = (self.plans.get(&topic.plan), members.rank);
+        if members
+            .next_plan
+            .is_some_and(|next| topic.plan.number >= next)
             || others.is_some_and(|others| others.binary_search(&rank).is_ok())
         {
             return;
         }
         let message = self.take_message(topic, rank).unwrap_or_default();
-        let (leave, me) = (Topic::leave(topic.plan), self.rank);
+        let leave = Topic::leave(topic.plan);
         if topic == Topic::acknowledgement(topic.plan) {
             if !self.stop_awaiting(topic.plan, rank) && message.is_empty() {
                 let _ = self.send(topic, rank, vec![1]);

@@ -13,9 +13,11 @@ use memlane_plugin_api::abi::Direction;
 use super::links::{Link, Links};
 use super::pattern::Move;
 use super::proxy::Proxy;
+use super::puts::Puts;
 use super::round::Round;
 use crate::group::block::Extent;
-use crate::group::communicator::{Communicator, Pace};
+use crate::group::communicator::Communicator;
+use crate::group::waiting::Pace;
 use crate::log::log;
 use crate::memory::resident::Resident;
 use crate::plugin::memory::{Mark, Pinned};
@@ -56,9 +58,11 @@ pub struct Device {
     pins: Vec<Pinned>,
     pub imports: Vec<Import>,
     pub resident: Arc<Resident>,
-    pub send: Allocation,
-    pub receive: Allocation,
-    send_half: usize,
+    pub send: Arc<Allocation>,
+    pub receive: Arc<Allocation>,
+    pub send_half: usize,
+    /// Set if the receive buffer has a half for each turn, which it needs if NICs write to it.
+    pub receive_half: Option<usize>,
 }
 
 impl Device {
@@ -68,7 +72,8 @@ impl Device {
         index: Option<u32>,
         halves: [usize; 2],
     ) -> Result<Self> {
-        let allocate = |length| comm.context.allocate(kind, index, length);
+        let allocate = |length| comm.context.allocate(kind, index, length).map(Arc::new);
+        let has_nic = comm.lock().worker.engine().has_nic_for_devices();
         let send = allocate((2 * halves[0]).next_multiple_of(EXPORTED))?;
         let resident = comm.context.detector().query(send.as_ptr() as u64, 1)?;
         let unknown = || Error::new(ErrorKind::Plugin, "a plugin disowns its own allocation");
@@ -79,7 +84,8 @@ impl Device {
             pins: Vec::new(),
             imports: Vec::new(),
             resident: resident.ok_or_else(unknown)?,
-            receive: allocate(halves[1])?,
+            receive: allocate(halves[1] << usize::from(has_nic))?,
+            receive_half: has_nic.then_some(halves[1]),
             send,
             send_half: halves[0],
         })
@@ -87,7 +93,13 @@ impl Device {
 
     /// Pins what the device has to reach. `refusal` says why the host is to wait in any case.
     pub fn prepare(&mut self, links: &Links, refusal: Option<String>) {
-        let staging = (links.puts.iter()).flat_map(|puts| [&puts.outgoing, &puts.incoming]);
+        let staged = links
+            .puts
+            .iter()
+            .filter(|puts| puts.on_host().next().is_some());
+        let staging = staged.flat_map(|puts| [&puts.outgoing, &puts.incoming]);
+        let is_written = links.puts.as_ref().is_some_and(Puts::has_direct_targets);
+        self.receive_half = self.receive_half.filter(|_| is_written);
         let staging: Result<Vec<_>> = staging
             .map(|halves| self.pin(halves.block.extent))
             .collect();
@@ -138,6 +150,17 @@ impl Device {
         self.send.as_ptr() as u64 + (turn * self.send_half) as u64
     }
 
+    pub fn receive_address(&self, turn: usize) -> u64 {
+        self.receive.as_ptr() as u64 + (turn * self.receive_half.unwrap_or(0)) as u64
+    }
+
+    /// Refuses a stream whose work would not run now.
+    pub fn check_stream(&self, stream: Stream) -> Result<()> {
+        let Resident { plugin, region, .. } = &*self.resident;
+        // SAFETY: the stream is live.
+        unsafe { plugin.check_stream(region.context, stream.0) }
+    }
+
     #[cold]
     fn try_stream(&mut self, links: &Arc<Links>, stream: Stream) {
         let Mode::Untried(flags) = std::mem::replace(&mut self.mode, Mode::Blocking(String::new()))
@@ -184,7 +207,7 @@ impl Device {
                 puts.outgoing.address(round.turn()),
                 self.send_address(round.turn()),
             );
-            let parts = (puts.targets.iter()).flat_map(|target| &target.agreement.outgoing);
+            let parts = puts.on_host().flat_map(|agreement| &agreement.outgoing);
             let staged = parts.map(|&part| Move {
                 to: part.from,
                 ..part
@@ -208,7 +231,7 @@ impl Device {
             }
             _ => None,
         };
-        let receive = self.receive.as_ptr() as u64;
+        let receive = self.receive_address(round.turn());
         for (index, link) in links.mapped.iter().enumerate() {
             match flags {
                 Some(flags) => self.hold(stream, flags.links[index][0], round.number)?,
@@ -225,7 +248,12 @@ impl Device {
                 Some(flags) => self.hold(stream, flags.gate, round.number)?,
                 None => links.await_puts(round)?,
             }
-            let parts = (puts.targets.iter()).flat_map(|target| &target.agreement.incoming);
+            if flags.is_none() && puts.has_direct_targets() {
+                self.resident
+                    .plugin
+                    .flush_dma(self.resident.region.context)?;
+            }
+            let parts = puts.on_host().flat_map(|agreement| &agreement.incoming);
             let landed = parts.map(|&part| Move {
                 from: part.to,
                 ..part
@@ -318,7 +346,7 @@ impl Device {
     }
 
     /// Frees all but the send buffer, and that too unless neighbours have mapped it.
-    pub fn into_exported(mut self) -> Option<Allocation> {
+    pub fn into_exported(mut self) -> Option<Arc<Allocation>> {
         self.stop();
         (!self.imports.is_empty()).then_some(self.send)
     }

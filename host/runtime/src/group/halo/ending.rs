@@ -66,7 +66,7 @@ impl Wiring {
         // The device unpins the links' memory, so it goes first.
         let exported = self.device.take().and_then(Device::into_exported);
         if let Some(allocation) = exported {
-            team.comm.lock().keep_exported(team.number, allocation);
+            team.comm.lock().keep_exported(team.plan, allocation);
         }
     }
 }
@@ -107,7 +107,8 @@ impl Halo {
         (self.meter, self.round) = (Meter::new(&self.plan, &wiring), Round::default());
         self.wiring = Some(Box::new(wiring));
         // The neighbours had finished with the old one before they sent their exports.
-        self.plan.team.comm.lock().release(self.plan.team.number);
+        self.plan.team.comm.lock().release(self.plan.team.plan);
+        self.plan.team.comm.free_released();
         Ok(())
     }
 }

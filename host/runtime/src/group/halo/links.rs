@@ -11,9 +11,9 @@ use super::pattern::Move;
 use super::puts::Puts;
 use super::round::{LAST_ROUND, Round, conflict, sizes_differ};
 use crate::group::block::{Block, Extent, Place, Shared, View};
-use crate::group::communicator::Pace;
 use crate::group::control::Topic;
 use crate::group::team::{Departure, Team};
+use crate::group::waiting::Pace;
 use crate::{Error, Result};
 
 /// A word on a cache line of its own.
@@ -106,7 +106,7 @@ impl Links {
         self.wake();
         self.puts.as_ref().map_or(Ok(()), |puts| {
             puts.post(round)?;
-            puts.background().begin(&self.team.comm)
+            puts.background().begin(&self.team.comm.shared)
         })
     }
 
@@ -170,7 +170,7 @@ impl Links {
         // A neighbour raises its flags before it leaves, so they are looked at afterwards.
         let look = |rank, has_arrived: &dyn Fn() -> bool| {
             if control.message(self.renewal, rank).is_some() && !has_arrived() {
-                return Err(sizes_differ(control.rank, rank));
+                return Err(sizes_differ(team.comm.rank, rank));
             }
             match team.departure(&control, rank) {
                 Some(Departure::Gone(_)) if has_arrived() => Ok(()),

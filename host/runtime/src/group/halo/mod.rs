@@ -6,6 +6,7 @@
 //! | `pattern`, `round` | What is exchanged, and when |
 //! | `wiring`, `routes` | Buffers and routes, made once for each capacity |
 //! | `links`, `puts` | Flags for mapped neighbours, and puts for the others |
+//! | `nic` | Device buffers that NICs read and write |
 //! | `device`, `proxy` | The work in the application's stream, and the thread behind it |
 //! | `ownership` | Cache-line ownership of a send buffer |
 //! | `ending` | Growing and destroying |
@@ -13,6 +14,7 @@
 mod device;
 mod ending;
 mod links;
+mod nic;
 mod ownership;
 mod pattern;
 mod proxy;
@@ -198,7 +200,8 @@ impl Halo {
         unsafe { self.start_on(item_size, std::ptr::null_mut()) }
     }
 
-    /// Starts a round after the work that is in `stream`. A host plan ignores the stream.
+    /// Starts a round after the work that is in `stream`. A host plan ignores the stream. One that is
+    /// capturing a graph is refused.
     ///
     /// # Safety
     /// `stream` is null or a live stream, such as a `CUstream`, in the context of the buffers.
@@ -211,6 +214,7 @@ impl Halo {
         if item_size > capacity || self.round.number == LAST_ROUND {
             return Err(out_of_turn("a round was started without its send buffer"));
         }
+        self.wiring()?.check_stream(stream)?;
         let (last, round) = (self.round, self.round.next(item_size));
         (self.round, self.is_open, self.is_packing) = (round, true, false);
         self.act(|Wiring { device, links, .. }| match device {
@@ -235,7 +239,7 @@ impl Halo {
     /// As for [`start_on`](Self::start_on).
     #[inline]
     pub unsafe fn wait_on(&mut self, stream: *mut c_void) -> Result<()> {
-        self.wiring()?;
+        self.wiring()?.check_stream(stream)?;
         if !std::mem::take(&mut self.is_open) {
             return Err(out_of_turn("a round was waited for that was not started"));
         }
@@ -352,6 +356,13 @@ impl std::fmt::Debug for Halo {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (neighbours, kind) = (self.plan.pattern.neighbours.len(), &self.plan.kind);
         write!(formatter, "Halo({neighbours} neighbours, {kind} memory)")
+    }
+}
+
+impl Wiring {
+    #[inline]
+    fn check_stream(&self, stream: *mut c_void) -> Result<()> {
+        (self.device.as_ref()).map_or(Ok(()), |device| device.check_stream(Stream(stream)))
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::links::Links;
 use super::puts::Puts;
 use super::round::Round;
-use crate::group::communicator::Pace;
+use crate::group::waiting::Pace;
 use crate::{Error, ErrorKind, Result};
 
 /// With only mapped neighbours the streams need no help, and it looks for failures this often.

@@ -1,11 +1,15 @@
 //! Neighbours that are not mapped. Each segment is put into the neighbour's receive buffer, with a
 //! signal that stores the round's stamp. One that is sent no segment still gets the signal.
+//!
+//! Between two device plans whose NICs reach both sides' buffers, the puts are direct. All others leave
+//! from host memory and land in it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::nic::NicBuffers;
 use super::pattern::{Move, Spans, fit};
 use super::round::{Round, conflict, sizes_differ};
 use crate::group::block::{Block, Place, Shared, open_key};
@@ -26,6 +30,8 @@ unsafe impl Shared for Stamps {}
 struct PutAddresses {
     key: Vec<u8>,
     half: usize,
+    /// The same two for its receive buffer on a device, if a NIC has that.
+    on_device: Option<(Vec<u8>, usize)>,
     /// The signals go by handle, so that the CPU applies them and a sleeper wakes.
     stamps_handle: u64,
     stamps_address: u64,
@@ -41,6 +47,7 @@ pub struct Agreement {
 
 pub struct Target {
     pub agreement: Agreement,
+    pub is_direct: bool,
     data: RemoteKey,
     half: usize,
     signals: RemoteKey,
@@ -65,6 +72,8 @@ pub struct Puts {
     pub targets: Vec<Target>,
     pub outgoing: Halves,
     pub incoming: Halves,
+    /// Set if any target is direct.
+    nic: Option<NicBuffers>,
     /// The requests of the round that was posted last, each with its target.
     pending: Mutex<Vec<(usize, Request)>>,
     background: Mutex<Background>,
@@ -73,11 +82,12 @@ pub struct Puts {
 }
 
 impl Puts {
+    /// It takes the steps `step` and the next.
     pub fn new(
         team: &Arc<Team>,
         step: u32,
         capacity: usize,
-        [outgoing, incoming]: [Halves; 2],
+        ([outgoing, incoming], nic): ([Halves; 2], Option<NicBuffers>),
         agreements: Vec<Agreement>,
     ) -> Result<Self> {
         let (mut total, mut offsets) = (0, Vec::new());
@@ -87,29 +97,42 @@ impl Puts {
             offsets.push(first..total);
         }
         let (stamps, key) = (Block::for_puts(team, total)?, incoming.block.key()?);
+        let on_device = nic
+            .as_ref()
+            .map(|nic| nic.receive.key().map(|key| (key, nic.receive.half)));
+        let on_device = on_device.transpose()?;
         let describe = |(agreement, offsets): (&Agreement, &std::ops::Range<usize>)| {
             let addresses = PutAddresses {
                 key: key.clone(),
                 half: incoming.half,
+                on_device: on_device.clone(),
                 stamps_handle: stamps.handle.to_raw(),
                 stamps_address: stamps.extent.address + offsets.start as u64,
             };
             (agreement.rank, addresses)
         };
         let all_addresses = team.exchange(step, agreements.iter().zip(&offsets).map(describe))?;
-        let mut targets = Vec::new();
+        let (mut targets, mut offers) = (Vec::new(), Vec::new());
         for ((agreement, theirs), offsets) in agreements.into_iter().zip(all_addresses).zip(offsets)
         {
-            let data = open_key(&team.comm, agreement.rank, &theirs.key)?.pushing();
-            if theirs.half as u64 > data.length() / 2
-                || theirs.stamps_address > i64::MAX as u64
-                || !fit(&agreement.theirs.receives, capacity, theirs.half)
-            {
-                return Err(malformed(agreement.rank));
+            let open = |key: &[u8], half: usize| {
+                let key = open_key(&team.comm, agreement.rank, key)?;
+                let is_sound = half as u64 <= key.length() / 2
+                    && theirs.stamps_address <= i64::MAX as u64
+                    && fit(&agreement.theirs.receives, capacity, half);
+                is_sound
+                    .then_some(key)
+                    .ok_or_else(|| malformed(agreement.rank))
+            };
+            let data = open(&theirs.key, theirs.half)?.pushing();
+            if let (Some(nic), Some((key, half))) = (&nic, &theirs.on_device) {
+                let key = open(key, *half)?;
+                offers.push((targets.len(), nic.send.reaches(&key), key, *half));
             }
             let offsets = offsets.step_by(size_of::<Stamps>());
             targets.push(Target {
                 agreement,
+                is_direct: false,
                 signals: RemoteKey::from_handle(data.endpoint(), theirs.stamps_handle),
                 data,
                 half: theirs.half,
@@ -117,7 +140,17 @@ impl Puts {
                 stamps: offsets.map(|offset| stamps.place(offset)).collect(),
             });
         }
+        let verdicts =
+            (offers.iter()).map(|&(at, reaches, ..)| (targets[at].agreement.rank, reaches));
+        let verdicts = team.exchange(step + 1, verdicts)?;
+        for ((at, reaches, key, half), is_reached) in offers.into_iter().zip(verdicts) {
+            if reaches && is_reached {
+                let target = &mut targets[at];
+                (target.is_direct, target.data, target.half) = (true, key, half);
+            }
+        }
         Ok(Self {
+            nic: nic.filter(|_| targets.iter().any(|target| target.is_direct)),
             targets,
             outgoing,
             incoming,
@@ -126,6 +159,16 @@ impl Puts {
             _stamps: stamps,
             team: team.clone(),
         })
+    }
+
+    pub fn has_direct_targets(&self) -> bool {
+        self.nic.is_some()
+    }
+
+    /// What was agreed with the targets that go through host memory.
+    pub fn on_host(&self) -> impl Iterator<Item = &Agreement> {
+        let targets = self.targets.iter().filter(|target| !target.is_direct);
+        targets.map(|target| &target.agreement)
     }
 
     fn pending(&self) -> MutexGuard<'_, Vec<(usize, Request)>> {
@@ -155,13 +198,16 @@ impl Puts {
                         let from = turn * self.outgoing.half + part.from * size;
                         let to = turn * target.half + part.to * size;
                         let to = target.data.address() + to as u64;
-                        let buffer = self.outgoing.block.buffer(from, part.count * size);
+                        let buffer = match self.nic.as_ref().filter(|_| target.is_direct) {
+                            Some(nic) => nic.send.buffer(from, part.count * size),
+                            None => self.outgoing.block.buffer(from, part.count * size),
+                        };
                         let signal = Signal {
                             key,
                             address,
                             atomic,
                         };
-                        // SAFETY: the block is not freed while the request is pending here or is an
+                        // SAFETY: the memory is not freed while the request is pending here or is an
                         // orphan, and this half is not packed again before the request has ended.
                         unsafe { worker.post_put_signal(&target.data, to, buffer, signal) }
                     }
@@ -194,7 +240,7 @@ impl Puts {
             }
             let stamp = target.stamps[0].0[round.turn()].load(Ordering::Relaxed);
             if conflict(round.stamp(), stamp) {
-                return Err(sizes_differ(control.rank, target.agreement.rank));
+                return Err(sizes_differ(self.team.comm.rank, target.agreement.rank));
             }
         }
         Ok(true)
@@ -202,7 +248,7 @@ impl Puts {
 }
 
 impl Target {
-    /// The communicator's lock must be held: that orders this after the worker's stores.
+    /// The worker's lock must be held: that orders this after the worker's stores.
     pub fn has_arrived(&self, number: u32) -> bool {
         let turn = number as usize % 2;
         // They mostly come in order, so a poll in vain looks at only the last.

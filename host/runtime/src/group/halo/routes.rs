@@ -61,8 +61,8 @@ pub struct HaloReport {
 pub enum Choice {
     /// With its place among the mapped links.
     Mapped(usize),
-    /// With the reason.
-    Put(String),
+    /// With the reason. It is staged if the buffers are on a device that the NIC does not reach.
+    Put { why: String, is_staged: bool },
 }
 
 /// The lane through which a mapped neighbour's data is read.
@@ -100,17 +100,19 @@ pub fn report(plan: &Blueprint, wiring: &Wiring) -> Result<HaloReport> {
                     String::new(),
                 )
             }
-            Choice::Put(why) => {
+            Choice::Put { why, is_staged } => {
                 let mut control = plan.team.comm.lock();
-                let endpoint = control.endpoint(rank)?;
+                let endpoint = control.endpoint(plan.team.comm.group, rank)?;
                 // A neighbour that has gone has no lanes.
                 let routes = control.worker.routes(endpoint).into_iter();
                 let carriers = routes.flat_map(|report| report.routes).take(1);
-                let lanes = (staging_lane(plan, wiring).into_iter())
-                    .chain(carriers.flat_map(|route| route.lanes));
-                let method = match on_host {
-                    true => HaloMethod::Put,
-                    false => HaloMethod::Staged,
+                let lanes = (staging_lane(plan, wiring)
+                    .filter(|_| *is_staged)
+                    .into_iter())
+                .chain(carriers.flat_map(|route| route.lanes));
+                let method = match is_staged {
+                    true => HaloMethod::Staged,
+                    false => HaloMethod::Put,
                 };
                 (method, lanes.collect(), why.clone())
             }
@@ -153,7 +155,7 @@ impl Meter {
                     add("received.halo_mapped.bytes", items);
                     Some(mapping_lane(plan, wiring, *rank))
                 }
-                Choice::Put(_) => staging_lane(plan, wiring),
+                Choice::Put { is_staged, .. } => staging_lane(plan, wiring).filter(|_| *is_staged),
             };
             lane.inspect(|lane| add(&format!("lane.{lane}.bytes"), items));
         }

@@ -1,6 +1,6 @@
-//! A plan's buffers and routes for one capacity, and the three control messages in which neighbours
+//! A plan's buffers and routes for one capacity, and the four control messages in which neighbours
 //! agree on them: what each exports, whether each could map the other's, and failing that where to
-//! put.
+//! put, and whether a NIC reaches both devices.
 //!
 //! Growing makes a new wiring. A rank sends its exports only when it has finished with the old one,
 //! so that is freed once every neighbour's have come.
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::device::Device;
 use super::links::{Link, Links, inbox_offset};
+use super::nic::NicBuffers;
 use super::pattern::{Pattern, Spans, fit, half, moves};
 use super::puts::{Agreement, Halves, Puts};
 use super::round::sizes_differ;
@@ -24,7 +25,7 @@ use crate::memory::copies::no_lane;
 use crate::memory::pages::Pages;
 use crate::{Error, ErrorKind, Result};
 
-const STEPS: u32 = 3;
+const STEPS: u32 = 4;
 
 /// What a wiring is made from.
 pub struct Blueprint {
@@ -136,14 +137,14 @@ impl Wiring {
                     mapped.push(draft.link(index, &all_exports[index], agreement, mapping)?);
                 }
                 Err(why) => {
-                    draft.check_staging(agreement.rank, &why)?;
-                    choices.push(Choice::Put(why));
+                    let is_staged = draft.device.is_some();
+                    choices.push(Choice::Put { why, is_staged });
                     unmapped.push(agreement);
                 }
             }
         }
         let puts = (!unmapped.is_empty())
-            .then(|| Puts::new(team, step + 2, capacity, draft.put_buffers()?, unmapped))
+            .then(|| draft.puts(step + 2, unmapped, &mut choices))
             .transpose()?;
         let links = Arc::new(Links {
             mapped,
@@ -160,7 +161,7 @@ impl Wiring {
         let receive = match (&mut draft.device, &links.puts) {
             (Some(device), _) => {
                 device.prepare(&links, plan.refusal.clone());
-                [device.receive.as_ptr() as u64; 2]
+                [0, 1].map(|turn| device.receive_address(turn))
             }
             (None, Some(puts)) => [0, 1].map(|turn| puts.incoming.address(turn)),
             (None, None) => [own.as_ref().map_or(0, |pages| pages.address); 2],
@@ -333,6 +334,42 @@ impl<'a> Draft<'a> {
             incoming: agreement.incoming,
             _views: mapping.views,
         })
+    }
+
+    /// Agrees on the puts, and notes in `choices` which of them are not staged after all.
+    fn puts(&self, step: u32, unmapped: Vec<Agreement>, choices: &mut [Choice]) -> Result<Puts> {
+        let (team, neighbours) = (&self.plan.team, &self.plan.pattern.neighbours);
+        let check = |choices: &[Choice]| {
+            (neighbours.iter().zip(choices)).try_for_each(|(&(rank, _), choice)| match choice {
+                Choice::Put {
+                    why,
+                    is_staged: true,
+                } => self.check_staging(rank, why),
+                _ => Ok(()),
+            })
+        };
+        let is_blocking = self.plan.refusal.is_some();
+        let nic =
+            (self.device.as_ref()).and_then(|device| NicBuffers::new(team, device, is_blocking));
+        if nic.is_none() {
+            // So the neighbours fail to make their plans too.
+            check(choices)?;
+        }
+        let puts = Puts::new(
+            team,
+            step,
+            self.capacity,
+            (self.put_buffers()?, nic),
+            unmapped,
+        )?;
+        let staged = choices.iter_mut().filter_map(|choice| match choice {
+            Choice::Put { is_staged, .. } => Some(is_staged),
+            Choice::Mapped(_) => None,
+        });
+        staged
+            .zip(&puts.targets)
+            .for_each(|(is_staged, target)| *is_staged &= !target.is_direct);
+        check(choices).map(|()| puts)
     }
 
     /// Fails if device memory may not go through the host.

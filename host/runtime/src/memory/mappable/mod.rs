@@ -22,6 +22,7 @@ use super::process::Process;
 use crate::Result;
 use crate::fork::Origin;
 use crate::plugin::sharing::{Export, Import, SharedAllocation, SharingPlugin};
+use crate::wire::key::Share;
 
 /// With its head it has 32 KiB, of which only the pages with slots in use are ever touched.
 type Table = hazard::Table<511>;
@@ -65,6 +66,11 @@ impl Mappable {
             table.open(Process::own().map_or(0, |own| own.0), has_barrier);
         }
         Ok(mappable)
+    }
+
+    /// What a peer needs to map it.
+    pub fn share(&self) -> Share {
+        self.export.share(&self.allocation.region)
     }
 
     fn table(&self) -> Option<&Table> {

@@ -75,6 +75,7 @@ pub enum Fallback {
     Import,
     Register,
     Rail,
+    Write,
 }
 
 pub struct Counts {
@@ -87,6 +88,8 @@ pub struct Counts {
     lane_totals: Vec<Count>,
     other_lanes: Vec<(String, Count)>,
     pub unexpected: Count,
+    /// Rendezvous payload that the CPU copied into or out of a frame, a mapping or a staging buffer.
+    pub copied: Count,
     /// Puts, gets and atomics that were plain loads and stores.
     pub mapped: Traffic,
     /// The lane that made the mappings. It gets their bytes when they are published.
@@ -98,7 +101,7 @@ pub struct Counts {
     pub atomics: Traffic,
     /// Puts that were pushed: as frames, and by a lane's streamed put.
     pub pushed: [Traffic; 2],
-    fallbacks: [Count; 5],
+    fallbacks: [Count; 6],
     counters: Arc<Counters>,
 }
 
@@ -129,6 +132,7 @@ impl Counts {
                 .collect(),
             other_lanes: Vec::new(),
             unexpected: Count::new(counters, "received.unexpected.messages"),
+            copied: Count::new(counters, "rendezvous.copied.bytes"),
             mapped: Traffic::new(counters, "one_sided.mapped"),
             mapping_lane: String::new(),
             single_copy: Traffic::new(counters, "one_sided.single_copy"),
@@ -136,7 +140,7 @@ impl Counts {
             atomics: Traffic::new(counters, "one_sided.atomic"),
             pushed: ["sent.push_frames", "sent.push_direct"]
                 .map(|name| Traffic::new(counters, name)),
-            fallbacks: ["window", "export", "import", "register", "rail"]
+            fallbacks: ["window", "export", "import", "register", "rail", "write"]
                 .map(|why| Count::new(counters, &format!("fallback.{why}"))),
             counters: counters.clone(),
         }
@@ -196,7 +200,7 @@ impl Counts {
         traffic
             .chain(lanes)
             .chain(&mut self.fallbacks)
-            .chain([&mut self.unexpected, &mut self.batches])
+            .chain([&mut self.unexpected, &mut self.copied, &mut self.batches])
             .for_each(Count::publish);
     }
 }

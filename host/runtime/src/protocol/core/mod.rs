@@ -1,5 +1,6 @@
 //! What every protocol borrows. Each part keeps its own state private.
 
+mod ageing;
 mod arrivals;
 mod control;
 mod counts;
@@ -17,6 +18,7 @@ mod tasks;
 
 use std::sync::Arc;
 
+use self::ageing::Exports;
 use self::arrivals::Arrivals;
 pub use self::arrivals::{Arrival, Message, completion, tagged_completion};
 pub use self::control::Turn;
@@ -42,7 +44,7 @@ pub use self::tasks::{Gated, Task, Tasks, Waiter};
 use super::wireup::GpuDistances;
 use crate::Result;
 use crate::memory::buffer::Buffer;
-use crate::memory::copies::{Copies, Flow};
+use crate::memory::copies::{Copies, Side};
 use crate::memory::devices::Devices;
 use crate::memory::handles::Handles;
 use crate::memory::imports::Imports;
@@ -104,6 +106,7 @@ pub struct Core {
     pub(super) registrations: Registrations,
     deregistrations: Deregistrations,
     pub(super) imports: Imports,
+    exports: Exports,
     pub(super) regions: Regions,
     locator: Locator,
     pub(super) devices: Arc<Devices>,
@@ -150,6 +153,7 @@ impl Core {
             registrations: Registrations::default(),
             deregistrations: Deregistrations::default(),
             imports: Imports::new(settings),
+            exports: Exports::default(),
             regions: Regions::new(setup.handles),
             locator: Locator::new(devices),
             devices: devices.clone(),
@@ -173,7 +177,7 @@ impl Core {
         self.locator.is_plain_host(buffer)
     }
 
-    /// Starts to copy a range of a buffer that has device memory, to or from the bytes at `packed`.
+    /// Starts to copy a range of a buffer that has device memory, to or from `side`.
     ///
     /// # Safety
     /// Both sides stay valid until `waiter` is resumed.
@@ -181,12 +185,11 @@ impl Core {
         &mut self,
         buffer: &Buffer,
         range: std::ops::Range<usize>,
-        flow: Flow,
-        packed: u64,
+        side: Side,
         waiter: Waiter,
     ) {
         // SAFETY: the caller's promise.
-        unsafe { (self.copies).start(buffer, range.start, range.len(), flow, packed, waiter) };
+        unsafe { self.copies.start(buffer, range, side, waiter) };
         self.tasks.note_work();
     }
 

@@ -1,29 +1,33 @@
 //! Memory that is registered with a lane.
 //!
-//! Registrations are kept for memory handles, for the worker's own buffers, and for device
-//! allocations under their identity. Other host memory has no identity, so it is registered for
+//! Registrations are kept for memory handles, for the worker's own buffers, and for windows of
+//! device allocations while those live. Other host memory has no identity, so it is registered for
 //! one operation, or copied if that is cheaper.
 //!
 //! One that peers may read opens only its own range if a handle keeps them from the rest.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
 use memlane_plugin_api::Region as Range;
 use memlane_plugin_api::abi::*;
 
-use super::{Core, Fallback, Lanes};
-use crate::Result;
+use super::{Core, Fallback, Lanes, PeerId};
 use crate::log::log;
 use crate::memory::bounce::Bounce;
 use crate::memory::buffer::Buffer;
-use crate::memory::handles::RegionId;
+use crate::memory::devices::RETRY_AGE;
+use crate::memory::handles::{Backing, Region, RegionId, lies_in};
 use crate::memory::resident::Resident;
+use crate::memory::windows::window_around;
 use crate::plugin::transport::Registration;
 use crate::wire::key::Share;
+use crate::{Error, Result};
 
 const MAX_DEVICE_KEYS: usize = 256;
+/// A pool may be larger than what a GPU can open to the bus, so it is registered in windows of this size.
+const DEVICE_WINDOW: u64 = 64 << 20;
 
 /// The use of a registration by one operation. It must end in `end`.
 pub struct Registered {
@@ -55,6 +59,19 @@ pub enum Rights {
     Stream,
 }
 
+impl Rights {
+    fn access(self, is_readable: bool) -> u32 {
+        match self {
+            Self::Local if is_readable => ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
+            Self::Local => ACCESS_LOCAL_WRITE,
+            Self::Full => {
+                ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC | ACCESS_LOCAL_WRITE
+            }
+            Self::Stream => ACCESS_REMOTE_WRITE,
+        }
+    }
+}
+
 struct RegionKey {
     lane: usize,
     rights: Rights,
@@ -64,7 +81,9 @@ struct RegionKey {
 
 struct DeviceKey {
     lane: usize,
-    resident: Arc<Resident>,
+    resident: Weak<Resident>,
+    /// Its first byte and its length.
+    window: (u64, u64),
     /// Peers may read by it. Otherwise it is for local use.
     is_readable: bool,
     /// `None` where the lane refused.
@@ -121,7 +140,10 @@ impl Registrations {
 
     pub fn sweep(&mut self, lanes: &mut Lanes, now: Duration, max_age: Duration) {
         self.evict(lanes, |key| {
-            now - *key.idle_since.get_or_insert(now) > max_age
+            let age = now - *key.idle_since.get_or_insert(now);
+            key.resident.strong_count() == 0
+                || age > max_age
+                || age > RETRY_AGE && key.registration.is_none()
         });
     }
 }
@@ -181,7 +203,11 @@ impl Core {
             return false;
         }
         let Some(region) = self.regions.acquire(buffer) else {
-            return (self.device_key(lanes, lane, device, false).registration).is_some();
+            let range = (buffer.address, buffer.length as u64);
+            return (self
+                .device_key(lanes, lane, (device, range), false)
+                .registration)
+                .is_some();
         };
         let key = self.region_key(lanes, lane, region, Rights::Local);
         self.release_region(Some(region));
@@ -212,7 +238,7 @@ impl Core {
                 (key, false, None)
             }
             (None, Some(device)) if !is_read || !self.regions.guards(device) => {
-                let key = self.device_key(lanes, lane, device, is_read);
+                let key = self.device_key(lanes, lane, (device, (buffer.address, length)), is_read);
                 (key.registration.clone(), false, Some(key.users.clone()))
             }
             _ => {
@@ -265,9 +291,8 @@ impl Core {
             // SAFETY: the caller's promise.
             unsafe { lanes[lane].register(&range, access) }
         };
-        let label = || self.lane_info[lane].label();
         register()
-            .inspect_err(|error| log!(INFO, "{} cannot register a buffer: {error}", label()))
+            .inspect_err(|error| self.note_refusal(lane, error))
             .ok()
     }
 
@@ -288,14 +313,7 @@ impl Core {
             return key.registration.clone();
         }
         let region = self.regions.get(id);
-        let access = match rights {
-            Rights::Local if region.is_readable() => ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE,
-            Rights::Local => ACCESS_LOCAL_WRITE,
-            Rights::Full => {
-                ACCESS_REMOTE_READ | ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC | ACCESS_LOCAL_WRITE
-            }
-            Rights::Stream => ACCESS_REMOTE_WRITE,
-        };
+        let access = rights.access(region.is_readable());
         let (range, device) = ((region.base, region.length as u64), region.device.as_ref());
         let is_possible = range.1 > 0 && !region.is_on_nic && self.can_register(lane, device);
         // SAFETY: the region is acquired, so its memory is valid now. A key that lets peers write
@@ -312,44 +330,60 @@ impl Core {
         registration
     }
 
+    /// Makes a handle of device memory with all the registrations that `rights` will need. `prepared` is
+    /// what its plugin's `prepare_dma` gave, so no driver is called.
+    pub(in crate::protocol) fn register_prepared(
+        &mut self,
+        lanes: &mut Lanes,
+        (device, prepared): (Arc<Resident>, &Range),
+        rights: Rights,
+    ) -> RegionId {
+        let capable = (0..lanes.len()).filter(|&lane| self.can_register(lane, Some(&device)));
+        let keys = Vec::from_iter(capable.map(|lane| {
+            RegionKey {
+                lane,
+                rights,
+                // SAFETY: it is device memory.
+                registration: unsafe { lanes[lane].register(prepared, rights.access(true)) }
+                    .inspect_err(|error| self.note_refusal(lane, error))
+                    .ok(),
+            }
+        }));
+        let range = (prepared.base, prepared.length as usize);
+        let id =
+            (self.regions).insert(Region::new(range, Some(device), None, Backing::Application));
+        self.registrations.regions.insert(id, keys);
+        id
+    }
+
+    fn note_refusal(&self, lane: usize, error: &Error) {
+        let label = self.lane_info[lane].label();
+        log!(INFO, "{label} cannot register a buffer: {error}");
+    }
+
     fn device_key(
         &mut self,
         lanes: &mut Lanes,
         lane: usize,
-        device: &Arc<Resident>,
+        (device, range): (&Arc<Resident>, (u64, u64)),
         is_readable: bool,
     ) -> &DeviceKey {
-        let is_same = |key: &DeviceKey| {
-            (key.lane, key.is_readable) == (lane, is_readable) && Arc::ptr_eq(&key.resident, device)
+        let serves = |key: &DeviceKey| {
+            (key.lane, key.is_readable, key.resident.as_ptr())
+                == (lane, is_readable, Arc::as_ptr(device))
+                && lies_in(range.0, range.1, key.window.0, key.window.1)
         };
         let keys = &mut self.registrations.devices;
-        let key = match keys.iter().rposition(is_same) {
+        let key = match keys.iter().rposition(serves) {
             Some(known) => keys.remove(known),
             None => {
-                let Range { base, length, .. } = device.region;
-                let mut excess = (keys.len() + 1).saturating_sub(MAX_DEVICE_KEYS);
-                // Another allocation at these addresses must have been freed.
-                self.registrations.evict(lanes, |key| {
-                    let old = &key.resident.region;
-                    let is_evicted = excess > 0
-                        || old.identity != device.region.identity
-                            && old.base < base + length
-                            && base < old.base + old.length;
-                    excess = excess.saturating_sub(1);
-                    is_evicted
-                });
-                let access = match is_readable {
-                    true => ACCESS_REMOTE_READ,
-                    false => ACCESS_LOCAL_WRITE,
-                };
-                // SAFETY: it is device memory.
-                let registration =
-                    unsafe { self.register(lanes, lane, (base, length), Some(device), access) };
+                let window = window_around(&device.region, range, DEVICE_WINDOW);
                 DeviceKey {
                     lane,
-                    resident: device.clone(),
+                    resident: Arc::downgrade(device),
+                    window,
                     is_readable,
-                    registration,
+                    registration: self.register_window(lanes, lane, (device, window), is_readable),
                     users: Arc::default(),
                     idle_since: None,
                 }
@@ -363,9 +397,47 @@ impl Core {
         &keys[keys.len() - 1]
     }
 
+    fn register_window(
+        &mut self,
+        lanes: &mut Lanes,
+        lane: usize,
+        (device, window): (&Resident, (u64, u64)),
+        is_readable: bool,
+    ) -> Option<Registration> {
+        let mut excess = (self.registrations.devices.len() + 1).saturating_sub(MAX_DEVICE_KEYS);
+        let is_replaced = |old: Arc<Resident>| {
+            let (new, old, may_overlap) = (&device.region, old.region, old.is_joined());
+            !(may_overlap || device.is_joined() || old.identity == new.identity)
+                && old.base < new.base + new.length
+                && new.base < old.base + old.length
+        };
+        self.registrations.evict(lanes, |key| {
+            let is_evicted = excess > 0 || key.resident.upgrade().is_none_or(is_replaced);
+            excess = excess.saturating_sub(1);
+            is_evicted
+        });
+        let access = match is_readable {
+            true => ACCESS_REMOTE_READ,
+            false => ACCESS_LOCAL_WRITE,
+        };
+        // SAFETY: it is device memory.
+        let register = |core: &Self, lanes: &mut Lanes| unsafe {
+            core.register(lanes, lane, window, Some(device), access)
+        };
+        register(self, lanes).or_else(|| {
+            // The idle ones may have filled what the GPU can open.
+            let known = self.registrations.devices.len();
+            (self.registrations).evict(lanes, |key| {
+                key.idle_since.is_some() && key.registration.is_some()
+            });
+            (self.registrations.devices.len() < known).then(|| register(self, lanes))?
+        })
+    }
+
     /// How a peer on this node can map the memory, if it can.
     pub(in crate::protocol) fn share(
         &mut self,
+        peer: PeerId,
         region: Option<RegionId>,
         device: Option<&Arc<Resident>>,
     ) -> Option<Box<Share>> {
@@ -380,6 +452,8 @@ impl Core {
         if export.is_none() && device.sharing.is_some() {
             self.counts.fall_back(Fallback::Export);
         }
-        Some(Box::new(export?.share(&device.region)))
+        let share = export?.share(&device.region);
+        self.exports.add(peer, device);
+        Some(Box::new(share))
     }
 }

@@ -6,7 +6,7 @@ use super::{LinkId, PeerId, RequestId};
 use crate::memory::handles::RegionId;
 use crate::protocol::outbox::QueuedId;
 use crate::protocol::rma::{NicAtomicId, PushId, TransferId};
-use crate::protocol::rndv::{ChunkId, DeliveryId, PartId, SendId};
+use crate::protocol::rndv::{ChunkId, DeliveryId, PartId, SendId, WriteId};
 use crate::wire::control::Control;
 use crate::{Error, Result};
 
@@ -24,6 +24,8 @@ pub enum Waiter {
     /// A send that the peer's NIC may read by itself.
     NicRead(SendId),
     Chunk(ChunkId),
+    /// This side's copy into its peer's memory.
+    Write(WriteId),
     Delivery(DeliveryId),
     /// The FIN of a delivery.
     Fin(DeliveryId),
@@ -58,8 +60,9 @@ pub enum Task {
 /// What is looked at in each progress, because nothing tells when it can go on.
 #[derive(Clone, Copy)]
 pub enum Gated {
-    /// These two wait for one of the application's streams.
+    /// It waits for one of the application's streams.
     Queued(QueuedId),
+    /// The same, or it has failed and its sender is still writing.
     Delivery(DeliveryId),
     /// The NIC was busy.
     Offload,

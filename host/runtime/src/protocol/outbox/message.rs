@@ -157,10 +157,17 @@ impl Outbox {
         let Some(device) = message.buffer.device().filter(|device| device.can_stage) else {
             return;
         };
+        let peer = &core.peers[message.peer];
+        let may_be_mapped = peer.same_node
+            && message.buffer.is_contiguous()
+            && device.may_export()
+            && !core.regions.guards(device);
+        let whole_end = peer.route.thresholds.whole_end;
         if queued.phase != Phase::Ready
             || queued.staged.is_some()
             || message.error.is_some()
-            || message.header.len() + length >= core.peers[message.peer].route.thresholds.whole_end
+            || message.header.len() + length >= whole_end
+            || length >= core.devices.eager_end(whole_end, may_be_mapped)
         {
             return;
         }
@@ -168,7 +175,7 @@ impl Outbox {
             Ok(staged) => {
                 let (buffer, waiter) = (&message.buffer, Waiter::Queued(id));
                 // SAFETY: the hold keeps the message, and so both buffers, until the copy ends.
-                unsafe { core.copy(buffer, 0..length, Flow::ToHost, staged.address, waiter) };
+                unsafe { core.copy(buffer, 0..length, Flow::ToHost.at(staged.address), waiter) };
                 (queued.staged, queued.is_held) = (Some(staged), true);
             }
             Err(error) => queued.message.error = Some(error),

@@ -102,7 +102,12 @@ impl Rma {
                 let range = 0..atomic.frame.width();
                 // SAFETY: the atomic keeps its region and its staging buffer until the copy ends.
                 return unsafe {
-                    core.copy(&atomic.buffer, range, flow, address, Waiter::DeviceAtomic)
+                    core.copy(
+                        &atomic.buffer,
+                        range,
+                        flow.at(address),
+                        Waiter::DeviceAtomic,
+                    )
                 };
             }
             core.copies.staging.give_back(atomic.staged.take());

@@ -203,7 +203,7 @@ impl OneSided<'_> {
             address,
             length: buffer.length as u64,
             keys: keys.collect(),
-            share: None,
+            ..RemoteBuffer::default()
         };
         // SAFETY: whoever queued the operation keeps its buffer valid until it ends.
         unsafe { (self.rndv).transfer(self.core, key.endpoint.0, (buffer, remote), purpose) }

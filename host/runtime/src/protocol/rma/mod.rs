@@ -21,6 +21,7 @@ mod handles;
 mod issue;
 mod keys;
 mod nic_atomics;
+mod prepared;
 mod push;
 mod queue;
 mod signals;

@@ -4,20 +4,19 @@
 //! sender never depends on a later call of the receiver.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use memlane_plugin_api::abi::TRANSPORT_SHARED_COPY;
 use smallvec::SmallVec;
 
+use super::landing::Landing;
+use super::mapped::Mapping;
 use super::{DeliveryId, PartId, Rndv};
 use crate::memory::buffer::Buffer;
 use crate::memory::copies::Flow;
-use crate::memory::handles::{RegionId, lies_in};
+use crate::memory::handles::RegionId;
 use crate::memory::staging::Staged;
-use crate::plugin::sharing::Import;
 use crate::protocol::core::{
-    Arrival, Completion, Core, Fallback, Gated, Lanes, PeerId, Registered, RequestId, Task, Turn,
-    Waiter, closed_endpoint, completion, violation,
+    Arrival, Completion, Core, Gated, Lanes, PeerId, Registered, RequestId, Task, Turn, Waiter,
+    closed_endpoint, completion, violation,
 };
 use crate::protocol::rma::TransferId;
 use crate::protocol::wireup;
@@ -25,9 +24,6 @@ use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, MessageFrame};
 use crate::wire::key::RemoteBuffer;
 use crate::{Error, ErrorKind, Result};
-
-/// Below this, one core has copied a message before a second could be asked to help.
-const SMALLEST_SHARED_COPY: usize = 128 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
@@ -61,7 +57,7 @@ pub(super) struct Delivery {
     pub holds: usize,
     pub error: Option<Error>,
     pub region: Option<RegionId>,
-    /// Parts that wait for data frames.
+    /// Parts that wait for the sender's data frames, or for its writes.
     pub pulls: SmallVec<[PartId; 1]>,
     pub registered: SmallVec<[Registered; 1]>,
     /// A bit for each lane that failed it, and for each that cannot reach the buffer itself.
@@ -72,7 +68,12 @@ pub(super) struct Delivery {
     /// It is stalled or gated, and whatever lists it as that will go on with it.
     pub is_parked: bool,
     is_finishing: bool,
-    import: Option<Arc<Import>>,
+    pub landing: Landing,
+    /// The sender has refused to write into the buffer itself.
+    pub is_direct_refused: bool,
+    /// It has failed, and is gated until the sender's writes are over.
+    pub is_revoking: bool,
+    pub mapping: Option<Mapping>,
     staged: Option<Staged>,
 }
 
@@ -225,7 +226,10 @@ impl Rndv {
             turn: 0,
             is_parked: false,
             is_finishing: false,
-            import: None,
+            landing: Landing::Lane,
+            is_direct_refused: false,
+            is_revoking: false,
+            mapping: None,
             staged: None,
         });
         if let Some(peer) = core.peers.get_mut(peer) {
@@ -246,8 +250,11 @@ impl Rndv {
             let moved = self.move_payload(core, lanes, id);
             self.deliveries[id].note(moved);
         }
-        if self.deliveries[id].error.is_some() {
-            self.drop_pulls(core, id);
+        if self.deliveries[id].error.is_some()
+            && !self.drop_pulls(core, id)
+            && !std::mem::replace(&mut self.deliveries[id].is_revoking, true)
+        {
+            core.tasks.gate(Gated::Delivery(id));
         }
         let delivery = &self.deliveries[id];
         if delivery.holds == 0
@@ -274,8 +281,12 @@ impl Rndv {
         self.issue_parts(core, lanes, id)
     }
 
-    /// Whether the delivery no longer waits for its stream.
+    /// Whether the delivery no longer waits for its stream, or for the end of its sender's writes.
     pub fn poll_gated(&mut self, core: &mut Core, id: DeliveryId) -> bool {
+        let is_revoking = (self.deliveries.get(id)).is_some_and(|delivery| delivery.is_revoking);
+        if is_revoking && !self.drop_pulls(core, id) {
+            return false;
+        }
         let Some(delivery) = self.deliveries.get_mut(id) else {
             return true;
         };
@@ -322,9 +333,10 @@ impl Rndv {
     /// Lets go of everything but the buffer, and tells the sender.
     fn conclude(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) {
         let delivery = &mut self.deliveries[id];
-        (delivery.is_finishing, delivery.import) = (true, None);
+        (delivery.is_finishing, delivery.mapping) = (true, None);
         core.copies.staging.give_back(delivery.staged.take());
-        let was_written = !delivery.registered.is_empty() && delivery.error.is_none();
+        let was_written =
+            !delivery.registered.is_empty() && !delivery.is_put() && delivery.error.is_none();
         if let Some(device) = delivery.buffer.device().filter(|_| was_written) {
             delivery.error = device.plugin.flush_dma(device.region.context).err();
         }
@@ -430,8 +442,7 @@ impl Delivery {
             core.copy(
                 &self.buffer,
                 0..length,
-                Flow::FromHost,
-                staged.address,
+                Flow::FromHost.at(staged.address),
                 waiter,
             );
         }
@@ -447,81 +458,23 @@ impl Delivery {
     ) -> Result<Method> {
         (core.peers.get(self.peer).ok_or_else(closed_endpoint)?).check_health()?;
         wireup::bind(core, lanes, self.peer);
-        if self.remote.share.is_some()
-            && !self.is_shared_copy(core)
-            && self.copy_mapped(core, id)?
-        {
+        if self.remote.share.is_some() && self.copy_mapped(core, id)? {
             return Ok(Method::Mapped);
         }
         self.todo.push(0..self.length);
+        if self.remote.writer.is_some() && matches!(self.landing, Landing::Lane) {
+            self.choose_landing(core);
+        }
+        Ok(self.method_of_parts())
+    }
+
+    pub fn method_of_parts(&self) -> Method {
         // Scattered host memory is filled straight from data frames.
         let can_get = self.buffer.is_contiguous() || self.buffer.device().is_some();
-        Ok(match can_get && !self.remote.keys.is_empty() {
-            true => Method::Rails,
-            false => Method::Stream,
-        })
-    }
-
-    /// Whether a rail can put both sides' cores to work between two mappable allocations.
-    fn is_shared_copy(&self, core: &Core) -> bool {
-        let (Some(share), Some(region)) = (&self.remote.share, self.region) else {
-            return false;
-        };
-        let rails = core.peers[self.peer].route.rails.iter();
-        self.length >= SMALLEST_SHARED_COPY
-            && self.buffer.is_contiguous()
-            && !self.remote.keys.is_empty()
-            && core.regions.get(region).share.is_some()
-            && (rails.map(|rail| &core.lane_info[rail.lane]))
-                .any(|lane| lane.has(TRANSPORT_SHARED_COPY) && lane.name() == share.lane)
-    }
-
-    /// Starts one copy from a mapping of the sender's allocation, if there can be one. Device
-    /// memory is mapped only for a device buffer, so that a process without one starts no driver.
-    fn copy_mapped(&mut self, core: &mut Core, id: DeliveryId) -> Result<bool> {
-        let (remote, device) = (&self.remote, self.buffer.device());
-        let is_usable = |share: &&crate::wire::key::Share| {
-            core.peers[self.peer].same_node
-                && lies_in(remote.address, remote.length, share.base, share.length)
-        };
-        let Some(share) = remote.share.as_deref().filter(is_usable) else {
-            return Ok(false);
-        };
-        let sharing = match device {
-            Some(device) => (device.sharing.as_ref())
-                .filter(|sharing| sharing.lane() == share.lane && !self.buffer.has_pieces()),
-            None => (core.devices.sharings.iter())
-                .find(|sharing| sharing.is_for_host() && sharing.lane() == share.lane),
-        };
-        let Some(sharing) = sharing else {
-            return Ok(false);
-        };
-        let (owner, near) = (self.peer.to_raw(), device.map(Arc::as_ref));
-        let Some(import) = core.imports.get(owner, share, sharing, near) else {
-            core.counts.fall_back(Fallback::Import);
-            return Ok(false);
-        };
-        let (source, length) = (
-            import.region.base + (remote.address - share.base),
-            self.length,
-        );
-        core.counts.add_to_named_lane(&share.lane, length);
-        // SAFETY: the range lies in the import, which the delivery keeps, as it does its buffer.
-        unsafe {
-            if device.is_some() {
-                self.holds += 1;
-                core.copy(
-                    &self.buffer,
-                    0..length,
-                    Flow::FromImport,
-                    source,
-                    Waiter::Delivery(id),
-                );
-            } else {
-                self.buffer.unpack(0, source as *const u8, length)?;
-            }
+        match self.landing {
+            Landing::Direct(_) => Method::Mapped,
+            Landing::Lane if can_get && !self.remote.keys.is_empty() => Method::Rails,
+            _ => Method::Stream,
         }
-        self.import = Some(import);
-        Ok(true)
     }
 }

@@ -5,15 +5,21 @@
 //! |---|---|
 //! | `send` | The RTS, and the FIN that answers it |
 //! | `serve` | Ranges that the receiver pulls, staged if they are on a device |
+//! | `write` | Ranges that the sender's GPU writes into the receiver's memory |
 //! | `delivery` | A matched payload's way into its buffer: a copy, a mapping, or parts |
+//! | `mapped` | Copies from a mapping of the sender's allocation |
 //! | `parts` | Gets on the rails, and pulls |
+//! | `landing` | Parts that the sender is asked to write |
 //!
 //! An eager message that needs more than a copy, and a put or get by a NIC, are deliveries too.
 
 mod delivery;
+mod landing;
+mod mapped;
 mod parts;
 mod send;
 mod serve;
+mod write;
 
 use std::collections::VecDeque;
 
@@ -25,10 +31,14 @@ use self::parts::Part;
 use self::send::Send;
 pub use self::send::{Body, Rts};
 use self::serve::{Chunk, Serve};
+use self::write::Write;
 use super::core::{Core, Lanes, PeerId, Pending};
 use crate::memory::resident::Resident;
 use crate::{Error, ErrorKind, Result};
 
+/// The staged and written parts that one peer may have under way. The bound is for each peer, so that
+/// one that makes no progress cannot starve the others.
+const STAGED_PARTS: usize = 8;
 /// A staged message is cut into at least this many chunks, so that its copies overlap...
 const PIPELINE_DEPTH: usize = 4;
 /// ...unless they would be so small that starting each costs more than that gains.
@@ -36,6 +46,7 @@ const SMALLEST_CHUNK: usize = 64 << 10;
 
 crate::handle::key!(SendId);
 crate::handle::key!(ChunkId);
+crate::handle::key!(WriteId);
 crate::handle::key!(DeliveryId);
 crate::handle::key!(PartId);
 
@@ -43,6 +54,9 @@ crate::handle::key!(PartId);
 pub struct Rndv {
     sends: SlotMap<SendId, Send>,
     chunks: SlotMap<ChunkId, Chunk>,
+    writes: SlotMap<WriteId, Write>,
+    /// A GPU could not end a write by itself, so none goes straight into a peer's buffer.
+    lacks_flags: bool,
     deliveries: SlotMap<DeliveryId, Delivery>,
     parts: SlotMap<PartId, Part>,
 }
@@ -58,6 +72,8 @@ pub struct PeerState {
     /// Deliveries that wait for a lane or for their turn at staging.
     stalled: VecDeque<DeliveryId>,
     staged_parts: usize,
+    /// The process that it has named as a writer, and whether this one can see that.
+    writer: Option<(u64, bool)>,
 }
 
 impl PeerState {
@@ -74,7 +90,7 @@ impl PeerState {
 impl Rndv {
     /// The numbers of sends, deliveries and their parts.
     pub fn census(&self) -> [usize; 3] {
-        let parts = self.parts.len() + self.chunks.len();
+        let parts = self.parts.len() + self.chunks.len() + self.writes.len();
         [self.sends.len(), self.deliveries.len(), parts]
     }
 

@@ -8,43 +8,64 @@ use std::ops::Range;
 
 use memlane_plugin_api::Outcome;
 use memlane_plugin_api::abi::{
-    ACCESS_LOCAL_WRITE, Growable, TRANSPORT_REGISTER_LOCAL, TransferParams,
+    ACCESS_LOCAL_WRITE, Growable, TRANSFER_SINGLE_COPY, TRANSPORT_REGISTER_LOCAL,
+    TRANSPORT_SINGLE_COPY_HINT, TransferParams,
 };
 
 use super::delivery::Delivery;
-use super::{DeliveryId, PartId, Rndv, check_staging, chunk_size};
+use super::landing::Landing;
+use super::{DeliveryId, PartId, Rndv, STAGED_PARTS, check_staging, chunk_size};
 use crate::log::log;
 use crate::memory::bounce::{Bounced, MAX_PIECE};
 use crate::memory::copies::Flow;
+use crate::memory::permits::Permit;
 use crate::memory::staging::Staged;
 use crate::protocol::core::{Core, Fallback, Lanes, PeerId, Task, Waiter, violation};
 use crate::protocol::wireup;
 use crate::route::Path;
-use crate::wire::control::{Control, Fault, Method};
+use crate::wire::control::{Control, Fault, Method, WriteFrame};
 use crate::{Error, ErrorKind, Result};
 
-/// The staged parts that one peer may have under way. The bound is for each peer, so that one
-/// that makes no progress cannot starve the others.
-const STAGED_PARTS: usize = 8;
 /// Shorter messages are not striped.
 const SMALLEST_STRIPE: usize = 64 << 10;
 
 /// One of its delivery's holds.
 pub(super) struct Part {
-    delivery: DeliveryId,
-    range: Range<usize>,
-    /// `None` for a pull.
-    rail: Option<Path>,
+    pub delivery: DeliveryId,
+    pub range: Range<usize>,
+    /// `None` for a pull or a write.
+    pub rail: Option<Path>,
     /// The registration of where it lands, if the rail needs one.
-    local: u64,
-    received: usize,
-    staged: Option<Staged>,
-    bounced: Option<Bounced>,
+    pub local: u64,
+    pub received: usize,
+    pub staged: Option<Staged>,
+    pub bounced: Option<Bounced>,
+    /// Set while the sender may write it.
+    pub permit: Option<Permit>,
+    /// It counts in its peer's `staged_parts`.
+    pub is_bounded: bool,
+}
+
+impl Part {
+    pub fn new(delivery: DeliveryId, range: Range<usize>) -> Self {
+        Self {
+            delivery,
+            range,
+            rail: None,
+            local: 0,
+            received: 0,
+            staged: None,
+            bounced: None,
+            permit: None,
+            is_bounded: false,
+        }
+    }
 }
 
 /// What to do about a delivery's next range.
-enum Next {
+pub(super) enum Next {
     Start(Part),
+    Write(Part, Box<WriteFrame>),
     /// It waits for a staging or bounce buffer.
     Stall,
     /// The rail cannot reach this side's buffer.
@@ -121,6 +142,12 @@ impl Delivery {
         range: Range<usize>,
     ) -> Result<Next> {
         core.peers[self.peer].check_health()?;
+        if !matches!(self.landing, Landing::Lane) {
+            match self.plan_write(core, id, range.clone())? {
+                Some(next) => return Ok(next),
+                None => self.stop_writes(core),
+            }
+        }
         let rail = self.next_rail(core)?;
         let mut length = range.len().min(rail.map_or(usize::MAX, |(_, share)| share));
         let rail = rail.map(|(rail, _)| rail);
@@ -152,13 +179,12 @@ impl Delivery {
             (None, None) => {}
         }
         Ok(Next::Start(Part {
-            delivery: id,
-            range: range.start..range.start + length,
             rail,
             local: local.unwrap_or(0),
-            received: 0,
+            is_bounded: staged.is_some(),
             staged,
             bounced,
+            ..Part::new(id, range.start..range.start + length)
         }))
     }
 
@@ -182,6 +208,19 @@ impl Delivery {
             length: part.range.len() as u64,
         };
         core.queue_control(self.peer, pull, Waiter::Nobody);
+        Outcome::Pending
+    }
+
+    fn ask_to_write(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        id: PartId,
+        mut frame: Box<WriteFrame>,
+    ) -> Outcome {
+        self.pulls.push(id);
+        frame.part = id.to_raw();
+        core.send_control(lanes, self.peer, Control::Write(frame), Waiter::Nobody);
         Outcome::Pending
     }
 
@@ -216,6 +255,8 @@ impl Delivery {
         }
         let connection = wireup::rail_connection(core, lanes, self.peer, rail)?;
         let key = self.key(&rail).unwrap_or_default();
+        let is_hinted =
+            part.staged.is_some() && core.lane_info[rail.lane].has(TRANSPORT_SINGLE_COPY_HINT);
         core.tokens.with(rail.lane, Waiter::Part(id), |token| {
             let params = TransferParams {
                 local: local as *mut u8,
@@ -225,6 +266,7 @@ impl Delivery {
                 key: key.as_ptr(),
                 key_length: key.len() as u64,
                 token,
+                flags: if is_hinted { TRANSFER_SINGLE_COPY } else { 0 },
                 ..TransferParams::EMPTY
             };
             // SAFETY: the part holds its delivery and its staging buffer until the completion.
@@ -246,15 +288,17 @@ impl Rndv {
             let Some(range) = delivery.todo.last().cloned() else {
                 return Ok(());
             };
-            let part_id = match delivery.plan(core, lanes, id, range.clone())? {
-                Next::Start(part) => self.parts.insert(part),
+            let (part_id, write) = match delivery.plan(core, lanes, id, range.clone())? {
+                Next::Start(part) => (self.parts.insert(part), None),
+                Next::Write(part, frame) => (self.parts.insert(part), Some(frame)),
                 Next::TryAnotherRail => continue,
                 Next::Stall => break,
             };
             let part = &self.parts[part_id];
-            let started = match part.rail {
-                Some(rail) => delivery.start_on_rail(core, lanes, (part_id, part), rail),
-                None => Ok(delivery.pull(core, part_id, part)),
+            let started = match (part.rail, write) {
+                (Some(rail), _) => delivery.start_on_rail(core, lanes, (part_id, part), rail),
+                (None, Some(frame)) => Ok(delivery.ask_to_write(core, lanes, part_id, frame)),
+                (None, None) => Ok(delivery.pull(core, part_id, part)),
             };
             match started {
                 Ok(Outcome::Busy) => {
@@ -275,13 +319,21 @@ impl Rndv {
     }
 
     /// The part that a frame from `peer` names. It is gone if its delivery has failed meanwhile.
-    fn pulled_part(&self, peer: PeerId, part: u64) -> Result<Option<PartId>> {
+    pub(super) fn awaited_part(
+        &self,
+        peer: PeerId,
+        part: u64,
+        is_write: bool,
+    ) -> Result<Option<PartId>> {
         let id = PartId::from_raw(part);
         let Some(part) = self.parts.get(id) else {
             return Ok(None);
         };
         let delivery = &self.deliveries[part.delivery];
-        match delivery.peer == peer && delivery.pulls.contains(&id) {
+        match delivery.peer == peer
+            && delivery.pulls.contains(&id)
+            && part.permit.is_some() == is_write
+        {
             true => Ok(Some(id)),
             false => Err(violation("it named a part that was not pulled")),
         }
@@ -294,7 +346,7 @@ impl Rndv {
         part: u64,
         bytes: &[u8],
     ) -> Result<()> {
-        let Some(id) = self.pulled_part(peer, part)? else {
+        let Some(id) = self.awaited_part(peer, part, false)? else {
             return Ok(());
         };
         let part = &mut self.parts[id];
@@ -321,6 +373,7 @@ impl Rndv {
             core.tasks.push(Task::Deliver(part.delivery));
         }
         part.received += bytes.len();
+        core.counts.copied.add(bytes.len());
         if part.received == part.range.len() {
             delivery.pulls.retain(|pull| *pull != id);
             core.tasks.push(Task::Ended(Waiter::Part(id), Ok(())));
@@ -335,7 +388,7 @@ impl Rndv {
         part: u64,
         fault: Fault,
     ) -> Result<()> {
-        if let Some(id) = self.pulled_part(peer, part)? {
+        if let Some(id) = self.awaited_part(peer, part, false)? {
             let delivery = self.parts[id].delivery;
             self.deliveries[delivery].note(Err(fault.into()));
             core.tasks.push(Task::Deliver(delivery));
@@ -357,24 +410,7 @@ impl Rndv {
         let result = match (result, part.rail) {
             (Ok(()), rail) => {
                 (core.counts).add_to_lane(rail.map_or(route.lane, |rail| rail.lane), range.len());
-                match (&part.staged, &part.bounced) {
-                    (Some(staged), _) if delivery.error.is_none() => {
-                        let (buffer, waiter) = (&delivery.buffer, Waiter::Unstage(id));
-                        // SAFETY: the part holds both buffers until the copy ends.
-                        return unsafe {
-                            core.copy(buffer, range, Flow::FromHost, staged.address, waiter)
-                        };
-                    }
-                    // SAFETY: the delivery keeps its buffer valid, and the piece holds the part.
-                    (_, Some(bounced)) if !delivery.is_put() => unsafe {
-                        (delivery.buffer).unpack(
-                            range.start,
-                            bounced.address as *const u8,
-                            range.len(),
-                        )
-                    },
-                    _ => Ok(()),
-                }
+                return self.unstage(core, lanes, id);
             }
             // A message can always be pulled. A put or get has only the other rails.
             (Err(error), Some(rail))
@@ -396,6 +432,28 @@ impl Rndv {
         self.part_ended(core, lanes, id, result);
     }
 
+    /// Takes a part whose bytes are here from its staging or bounce buffer, if it has one.
+    pub(super) fn unstage(&mut self, core: &mut Core, lanes: &mut Lanes, id: PartId) {
+        let part = &self.parts[id];
+        let (delivery, range) = (&self.deliveries[part.delivery], part.range.clone());
+        let staged = part.staged.as_ref().map(|staged| staged.address);
+        let source = staged.or(part.bounced.as_ref().map(|bounced| bounced.address));
+        let result = match source.filter(|_| delivery.error.is_none() && !delivery.is_put()) {
+            Some(source) if delivery.buffer.device().is_some() => {
+                let side = Flow::FromHost.at(source).for_peer(delivery.peer.to_raw());
+                // SAFETY: the part holds both buffers until the copy ends.
+                return unsafe { core.copy(&delivery.buffer, range, side, Waiter::Unstage(id)) };
+            }
+            Some(source) => {
+                core.counts.copied.add(range.len());
+                // SAFETY: the delivery keeps its buffer valid, and the source holds the part.
+                unsafe { (delivery.buffer).unpack(range.start, source as *const u8, range.len()) }
+            }
+            None => Ok(()),
+        };
+        self.part_ended(core, lanes, id, result);
+    }
+
     pub fn part_ended(
         &mut self,
         core: &mut Core,
@@ -413,18 +471,30 @@ impl Rndv {
             return;
         };
         core.registrations.bounce.give_back(part.bounced);
-        if part.staged.is_some() {
+        core.copies.permits.free(part.permit);
+        core.copies.staging.give_back(part.staged);
+        if part.is_bounded {
             let peer = self.deliveries[part.delivery].peer;
             core.peers[peer].rndv.staged_parts -= 1;
-            core.copies.staging.give_back(part.staged);
         }
     }
 
-    /// Stops waiting for the data frames of a delivery that has failed.
-    pub(super) fn drop_pulls(&mut self, core: &mut Core, id: DeliveryId) {
-        for part in std::mem::take(&mut self.deliveries[id].pulls) {
-            self.free_part(core, part);
+    /// Stops waiting for the sender of a delivery that has failed. False while that is still writing into
+    /// the buffer.
+    pub(super) fn drop_pulls(&mut self, core: &mut Core, id: DeliveryId) -> bool {
+        for part_id in std::mem::take(&mut self.deliveries[id].pulls) {
+            let (part, permits) = (&mut self.parts[part_id], &mut core.copies.permits);
+            if let Some(permit) = part.permit.take_if(|permit| !permits.revoke(permit)) {
+                let Some(staged) = part.staged.take() else {
+                    part.permit = Some(permit);
+                    self.deliveries[id].pulls.push(part_id);
+                    continue;
+                };
+                permits.orphan(permit, staged);
+            }
+            self.free_part(core, part_id);
             self.deliveries[id].holds -= 1;
         }
+        self.deliveries[id].pulls.is_empty()
     }
 }

@@ -4,7 +4,7 @@ use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
 use memlane_plugin_api::{Outcome, Token};
 use smallvec::SmallVec;
 
-use super::{Rndv, SendId};
+use super::{Rndv, SendId, write};
 use crate::protocol::core::{
     Core, Lanes, Outgoing, PeerId, Registered, Waiter, violation, window_charge,
 };
@@ -19,6 +19,8 @@ pub(super) struct Send {
     pub message: Outgoing,
     pub awaits_fin: bool,
     pub holds: usize,
+    /// The bytes that this side has written into the peer's memory, and has counted.
+    pub written: usize,
     /// It counts in its peer's `withheld`.
     withholds_header: bool,
     rts: Rts,
@@ -74,12 +76,15 @@ impl Rts {
             length,
             ..RemoteBuffer::default()
         };
+        if peer.same_node && !is_small {
+            remote.writer = write::offer(core, message);
+        }
         if is_small || !buffer.is_contiguous() || buffer.is_empty() {
             return remote.encode(out);
         }
         remote.address = buffer.address;
         if peer.same_node {
-            remote.share = core.share(region, device);
+            remote.share = core.share(message.peer, region, device);
         }
         let rails = wireup::rails_near(core, message.peer, device, |_| true);
         for (known, rail) in (0..).zip(rails.iter().take(RemoteBuffer::keys_that_fit(room))) {
@@ -187,6 +192,7 @@ impl Rndv {
                 message: message.take(),
                 awaits_fin,
                 holds: usize::from(outcome == Outcome::Pending),
+                written: 0,
                 withholds_header,
                 rts: std::mem::take(rts),
                 nic_read,
@@ -325,6 +331,7 @@ impl Send {
         let (buffer, rails) = (&self.message.buffer, &self.rts.registered);
         let (counts, length) = (&mut core.counts, buffer.length);
         counts.sent[method as usize].add(length);
+        let length = length.saturating_sub(self.written);
         match (
             method,
             buffer.device().and_then(|device| device.sharing.as_ref()),

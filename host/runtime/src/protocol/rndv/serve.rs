@@ -98,8 +98,9 @@ impl Rndv {
                     range.offset..range.offset + range.length,
                     Waiter::Chunk(chunk),
                 );
+                let side = Flow::ToHost.at(address).for_peer(id.to_raw());
                 // SAFETY: the chunk holds the send and the staging buffer until the copy ends.
-                unsafe { core.copy(&message.buffer, bytes, Flow::ToHost, address, waiter) };
+                unsafe { core.copy(&message.buffer, bytes, side, waiter) };
             }
         }
     }
@@ -162,7 +163,10 @@ impl Rndv {
             core.scratch = scratch;
             match outcome {
                 Ok(Outcome::Busy) => return Turn::Blocked,
-                Ok(_) => chunk.sent += length,
+                Ok(_) => {
+                    chunk.sent += length;
+                    core.counts.copied.add(length);
+                }
                 Err(error) => send.message.error = Some(error),
             }
             if chunk.sent < range.length {

@@ -4,6 +4,7 @@ mod failures;
 mod halos;
 mod processes;
 mod reductions;
+mod several;
 
 use std::sync::{Barrier, Mutex};
 

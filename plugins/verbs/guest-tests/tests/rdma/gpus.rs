@@ -1,9 +1,12 @@
 //! Emulated GPU memory over verbs: staged on plain soft-RoCE, and direct through the wrapper.
 
-use memlane::{Allocation, Buffer, RemoteAccess, Worker};
+use std::sync::mpsc::channel;
+
+use memlane::{Allocation, Buffer, Context, Group, HaloMethod, HaloOptions, HaloSegment};
+use memlane::{RemoteAccess, Worker};
 use memlane_emulator::Emulator;
 
-use crate::pair::{Pair, host, pattern, room};
+use crate::pair::{Pair, host, pattern, ports, room, worker};
 use crate::wrapper::nic;
 
 const LANES: (&str, &str) = ("transports", "verbs,cuda_copy");
@@ -148,6 +151,104 @@ fn an_offer_of_restricted_gpu_memory_opens_only_its_message_to_the_nic() {
         let handle = handle.unwrap();
         for buffer in [part(9).with_handle(handle), part(9), part(9)] {
             assert_eq!(opens(&mut pair, buffer, 9), [PART]);
+        }
+    });
+}
+
+/// Calls the emulated driver, as an application's kernels and copies would.
+fn driver<F>(name: &std::ffi::CStr) -> F {
+    unsafe {
+        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        std::mem::transmute_copy(&libc::dlsym(library, name.as_ptr()))
+    }
+}
+
+/// One rank's rounds with the other, whose items grow. Returns the method, and whether it blocks.
+fn exchange(context: &Context, mut group: Group) -> (HaloMethod, bool) {
+    const COUNTS: [usize; 2] = [3, 5000];
+    type Copy = unsafe extern "C" fn(*const u8, *const u8, usize) -> i32;
+    let (me, items) = (group.rank(), COUNTS.iter().sum::<usize>());
+    let _current = context.allocate("cuda", None, 1).unwrap();
+    unsafe {
+        let mut primary = 0;
+        driver::<unsafe extern "C" fn(*mut usize, i32) -> i32>(c"cuDevicePrimaryCtxRetain")(
+            &mut primary,
+            0,
+        );
+        assert_eq!(
+            driver::<unsafe extern "C" fn(usize) -> i32>(c"cuCtxSetCurrent")(primary),
+            0
+        );
+    }
+    let segments = COUNTS.map(|count| HaloSegment::new(1 - me, count));
+    let options = HaloOptions::new().memory("cuda", None);
+    let mut halo = group.halo(&segments, &segments, &options).unwrap();
+    for (round, size) in [8, 8, 3, 40, 40].into_iter().enumerate() {
+        let (packed, mut got) = (pattern(2 * round + me, items * size), vec![0; items * size]);
+        unsafe {
+            let send = halo.send_buffer(size).unwrap();
+            assert_eq!(
+                driver::<Copy>(c"cuMemcpyHtoD_v2")(send, packed.as_ptr(), packed.len()),
+                0
+            );
+            halo.start_on(size, std::ptr::null_mut()).unwrap();
+            halo.wait_on(std::ptr::null_mut()).unwrap();
+            let received = halo.receive_buffer().unwrap();
+            assert_eq!(
+                driver::<Copy>(c"cuMemcpyDtoH_v2")(got.as_mut_ptr(), received, got.len()),
+                0
+            );
+        }
+        halo.check().unwrap();
+        assert!(got == pattern(2 * round + 1 - me, got.len()), "{round}");
+    }
+    let report = halo.routes().unwrap();
+    (report.routes[0].method, report.blocking.is_some())
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn device_halos_are_put_by_the_nic_where_it_has_their_buffers_and_its_writes_are_seen() {
+    Emulator::cuda().isolate(|control| {
+        for (dmabuf, on_streams, is_ordered, expected) in [
+            (true, false, false, HaloMethod::Put),
+            (false, false, false, HaloMethod::Staged),
+            (true, true, false, HaloMethod::Staged),
+            (true, true, true, HaloMethod::Put),
+        ] {
+            nic().dmabuf = dmabuf;
+            control.set("RDMA_ORDERING", u8::from(is_ordered));
+            let streams = on_streams.to_string();
+            let contexts = ports().map(|port| {
+                let worker = worker(&port, &[LANES, ("halo_streams", &streams)]);
+                worker.unwrap().context().clone()
+            });
+            let [(to_0, at_0), (to_1, at_1)] = [(); 2].map(|()| channel::<Vec<u8>>());
+            let before = control.report();
+            std::thread::scope(|scope| {
+                for (rank, (tell, hear)) in [(to_1, at_0), (to_0, at_1)].into_iter().enumerate() {
+                    let context = &contexts[rank];
+                    let allgather = move |mine: &[u8], all: &mut [u8]| {
+                        tell.send(mine.into()).unwrap();
+                        let mut parts = [mine.into(), hear.recv().unwrap()];
+                        parts.rotate_left(rank);
+                        all.copy_from_slice(&parts.concat());
+                        Ok(())
+                    };
+                    scope.spawn(move || {
+                        let group = Group::new(context, rank, 2, allgather).unwrap();
+                        assert_eq!(exchange(context, group), (expected, !on_streams));
+                    });
+                }
+            });
+            let after = control.report();
+            if expected == HaloMethod::Put {
+                let flushes =
+                    |report: &memlane_emulator::Report| report.calls("cuFlushGPUDirectRDMAWrites");
+                assert_eq!(flushes(&after) > flushes(&before), !is_ordered);
+                // Only the test's own: two on each rank in each round.
+                assert_eq!(after.copies - before.copies, 20);
+            }
         }
     });
 }

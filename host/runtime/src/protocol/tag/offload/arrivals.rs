@@ -51,7 +51,7 @@ fn frame_of<'a>(
                 address: remote.address,
                 length: remote.length,
                 keys,
-                share: None,
+                ..RemoteBuffer::default()
             }
             .encode(rts);
             let envelope = Envelope::new(Class::Tagged, 0, tag, None).with_kind(BodyKind::Rts);
