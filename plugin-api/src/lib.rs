@@ -18,6 +18,8 @@ pub mod layout;
 #[doc(hidden)]
 pub mod loader;
 pub mod manifest;
+#[cfg(feature = "unstable")]
+pub mod peer;
 #[cfg(any(feature = "loader", feature = "unstable"))]
 #[doc(hidden)]
 pub mod process;

@@ -14,11 +14,16 @@
 //! | `cpu` | any | A CPU feature that it needs, as `/proc/cpuinfo` spells it |
 //! | `library` | any | A vendor library, by its versioned name |
 //! | `device` | any | A device file |
+//! | `needs` | any | An absolute path, or the name of one of its settings |
 //! | `setting` | any | `NAME TYPE DEFAULT HELP…`; a default of `-` is empty |
 //!
 //! A plugin that names libraries or devices is skipped when none of them is present. While a plugin
 //! with a Memory table is rejected or excluded, and the process has one of its libraries, buffers
 //! that the CPU cannot reach are refused in its name.
+//!
+//! A library that many machines have says nothing about their hardware. So a plugin that has `needs`
+//! is also skipped, without a trial, unless one of those paths exists or one of those settings is
+//! neither empty nor off.
 //!
 //! Setting types are `bool`, `integer`, `size`, `duration`, `text`, `list` and
 //! `choice:A|B|C`. The setting `port_range` of the plugin `tcp` is `MEMLANE_TCP_PORT_RANGE` in the

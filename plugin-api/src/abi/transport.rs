@@ -75,6 +75,9 @@ pub const TRANSPORT_STREAMED_PUT: u64 = 16;
 pub const TRANSPORT_RENDEZVOUS_HINT: u64 = 32;
 /// Transport flag: `get` takes `TRANSFER_SINGLE_COPY`. Since ABI 1.1.
 pub const TRANSPORT_SINGLE_COPY_HINT: u64 = 64;
+/// Transport flag: where it reaches a peer, its `get` also takes the payload of messages whose
+/// envelopes go by another lane, if it is faster than that lane's. Since ABI 1.1.
+pub const TRANSPORT_PAYLOAD_RAIL: u64 = 128;
 
 /// Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
 /// Only under `TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
@@ -385,7 +388,8 @@ pub struct TransportTable {
     /// `BUSY`: call `progress` first. Comes with `wakeup_fd`.
     pub arm: Option<unsafe extern "C" fn(transport: *mut c_void) -> Status>,
     /// Opens `region`, from `base` for `length` bytes, to the `ACCESS_*` flags. Writes at most
-    /// `MAX_KEY` bytes of key. The memory stays valid until `deregister_memory`.
+    /// `MAX_KEY` bytes of key. The memory stays valid until `deregister_memory`. Since ABI 1.1, the
+    /// context of device memory is current during the call.
     pub register_memory: Option<
         unsafe extern "C" fn(
             transport: *mut c_void,

@@ -16,6 +16,7 @@ pub struct Manifest {
     pub cpu_features: Vec<String>,
     pub libraries: Vec<String>,
     pub devices: Vec<String>,
+    pub needs: Vec<String>,
     pub settings: Vec<Declaration>,
 }
 
@@ -46,6 +47,7 @@ impl Manifest {
             entry: once("entry")?,
             lanes: all("lane"),
             cpu_features: all("cpu"),
+            needs: all("needs"),
             settings: settings.collect::<Result<_, _>>()?,
             ..Self::driver_only(text)
         };
@@ -58,6 +60,12 @@ impl Manifest {
         let mut names = BTreeSet::new();
         if let Some(twice) = (manifest.settings.iter()).find(|one| !names.insert(&one.name)) {
             return Err(format!("its manifest declares `{}` twice", twice.name));
+        }
+        let is_known = |need: &&String| need.starts_with('/') || names.contains(need);
+        if let Some(need) = manifest.needs.iter().find(|need| !is_known(need)) {
+            return Err(format!(
+                "its manifest needs `{need}`, which is neither an absolute path nor one of its settings"
+            ));
         }
         Ok(manifest)
     }

@@ -21,6 +21,9 @@ pub enum Library {
     Ucx,
     /// Memlane as a libfabric provider.
     Fabric,
+    /// Memlane's `libfabric` lane on the `tcp` provider, and plain calls on that provider.
+    LaneOnProvider,
+    Provider,
 }
 
 /// What carries Open MPI's messages.
@@ -247,6 +250,19 @@ fn with_mpi() -> Vec<Row> {
     ]
 }
 
+/// What the `libfabric` lane adds to its provider.
+fn over_libfabric() -> [Row; 2] {
+    let row = |name, unit, workload, size, wanted| {
+        let run = |library| Run::Workload(library, workload, size);
+        let row = Row::new(name, unit, run(Library::LaneOnProvider));
+        row.against("plain calls", run(Library::Provider), wanted)
+    };
+    [
+        row("libfabric_lat_8", Unit::Time, "ping-pong", 8, 1.0 / 1.1),
+        row("libfabric_bw_1m", Unit::Bandwidth(MIB), "stream", MIB, 0.9),
+    ]
+}
+
 /// How costs grow with the job.
 fn growth() -> Vec<Row> {
     let jobs = [
@@ -295,10 +311,16 @@ fn instructions() -> Vec<Row> {
 }
 
 pub fn standard() -> Vec<Row> {
-    [transfers(), with_mpi(), growth(), instructions()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        transfers(),
+        with_mpi(),
+        over_libfabric().into(),
+        growth(),
+        instructions(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn transfers() -> Vec<Row> {

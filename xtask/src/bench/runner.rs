@@ -149,7 +149,15 @@ impl Runner {
         } else {
             command = limited(program);
             command.arg(self.cpu_list()).args(words);
-            mpi::choose_provider(&mut command, &self.prefix);
+            match run {
+                Run::Workload(Library::LaneOnProvider | Library::Provider, ..) => {
+                    command.env("LD_LIBRARY_PATH", self.rig("mpich")?.join("lib"));
+                    command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
+                    command.env("MEMLANE_TRANSPORTS", "libfabric");
+                    command.env("MEMLANE_LIBFABRIC_PROVIDER", "tcp");
+                }
+                _ => mpi::choose_provider(&mut command, &self.prefix),
+            }
         }
         best(&stdout(&mut command)?)
     }
@@ -297,8 +305,10 @@ impl Runner {
     fn probe(&mut self, run: Run) -> Result<PathBuf> {
         let memlane = (self.prefix.clone(), "memlane");
         let (name, source, libraries) = match run {
-            Run::Workload(Library::Memlane, ..) => ("with_memlane", "workloads", vec![memlane]),
-            Run::Workload(Library::Fabric, ..) => (
+            Run::Workload(Library::Memlane | Library::LaneOnProvider, ..) => {
+                ("with_memlane", "workloads", vec![memlane])
+            }
+            Run::Workload(Library::Fabric | Library::Provider, ..) => (
                 "with_fabric",
                 "workloads",
                 vec![(self.rig("libfabric1")?, "fabric")],

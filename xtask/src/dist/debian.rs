@@ -44,7 +44,7 @@ pub fn pack(sh: &Shell, prefix: &Path, scratch: &Path, dist: &Path) -> Result<Pa
     let control = format!(
         "Package: memlane\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: {}\n\
          Installed-Size: {kibibytes}\nDepends: libc6 (>= {}), libgcc-s1\n\
-         Suggests: libibverbs1, ibverbs-providers\nSection: net\nPriority: optional\n\
+         Suggests: libibverbs1, ibverbs-providers, libfabric1\nSection: net\nPriority: optional\n\
          Description: {DESCRIPTION}",
         maintainer(),
         oldest_glibc(sh, &files)?,

@@ -228,6 +228,12 @@ pub const RIGS: &[Rig] = &[
         provides: &["include/infiniband/verbs.h"],
     },
     Rig {
+        name: "xpmem",
+        about: "xpmem's header and user library",
+        sources: &[CondaAlone(&["xpmem"])],
+        provides: &["include/xpmem.h", "lib/libxpmem.so.0"],
+    },
+    Rig {
         name: "valgrind",
         about: "valgrind, with callgrind",
         sources: &[Tool("valgrind", &["valgrind"])],

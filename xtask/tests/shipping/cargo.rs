@@ -19,7 +19,7 @@ fn the_command_from_cargo_install_uses_every_lane_of_this_machine_and_emulated_g
     let info: Value = serde_json::from_str(&output(memlane().args(["info", "--json"]))).unwrap();
     let plugins = info["plugins"].as_array().unwrap();
     assert!(
-        plugins.len() == 6 && plugins.iter().all(|plugin| plugin["path"].is_null()),
+        plugins.len() == 7 && plugins.iter().all(|plugin| plugin["path"].is_null()),
         "{info}"
     );
     carries(&mut memlane(), "host", "shm");

@@ -2,9 +2,11 @@
 
 mod check;
 mod doctor;
+mod fabrics;
 mod loading;
 mod nic;
 mod sdk;
 mod site;
 mod tag_offload;
 mod text;
+mod xpmem;

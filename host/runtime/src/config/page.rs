@@ -6,7 +6,7 @@ use std::{env, fs};
 use memlane_plugin_api::loader::Manifest;
 
 use super::{Settings, Sources};
-use crate::discovery::linked::FIRST_PARTY;
+use crate::discovery::linked::every_first_party;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
 const MARKER: &str =
@@ -14,7 +14,7 @@ const MARKER: &str =
 
 fn tables() -> String {
     let mut settings = Settings::resolve(&Sources::default()).unwrap();
-    for plugin in FIRST_PARTY {
+    for plugin in every_first_party() {
         let manifest = Manifest::parse(plugin.manifest()).unwrap();
         settings.add_plugin(&manifest, &Sources::default()).unwrap();
     }

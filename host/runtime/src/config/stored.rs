@@ -7,7 +7,7 @@ use memlane_plugin_api::loader::Manifest;
 
 use super::sources::FILE_VARIABLE;
 use super::{Config, SettingSource, Settings, Sources};
-use crate::discovery::linked::FIRST_PARTY;
+use crate::discovery::linked::every_first_party;
 
 /// The file of this name from each release that has one.
 fn files(name: &str) -> Vec<PathBuf> {
@@ -23,7 +23,7 @@ fn open(file: &Path) -> Settings {
     let variables = [(FILE_VARIABLE.into(), file.into())];
     let sources = Sources::with_environment(&Config::new(), variables.into_iter()).unwrap();
     let mut settings = Settings::resolve(&sources).unwrap();
-    for plugin in FIRST_PARTY {
+    for plugin in every_first_party() {
         let manifest = Manifest::parse(plugin.manifest()).unwrap();
         settings.add_plugin(&manifest, &sources).unwrap();
     }

@@ -7,6 +7,8 @@ use std::{env, fs};
 
 use memlane_plugin_api::loader::{Manifest, is_native_library};
 
+use crate::config::Settings;
+
 /// The parts of a plugin's driver that are present.
 pub(super) struct Driver {
     /// The application's own copies, if it has loaded any; otherwise the system's.
@@ -41,6 +43,30 @@ impl Driver {
             devices,
         })
     }
+}
+
+/// Fails if the manifest has needs, and this machine and the settings meet none of them.
+pub(super) fn check_needs(manifest: &Manifest, settings: &Settings) -> Result<(), String> {
+    let (paths, names): (Vec<_>, Vec<_>) =
+        (manifest.needs.iter().map(String::as_str)).partition(|need| need.starts_with('/'));
+    let is_set =
+        |name| !["", "false"].contains(&settings.text(&format!("{}.{name}", manifest.name)));
+    if manifest.needs.is_empty()
+        || names.iter().any(is_set)
+        || paths.iter().any(|path| Path::new(path).exists())
+    {
+        return Ok(());
+    }
+    let absent = (!paths.is_empty()).then(|| format!("there is no {}", paths.join(" or ")));
+    let unset = (names.iter()).map(|name| {
+        let variable = format!("MEMLANE_{}_{name}", manifest.name).to_uppercase();
+        format!("{variable} is not set")
+    });
+    let reasons = Vec::from_iter(absent.into_iter().chain(unset));
+    Err(format!(
+        "its hardware is absent: {}",
+        reasons.join(", and ")
+    ))
 }
 
 /// The libraries in this process that have one of `names`, perhaps with a longer version.

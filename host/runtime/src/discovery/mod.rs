@@ -99,6 +99,7 @@ impl Discovery {
         }
         let manifest =
             (candidate.manifest.as_ref()).map_err(|why| Refusal::Rejected(why.clone()))?;
+        machine::check_needs(manifest, &self.settings).map_err(Refusal::Skipped)?;
         let driver = Driver::find(manifest).map_err(Refusal::Skipped)?;
         report.has_driver = !(driver.libraries.is_empty() && driver.devices.is_empty());
         machine::check_cpu(manifest).map_err(Refusal::Rejected)?;

@@ -6,8 +6,9 @@ mod report;
 mod tuning;
 
 use memlane_plugin_api::abi::{
-    ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
-    TRANSPORT_RENDEZVOUS_HINT, TRANSPORT_SHARED_COPY, TRANSPORT_STREAMED_PUT,
+    ACCESS_REMOTE_READ, ACCESS_RENDEZVOUS, TRANSPORT_ONE_SIDED, TRANSPORT_PAYLOAD_RAIL,
+    TRANSPORT_REGISTER_LOCAL, TRANSPORT_RENDEZVOUS_HINT, TRANSPORT_SHARED_COPY,
+    TRANSPORT_STREAMED_PUT,
 };
 use memlane_plugin_api::{TagInfo, TransportInfo};
 use smallvec::SmallVec;
@@ -221,8 +222,19 @@ impl Paths {
     }
 
     /// The paths over which payload is striped: those of the envelopes' kind of lane, with each
-    /// device on either side used once.
+    /// device on either side used once. A faster lane that is only for payload takes their place.
     pub fn rails(&self, lanes: &[Lane], envelopes: Path) -> Vec<Path> {
+        let is_better = |path: &&Path| {
+            let (lane, own) = (&lanes[path.lane], &lanes[envelopes.lane]);
+            lane.has(TRANSPORT_PAYLOAD_RAIL)
+                && lane.can_get
+                && lane.info.transfer_bandwidth > own.info.transfer_bandwidth
+                && own.name() != crate::plugin::SELF_LANE
+                && !own.is_one_sided()
+        };
+        if let Some(&path) = self.reachable.iter().find(is_better) {
+            return vec![path];
+        }
         let mut rails: Vec<Path> = Vec::new();
         for &path in [&envelopes].into_iter().chain(&self.reachable) {
             let lane = &lanes[path.lane];

@@ -289,7 +289,12 @@ impl Core {
                 None => (Range::host(base, length), None),
             };
             // SAFETY: the caller's promise.
-            unsafe { lanes[lane].register(&range, access) }
+            let mut register = || unsafe { lanes[lane].register(&range, access) };
+            // A vendor library behind the lane may call the GPU's driver.
+            match device {
+                Some(device) => device.plugin.inside(range.context, register),
+                None => register(),
+            }
         };
         register()
             .inspect_err(|error| self.note_refusal(lane, error))

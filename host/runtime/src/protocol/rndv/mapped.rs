@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use memlane_plugin_api::abi::{MEMORY_SLOW_READS, TRANSPORT_SHARED_COPY};
+use memlane_plugin_api::abi::{MEMORY_SLOW_READS, TRANSPORT_PAYLOAD_RAIL, TRANSPORT_SHARED_COPY};
 
 use super::DeliveryId;
 use super::delivery::Delivery;
@@ -82,8 +82,10 @@ impl Delivery {
             && self.buffer.is_contiguous()
             && !self.remote.keys.is_empty()
             && (self.region).is_some_and(|region| core.regions.get(region).share.is_some())
-            && (rails.map(|rail| &core.lane_info[rail.lane]))
-                .any(|lane| lane.has(TRANSPORT_SHARED_COPY) && lane.name() == share.lane)
+            && (rails.map(|rail| &core.lane_info[rail.lane])).any(|lane| {
+                lane.has(TRANSPORT_SHARED_COPY) && lane.name() == share.lane
+                    || lane.has(TRANSPORT_PAYLOAD_RAIL)
+            })
     }
 
     /// The lane that maps `share` for the buffer, and the allocation whose GPU would copy.

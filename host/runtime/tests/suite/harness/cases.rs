@@ -155,6 +155,9 @@ pub fn config() -> Config {
     if Lane::current_if_any() == Some(Lane::Offload) {
         config.link(memlane_tagmodel::LINKED);
     }
+    if Lane::current_if_any() == Some(Lane::Chosen) {
+        config.link(memlane_libfabric::LINKED);
+    }
     config
 }
 

@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod cases;
+pub mod chosen;
 pub mod counting;
 pub mod memory;
 mod minimal;

@@ -2,6 +2,7 @@
 //! a test says otherwise, and the harness checks from the counters which lane carried the bytes.
 
 mod active;
+mod attachments;
 mod bad_input;
 mod budget;
 
@@ -9,6 +10,7 @@ mod costs;
 mod crowds;
 mod deliveries;
 mod endpoints;
+mod fabrics;
 mod flow;
 mod fragments;
 #[cfg(target_arch = "x86_64")]

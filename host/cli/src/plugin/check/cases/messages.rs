@@ -107,7 +107,8 @@ fn info(stage: &Stage) -> Checked {
         | TRANSPORT_DEVICE_MEMORY
         | TRANSPORT_SHARED_COPY
         | TRANSPORT_STREAMED_PUT
-        | TRANSPORT_RENDEZVOUS_HINT;
+        | TRANSPORT_RENDEZVOUS_HINT
+        | TRANSPORT_PAYLOAD_RAIL;
     let registers = table.register_memory.is_some();
     require!(
         info.flags & registering == 0 || registers,

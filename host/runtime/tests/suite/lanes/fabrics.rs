@@ -1,0 +1,186 @@
+//! The `libfabric` lane: runs the tests that take their lane from the environment on each provider.
+
+#[path = "../../../../../plugins/libfabric/double/rig.rs"]
+mod rig;
+
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use memlane::{ErrorKind, Filter, SendOptions};
+use rig::{OWN_SHM, Variables, double, real};
+
+use crate::harness::chosen::passes;
+use crate::harness::process::{self, Line};
+use crate::harness::{Rank, fails, pattern, rank, same};
+
+#[test]
+#[ignore = "rig: mpich"]
+fn the_suite_passes_on_tcp() {
+    passes(&[], real("MPICH", "tcp"), "host", &[]);
+}
+
+#[test]
+#[ignore = "rig: libfabric1"]
+fn connections_end_properly_on_tcp_of_libfabric_1_15() {
+    let filters = ["endpoints::", "deliveries::", "deaths::"];
+    passes(&[], real("LIBFABRIC1", "tcp"), "host", &filters);
+}
+
+#[test]
+#[ignore = "rig: mpich"]
+fn the_suite_passes_on_udp() {
+    passes(&[], real("MPICH", "udp;ofi_rxd"), "host", &[]);
+}
+
+#[test]
+#[ignore = "rig: mpich, root"]
+fn the_suite_passes_on_shm() {
+    passes(&OWN_SHM, real("MPICH", "shm"), "host", &[]);
+}
+
+/// As under `opx` and `psm3`, only the lane's own acknowledgements count.
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn the_suite_passes_on_a_strict_provider_that_reports_no_failure() {
+    let folder = tempfile::tempdir().unwrap();
+    passes(&[], double(folder.path(), "strict", &["MUTE"]), "host", &[]);
+}
+
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn device_buffers_cross_a_one_sided_provider_by_fi_hmem() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut variables = double(folder.path(), "cxi", &["ONE_SIDED", "LONGEST=1048576"]);
+    let log = folder.path().join("registrations");
+    variables.push(("STRICT_HMEM_LOG", log.display().to_string()));
+    passes(&[], variables, "host,cuda", &["one_sided::", "endpoints::"]);
+    assert!(fs::read_to_string(log).unwrap().lines().count() > 10);
+}
+
+#[test]
+#[ignore = "rig: mpich"]
+fn device_buffers_are_staged_where_the_provider_cannot_reach_them() {
+    passes(
+        &[],
+        real("MPICH", "tcp"),
+        "cuda",
+        &[
+            "one_sided::puts_",
+            "a_graceful_close",
+            "a_forced_close_cancels",
+        ],
+    );
+}
+
+/// `TEST_FILTER=::` runs all of them, which takes the guest several minutes.
+#[test]
+#[ignore = "rig: rdma-vm, mpich"]
+fn the_suite_passes_on_verbs() {
+    let some = "a_stale_key a_graceful_close puts_and_gets_of completed_sends_arrive".into();
+    let filters = env::var("TEST_FILTER").unwrap_or(some);
+    passes(
+        &[],
+        rig::soft_roce(),
+        "host",
+        &Vec::from_iter(filters.split(' ')),
+    );
+}
+
+fn on_two_ranks(variables: Variables, entry: fn(Line)) {
+    let mut command = process::command(entry);
+    let command_line = [("TEST_LANE", "chosen"), ("TEST_MEMORY", "host,host")];
+    command.envs(variables).envs(command_line);
+    process::run("the two ranks", command);
+}
+
+/// The peer is in a PID namespace of its own, so its process cannot be watched, and over UDP the
+/// provider learns nothing of its end.
+#[test]
+#[ignore = "rig: mpich, root"]
+fn a_dead_peer_on_another_node_is_found_where_the_provider_reports_nothing() {
+    const SILENCE: Duration = Duration::from_millis(1500);
+    fn victim(line: Line) {
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWPID) }, 0);
+        process::forked(|| {
+            let mut worker = crate::harness::cases::context().worker().unwrap();
+            line.tell(worker.address().as_bytes());
+            while !line.has_news() {
+                worker.wait_for_activity(Some(Duration::from_millis(1)));
+            }
+            unsafe { libc::_exit(0) }
+        });
+    }
+    let mut variables = real("MPICH", "udp;ofi_rxd");
+    variables.push(("MEMLANE_PEER_TIMEOUT", "200ms".into()));
+    variables.push(("MEMLANE_LIBFABRIC_SILENCE_TIMEOUT", "1500ms".into()));
+    on_two_ranks(variables, |_| {
+        let mut worker = crate::harness::cases::context().worker().unwrap();
+        let (mut process, line) = process::Process::start(process::command(victim));
+        let address = memlane::Address::from_bytes(&line.hear()).unwrap();
+        let peer = worker.connect(&address).unwrap();
+        worker.send(peer, 1, b"hello").unwrap();
+        let has_failed = |worker: &mut memlane::Worker| worker.endpoint_status(peer).is_err();
+        assert!(!worker.wait_until(Some(SILENCE * 3 / 2), has_failed));
+        line.tell(b"die");
+        let start = Instant::now();
+        let from_peer = worker.receive(Filter::ANY.source(peer), &mut []);
+        let error = fails(from_peer, ErrorKind::PeerFailed);
+        assert!(error.message().contains("SILENCE_TIMEOUT"), "{error}");
+        assert!(start.elapsed() > SILENCE / 2 && process.reap().success());
+    });
+}
+
+/// The provider serves a read from the sender's progress, and would go on after a deregistration.
+#[test]
+#[ignore = "rig: mpich"]
+fn a_buffer_can_be_unmapped_after_a_forced_close_in_the_middle_of_its_read() {
+    const SIZE: usize = 64 << 20;
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        rank.pass(peer, 0, 8);
+        let start = pattern(1, 4096);
+        if rank.index == 1 {
+            let (request, room) = rank.receiving(Filter::ANY, SIZE);
+            while room.part(0, 4096).read() != start {
+                rank.glance();
+            }
+            rank.tell(b"begun");
+            match rank.result(request) {
+                Ok(_) => same(&room.part(SIZE - 4096, 4096).read(), &start),
+                result => _ = fails(result, ErrorKind::PeerFailed),
+            }
+            return rank.barrier();
+        }
+        // It is a mapping of its own, which goes when it is dropped.
+        let send = rank.start_send(peer, 1, start.repeat(SIZE / 4096), SendOptions::new());
+        rank.hear();
+        let close = rank.force_close(peer).unwrap();
+        rank.succeeds(close);
+        drop(rank.finish(send));
+        rank.barrier();
+    }
+    on_two_ranks(real("MPICH", "udp;ofi_rxd"), |line| rank::play(line, body));
+}
+
+/// The sends complete without the receiver, which then writes before it has made any progress.
+#[test]
+#[ignore = "rig: mpich"]
+fn sends_that_lie_in_a_socket_survive_their_senders_exit_and_a_write_to_it() {
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        rank.settle(peer);
+        rank.quiet_barrier();
+        if rank.index == 1 {
+            (0..20).for_each(|tag| rank.send(peer, tag, &pattern(tag, 1000)).unwrap());
+            unsafe { libc::_exit(0) }
+        }
+        assert!(rank.child.take().unwrap().reap().success());
+        for _ in 0..5 {
+            let _ = rank.start_send(peer, 0, vec![0; 8], SendOptions::new());
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        for tag in 0..20 {
+            let receive = rank.receiving(Filter::ANY, 1000);
+            rank.receives(receive, tag, 1000);
+        }
+    }
+    on_two_ranks(real("MPICH", "tcp"), |line| rank::play(line, body));
+}

@@ -1,0 +1,83 @@
+//! What `fi_getinfo` does not say about a provider. One that is not known is trusted with nothing.
+
+use std::time::Duration;
+
+use crate::sys::{FI_MR_PROV_KEY, OFI_MR_NOCACHE};
+
+/// The most unacknowledged bytes that are sure to fit a TCP peer's receive window.
+pub const SOCKET_WINDOW: usize = 32 << 10;
+/// How long a send that lies in a socket waits for an acknowledgement from an active peer.
+pub const SOCKET_GRACE: Duration = Duration::from_millis(1);
+
+/// Where a message is when the provider completes its send.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carried {
+    /// At the peer, under `FI_TRANSMIT_COMPLETE`.
+    ToPeer,
+    /// In a TCP socket. It outlives the sender, unless the peer writes before it has read.
+    ToSocket,
+    /// Possibly only in the sender's buffers for retransmission.
+    Nowhere,
+}
+
+#[derive(Clone, Copy)]
+pub struct Profile {
+    pub carried: Carried,
+    /// The NIC serves reads and writes by itself, checks their keys, and stops at a deregistration.
+    pub is_one_sided: bool,
+    /// Registration modes that it offers, and that are not to be used.
+    pub unwanted_modes: i32,
+    pub registration_flags: u64,
+    /// Whether closing its endpoint must wait until the peers have stopped sending.
+    pub needs_quiet: bool,
+    pub latency_ns: u64,
+}
+
+/// A provider, and the domains that it is taken for.
+pub type Choice<'a> = (&'a str, fn(&str) -> bool);
+
+/// The first that has a device is taken.
+pub const DEFAULTS: [Choice<'static>; 5] = [
+    ("cxi", |_| true),
+    ("efa", |_| true),
+    ("opx", |_| true),
+    ("psm3", |domain| domain.starts_with("hfi")),
+    ("verbs;ofi_rxm", is_iwarp),
+];
+
+fn is_iwarp(domain: &str) -> bool {
+    let kind = std::fs::read_to_string(format!("/sys/class/infiniband/{domain}/node_type"));
+    kind.is_ok_and(|kind| kind.trim_end().ends_with(" RNIC"))
+}
+
+/// `name` is as `fi_getinfo` reports it.
+pub fn profile(name: &str) -> Profile {
+    let row = |carried, is_one_sided, latency_ns| Profile {
+        carried,
+        is_one_sided,
+        unwanted_modes: 0,
+        registration_flags: 0,
+        needs_quiet: false,
+        latency_ns,
+    };
+    match name {
+        // With its own keys, it caches regions, and a closed one stays open to peers.
+        "cxi" => Profile {
+            unwanted_modes: FI_MR_PROV_KEY,
+            ..row(Carried::ToPeer, true, 1500)
+        },
+        "verbs;ofi_rxm" => Profile {
+            registration_flags: OFI_MR_NOCACHE,
+            // In 2.6, it reposts a receive that completes during the close to a freed queue pair.
+            needs_quiet: true,
+            ..row(Carried::ToPeer, true, 4000)
+        },
+        // It emulates reads and writes on the devices that lack them.
+        "efa" => row(Carried::ToPeer, false, 7000),
+        // The `verbs` lane also finds an Omni-Path port, and is slower there.
+        "opx" | "psm3" => row(Carried::Nowhere, false, 900),
+        "shm" | "udp;ofi_rxd" => row(Carried::ToPeer, false, 5000),
+        "tcp" | "tcp;ofi_rxm" => row(Carried::ToSocket, false, 5000),
+        _ => row(Carried::Nowhere, false, 5000),
+    }
+}

@@ -1,0 +1,111 @@
+//! Registered buffers, one for each operation, with its context. They never move, and one is
+//! reused only when the provider has completed its operation.
+
+use memlane_plugin_api::{Result, Token};
+
+use crate::endpoint::{Context, Endpoint, Local};
+use crate::sys::{FI_READ, FI_RECV, FI_SEND, fi_rma_iov};
+
+/// The longest frame.
+pub const FRAME: usize = 16 << 10;
+pub const MAX_SLOTS: usize = 8192;
+const CONTEXT: usize = size_of::<Context>().next_multiple_of(64);
+const STRIDE: usize = CONTEXT + FRAME;
+const PER_CHUNK: usize = 64;
+const CHUNK: usize = PER_CHUNK * STRIDE;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// It waits for its lease.
+    Asked,
+    Queued,
+    Posted,
+    /// A get has its bytes, and reads whether the peer is still connected.
+    Confirming,
+}
+
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub token: Token,
+    pub is_put: bool,
+    pub stage: Stage,
+    pub local: Local,
+    pub remote: fi_rma_iov,
+}
+
+#[derive(Clone, Copy)]
+pub enum Work {
+    Free,
+    Receive,
+    /// Its length, and its number if it has one.
+    Frame(usize, Option<u16>),
+    Transfer(Transfer),
+    /// A read of the peer's status word.
+    Keepalive,
+    /// The host has its result, and the provider may still complete it.
+    Abandoned,
+}
+
+#[derive(Default)]
+pub struct Slots {
+    /// The start and descriptor of each.
+    chunks: Vec<(*mut u8, usize)>,
+    /// For each slot, the id of its link and what it is used for.
+    pub work: Vec<(u64, Work)>,
+    free: Vec<usize>,
+}
+
+impl Slots {
+    /// Whether new messages and transfers must wait. The rest is for control frames.
+    pub fn are_scarce(&self) -> bool {
+        self.work.len() - self.free.len() >= MAX_SLOTS * 3 / 4
+    }
+
+    #[inline]
+    pub fn take(&mut self, endpoint: &mut Endpoint, link: u64, work: Work) -> Result<usize> {
+        let slot = match self.free.pop() {
+            Some(slot) => slot,
+            None => self.grow(endpoint)?,
+        };
+        self.work[slot] = (link, work);
+        Ok(slot)
+    }
+
+    #[cold]
+    fn grow(&mut self, endpoint: &mut Endpoint) -> Result<usize> {
+        let (start, registered) = endpoint.allocate(CHUNK, FI_SEND | FI_RECV | FI_READ)?;
+        self.chunks.push((start, registered.descriptor));
+        let first = self.work.len();
+        self.work.resize(first + PER_CHUNK, (0, Work::Free));
+        self.free.extend((first + 1..first + PER_CHUNK).rev());
+        Ok(first)
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, slot: usize) {
+        self.work[slot] = (0, Work::Free);
+        self.free.push(slot);
+    }
+
+    #[inline]
+    pub fn context(&self, slot: usize) -> *mut Context {
+        let (start, _) = self.chunks[slot / PER_CHUNK];
+        start.wrapping_add(slot % PER_CHUNK * STRIDE).cast()
+    }
+
+    /// The first `length` bytes of a slot's buffer.
+    #[inline]
+    pub fn buffer(&self, slot: usize, length: usize) -> Local {
+        let start = self.context(slot).cast::<u8>().wrapping_add(CONTEXT);
+        Local(start, length.min(FRAME), self.chunks[slot / PER_CHUNK].1)
+    }
+
+    /// The slot that has this context. Providers also report failures of their own operations.
+    #[inline]
+    pub fn find(&self, context: usize) -> Option<usize> {
+        self.chunks.iter().enumerate().find_map(|(index, chunk)| {
+            let offset = context.wrapping_sub(chunk.0 as usize);
+            (offset < CHUNK).then(|| index * PER_CHUNK + offset / STRIDE)
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! Handles completions, and puts each connection's frames in order. Nothing here posts anything
+//! but receives, so it can run inside any call.
+
+use std::time::Instant;
+
+use memlane_plugin_api::{Error, Events, Result};
+use zerocopy::FromBytes;
+
+use super::{FabricTransport, Notice, find, index, peer_failed};
+use crate::endpoint::{Local, Operation, Polled};
+use crate::link::{Fate, WINDOW};
+use crate::providers::{Carried, SOCKET_GRACE};
+use crate::slots::Work;
+use crate::sys::{FI_ADDR_UNSPEC, fi_cq_msg_entry};
+use crate::wire::{self, ACK_NOW, ACK_SOON, Header, Hello};
+
+const BATCH: usize = 16;
+/// The most polls in which the provider is drained.
+const MAX_POLLS: usize = 1024;
+/// Further ahead than any frame can be, with the control frames that do not wait for the window.
+const MAX_LEAD: usize = 8 * WINDOW;
+
+impl FabricTransport {
+    pub(super) fn post_receives(&mut self) -> Result<()> {
+        while let Some(&slot) = self.unposted.last() {
+            let length = self.info.max_message as usize + size_of::<Header>();
+            let (context, local) = (self.slots.context(slot), self.slots.buffer(slot, length));
+            // SAFETY: the slot is not touched again until its completion.
+            if !unsafe { (self.endpoint).post(context, Operation::Receive, local, FI_ADDR_UNSPEC) }?
+            {
+                break;
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    /// Handles a batch of completions, and returns how many there were.
+    #[inline]
+    pub(super) fn poll(&mut self, mut events: Option<&mut Events<'_>>) -> u32 {
+        let has_sockets = self.profile.carried == Carried::ToSocket;
+        let mut entries = [fi_cq_msg_entry::default(); BATCH];
+        let before = self.now;
+        let polled = self
+            .post_receives()
+            .and_then(|()| self.endpoint.poll(&mut entries));
+        if has_sockets {
+            self.now = Instant::now();
+        }
+        match polled {
+            Ok(Polled::Entries(0)) => {
+                self.drained_at = before;
+                0
+            }
+            Ok(Polled::Entries(count)) => {
+                for entry in &entries[..count] {
+                    self.complete(entry.op_context, Ok(entry.len), events.as_deref_mut());
+                }
+                count as u32
+            }
+            Ok(Polled::Failure(context, cause)) => {
+                self.complete(context, Err(cause), None);
+                1
+            }
+            Err(cause) => {
+                self.abort(cause);
+                0
+            }
+        }
+    }
+
+    /// Polls until the provider has had nothing so many times in a row.
+    pub(super) fn drain(&mut self, quiet: u32, mut events: Option<&mut Events<'_>>) {
+        let mut empty = 0;
+        for _ in 0..MAX_POLLS {
+            empty = if self.poll(events.as_deref_mut()) == 0 {
+                empty + 1
+            } else {
+                0
+            };
+            if empty == quiet {
+                break;
+            }
+        }
+        self.drained_at = self.now;
+    }
+
+    /// Before a write to a socket: reads all of them, unless that was done a moment ago.
+    #[inline]
+    pub(super) fn catch_up(&mut self, events: Option<&mut Events<'_>>) {
+        if self.profile.carried == Carried::ToSocket {
+            // Inside `progress`, the poll has just read the clock.
+            let now = events.as_ref().map_or_else(Instant::now, |_| self.now);
+            if now - self.drained_at > SOCKET_GRACE / 2 {
+                self.drain(2, events);
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, context: usize, result: Result<usize>, events: Option<&mut Events<'_>>) {
+        let Some(slot) = self.slots.find(context) else {
+            return;
+        };
+        let (id, work) = self.slots.work[slot];
+        match work {
+            Work::Free => return,
+            Work::Receive => {
+                let Local(start, length, _) =
+                    self.slots.buffer(slot, *result.as_ref().unwrap_or(&0));
+                // SAFETY: the provider has written these bytes, and gets the slot back only later.
+                self.arrived(unsafe { std::slice::from_raw_parts(start, length) }, events);
+                return self.unposted.push(slot);
+            }
+            _ if find(&mut self.links, id).is_none() => return self.slots.give_back(slot),
+            Work::Abandoned => return self.slots.give_back(slot),
+            _ => self.activate(id),
+        }
+        let result = result
+            .map(drop)
+            .map_err(|cause| peer_failed(cause.message()));
+        if let Err(cause) = &result {
+            self.doom(id, Fate::Broken, cause.clone());
+        }
+        match work {
+            Work::Transfer(transfer) => return self.transfer_completed(id, slot, transfer, result),
+            Work::Frame(_, number) => {
+                self.links[index(id)].unfinished -= 1;
+                if result.is_ok() {
+                    self.carried(id, number);
+                }
+            }
+            _ if result.is_ok() => self.keepalive_answered(id, slot),
+            _ => {}
+        }
+        self.slots.give_back(slot);
+    }
+
+    #[inline]
+    fn arrived(&mut self, frame: &[u8], mut events: Option<&mut Events<'_>>) -> Option<()> {
+        let (header, body) = Header::read_from_prefix(frame).ok()?;
+        if header.kind == wire::CONNECT {
+            return self.accept(body);
+        }
+        let id = header.link.get();
+        let link = find(&mut self.links, id)?;
+        link.silence = Default::default();
+        link.acknowledge(header.ack.get(), &mut self.ended);
+        match (
+            header.kind,
+            usize::from(header.number.get().wrapping_sub(link.expected)),
+        ) {
+            (wire::ACK, _) => {}
+            (wire::RESET, _) => self.doom(id, Fate::Broken, peer_failed("the peer has reset it")),
+            _ if link.has_failed => {}
+            (_, 0) => {
+                self.handle(id, header, body, events.as_deref_mut());
+                while let link = &mut self.links[index(id)]
+                    && !link.early.is_empty()
+                    && let Some((header, body)) = link.early.remove(&link.expected)
+                {
+                    self.handle(id, header, &body, events.as_deref_mut());
+                }
+            }
+            (_, 1..MAX_LEAD) => _ = (link.early).insert(header.number.get(), (header, body.into())),
+            _ => self.doom(id, Fate::Broken, violation()),
+        }
+        self.activate(id);
+        Some(())
+    }
+
+    /// Takes the next numbered frame of a link.
+    #[inline]
+    fn handle(&mut self, id: u64, header: Header, body: &[u8], events: Option<&mut Events<'_>>) {
+        let link = &mut self.links[index(id)];
+        link.expected = link.expected.wrapping_add(1);
+        link.wishes |= header.flags & (ACK_NOW | ACK_SOON);
+        let handled = match header.kind {
+            wire::ACCEPT => (Hello::read_from_bytes(body).ok())
+                .and_then(|hello| link.remote.replace(hello).is_none().then_some(())),
+            _ if link.remote.is_none() => None,
+            wire::DATA if body.is_empty() || link.fin_deadline.is_some() => None,
+            wire::DATA => {
+                match (events, link.cookie) {
+                    _ if link.is_released => {}
+                    (Some(events), Some(cookie)) if link.held == 0 => events.message(cookie, body),
+                    _ => {
+                        link.held += 1;
+                        self.notices.push_back(Notice::Message(id, body.into()));
+                    }
+                }
+                Some(())
+            }
+            wire::FIN => self.fin_arrived(id, header.flags, body),
+            kind => self.lease_frame(id, kind, body),
+        };
+        match handled {
+            Some(()) => self.links[index(id)].note_delivery(),
+            None => self.doom(id, Fate::Broken, violation()),
+        }
+    }
+}
+
+fn violation() -> Error {
+    peer_failed("the peer broke the lane's protocol")
+}

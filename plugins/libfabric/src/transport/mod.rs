@@ -1,0 +1,318 @@
+//! Connections over one endpoint. Completions are handled wherever the endpoint is polled, and what
+//! the host must hear of them waits for its next `progress`.
+//!
+//! Each connection has a status word, which its peer can read: its id while it is open, the
+//! complement while it is closing, and then zero.
+
+mod arrivals;
+mod ending;
+mod sending;
+mod transfers;
+mod wireup;
+
+use std::collections::{HashMap, VecDeque};
+use std::io::IoSlice;
+use std::mem::ManuallyDrop;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use memlane_plugin_api::abi::{
+    TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
+};
+use memlane_plugin_api::peer::Process;
+use memlane_plugin_api::{
+    Connection, Cookie, Error, Events, Name, Outcome, Region, Registration, Result, Status, Token,
+    Transfer, Transport, TransportInfo, TransportOffers,
+};
+use rustix::event::epoll;
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use crate::Libfabric;
+use crate::devices::Device;
+use crate::endpoint::{Endpoint, Registered};
+use crate::link::{Ended, Link, WINDOW};
+use crate::providers::Profile;
+use crate::slots::{FRAME, Slots, Work};
+use crate::sys::FI_MR_LOCAL;
+use crate::wire::{self, Address, Header, Key};
+
+const RECEIVES: usize = 128;
+
+/// Events whose order matters, each for a link's id.
+enum Notice {
+    Accepted(u64),
+    Message(u64, Vec<u8>),
+    Failed(u64, Error),
+}
+
+pub struct FabricTransport {
+    plugin: Arc<Libfabric>,
+    endpoint: ManuallyDrop<Endpoint>,
+    siblings: Option<Arc<ending::Siblings>>,
+    has_met_sibling: bool,
+    info: TransportInfo,
+    profile: Profile,
+    address: Address,
+    process: Process,
+    /// Whether its fabric reaches from one process to another.
+    spans: fn(&Process, &Process) -> bool,
+    slots: Slots,
+    /// The receives that the provider has not taken yet.
+    unposted: Vec<usize>,
+    links: Slab<Link>,
+    /// The ids of the links that `progress` must look at.
+    active: Vec<u64>,
+    words: Vec<(*mut u8, Registered)>,
+    /// By the endpoint's index.
+    regions: HashMap<usize, (Key, usize)>,
+    /// How many leases the links have.
+    leased: usize,
+    /// The pidfds of peers on this node.
+    watches: OwnedFd,
+    notices: VecDeque<Notice>,
+    ended: Ended,
+    /// Why the endpoint was closed.
+    failure: Option<Error>,
+    is_closing: bool,
+    /// As of the last housekeeping, or over sockets the last poll.
+    now: Instant,
+    /// When the provider last had nothing more to report.
+    drained_at: Instant,
+    scanned_at: Instant,
+    /// When a transfer last started, on either side.
+    transferred_at: Option<Instant>,
+    polls: u32,
+}
+
+// SAFETY: its pointers lead to its endpoint's memory, and to buffers that the host has lent.
+unsafe impl Send for FabricTransport {}
+
+/// The link of that id, if it still exists.
+#[inline]
+fn find(links: &mut Slab<Link>, id: u64) -> Option<&mut Link> {
+    links.get_mut(index(id)).filter(|link| link.id == id)
+}
+
+#[inline]
+fn index(id: u64) -> usize {
+    id as u32 as usize
+}
+
+fn peer_failed(cause: impl Into<String>) -> Error {
+    Error::new(Status::PEER_FAILED, cause)
+}
+
+fn describe(device: &Device) -> TransportInfo {
+    let flag = |is_set: bool, flag: u64| u64::from(is_set) * flag;
+    let is_one_sided = device.profile.is_one_sided;
+    let wire = match device.bytes_per_second {
+        0 => 12_500_000_000,
+        known => known,
+    };
+    TransportInfo {
+        flags: flag(is_one_sided, TRANSPORT_ONE_SIDED)
+            | flag(device.mr_mode & FI_MR_LOCAL != 0, TRANSPORT_REGISTER_LOCAL)
+            | flag(device.has_device_memory, TRANSPORT_DEVICE_MEMORY),
+        lane: Name::new("libfabric"),
+        device: Name::new(&device.name),
+        pci_address: Name::new(&device.pci_address),
+        model: Name::new(&device.provider),
+        latency_ns: device.profile.latency_ns,
+        overhead_ns: 100,
+        bandwidth: wire.min(6_000_000_000),
+        transfer_bandwidth: wire,
+        register_ns: if is_one_sided { 20_000 } else { 2_000 },
+        max_message: (device.max_length.min(FRAME)).saturating_sub(size_of::<Header>()) as u64,
+        max_transfer: device.max_length.min(1 << 30) as u64,
+        ..TransportInfo::default()
+    }
+}
+
+impl FabricTransport {
+    /// Whether a connection takes a message or a transfer now.
+    #[inline]
+    fn has_room(&mut self, connection: Connection) -> Result<bool> {
+        let link = find(&mut self.links, connection.0).filter(|link| link.is_open());
+        let link = link.ok_or_else(|| peer_failed("the connection has ended"))?;
+        let is_clear = link.queue.is_empty() && link.sent.len() < WINDOW;
+        Ok(link.remote.is_some() && is_clear && !self.slots.are_scarce())
+    }
+
+    #[inline]
+    fn activate(&mut self, id: u64) {
+        if !std::mem::replace(&mut self.links[index(id)].is_active, true) {
+            self.active.push(id);
+        }
+    }
+
+    /// Tells the host what it has not heard yet, and returns how much that was.
+    #[inline]
+    fn report(&mut self, events: &mut Events<'_>) -> u32 {
+        let count = self.ended.len() + self.notices.len();
+        while let Some((token, result)) = self.ended.pop_front() {
+            events.completed(token, result.as_ref().map(|()| 0));
+        }
+        while let Some(notice) = self.notices.pop_front() {
+            let (Notice::Accepted(id) | Notice::Message(id, _) | Notice::Failed(id, _)) = notice;
+            let Some(link) = find(&mut self.links, id) else {
+                continue;
+            };
+            match notice {
+                Notice::Accepted(_) => link.cookie = Some(events.accepted(Connection(id))),
+                Notice::Message(_, bytes) => {
+                    link.cookie
+                        .inspect(|&cookie| events.message(cookie, &bytes));
+                    link.held -= 1;
+                    link.note_delivery();
+                    self.activate(id);
+                }
+                Notice::Failed(_, cause) => {
+                    (link.cookie.take()).inspect(|&cookie| events.failed(cookie, &cause));
+                }
+            }
+        }
+        count as u32
+    }
+}
+
+impl Transport for FabricTransport {
+    type Plugin = Libfabric;
+
+    const OFFERS: TransportOffers = (TransportOffers::GET)
+        .union(TransportOffers::PUT)
+        .union(TransportOffers::SHUTDOWN);
+
+    fn open(plugin: &Arc<Libfabric>, index: u32) -> Result<Option<Self>> {
+        let Some(device) = plugin.allowed().nth(index as usize) else {
+            return Ok(None);
+        };
+        let (provider, format) = (&device.provider, device.address_format);
+        let fabric = format!("{provider} {} {format}", device.fabric);
+        let mut secret = [0; 16];
+        rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| Error::system("make a secret", error))?;
+        let watches = epoll::create(epoll::CreateFlags::CLOEXEC)
+            .map_err(|error| Error::system("make an epoll set", error))?;
+        let now = Instant::now();
+        let mut this = Self {
+            plugin: plugin.clone(),
+            endpoint: ManuallyDrop::new(Endpoint::open(device)?),
+            siblings: (!device.is_network()).then(ending::siblings),
+            has_met_sibling: false,
+            info: describe(device),
+            profile: device.profile,
+            address: Address {
+                version: wire::VERSION,
+                fabric: wire::proof(&[0; 16], fabric.as_bytes()),
+                secret,
+            },
+            process: Process::own(),
+            spans: match device {
+                _ if !device.is_network() => Process::shares_pids_with,
+                _ if device.is_loopback() => Process::shares_network_with,
+                _ => |_, _| true,
+            },
+            slots: Slots::default(),
+            unposted: Vec::new(),
+            links: Slab::new(),
+            active: Vec::new(),
+            words: Vec::new(),
+            regions: HashMap::new(),
+            leased: 0,
+            watches,
+            notices: VecDeque::new(),
+            ended: Ended::new(),
+            failure: None,
+            is_closing: false,
+            now,
+            drained_at: now,
+            scanned_at: now,
+            transferred_at: None,
+            polls: 0,
+        };
+        for _ in 0..device.max_receives.clamp(1, RECEIVES) {
+            let slot = this.slots.take(&mut this.endpoint, 0, Work::Receive)?;
+            this.unposted.push(slot);
+        }
+        this.post_receives()?;
+        Ok(Some(this))
+    }
+
+    fn info(&self) -> TransportInfo {
+        self.info
+    }
+
+    fn address(&self) -> Vec<u8> {
+        [self.address.as_bytes(), &self.contact()].concat()
+    }
+
+    fn reach(&mut self, address: &[u8]) -> Result<()> {
+        self.parse(address).map(drop)
+    }
+
+    fn connect(&mut self, address: &[u8], cookie: Cookie) -> Result<Connection> {
+        self.call(address, cookie).map(Connection)
+    }
+
+    fn disconnect(&mut self, connection: Connection) {
+        self.end(connection.0, true);
+    }
+
+    fn shutdown(&mut self, connection: Connection) {
+        self.end(connection.0, false);
+    }
+
+    fn send(
+        &mut self,
+        connection: Connection,
+        pieces: &[IoSlice<'_>],
+        _deferrable: bool,
+        token: Token,
+    ) -> Result<Outcome> {
+        self.catch_up(None);
+        if !self.has_room(connection)? {
+            return Ok(Outcome::Busy);
+        }
+        self.enqueue(connection.0, wire::DATA, 0, pieces, token)?;
+        self.flush(connection.0);
+        Ok(Outcome::Pending)
+    }
+
+    fn progress(&mut self, housekeeping: bool, events: &mut Events<'_>) -> Result<u32> {
+        let mut count = self.report(events) + self.poll(Some(events));
+        if housekeeping {
+            self.housekeep(Some(events));
+        }
+        if !self.active.is_empty() {
+            self.catch_up(Some(events));
+            count += self.report(events);
+            self.attend(count == 0);
+        }
+        count += self.report(events);
+        // The provider reports nothing while it moves a long transfer, and a sleep would stop it.
+        self.polls = self.polls.wrapping_add(1);
+        count += u32::from(self.transferred_at.is_some() && self.polls.is_multiple_of(64));
+        self.failure.clone().map_or(Ok(count), Err)
+    }
+
+    unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.open_region(region, access) }
+    }
+
+    fn deregister(&mut self, registration: u64) {
+        self.close_region(registration);
+    }
+
+    unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_transfer(connection, transfer, false) }
+    }
+
+    unsafe fn put(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_transfer(connection, transfer, true) }
+    }
+}

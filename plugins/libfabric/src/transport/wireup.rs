@@ -1,0 +1,136 @@
+//! Makes connections. A caller proves that it holds the target's address, and all later frames
+//! carry the receiver's random id for the connection.
+
+use std::io::IoSlice;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use memlane_plugin_api::{Cookie, Error, LogLevel, Result, Status, Token};
+use rustix::event::epoll;
+use rustix::io::Errno;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{FabricTransport, Notice, index};
+use crate::link::Link;
+use crate::sys::FI_REMOTE_READ;
+use crate::wire::{self, Address, Contact, Hello};
+
+const WORDS_PER_PAGE: usize = 4096;
+
+impl FabricTransport {
+    pub(super) fn contact(&self) -> Vec<u8> {
+        let (process, name) = (self.process, &self.endpoint.name[..]);
+        Contact { process, name }.to_bytes()
+    }
+
+    pub(super) fn parse<'a>(&self, bytes: &'a [u8]) -> Result<(Address, Contact<'a>)> {
+        let refuse = |why| Err(Error::new(Status::UNREACHABLE, why));
+        let parsed = Address::read_from_prefix(bytes).ok();
+        let parsed = parsed.filter(|(address, _)| address.version == wire::VERSION);
+        match parsed.and_then(|(address, rest)| Some((address, Contact::parse(rest)?))) {
+            None => refuse("the peer's address is malformed, or of another release"),
+            Some((address, _)) if address.fabric != self.address.fabric => {
+                refuse("the peer has another provider or fabric")
+            }
+            Some((_, contact)) if !(self.spans)(&self.process, &contact.process) => {
+                refuse("this device reaches only its own node and namespace")
+            }
+            Some(parsed) => Ok(parsed),
+        }
+    }
+
+    pub(super) fn set_word(&self, id: u64, value: u64) {
+        let (page, _) = self.words[index(id) / WORDS_PER_PAGE];
+        // SAFETY: the word lies in an aligned page that outlives the transport, and that only the
+        // provider reads.
+        let word =
+            unsafe { AtomicU64::from_ptr(page.cast::<u64>().add(index(id) % WORDS_PER_PAGE)) };
+        // The peer reads it after the bytes of a get, so it must show before a buffer is reused.
+        word.store(value.to_le(), Ordering::SeqCst);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Makes a link, and returns what its peer must know of it.
+    fn add_link(&mut self, contact: &Contact<'_>) -> Result<Hello> {
+        let watch = match self.process.watch(&contact.process) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => {
+                let message = "the peer's process has ended";
+                return Err(Error::new(Status::UNREACHABLE, message));
+            }
+            // Without a descriptor it is watched like a peer on another node.
+            watch => watch.ok().flatten(),
+        };
+        let (peer, place) = (
+            self.endpoint.resolve(contact.name)?,
+            self.links.vacant_key(),
+        );
+        if place / WORDS_PER_PAGE == self.words.len() {
+            let page = self.endpoint.allocate(WORDS_PER_PAGE * 8, FI_REMOTE_READ)?;
+            self.words.push(page);
+        }
+        self.has_met_sibling |= contact.process == self.process;
+        let id = (wire::random() | 1) << 32 | place as u64;
+        let (data, flags) = (epoll::EventData::new_u64(id), epoll::EventFlags::IN);
+        let flags = flags | epoll::EventFlags::ONESHOT;
+        self.links.insert(Link {
+            id,
+            peer,
+            watch: watch.filter(|pidfd| epoll::add(&self.watches, pidfd, data, flags).is_ok()),
+            ..Link::default()
+        });
+        self.set_word(id, id);
+        let (_, page) = self.words[place / WORDS_PER_PAGE];
+        Ok(Hello {
+            link: id.into(),
+            word: (page.origin + (place % WORDS_PER_PAGE * 8) as u64).into(),
+            key: page.key.into(),
+        })
+    }
+
+    pub(super) fn call(&mut self, address: &[u8], cookie: Cookie) -> Result<u64> {
+        self.catch_up(None);
+        let (address, contact) = self.parse(address)?;
+        let hello = self.add_link(&contact)?;
+        let (id, body) = (
+            hello.link.get(),
+            [hello.as_bytes(), &self.contact()].concat(),
+        );
+        let proof = wire::proof(&address.secret, &body);
+        let pieces = [proof.as_bytes(), &body].map(IoSlice::new);
+        (self.enqueue(id, wire::CONNECT, 0, &pieces, Token::NONE))
+            .inspect_err(|_| self.remove_link(id))?;
+        self.links[index(id)].cookie = Some(cookie);
+        self.flush(id);
+        Ok(id)
+    }
+
+    /// Takes a `CONNECT`. That of a stranger is dropped.
+    #[cold]
+    pub(super) fn accept(&mut self, frame: &[u8]) -> Option<()> {
+        let (proof, body) = U64::read_from_prefix(frame).ok()?;
+        let body = (proof == wire::proof(&self.address.secret, body)).then_some(body)?;
+        let (remote, contact) = Hello::read_from_prefix(body).ok()?;
+        let hello = self.add_link(&Contact::parse(contact)?);
+        let log = |error: &Error| {
+            let message = format_args!("a caller gets no answer: {error}");
+            self.plugin.host.log(LogLevel::INFO, message)
+        };
+        let hello = hello.inspect_err(log).ok()?;
+        let id = hello.link.get();
+        self.links[index(id)].remote = Some(remote);
+        self.control(id, wire::ACCEPT, 0, hello.as_bytes());
+        match self.is_closing {
+            true => self.close_link(id, true),
+            false => self.notices.push_back(Notice::Accepted(id)),
+        }
+        Some(())
+    }
+
+    pub(super) fn remove_link(&mut self, id: u64) {
+        self.set_word(id, 0);
+        let link = self.links.remove(index(id));
+        // A forked child's copy of the descriptor would keep it in the set.
+        link.watch.map(|pidfd| epoll::delete(&self.watches, pidfd));
+        (link.queue.into_iter()).for_each(|slot| self.slots.give_back(slot));
+    }
+}

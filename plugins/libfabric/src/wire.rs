@@ -1,0 +1,124 @@
+//! Addresses, keys and frames.
+
+use std::hash::{BuildHasher, RandomState};
+
+use memlane_plugin_api::peer::Process;
+use siphasher::sip::SipHasher13;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::endpoint::MAX_NAME;
+
+/// The version of everything here.
+pub const VERSION: u8 = 1;
+
+// The kinds of frame. These three stand alone, and the others are numbered on their connection.
+/// A proof of the target's secret, the caller's `Hello`, and its `Contact`.
+pub const CONNECT: u8 = 0;
+pub const ACK: u8 = 1;
+/// The sender has given the connection up.
+pub const RESET: u8 = 2;
+/// The target's `Hello`.
+pub const ACCEPT: u8 = 3;
+pub const DATA: u8 = 4;
+/// No more data follows. It lists the sender's transfers that are still under way.
+pub const FIN: u8 = 5;
+/// An `Ask` for a lease. The next three carry the transfer's number.
+pub const ASK: u8 = 6;
+pub const GRANT: u8 = 7;
+pub const REFUSE: u8 = 8;
+pub const RELEASE: u8 = 9;
+
+/// Acknowledge before progress returns.
+pub const ACK_NOW: u8 = 1;
+/// Acknowledge with the next frame, or when idle.
+pub const ACK_SOON: u8 = 2;
+/// On a `FIN`: the sender still delivers what it receives.
+pub const DRAINING: u8 = 4;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Header {
+    /// The receiver's id for the connection.
+    pub link: U64,
+    pub number: U16,
+    /// The number of the first frame that the sender has not delivered.
+    pub ack: U16,
+    pub kind: u8,
+    pub flags: u8,
+    pub unused: U16,
+}
+
+/// One side of a connection.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Hello {
+    pub link: U64,
+    /// Where the peer can read the connection's status word.
+    pub word: U64,
+    pub key: U64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
+pub struct Key {
+    pub key: U64,
+    pub origin: U64,
+    pub base: U64,
+    pub length: U64,
+    pub index: U32,
+    pub access: U32,
+}
+
+impl Key {
+    /// The provider's address of a range, if the key opens that to `access`.
+    pub fn locate(&self, address: u64, length: u64, access: u32) -> Option<u64> {
+        let offset = address.checked_sub(self.base.get())?;
+        let fits = offset.checked_add(length)? <= self.length.get();
+        (fits && self.access.get() & access != 0).then(|| self.origin.get().wrapping_add(offset))
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Ask {
+    pub transfer: U32,
+    pub key: Key,
+}
+
+/// How to reach a transport and watch its process.
+pub struct Contact<'a> {
+    pub process: Process,
+    pub name: &'a [u8],
+}
+
+impl<'a> Contact<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (process, name) = Process::from_prefix(bytes)?;
+        ((1..=MAX_NAME).contains(&name.len())).then_some(Self { process, name })
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [&self.process.to_bytes(), self.name].concat()
+    }
+}
+
+/// The start of an address, which its `Contact` follows.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Address {
+    pub version: u8,
+    /// A hash of the provider, its fabric and its format of names.
+    pub fabric: U64,
+    pub secret: [u8; 16],
+}
+
+/// Shows that the writer of `bytes` knows `secret`.
+pub fn proof(secret: &[u8; 16], bytes: &[u8]) -> U64 {
+    SipHasher13::new_with_key(secret).hash(bytes).into()
+}
+
+/// Unguessable: the standard library keys its hashers from the kernel's generator.
+pub fn random() -> u64 {
+    RandomState::new().hash_one(())
+}
