@@ -48,6 +48,11 @@ extern "C" {
 #define MEMLANE_PLUGIN_COPIER_BY_CPU 2
 
 /**
+ * Copier flag: copies may have a `flag`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_COPIER_FLAGS 4
+
+/**
  * Kind and region flag: the CPU may use the memory like any other.
  */
 #define MEMLANE_PLUGIN_MEMORY_HOST_ACCESSIBLE 1
@@ -64,7 +69,7 @@ extern "C" {
 
 /**
  * Allocation and region flag: the range spans several allocations, so `identity` does not
- * vouch for all of it. Nothing about it is cached, exported or pinned.
+ * vouch for all of it. Without `MEMLANE_PLUGIN_MEMORY_JOINED`, nothing about it is cached, exported or pinned.
  */
 #define MEMLANE_PLUGIN_MEMORY_COMPOSITE 8
 
@@ -74,6 +79,25 @@ extern "C" {
  * `MEMLANE_PLUGIN_IMPLICIT_STREAM`. Since ABI 1.1.
  */
 #define MEMLANE_PLUGIN_MEMORY_IMPLICIT_STREAM 16
+
+/**
+ * Allocation and region flag, beside `MEMLANE_PLUGIN_MEMORY_COMPOSITE`: `identity` stands for exactly the
+ * allocations that make up the range. It is then used like one allocation, but may overlap others
+ * that are alive. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_MEMORY_JOINED 32
+
+/**
+ * Region flag, which `import_region` may set: the link between the two devices carries writes
+ * faster than reads. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_MEMORY_SLOW_READS 64
+
+/**
+ * Region flag, which `describe` may set: device work sees what a NIC has written without
+ * `flush_dma`, even if it was enqueued earlier. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_MEMORY_ORDERED_DMA 128
 
 /**
  * For `mark`, in place of a stream: the synchronous copies that have returned. Since ABI 1.1.
@@ -175,6 +199,23 @@ extern "C" {
  * Transport flag: `register_memory` takes `MEMLANE_PLUGIN_ACCESS_RENDEZVOUS`. Since ABI 1.1.
  */
 #define MEMLANE_PLUGIN_TRANSPORT_RENDEZVOUS_HINT 32
+
+/**
+ * Transport flag: `get` takes `MEMLANE_PLUGIN_TRANSFER_SINGLE_COPY`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_SINGLE_COPY_HINT 64
+
+/**
+ * Transport flag: where it reaches a peer, its `get` also takes the payload of messages whose
+ * envelopes go by another lane, if it is faster than that lane's. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_PAYLOAD_RAIL 128
+
+/**
+ * Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
+ * Only under `MEMLANE_PLUGIN_TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSFER_SINGLE_COPY 1
 
 /**
  * Send flag: the message may wait for the next `progress`, to share its cost with others.
@@ -697,6 +738,10 @@ typedef struct memlane_plugin_transfer_params_t {
    * Names the completion.
    */
   memlane_plugin_token_t token;
+  /**
+   * `TRANSFER_*` flags. Since ABI 1.1.
+   */
+  uint64_t flags;
 } memlane_plugin_transfer_params_t;
 
 /**
@@ -867,7 +912,8 @@ typedef struct memlane_plugin_transport_table_t {
   memlane_plugin_status_t (*arm)(void *transport);
   /**
    * Opens `region`, from `base` for `length` bytes, to the `ACCESS_*` flags. Writes at most
-   * `MEMLANE_PLUGIN_MAX_KEY` bytes of key. The memory stays valid until `deregister_memory`.
+   * `MEMLANE_PLUGIN_MAX_KEY` bytes of key. The memory stays valid until `deregister_memory`. Since ABI 1.1, the
+   * context of device memory is current during the call.
    */
   memlane_plugin_status_t (*register_memory)(void *transport,
       const memlane_plugin_region_t *region,
@@ -960,7 +1006,7 @@ typedef struct memlane_plugin_allocation_t {
    */
   uint64_t size;
   /**
-   * `MEMLANE_PLUGIN_MEMORY_COMPOSITE` or zero.
+   * `MEMLANE_PLUGIN_MEMORY_COMPOSITE`, perhaps with `MEMLANE_PLUGIN_MEMORY_JOINED`, or zero.
    */
   uint32_t flags;
   /**
@@ -1064,6 +1110,16 @@ typedef struct memlane_plugin_copy_params_t {
    * What `attach` returned for the device side, if the copier has that call.
    */
   uint64_t attachment;
+  /**
+   * Under `MEMLANE_PLUGIN_COPIER_FLAGS`, the device address of a 32-bit word in pinned memory, or zero. The
+   * device stores `flag_value` there after this copy and the queue's earlier ones, without any
+   * further call. The copy ends after that store. Since ABI 1.1.
+   */
+  uint64_t flag;
+  /**
+   * Below 2^32. Since ABI 1.1.
+   */
+  uint64_t flag_value;
 } memlane_plugin_copy_params_t;
 
 /**
@@ -1189,6 +1245,21 @@ typedef struct memlane_plugin_memory_table_t {
       void *stream,
       uint64_t flag,
       uint32_t value);
+  /**
+   * Like `classify`, for a buffer that it did not find and that was given a stream. It finds
+   * memory that only a slower query tells from the host's, and may start the driver. Since ABI
+   * 1.1.
+   */
+  memlane_plugin_status_t (*classify_for_stream)(void *instance,
+      uint64_t address,
+      memlane_plugin_allocation_t *allocation);
+  /**
+   * An error if work in `stream` would not run now, as during the capture of a graph. Since ABI
+   * 1.1.
+   */
+  memlane_plugin_status_t (*check_stream)(void *instance,
+      uint64_t context,
+      void *stream);
 } memlane_plugin_memory_table_t;
 
 /**
@@ -1260,7 +1331,8 @@ typedef struct memlane_plugin_copier_table_t {
   memlane_plugin_status_t (*poll)(void *queue, uint64_t *completed);
   /**
    * For copiers that must map an allocation first. The host attaches only allocations that
-   * are reused, inside their context, and keeps the result under their identity.
+   * are reused, inside their context, and keeps the result under their identity. Of a large
+   * one, the region is only a window.
    */
   memlane_plugin_status_t (*attach)(void *instance,
       const memlane_plugin_region_t *region,
@@ -1269,6 +1341,15 @@ typedef struct memlane_plugin_copier_table_t {
    * Undoes `attach`, possibly after the allocation was freed. Comes with it.
    */
   void (*detach)(void *instance, uint64_t attachment);
+  /**
+   * Starts `count` copies, whose parameters lie `stride` bytes apart, as if one after another.
+   * `PENDING`: `poll` will count each. After an error none of them runs any more, though some
+   * may have run. Since ABI 1.1.
+   */
+  memlane_plugin_status_t (*copy_batch)(void *queue,
+      const memlane_plugin_copy_params_t *params,
+      uint64_t count,
+      uint64_t stride);
 } memlane_plugin_copier_table_t;
 
 /**
@@ -1352,6 +1433,19 @@ typedef struct memlane_plugin_sharing_table_t {
    */
   void (*retire_import)(void *instance,
       const memlane_plugin_region_t *mapped);
+  /**
+   * Copies one or more ranges of host memory from the process that exported `handle`, or to it if
+   * `write` is not zero, without that process's help. Each range of `local` is as long as its
+   * fellow in `remote`, which may lie anywhere in that process. After an error, any part may have
+   * been copied. Since ABI 1.1.
+   */
+  memlane_plugin_status_t (*copy_process)(void *instance,
+      const uint8_t *handle,
+      size_t handle_length,
+      const memlane_plugin_iovec_t *local,
+      const memlane_plugin_iovec_t *remote,
+      size_t count,
+      uint32_t write);
 } memlane_plugin_sharing_table_t;
 
 /**

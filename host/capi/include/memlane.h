@@ -1025,7 +1025,8 @@ memlane_status_t memlane_halo_send_buffer(memlane_halo_t *halo,
                                           void **buffer);
 
 // Starts a round after the work that is in `stream`, and ends the last round's received data.
-// `stream` is a CUstream or hipStream_t; null is the default stream. A host plan ignores it.
+// `stream` is a CUstream or hipStream_t; null is the default stream. A host plan ignores it. This
+// call and memlane_halo_wait() refuse a stream that is capturing a graph.
 memlane_status_t memlane_halo_start(memlane_halo_t *halo, size_t item_size, void *stream);
 
 // Ends the round. Work that is put into `stream` afterwards sees the received data.

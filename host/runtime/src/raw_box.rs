@@ -9,6 +9,8 @@ pub struct RawBox<T: ?Sized>(NonNull<T>, PhantomData<T>);
 // SAFETY: it owns its value as a box would.
 unsafe impl<T: ?Sized + Send> Send for RawBox<T> {}
 
+impl<T: ?Sized> Unpin for RawBox<T> {}
+
 impl<T: ?Sized> RawBox<T> {
     pub fn new(value: Box<T>) -> Self {
         Self(Box::leak(value).into(), PhantomData)

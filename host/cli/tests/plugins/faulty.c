@@ -97,6 +97,7 @@ static status_t faulty_classify(void *host, uint64_t address, uint64_t length, m
 
 static status_t faulty_copy(void *host, const memlane_plugin_copy_params_t *params) {
   memlane_plugin_copy_params_t changed = *params;
+  changed.size = sizeof changed;
   if (has("short_copy") && changed.width == 13) changed.width--;
   changed.rows = 0;
   return copy(host, &changed);
