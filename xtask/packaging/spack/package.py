@@ -20,7 +20,7 @@ DIST: str = os.path.abspath(os.path.join(os.path.dirname(__file__), *[".."] * 4)
 
 
 class Memlane(Package):
-    """A GPU-aware transport runtime, with a libfabric provider for MPI.
+    """A GPU-aware transport runtime, with a drop-in for UCX and a libfabric provider.
 
     It opens the CUDA, ROCm and RDMA libraries at run time, so it depends on none.
     """

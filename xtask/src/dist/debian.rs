@@ -12,7 +12,7 @@ use crate::install::{MAJOR, VERSION};
 const DESCRIPTION: &str = "GPU-aware transport runtime
  Memlane moves bytes between processes, in host memory or on NVIDIA or AMD GPUs,
  through shared memory, TCP or RDMA. This package has the command, the C library
- and its headers, the plugins, and a libfabric provider for MPI.";
+ and its headers, the plugins, a drop-in for UCX, and a libfabric provider.";
 
 /// Packs the tree at `prefix`, which it takes apart, to be installed as `/usr`.
 pub fn pack(sh: &Shell, prefix: &Path, scratch: &Path, dist: &Path) -> Result<PathBuf> {

@@ -1,4 +1,4 @@
-//! mpi4py's own test suite, on two ranks. `docs/mpi.md` gives the cause of each exclusion.
+//! mpi4py's own test suite, on two ranks. `docs/provider.md` gives the cause of each exclusion.
 
 use crate::job::{Mpi, mpi4py};
 
