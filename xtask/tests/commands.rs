@@ -74,18 +74,19 @@ fn the_benchmark_runs_each_kind_of_program() {
 #[cfg(target_arch = "x86_64")]
 #[test]
 #[ignore = "rig: valgrind, ucx"]
-fn a_small_message_takes_no_more_instructions_than_it_did() {
+fn a_small_message_keeps_to_its_instructions_through_the_c_api_and_the_drop_in() {
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/instructions.json");
-    let styles = ["polled", "callback", "unexpected", "second", "active"];
-    let names = styles.map(|style| format!("instructions_{style}_8"));
+    let styles = "polled callback unexpected second active ucp_polled ucp_callback ucp_unexpected";
+    let names = styles
+        .split(' ')
+        .map(|style| format!("instructions_{style}_8"));
     let text = stdout(optimised("bench --json").arg(file).args(names));
     let results: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     let rows = results["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), styles.len());
+    assert_eq!(rows.len(), 8);
     for row in rows {
-        assert!(
-            row["median"].as_f64().unwrap() <= row["at_most"].as_f64().unwrap(),
-            "{text}"
-        );
+        let ucx = row["against"][0]["median"].as_f64().unwrap();
+        let bound = row["at_most"].as_f64().unwrap_or(1.1 * ucx);
+        assert!(row["median"].as_f64().unwrap() <= bound, "{text}");
     }
 }

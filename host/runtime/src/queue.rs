@@ -159,6 +159,11 @@ impl<T> Queue<T> {
         }
     }
 
+    pub fn as_mut_slice(&mut self) -> &mut [T] {
+        // SAFETY: these are the entries.
+        unsafe { slice::from_raw_parts_mut(self.head, self.len()) }
+    }
+
     pub fn pop_back_if(&mut self, is_wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         // SAFETY: these are the entries. The last is read only as it leaves the queue.
         unsafe {

@@ -88,8 +88,8 @@ impl Worker {
             Callback::New(callback, false) if self.active.alignment == 1 => Some(callback),
             _ => None,
         };
-        let handler = move |core: &mut memlane::Worker, message: &mut ActiveMessage| {
-            this.lend(core, || match (in_place, message.data()) {
+        let handler = move |_: &mut memlane::Worker, message: &mut ActiveMessage| {
+            match (in_place, message.data()) {
                 (Some(callback), Some(data)) if this.inbound.is_clear() => {
                     const PLAIN: ucp_am_recv_param_t = ucp_am_recv_param_t {
                         recv_attr: 0,
@@ -116,7 +116,7 @@ impl Worker {
                     0,
                     message,
                 ),
-            })
+            }
         };
         id.checked_add(1)
             .inspect(|&own| self.core(|core| core.set_active_handler(own, handler)));

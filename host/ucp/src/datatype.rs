@@ -40,9 +40,11 @@ struct Part {
     whole: Arc<Conversion>,
     base: usize,
     /// What the client has packed, from `window_start`. The runtime may cut an item in two and may
-    /// ask again, while a client can do neither well.
+    /// ask again, while a client can do neither well. For the same reason, what arrives is gathered
+    /// here until it has the `expected` length: only the sender knew where its items end.
     window: Vec<u8>,
     window_start: usize,
+    expected: usize,
 }
 
 fn failure(what: &str) -> Error {
@@ -84,17 +86,30 @@ impl Packer for Part {
         }
     }
 
+    fn expect(&mut self, length: usize) -> memlane::Result<()> {
+        self.expected = length;
+        Ok(())
+    }
+
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> memlane::Result<()> {
+        let mut bytes = bytes;
         let unpack = (self.whole.ops.unpack).ok_or_else(|| failure("cannot unpack"))?;
+        if bytes.len() < self.expected {
+            let room = self.window.try_reserve_exact(self.expected - offset);
+            room.map_err(|_| {
+                Error::new(
+                    ErrorKind::NoMemory,
+                    "no memory to gather a generic datatype's bytes in",
+                )
+            })?;
+            self.window.extend_from_slice(bytes);
+            if self.window.len() < self.expected {
+                return Ok(());
+            }
+            bytes = &self.window;
+        }
         // SAFETY: the state is live, and the bytes outlast the call.
-        match unsafe {
-            unpack(
-                self.whole.state,
-                self.base + offset,
-                bytes.as_ptr(),
-                bytes.len(),
-            )
-        } {
+        match unsafe { unpack(self.whole.state, self.base, bytes.as_ptr(), bytes.len()) } {
             Status::OK => Ok(()),
             Status(UCS_ERR_MESSAGE_TRUNCATED) => Err(Error::new(ErrorKind::Truncated, "")),
             Status(code) => Err(failure(&format!("failed to unpack, with status {code}"))),
@@ -195,6 +210,7 @@ impl Data {
                     base: offset,
                     window: Vec::new(),
                     window_start: 0,
+                    expected: 0,
                 };
                 Buffer::packed(length, part)
             }
@@ -203,6 +219,20 @@ impl Data {
 }
 
 impl Param {
+    /// The buffer's length, if it is contiguous, nothing else is said of it, and the call may wait.
+    #[inline(always)]
+    pub fn plain_length(self, count: usize) -> Option<usize> {
+        const UNUSUAL: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE
+            | UCP_OP_ATTR_FIELD_MEMH
+            | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+        if !self.has(UNUSUAL | UCP_OP_ATTR_FIELD_DATATYPE) {
+            return Some(count);
+        }
+        let is_plain =
+            |it: &u64| it & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && !self.has(UNUSUAL);
+        count.checked_mul((self.datatype().filter(is_plain)? >> UCP_DATATYPE_SHIFT) as usize)
+    }
+
     /// # Safety
     /// They are the arguments of a client's call.
     #[inline(always)]

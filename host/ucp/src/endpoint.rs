@@ -99,10 +99,14 @@ impl Endpoint {
     }
 
     /// A client that has an error handler expects its peers to go, and needs no warning.
+    #[cold]
+    #[inline(never)]
     pub fn status_of(&self, error: Error) -> Status {
-        match error.kind() == ErrorKind::PeerFailed && self.on_error.get().cb.is_some() {
-            true => Status::of(&error),
-            false => error.into(),
+        let has_handler = self.on_error.get().cb.is_some();
+        match self.state.get() {
+            State::Failed(status) if has_handler || self.is_closed.get() => status,
+            _ if has_handler && error.kind() == ErrorKind::PeerFailed => Status::of(&error),
+            _ => error.into(),
         }
     }
 
@@ -114,22 +118,18 @@ impl Endpoint {
         kind: Kind,
         started: memlane::Result<Request>,
     ) -> Result<StatusPtr> {
-        match started {
-            Ok(request) if request.is_immediate() && !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                Ok(StatusPtr::DONE)
-            }
-            _ => self.follow_request(param, kind, started),
+        let request = started.map_err(|error| self.status_of(error))?;
+        match request.is_immediate() && !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            true => Ok(StatusPtr::DONE),
+            false => self.follow_request(param, kind, request),
         }
     }
 
     #[inline(never)]
-    fn follow_request(
-        &self,
-        param: Param,
-        kind: Kind,
-        started: memlane::Result<Request>,
-    ) -> Result<StatusPtr> {
-        let request = started.map_err(|error| self.status_of(error))?;
+    fn follow_request(&self, param: Param, kind: Kind, request: Request) -> Result<StatusPtr> {
+        if kind == Kind::Send {
+            self.note_send(request);
+        }
         match Handle::start_on(self, param, kind) {
             Ok(handle) => Ok(handle.follow(&self.worker, param, Ok(request))),
             // A failed call must leave the buffer alone, so this one ends as if it blocked.
@@ -187,7 +187,10 @@ impl Endpoint {
             };
             // SAFETY: the same.
             match unsafe { this.post(to, &outgoing, buffer) } {
-                Ok(request) => handle.await_end(&this.worker, request),
+                Ok(request) => {
+                    this.note_send(request);
+                    handle.await_end(&this.worker, request)
+                }
                 Err(error) => this
                     .worker
                     .later(move |worker| handle.complete(worker, Err(error))),
@@ -212,14 +215,10 @@ impl Endpoint {
             let buffer = (payload.as_ref()).map_or_else(empty, |it| it.buffer(0, it.length));
             // SAFETY: the payload is kept until the request ends.
             let started = unsafe { this.post(to, &prefix.outgoing(&[]), buffer) };
-            let end = move |outcome: memlane::Result<_>| {
+            this.after_operations(started, move |outcome| {
                 drop(payload);
                 then(outcome.map(drop).map_err(|error| Status::of(&error)))
-            };
-            match this.worker.test(&started) {
-                Some(outcome) => end(outcome),
-                None => this.worker.then(started, |_, outcome| end(outcome)),
-            }
+            });
         });
     }
 

@@ -13,7 +13,7 @@ use crate::status::{Result, Status, StatusPtr, guard, status};
 use crate::sys::*;
 use crate::worker::{Outcome, Worker};
 
-/// How long a close waits for a send that has left to be received. After that the send goes on by itself.
+/// How long a close waits for a peer: to receive a send, which then goes on by itself, or to give one back.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// What a flush of one endpoint has to wait for.
@@ -24,6 +24,8 @@ pub struct Backlog {
     sends: Cell<usize>,
     accesses: Cell<usize>,
     flushes: Cell<usize>,
+    /// The runtime's requests for the sends, and for some that have ended.
+    sent: RefCell<Vec<memlane::Request>>,
     /// Its place in `Flushes`.
     place: Cell<Option<usize>>,
 }
@@ -63,23 +65,64 @@ impl Join {
     /// Adds a request of the runtime as a part, and calls `after` at its end.
     pub fn add(
         self: &Rc<Self>,
-        endpoint: &Endpoint,
+        from: &Endpoint,
         started: memlane::Result<memlane::Request>,
         after: fn(&Endpoint),
     ) {
-        let (join, endpoint) = (self.clone(), endpoint.share());
+        let (join, endpoint) = (self.clone(), from.share());
         let end = move |outcome: Outcome| {
             after(&endpoint);
             join.leave(outcome.map(drop).map_err(|error| endpoint.status_of(error)))
         };
-        match self.worker.test(&started) {
-            Some(outcome) => end(outcome),
-            None => self.worker.then(started, |_, outcome| end(outcome)),
-        }
+        from.after_operations(started, end);
     }
 }
 
 impl Endpoint {
+    fn has_operations(&self) -> bool {
+        self.backlog.sends.get() + self.backlog.accesses.get() > 0
+    }
+
+    /// Calls `end` with the result, but not before the client has those of operations that ended earlier.
+    pub fn after_operations(
+        &self,
+        started: memlane::Result<memlane::Request>,
+        end: impl FnOnce(Outcome) + 'static,
+    ) {
+        match (!self.has_operations()).then(|| self.worker.test(&started)) {
+            Some(Some(outcome)) => end(outcome),
+            _ => self.worker.then(started, |_, outcome| end(outcome)),
+        }
+    }
+
+    pub fn note_send(&self, request: memlane::Request) {
+        let mut sent = self.backlog.sent.borrow_mut();
+        if sent.len() > 2 * self.backlog.sends.get() + 16 {
+            sent.retain(|&it| self.worker.core(|core| core.is_pending(it)));
+        }
+        sent.push(request);
+    }
+
+    /// Ends the operations of an endpoint that has failed, and then leaves `join`.
+    pub fn withdraw(&self, join: Option<Rc<Join>>) {
+        let sent = self.backlog.sent.take();
+        // The peer's failure ends them too.
+        (self.peer.get()).inspect(|&peer| _ = self.worker.core(|core| core.recall(peer, &sent)));
+        self.share().await_operations(join, Instant::now());
+    }
+
+    fn await_operations(self: Rc<Self>, join: Option<Rc<Join>>, since: Instant) {
+        if !self.has_operations() {
+            return join.map_or((), |join| join.leave(Ok(())));
+        }
+        let worker = self.worker;
+        // Nothing less takes a buffer back from a peer that does not answer.
+        if let Some(peer) = self.peer.get().filter(|_| since.elapsed() > LINGER) {
+            worker.cut_off(peer, Status(UCS_ERR_CONNECTION_RESET));
+        }
+        worker.later(move |_| self.await_operations(join, since));
+    }
+
     fn counter(&self, is_send: bool) -> &Cell<usize> {
         match is_send {
             true => &self.backlog.sends,
@@ -183,23 +226,19 @@ impl Endpoint {
     fn close(self: Rc<Self>, join: &Rc<Join>, is_forced: bool) {
         let (worker, backlog) = (self.worker, &self.backlog);
         self.is_closed.set(true);
-        let has_operations = backlog.sends.get() + backlog.accesses.get() > 0;
         match self.state.get() {
-            State::Connecting if is_forced => self.fail(Status::CANCELLED),
-            // Nothing less takes a buffer back from a peer that may be reading it.
-            State::Open(peer) if is_forced && has_operations => {
+            State::Failed(_) => self.withdraw(Some(join.clone())),
+            state if is_forced => {
+                if state != State::Connecting && self.number >= DIALLED {
+                    self.notify(Prefix::new(Purpose::Close, &self), None, drop)
+                }
                 self.fail(Status::CANCELLED);
-                worker.cut_off(peer, Status(UCS_ERR_CONNECTION_RESET));
+                self.withdraw(Some(join.clone()));
             }
-            State::Open(_) if is_forced && self.number >= DIALLED => {
-                self.notify(Prefix::new(Purpose::Close, &self), None, drop)
-            }
-            State::Open(_) if is_forced => {}
-            State::Failed(_) => {}
             _ => {
                 self.flush(join);
                 let (this, join) = (self.clone(), join.clone());
-                match has_operations {
+                match self.has_operations() {
                     // The wait begins when all that was sent has left.
                     true => self.notify(Prefix::new(Purpose::Nothing, &self), None, |_| {
                         this.linger(join, (usize::MAX, Instant::now()))

@@ -104,13 +104,11 @@ impl Inbound {
 impl Worker {
     pub fn serve_inbound(&self) {
         let this = self.owner();
-        let handler = move |core: &mut memlane::Worker, message: &mut ActiveMessage| {
-            this.lend(core, || {
-                match Prefix::try_read_from_prefix(message.header()) {
-                    Ok((prefix, _)) => this.take_in(prefix, size_of::<Prefix>(), message),
-                    Err(_) => _ = invalid("a peer has sent a message that is not one of libucp's"),
-                }
-            })
+        let handler = move |_: &mut memlane::Worker, message: &mut ActiveMessage| {
+            match Prefix::try_read_from_prefix(message.header()) {
+                Ok((prefix, _)) => this.take_in(prefix, size_of::<Prefix>(), message),
+                Err(_) => _ = invalid("a peer has sent a message that is not one of libucp's"),
+            }
         };
         self.core(|core| core.set_active_handler(HANDLER, handler));
     }
@@ -265,8 +263,10 @@ impl Worker {
             (Purpose::Accept, _) => self.server_answered(number, Ok(source)),
             (Purpose::Reject, _) => self.server_answered(number, Err(Status(UCS_ERR_REJECTED))),
             (Purpose::Close, _) => {
-                let endpoint = self.open_endpoint(source, number);
-                endpoint.inspect(|it| it.fail(Status(UCS_ERR_CONNECTION_RESET)));
+                if let Some(endpoint) = self.open_endpoint(source, number) {
+                    endpoint.fail(Status(UCS_ERR_CONNECTION_RESET));
+                    endpoint.withdraw(None);
+                }
             }
             (Purpose::Nothing | Purpose::Header, _) => {}
         }

@@ -171,8 +171,8 @@ extern "C" fn ucp_mem_map(
     })
 }
 
-/// It waits for peers that are inside an access, but as in UCX not for this process's own operations:
-/// those may need a peer that is in the same call.
+/// It waits for peers that are copying by themselves, but as in UCX not for operations that are under way
+/// in this process's workers, its own or a peer's: those may need a peer that is in the same call.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_mem_unmap(context: &Context, memory: Box<Memory>) -> Status {
     status(|| {

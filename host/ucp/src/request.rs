@@ -118,7 +118,7 @@ impl Pool {
     }
 
     #[cold]
-    fn grow(&self, worker: &Worker) -> Result<Handle> {
+    fn grow(&self, worker: &Worker) -> Result<()> {
         let block = Block::new(self.stride().saturating_mul(GROWTH), 64)?;
         // SAFETY: the block is new, and holds each header and the client's bytes after it.
         unsafe {
@@ -130,7 +130,7 @@ impl Pool {
             }
         }
         self.blocks.borrow_mut().push(block);
-        Ok(self.first_free.get().expect("it has just grown"))
+        Ok(())
     }
 
     #[inline(always)]
@@ -220,15 +220,23 @@ impl Handle {
     /// A pending request. It has no callback before `hand_out`, which ends its call.
     #[inline(always)]
     pub fn start(worker: &Worker, param: Param, kind: Kind) -> Result<Self> {
+        loop {
+            match Self::start_at_once(worker, param, kind) {
+                Some(handle) => return Ok(handle),
+                None if param.request().is_none() => worker.pool.grow(worker)?,
+                None => return Err(invalid("a request is null or not aligned")),
+            }
+        }
+    }
+
+    /// The same, unless it would fail or the pool has to grow.
+    #[inline(always)]
+    pub fn start_at_once(worker: &Worker, param: Param, kind: Kind) -> Option<Self> {
         let handle = match param.request() {
             Some(memory) => Self::in_memory(memory)?,
             None => {
-                let pool = &worker.pool;
-                let handle = pool
-                    .first_free
-                    .get()
-                    .map_or_else(|| pool.grow(worker), Ok)?;
-                pool.first_free.set(handle.header().next_free.get());
+                let handle = worker.pool.first_free.get()?;
+                worker.pool.first_free.set(handle.header().next_free.get());
                 handle
             }
         };
@@ -236,16 +244,15 @@ impl Handle {
         header.status.store(UCS_INPROGRESS, Relaxed);
         header.kind.set(kind);
         header.is_released.set(false);
-        Ok(handle)
+        Some(handle)
     }
 
     #[inline(always)]
-    fn in_memory(memory: *mut u8) -> Result<Self> {
-        let memory = NonNull::new(memory).filter(|it| it.cast::<Header>().is_aligned());
-        let handle = Self(memory.ok_or_else(|| invalid("a request is null or not aligned"))?);
+    fn in_memory(memory: *mut u8) -> Option<Self> {
+        let handle = Self(NonNull::new(memory).filter(|it| it.cast::<Header>().is_aligned())?);
         // SAFETY: the client has left `request_size` bytes before it.
         unsafe { handle.address().write(Header::new(None)) };
-        Ok(handle)
+        Some(handle)
     }
 
     /// One of `Send`, `Access` and the fetches, which the endpoint counts until it ends.
@@ -266,14 +273,15 @@ impl Handle {
     }
 
     /// # Safety
-    /// `context` is that of `await_end`.
+    /// It is the `context` of a pending request.
     #[inline(always)]
     pub unsafe fn from_context(context: u64) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { NonNull::new_unchecked(context as *mut u8) })
     }
 
-    fn context(self) -> u64 {
+    #[inline(always)]
+    pub fn context(self) -> u64 {
         self.0.as_ptr() as u64
     }
 
@@ -301,6 +309,13 @@ impl Handle {
         if let Err(error) = worker.core(|core| core.queue_completion(request, self.context())) {
             self.wait_for(worker, request, error);
         }
+    }
+
+    /// Ends the call that started a request whose result will come with its `context`.
+    #[inline(always)]
+    pub fn queued(self, request: Request, param: Param) -> StatusPtr {
+        self.header().request.set(Some(request));
+        self.set_callback(param)
     }
 
     /// There is no room to queue the result, but the buffer is in use until there is one.
@@ -353,8 +368,8 @@ impl Handle {
     #[inline(always)]
     fn set_callback(self, param: Param) -> StatusPtr {
         if let Some(callback) = param.cb() {
-            self.header().callback.set(callback);
             self.header().user_data.set(param.user_data().unwrap_or(0));
+            self.header().callback.set(callback);
         }
         StatusPtr(self.0.as_ptr())
     }
@@ -372,7 +387,12 @@ impl Handle {
         let (header, status) = (self.header(), self.status());
         if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             if let Some(callback) = param.cb().flatten() {
-                self.call(callback, status, param.user_data().unwrap_or(0));
+                self.call(
+                    callback,
+                    header.kind.get(),
+                    status,
+                    param.user_data().unwrap_or(0),
+                );
             }
             return StatusPtr(self.0.as_ptr());
         }
@@ -451,21 +471,33 @@ impl Handle {
         self.header().status.store(status.0, Release);
     }
 
-    #[inline(always)]
     pub fn complete(self, worker: &Worker, outcome: Outcome) {
-        self.announce(worker, self.record(outcome));
+        self.announce(worker, self.header().kind.get(), self.record(outcome));
+    }
+
+    #[inline(always)]
+    pub fn is_tagged(self) -> bool {
+        self.header().kind.get() == Kind::Tagged
+    }
+
+    /// `complete`, for the success of a tagged one.
+    #[inline(always)]
+    pub fn received(self, worker: &Worker, sender_tag: u64, length: usize) {
+        (self.header().info).set(ucp_tag_recv_info_t { sender_tag, length });
+        self.announce(worker, Kind::Tagged, Status::OK);
     }
 
     /// Completes one that no request of the runtime stands for.
     pub fn end(self, worker: &Worker, result: Result<()>) {
-        let is_send = self.header().kind.get() == Kind::Send;
-        self.take_endpoint().inspect(|it| it.discount(is_send));
-        self.announce(worker, result.err().unwrap_or(Status::OK));
+        let kind = self.header().kind.get();
+        self.take_endpoint()
+            .inspect(|it| it.discount(kind == Kind::Send));
+        self.announce(worker, kind, result.err().unwrap_or(Status::OK));
     }
 
     /// Once the status is there, the client may reuse its own memory, or in a callback free the slot.
     #[inline(always)]
-    fn announce(self, worker: &Worker, status: Status) {
+    fn announce(self, worker: &Worker, kind: Kind, status: Status) {
         let header = self.header();
         let (callback, is_released) = (header.callback.take(), header.is_released.get());
         let Some(callback) = callback else {
@@ -477,7 +509,7 @@ impl Handle {
         };
         let user_data = header.user_data.get();
         self.publish(status);
-        self.call(callback, status, user_data);
+        self.call(callback, kind, status, user_data);
         if is_released {
             worker.pool.recycle(self);
         }
@@ -485,13 +517,13 @@ impl Handle {
 
     /// The callbacks of the older calls lack the last argument, which C's conventions allow.
     #[inline(always)]
-    fn call(self, callback: AnyCallback, status: Status, user_data: usize) {
+    fn call(self, callback: AnyCallback, kind: Kind, status: Status, user_data: usize) {
         type With = unsafe extern "C" fn(Handle, i32, usize, usize);
         type Without = unsafe extern "C" fn(Handle, i32, usize);
         let (header, status) = (self.header(), i32::from(status.0));
         // SAFETY: the client gave a callback of its operation's type.
         unsafe {
-            let extra = match header.kind.get() {
+            let extra = match kind {
                 Kind::Tagged => header.info.as_ptr() as usize,
                 Kind::Bytes => header.info.get().length,
                 _ => {
@@ -507,9 +539,25 @@ impl Handle {
     /// The client lets go of it. If it is pending, it runs on.
     #[inline(always)]
     pub fn let_go(self, keeps_callback: bool) {
+        /// It cannot unwind, so an entry jumps to it.
+        #[inline(never)]
+        extern "C" fn under_lock(handle: Handle, worker: &Worker, keeps_callback: bool) {
+            guard(|| {
+                let _entered = worker.enter_quietly();
+                handle.give_back(worker, keeps_callback);
+                Ok(())
+            })
+        }
+        match &self.header().pool {
+            Some(worker) if worker.is_free() => self.give_back(worker, keeps_callback),
+            Some(worker) => under_lock(self, worker, keeps_callback),
+            None => {}
+        }
+    }
+
+    #[inline(always)]
+    fn give_back(self, worker: &Worker, keeps_callback: bool) {
         let header = self.header();
-        let Some(worker) = &header.pool else { return };
-        let _entered = worker.enter_quietly();
         // One that is inside its callback may have been released before.
         if header.is_released.replace(true) {
             return;
@@ -550,10 +598,7 @@ extern "C" fn ucp_stream_recv_request_test(request: Handle, length: Out<usize>) 
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_free(request: Handle) {
-    guard(|| {
-        request.let_go(false);
-        Ok(())
-    })
+    request.let_go(false)
 }
 
 /// As in UCX, only a tagged receive can be cancelled, and its callback runs within the call.

@@ -5,28 +5,51 @@ use memlane::{Buffer, Filter, Message, SendOptions};
 use crate::datatype::Way;
 use crate::endpoint::{Endpoint, Outgoing};
 use crate::request::{Handle, Kind, Param};
-use crate::status::{Result, Status, StatusPtr, guard, invalid};
+use crate::status::{Answer, Result, Status, StatusPtr, guard, invalid};
 use crate::sys::*;
 use crate::worker::Worker;
 
+/// # Safety
+/// The worker is entered, and the client keeps the buffer valid until the request ends.
 #[inline(always)]
-fn send(
-    endpoint: &Endpoint,
-    (address, count): (*const u8, usize),
+unsafe fn post_send(
+    (endpoint, to): (&Endpoint, memlane::Endpoint),
+    buffer: Buffer,
     (tag, options): (u64, SendOptions),
     param: Param,
-) -> Result<StatusPtr> {
-    let worker = &*endpoint.worker;
-    let _entered = worker.enter();
-    // SAFETY: they are the client's.
-    let buffer = unsafe { param.buffer(address, count, Way::Out) }?;
-    let is_patient = !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-    let Some(to) = endpoint.target().filter(|_| is_patient) else {
-        return send_otherwise(endpoint, buffer, (tag, options), param);
-    };
-    // SAFETY: the client keeps the buffer valid until the request ends.
-    let started = worker.core(|core| unsafe { core.post_send(to, tag, buffer, options) });
-    endpoint.follow(param, Kind::Send, started)
+) -> StatusPtr {
+    let started = endpoint.worker.core(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        |core| unsafe { core.post_send(to, tag, buffer, options) },
+    );
+    (endpoint.follow(param, Kind::Send, started)).unwrap_or_else(StatusPtr::from_status)
+}
+
+/// Takes any worker, endpoint and buffer. It cannot unwind, so an entry jumps to it.
+#[inline(never)]
+extern "C" fn send(
+    endpoint: &Endpoint,
+    address: *const u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+    is_synchronous: bool,
+) -> StatusPtr {
+    guard(|| {
+        let _entered = endpoint.worker.enter();
+        let options = match is_synchronous {
+            true => SendOptions::new().synchronous(),
+            false => SendOptions::new(),
+        };
+        // SAFETY: they are the client's.
+        let buffer = unsafe { param.buffer(address, count, Way::Out) }?;
+        match (endpoint.target()).filter(|_| !param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
+            // SAFETY: the same.
+            Some(to) => Ok(unsafe { post_send((endpoint, to), buffer, (tag, options), param) }),
+            None => send_otherwise(endpoint, buffer, (tag, options), param),
+        }
+    })
 }
 
 #[cold]
@@ -58,10 +81,18 @@ pub extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> StatusPtr {
-    guard(
-        #[inline(always)]
-        || send(endpoint, (buffer, count), (tag, SendOptions::new()), param),
-    )
+    if endpoint.worker.is_free()
+        && let Some(to) = endpoint.target()
+        && let Some(length) = param.plain_length(count)
+    {
+        let (buffer, message) = (Buffer::new(buffer, length), (tag, SendOptions::new()));
+        return guard(
+            #[inline(always)]
+            // SAFETY: they are the client's.
+            || Ok(unsafe { post_send((endpoint, to), buffer, message, param) }),
+        );
+    }
+    send(endpoint, buffer, count, tag, param, false)
 }
 
 #[unsafe(no_mangle)]
@@ -72,14 +103,63 @@ pub extern "C" fn ucp_tag_send_sync_nbx(
     tag: u64,
     param: Param,
 ) -> StatusPtr {
-    let options = SendOptions::new().synchronous();
-    guard(|| send(endpoint, (buffer, count), (tag, options), param))
+    send(endpoint, buffer, count, tag, param, true)
 }
 
 #[cold]
 fn require_message(worker: &Worker, tag: u64, mask: u64) -> Result<()> {
     let found = worker.core(|core| core.probe(Filter::tag(tag).mask(mask)))?;
     found.map(drop).ok_or(Status(UCS_ERR_NO_RESOURCE))
+}
+
+/// # Safety
+/// As for `post_send`.
+#[inline(always)]
+unsafe fn post_receive(
+    (worker, handle): (&Worker, Handle),
+    filter: Filter,
+    buffer: Buffer,
+    param: Param,
+) -> StatusPtr {
+    let started = worker.core(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        |core| unsafe { core.post_receive_to_queue(filter, buffer, handle.context()) },
+    );
+    match started {
+        Ok((request, true)) => handle.queued(request, param),
+        _ => handle.follow(worker, param, started.map(|(request, _)| request)),
+    }
+}
+
+/// Like `send`.
+#[inline(never)]
+extern "C" fn receive(
+    worker: &Worker,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> StatusPtr {
+    guard(|| {
+        let _entered = worker.enter();
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            require_message(worker, tag, mask)?;
+        }
+        let handle = Handle::start(worker, param, Kind::Tagged)?;
+        // SAFETY: they are the client's.
+        unsafe {
+            let buffer = param.buffer(buffer, count, Way::In);
+            let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
+            Ok(post_receive(
+                (worker, handle),
+                Filter::tag(tag).mask(mask),
+                buffer,
+                param,
+            ))
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -91,23 +171,18 @@ pub extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> StatusPtr {
-    guard(
-        #[inline(always)]
-        || {
-            let _entered = worker.enter();
-            if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-                require_message(worker, tag, mask)?;
-            }
-            let handle = Handle::start(worker, param, Kind::Tagged)?;
-            // SAFETY: they are the client's, which keeps the buffer valid until the request ends.
-            let started = unsafe {
-                let buffer = param.buffer(buffer, count, Way::In);
-                let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
-                worker.core(|core| core.post_receive(Filter::tag(tag).mask(mask), buffer))
-            };
-            Ok(handle.follow(worker, param, started))
-        },
-    )
+    if worker.is_free()
+        && let Some(length) = param.plain_length(count)
+        && let Some(handle) = Handle::start_at_once(worker, param, Kind::Tagged)
+    {
+        let (filter, buffer) = (Filter::tag(tag).mask(mask), Buffer::new(buffer, length));
+        return guard(
+            #[inline(always)]
+            // SAFETY: they are the client's.
+            || Ok(unsafe { post_receive((worker, handle), filter, buffer, param) }),
+        );
+    }
+    receive(worker, buffer, count, tag, mask, param)
 }
 
 /// A message's handle is the runtime's. One that was not removed has only to differ from null.
@@ -148,7 +223,14 @@ pub fn receive_held(
         let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
         worker.core(|core| core.post_receive_message(message, buffer))
     };
-    Ok(handle.follow(worker, param, started))
+    Ok(match started {
+        // UCX never ends an active message's rendezvous within this call, and UCXX counts on that.
+        Ok(request) if kind == Kind::Bytes && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+            handle.await_end(worker, request);
+            handle.hand_out(worker, param)
+        }
+        _ => handle.follow(worker, param, started),
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -2,11 +2,13 @@
 //!
 //! The client's callbacks make calls of their own. So they run with nothing borrowed: after the
 //! runtime's progress has returned, from its completion queue. Only the handlers of active messages
-//! run inside it, and the runtime lends them the worker.
+//! run inside it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hasher};
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -42,8 +44,8 @@ pub struct Worker {
     /// Entering takes more than nothing: there is a lock, or the worker is armed. It orders nothing.
     pub is_guarded: AtomicBool,
     has_chores: Cell<bool>,
-    /// The runtime's worker, or the reference to it that a handler was lent.
-    core: Cell<NonNull<memlane::Worker>>,
+    /// The runtime's worker, which this one owns.
+    core: NonNull<c_void>,
     pub pool: Pool,
     pub lock: Option<ReentrantMutex<()>>,
     /// Results that were taken from the completion queue outside progress.
@@ -97,6 +99,12 @@ impl Worker {
         Owner(self.into())
     }
 
+    /// Whether it counts as entered already.
+    #[inline(always)]
+    pub fn is_free(&self) -> bool {
+        !self.is_guarded.load(Relaxed)
+    }
+
     /// For a call that may leave work, which a sleeper must then wake for.
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
@@ -136,23 +144,9 @@ impl Worker {
     /// Uses the runtime's worker. `body` calls neither this nor the client.
     #[inline(always)]
     pub fn core<T>(&self, body: impl FnOnce(&mut memlane::Worker) -> T) -> T {
-        // SAFETY: the worker is entered, and the only use that another can be inside is progress,
-        // whose reference `lend` has then put here. A datatype's callbacks make no call on it.
-        body(unsafe { self.core.get().as_mut() })
-    }
-
-    /// Runs code that the runtime has called, and which may use the worker.
-    #[inline(always)]
-    pub fn lend(&self, core: &mut memlane::Worker, body: impl FnOnce()) {
-        struct Loan<'a>(&'a Worker, NonNull<memlane::Worker>);
-        impl Drop for Loan<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.0.core.set(self.1);
-            }
-        }
-        let _loan = Loan(self, self.core.replace(core.into()));
-        body();
+        // SAFETY: the worker is entered, and the only use that another can be inside is progress, which
+        // is then running a handler. A datatype's callbacks make no call on it.
+        body(&mut *unsafe { memlane::Worker::from_raw(self.core) })
     }
 
     /// Goes on with `next` when the request has ended, in a later progress.
@@ -215,26 +209,62 @@ impl Worker {
 
     #[inline(always)]
     fn dispatch(&self, context: u64, outcome: Outcome) {
-        match context & 1 {
-            // SAFETY: only `Handle::await_end` makes even contexts, and a request ends once.
-            0 => unsafe { Handle::from_context(context) }.complete(self, outcome),
-            _ => self.resume(context as usize >> 1, outcome),
+        match (Self::handle_of(context), outcome) {
+            (Some(handle), Ok(done)) if handle.is_tagged() => {
+                handle.received(self, done.tag, done.length)
+            }
+            // Apart, so that the result need not be in memory until here.
+            (_, Ok(done)) => self.dispatch_other(context, Ok(done)),
+            (_, Err(error)) => self.dispatch_other(context, Err(error)),
+        }
+    }
+
+    #[inline(always)]
+    fn handle_of(context: u64) -> Option<Handle> {
+        // SAFETY: only `Handle::context` makes even contexts, and a request ends once.
+        (context & 1 == 0).then(|| unsafe { Handle::from_context(context) })
+    }
+
+    #[inline(never)]
+    fn dispatch_other(&self, context: u64, outcome: Outcome) {
+        if let Some(handle) = Self::handle_of(context) {
+            return handle.complete(self, outcome);
+        }
+        let next = self
+            .continuations
+            .borrow_mut()
+            .remove(context as usize >> 1);
+        next(self, outcome);
+    }
+
+    #[inline(never)]
+    pub fn progress(&self) -> usize {
+        let _entered = self.enter();
+        self.progress_entered()
+    }
+
+    #[inline(always)]
+    fn progress_entered(&self) -> usize {
+        // SAFETY: as in `core`. It is not borrowed while the client's callbacks run.
+        let mut core = unsafe { memlane::Worker::from_raw(self.core) };
+        let count = core.progress_inline();
+        if self.has_chores.get() {
+            return count + self.do_chores();
+        }
+        // The first is outside the loop, where it needs fewer registers.
+        let Some((context, outcome)) = core.next_completion() else {
+            return count;
+        };
+        self.dispatch(context, outcome);
+        match core.has_completions() {
+            true => count + 1 + self.dispatch_all(),
+            false => count + 1,
         }
     }
 
     #[inline(never)]
-    fn resume(&self, index: usize, outcome: Outcome) {
-        let next = self.continuations.borrow_mut().remove(index);
-        next(self, outcome);
-    }
-
-    #[inline(always)]
-    pub fn progress(&self) -> usize {
-        let _entered = self.enter();
-        let mut count = self.core(|core| core.progress());
-        if self.has_chores.get() {
-            return count + self.do_chores();
-        }
+    fn dispatch_all(&self) -> usize {
+        let mut count = 0;
         while let Some((context, outcome)) = self.core(|core| core.next_completion()) {
             self.dispatch(context, outcome);
             count += 1;
@@ -281,9 +311,11 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // SAFETY: it came from a box, and is not lent. It goes first, since it may be using memory
-        // that the other fields own.
-        drop(unsafe { Box::from_raw(self.core.get().as_ptr()) });
+        // SAFETY: this is its last use. It goes first, since it may be using memory that the other
+        // fields own.
+        drop(ManuallyDrop::into_inner(unsafe {
+            memlane::Worker::from_raw(self.core)
+        }));
     }
 }
 
@@ -305,14 +337,15 @@ extern "C" fn ucp_worker_create(
         }
         let name = field!(params.name, UCP_WORKER_PARAM_FIELD_NAME).and_then(Text::get);
         let client_id = field!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID);
-        let is_shared = thread_mode == UCS_THREAD_MODE_MULTI || context.is_shared;
+        // A client that serialises its threads does not count calls on the context, which visit workers.
+        let is_shared = thread_mode != UCS_THREAD_MODE_SINGLE || context.is_shared;
         let mut core = context.core.worker()?;
         let worker = Arc::new(Worker {
             is_guarded: AtomicBool::new(is_shared),
             has_chores: Cell::new(false),
             wakeup: Wakeup::new(&core, &params)?,
             waker: core.waker()?,
-            core: Cell::new(Box::leak(Box::new(core)).into()),
+            core: ManuallyDrop::new(core).as_raw(),
             pool: Pool::new(context.slots),
             lock: is_shared.then(ReentrantMutex::default),
             early: RefCell::default(),
@@ -360,7 +393,10 @@ extern "C" fn ucp_worker_destroy(worker: *const Worker) {
 extern "C" fn ucp_worker_progress(worker: &Worker) -> u32 {
     guard(
         #[inline(always)]
-        || Ok(worker.progress() as u32),
+        || match worker.is_free() {
+            true => Ok(worker.progress_entered() as u32),
+            false => Ok(worker.progress() as u32),
+        },
     )
 }
 

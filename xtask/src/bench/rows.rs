@@ -19,6 +19,8 @@ pub struct Test {
 pub enum Library {
     Memlane,
     Ucx,
+    /// The program that was built for UCX, on Memlane's `libucp`.
+    DropIn,
     /// Memlane as a libfabric provider.
     Fabric,
     /// Memlane's `libfabric` lane on the `tcp` provider, and plain calls on that provider.
@@ -285,27 +287,33 @@ fn growth() -> Vec<Row> {
     jobs.chain(queues).map(row).collect()
 }
 
-/// The whole path of one message, through the C API on both sides. The sizes lie on both sides of where
-/// either library changes its way of copying. The tests hold each style to its bound at 8 bytes, which
-/// leaves a few percent for other releases of the compilers.
+/// The whole path of one message, through the C API and through the drop-in. The sizes lie on both sides
+/// of where either library changes its way of copying. The tests hold each style to its bound at 8 bytes:
+/// the C API's leaves a few percent for other releases of the compilers, and the drop-in's is its aim.
 fn instructions() -> Vec<Row> {
-    let row = |(style, bound): (&'static str, f64), size| {
+    let row = |(style, bound): (&'static str, Option<f64>), size| {
+        let (prefix, library, wanted) = match bound {
+            Some(_) => ("", Library::Memlane, 1.0),
+            None => ("ucp_", Library::DropIn, 1.0 / 1.1),
+        };
         let run = |library| Run::Instructions(library, style, size);
-        let name = format!("instructions_{style}_{}", size_name(size));
-        let row = Row::new(name, Unit::Instructions, run(Library::Memlane));
+        let name = format!("instructions_{prefix}{style}_{}", size_name(size));
+        let row = Row::new(name, Unit::Instructions, run(library));
         Row {
-            at_most: (size == 8).then_some(bound),
-            ..row.against("UCX", run(Library::Ucx), 1.0)
+            at_most: bound.filter(|_| size == 8),
+            ..row.against("UCX", run(Library::Ucx), wanted)
         }
     };
-    let styles = [
-        ("polled", 790.0),
-        ("callback", 975.0),
-        ("unexpected", 885.0),
-        ("second", 820.0),
-        ("active", 805.0),
+    let own = [
+        ("polled", 590.0),
+        ("callback", 640.0),
+        ("unexpected", 630.0),
+        ("second", 600.0),
+        ("active", 500.0),
     ];
-    (styles.into_iter())
+    let drop_in = ["polled", "callback", "unexpected"].map(|style| (style, None));
+    (own.map(|(style, bound)| (style, Some(bound))).into_iter())
+        .chain(drop_in)
         .flat_map(|style| [8, 64, 80, KIB].map(|size| row(style, size)))
         .collect()
 }

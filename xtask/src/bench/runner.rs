@@ -122,10 +122,10 @@ impl Runner {
                 return self.cuda().and_then(|cuda| self.perf(test, &[], cuda));
             }
             Run::UcxPerftest(test) => return self.ucx_perftest(test),
-            Run::Instructions(_, style, size) => {
+            Run::Instructions(library, style, size) => {
                 return self
                     .probe(run)
-                    .and_then(|program| self.instructions(&program, style, size));
+                    .and_then(|program| self.instructions(&program, library, style, size));
             }
             Run::Workload(_, what, number)
             | Run::Limit(what, number)
@@ -279,19 +279,34 @@ impl Runner {
         Ok(self.rigs.entry(name).or_insert(folder).clone())
     }
 
-    fn instructions(&mut self, program: &Path, style: &str, size: u64) -> Result<f64> {
+    fn instructions(
+        &mut self,
+        program: &Path,
+        library: Library,
+        style: &str,
+        size: u64,
+    ) -> Result<f64> {
         const MESSAGES: u32 = 20_000;
-        let file = program.with_extension(format!("{style}.{size}.callgrind"));
+        let is_drop_in = matches!(library, Library::DropIn);
+        let way = if is_drop_in { "drop-in." } else { "" };
+        let file = program.with_extension(format!("{way}{style}.{size}.callgrind"));
         // Debian's is a script that looks for the program beside itself.
         let mut valgrind = limited(self.rig("valgrind")?.join("bin/valgrind").canonicalize()?);
         valgrind.args(["--quiet", "--tool=callgrind", "--toggle-collect=counted"]);
         valgrind.arg(format!("--callgrind-out-file={}", file.display()));
+        let drop_in = self.prefix.join("lib/memlane/ucp/libucp.so.0");
+        valgrind.envs(is_drop_in.then_some(("LD_PRELOAD", drop_in)));
         stdout(
             valgrind
                 .arg(program)
                 .args([style, &size.to_string(), &MESSAGES.to_string()]),
         )?;
         let counts = fs::read_to_string(&file)?;
+        ensure!(
+            counts.contains("libmemlane_shm.so") != matches!(library, Library::Ucx),
+            "the wrong library carried the messages: see {}",
+            file.display()
+        );
         let total = counts
             .lines()
             .find_map(|line| line.strip_prefix("summary: ")?.parse::<f64>().ok());
@@ -319,7 +334,7 @@ impl Runner {
                 vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],
             ),
             Run::Mpi(_, name, ..) => (name, name, vec![(self.rig("openmpi")?, "mpi"), memlane]),
-            Run::Instructions(Library::Ucx, ..) => (
+            Run::Instructions(Library::Ucx | Library::DropIn, ..) => (
                 "steps_ucx",
                 "steps",
                 vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],

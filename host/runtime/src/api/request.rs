@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::worker::Worker;
 use crate::callback::Callback;
-use crate::protocol::{Action, Completion, Request};
+use crate::protocol::{Action, Completion, Endpoint, Request};
 use crate::{Error, ErrorKind, Result};
 
 impl Worker {
@@ -73,9 +73,15 @@ impl Worker {
     }
 
     /// The oldest result in the completion queue, with its context. It makes no progress.
-    #[inline]
+    #[inline(always)]
     pub fn next_completion(&mut self) -> Option<(u64, Result<Completion>)> {
         self.0.engine.core_mut().requests.next_queued()
+    }
+
+    /// Whether the completion queue has a result.
+    #[inline]
+    pub fn has_completions(&self) -> bool {
+        self.0.engine.core().requests.has_queued()
     }
 
     /// Lets the request run on and drops its result. Its buffer stays in use until it ends.
@@ -93,6 +99,13 @@ impl Worker {
     /// its normal course.
     pub fn cancel(&mut self, request: Request) -> Result<bool> {
         self.0.engine.cancel(request)
+    }
+
+    /// Cancels these sends to a peer, and asks the peer for those that have left and wait for their
+    /// receive. Once it has made progress they fail, as does a receive that finds the payload gone. The
+    /// others take their normal course.
+    pub fn recall(&mut self, endpoint: Endpoint, requests: &[Request]) -> Result<()> {
+        self.0.engine.recall(endpoint, requests)
     }
 }
 

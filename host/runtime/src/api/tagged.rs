@@ -141,7 +141,7 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn post_receive(&mut self, filter: Filter, buffer: Buffer) -> Result<Request> {
         // SAFETY: the caller's promise.
-        unsafe { (self.0.engine).receive(filter, buffer, None::<fn() -> Action>) }
+        unsafe { (self.0.engine).receive::<false>(filter, buffer, None::<fn() -> Action>) }
     }
 
     /// [`post_receive`](Self::post_receive) and [`on_complete`](Self::on_complete) in one. The request
@@ -158,7 +158,29 @@ impl Worker {
     ) -> Result<Request> {
         let action = || Action::Call(Callback::new(callback));
         // SAFETY: the caller's promise.
-        unsafe { self.0.engine.receive(filter, buffer, Some(action)) }
+        unsafe { self.0.engine.receive::<false>(filter, buffer, Some(action)) }
+    }
+
+    /// [`post_receive`](Self::post_receive), for a caller that will test the request once and then
+    /// [queue its completion](Self::queue_completion). With true, it is pending and that is done.
+    ///
+    /// # Safety
+    /// As for `post_receive`.
+    #[inline(always)]
+    pub unsafe fn post_receive_to_queue(
+        &mut self,
+        filter: Filter,
+        buffer: Buffer,
+        context: u64,
+    ) -> Result<(Request, bool)> {
+        let mut is_queued = false;
+        let action = || {
+            is_queued = true;
+            Action::Queue(context)
+        };
+        // SAFETY: the caller's promise.
+        let request = unsafe { self.0.engine.receive::<true>(filter, buffer, Some(action)) }?;
+        Ok((request, is_queued))
     }
 
     /// Sends host memory, and waits until it may be reused.

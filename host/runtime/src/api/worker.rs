@@ -28,7 +28,7 @@ use crate::{Error, ErrorKind, Result};
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(2);
 /// A busy worker reads the clock once in this many calls; an idle one always does.
-const CALLS_PER_CLOCK: isize = 16;
+const CALLS_PER_CLOCK: isize = 32;
 
 const CLOSE_POLLS: u32 = 32;
 

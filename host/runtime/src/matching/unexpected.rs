@@ -58,6 +58,12 @@ impl<T> Unexpected<T> {
         self.find(pattern).map(|number| &self.messages[number].1)
     }
 
+    /// Every message, in no order.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        let filed = self.messages.iter_mut().map(|(_, entry)| entry);
+        (filed.chain(self.queue.as_mut_slice())).map(|(_, value)| value)
+    }
+
     /// Where `push` would put a message, if it would make no call.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, (Label, T)>> {

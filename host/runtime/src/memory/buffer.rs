@@ -252,6 +252,12 @@ impl Buffer {
         self.detail.as_ref()?.resident.as_ref()
     }
 
+    /// Tells its packer, if it has one, how many bytes are to be unpacked.
+    #[inline]
+    pub(crate) fn expect(&self, length: usize) -> Result<()> {
+        (self.packer()).map_or(Ok(()), |packer| packer.call(|packer| packer.expect(length)))
+    }
+
     fn packer(&self) -> Option<&Packed> {
         match &self.detail.as_ref()?.shape {
             Shape::Packed(packed) => Some(packed),

@@ -16,6 +16,11 @@ pub trait Packer: Send {
 
     /// Takes the bytes of the message from `offset`. Each range comes once, in rising order.
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Comes first if a message may take several calls of `unpack`, with the sum of their lengths.
+    fn expect(&mut self, _length: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The lock is never contended. It lets a shared buffer be packed, and keeps buffers `Sync`.

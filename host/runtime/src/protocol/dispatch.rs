@@ -211,6 +211,9 @@ impl Engine {
             Control::Freed { base, identity } => {
                 return core.imports.forget_freed(peer.to_raw(), base, identity);
             }
+            Control::Recall(ids) => {
+                return super::rndv::recall_arrived(core, &mut view.tag, peer, &ids);
+            }
             Control::Offload(step) => view.tag.offload.step(core, peer, step),
             Control::Get {
                 request,

@@ -9,8 +9,8 @@ use memlane_plugin_api::TransportInfo;
 
 use super::am::{Am, Borrowed};
 use super::core::{
-    Arrival, Core, Gated, Lanes, MAX_LANES, PeerId, Request, Setup, Stage, Task, Turn, Waiter,
-    unknown_request,
+    Arrival, Core, Endpoint, Gated, Lanes, MAX_LANES, PeerId, Request, Setup, Stage, Task, Turn,
+    Waiter, unknown_request,
 };
 use super::outbox::Outbox;
 use super::rma::{self, Rma};
@@ -448,6 +448,15 @@ impl Engine {
         };
         self.run_due_tasks();
         Ok(is_cancelled)
+    }
+
+    pub fn recall(&mut self, endpoint: Endpoint, requests: &[Request]) -> Result<()> {
+        self.view.core.endpoint_status(endpoint)?;
+        // Those that have ended are no longer known.
+        (requests.iter().rev()).for_each(|&request| _ = self.cancel(request));
+        (self.view.rndv).recall(&mut self.view.core, endpoint.0, requests);
+        self.run_due_tasks();
+        Ok(())
     }
 
     pub fn wakeup_fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -82,6 +82,8 @@ pub enum Control {
         base: u64,
         identity: u64,
     },
+    /// Asks for a failed `Fin` for each of these sends that no receive has matched.
+    Recall(Box<[u64]>),
 }
 
 /// Asks the sender's GPU to write a range of a rendezvous's payload into the receiver's memory.

@@ -41,9 +41,12 @@ static void listeners_accept_on_any_worker_and_reject(void) {
         pass(client, workers[side], 300001), pass(server, workers[0], 8);
         OK(finish(ucp_stream_send_nbx(server, "last", 5, &plain)));
         CHECK(read_stream(client, word, 8, 1, 0) == 5 && !strcmp(word, "last"));
+        void *unheard = ucp_tag_send_sync_nbx(client, word, sizeof word, 1, &plain);
+        UNTIL(ucp_tag_probe_nb(workers[side], 1, -1, 0, &(ucp_tag_recv_info_t){0}));
         void *closing = ucp_ep_close_nbx(server, &plain);
         UNTIL(failures[0] != UCS_OK);
         EQUAL(failures[0], UCS_ERR_CONNECTION_RESET);
+        CHECK(finish(unheard) < 0);
         finish(ucp_ep_close_nb(client, UCP_EP_CLOSE_MODE_FORCE)), finish(closing);
         OK(failures[1]);
     }
@@ -86,9 +89,21 @@ static void a_forced_close_takes_its_buffers_back(void) {
     char *out = pattern(1 << 20, 6);
     void *send = ucp_tag_send_nbx(to[0], out, 1 << 20, 1, &plain);
     UNTIL(ucp_tag_probe_nb(workers[1], 1, -1, 0, &(ucp_tag_recv_info_t){0}));
+    ucp_ep_h sibling = connect_to(workers[0], workers[1]);
+    char *other = pattern(1 << 20, 7), *in = malloc(1 << 20);
+    void *spared = ucp_tag_send_nbx(sibling, other, 1 << 20, 1, &plain);
     OK(finish(ucp_ep_close_nb(to[0], UCP_EP_CLOSE_MODE_FORCE)));
-    EQUAL(finish(send), UCS_ERR_CANCELED);
-    free(out);
+    EQUAL(ucp_request_check_status(send), UCS_ERR_CANCELED);
+    finish(send), free(out);
+    CHECK(finish(ucp_tag_recv_nbx(workers[1], in, 1 << 20, 1, -1, &plain)) < 0);
+    OK(finish(ucp_tag_recv_nbx(workers[1], in, 1 << 20, 1, -1, &plain)));
+    CHECK(finish(spared) == UCS_OK && has_pattern(in, 1 << 20, 7));
+    /* The same from a peer that makes no progress. */
+    ucp_worker_h silent = workers[1];
+    workers[1] = NULL, send = ucp_tag_send_nbx(sibling, other, 1 << 20, 1, &plain);
+    OK(finish(ucp_ep_close_nb(sibling, UCP_EP_CLOSE_MODE_FORCE)));
+    EQUAL(ucp_request_check_status(send), UCS_ERR_CANCELED);
+    finish(send), free(other), free(in), workers[1] = silent;
     pass(to[0] = connect_to(workers[0], workers[1]), workers[1], 300001);
     close_all();
 }

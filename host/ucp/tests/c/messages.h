@@ -100,7 +100,9 @@ static size_t pack_items(void *raw, size_t offset, void *place, size_t room) {
     return count * 24;
 }
 
+/* Like MPICH's, it takes only whole items. */
 static ucs_status_t unpack_items(void *state, size_t offset, const void *bytes, size_t length) {
+    if (offset % 24 || length % 24) return UCS_ERR_MESSAGE_TRUNCATED;
     for (size_t i = 0; i < length; i++) ((struct conversion *)state)->buffer[(offset + i) / 24 * 32 + (offset + i) % 24] = ((const char *)bytes)[i];
     return UCS_OK;
 }
@@ -180,7 +182,11 @@ static void active_messages_keep_to_their_flags(void) {
         if ((is_rendezvous || keeps) && i / 8 % 3 == 1) {
             ucp_am_data_release(workers[1], active.data);
         } else if (is_rendezvous || keeps) {
-            OK(finish(ucp_am_recv_data_nbx(workers[1], active.data, memset(in, 0, length), length, &plain)));
+            ucp_request_param_t never_at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+            bool is_long = is_rendezvous && length > 100000 && header_length;
+            void *receive = ucp_am_recv_data_nbx(workers[1], active.data, memset(in, 0, length), length, is_long ? &never_at_once : &plain);
+            if (is_long && getenv("LD_PRELOAD")) EQUAL(ucp_request_check_status(receive), UCS_INPROGRESS);
+            OK(finish(receive));
             CHECK(has_pattern(in, length, 3));
         }
         OK(finish(send));

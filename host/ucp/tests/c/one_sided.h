@@ -135,6 +135,11 @@ static void a_target_on_the_node_needs_no_progress(void) {
     for (size_t i = 0, at = 0; i < BLOCKS; at = ++i * 7 % BLOCKS * BLOCK) EQUAL(ucp_put_nbi(endpoint, out + at, BLOCK, target.base + at, key), UCS_INPROGRESS);
     OK(ucp_worker_flush(workers[0]));
     CHECK(ask(&target, 2));
+    /* A flush ends after what it covers. */
+    void *put = ucp_put_nbx(endpoint, out, BLOCK, target.base, key, &plain);
+    OK(finish(ucp_ep_flush_nbx(endpoint, &plain)));
+    OK(ucp_request_check_status(put));
+    finish(put);
     /* A list of ranges is one request. */
     ucp_dt_local_sgl_t local = {.field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS, .buffers = (void *[]){in + 9, in}, .lengths = (size_t[]){LENGTH - 9, 9}};
     ucp_dt_remote_sgl_t remote = {.field_mask = UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_RKEYS, .remote_addrs = (uint64_t[]){target.base + 9, target.base}, .rkeys = (ucp_rkey_h[]){key, key}};

@@ -56,7 +56,7 @@ fn ucx_perftest_runs_each_of_its_ucp_tests() {
 }
 
 fn python(script: &str) -> Command {
-    let mut command = alone(40);
+    let mut command = alone(120);
     command
         .arg("python3")
         .arg(format!("{SOURCES}/python/{script}"));

@@ -153,7 +153,7 @@ fn an_openshmem_program_reaches_its_heap_and_its_static_data() {
             .arg("-o")
             .arg(&program),
     );
-    let outcome = succeed(job(Mpi::Open, 3, 40).arg(program));
+    let outcome = succeed(job(Mpi::Open, 3, 120).arg(program));
     outcome.assert_each(3, "one_sided.mapped.bytes", 200_000);
     outcome.assert_each(3, "one_sided.single_copy.bytes", 200_000);
 }

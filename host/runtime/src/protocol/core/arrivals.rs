@@ -409,6 +409,10 @@ impl Core {
         (self.arrivals.held.remove(message.0)).ok_or_else(unknown_message)
     }
 
+    pub(in crate::protocol) fn all_held(&mut self) -> impl Iterator<Item = &mut Arrival> {
+        self.arrivals.held.values_mut()
+    }
+
     pub(in crate::protocol) fn held_count(&self) -> usize {
         self.arrivals.held.len()
     }

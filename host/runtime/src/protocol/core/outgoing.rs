@@ -19,6 +19,14 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
+    /// The application's request, if one waits for it.
+    pub fn request(&self) -> Option<super::RequestId> {
+        match self.waiter {
+            Waiter::Request(id) => Some(id),
+            _ => None,
+        }
+    }
+
     /// Keeps the first error.
     pub fn note(&mut self, result: crate::Result<()>) {
         if let Err(error) = result {

@@ -319,6 +319,11 @@ impl Requests {
     }
 
     #[inline]
+    pub fn has_queued(&self) -> bool {
+        self.queued.count > 0
+    }
+
+    #[inline]
     pub fn due_callbacks(&self) -> usize {
         self.called.count
     }
@@ -396,13 +401,25 @@ impl Requests {
         slot.buffer.take()
     }
 
-    /// `complete`, for a success of one whose buffer is plain.
+    /// `complete`, if `result` has a success for its buffer, which must then be plain.
     #[inline(always)]
-    pub(in crate::protocol) fn succeed(&mut self, id: RequestId, completion: Completion) {
-        let slot = self.slot(id);
-        debug_assert!(!slot.is_done() && slot.buffer.is_plain());
-        (slot.completion, slot.stage) = (completion, Stage::Succeeded);
-        self.hand_over(id);
+    pub(in crate::protocol) fn succeed_if(
+        &mut self,
+        id: RequestId,
+        result: impl FnOnce(&Buffer) -> Option<Completion>,
+    ) -> bool {
+        self.hand_over_if(
+            id,
+            #[inline(always)]
+            |slot| {
+                let Some(completion) = result(&slot.buffer) else {
+                    return false;
+                };
+                debug_assert!(!slot.is_done() && slot.buffer.is_plain());
+                (slot.completion, slot.stage) = (completion, Stage::Succeeded);
+                true
+            },
+        )
     }
 
     pub(in crate::protocol) fn complete(&mut self, id: RequestId, result: Result<Completion>) {
@@ -424,38 +441,46 @@ impl Requests {
     /// Does what the action of a request that has succeeded says.
     #[inline(always)]
     pub(in crate::protocol) fn hand_over(&mut self, id: RequestId) {
-        let index = id.to_raw() as u32;
-        let slot = &mut self.slots[index as usize];
-        if matches!(slot.action, Action::Poll) {
-            return;
-        }
-        (slot.id, self.named) = (!id.to_raw(), self.named - 1);
-        if let Action::Call(_) = slot.action {
-            self.called.push(&mut self.slots, index);
-        } else {
-            self.queue_or_discard(index);
-        }
+        self.hand_over_if(id, |_| true);
     }
 
+    /// The same if `end` ends it, with one look-up for both.
     #[inline(always)]
-    fn queue_or_discard(&mut self, index: u32) {
+    fn hand_over_if(&mut self, id: RequestId, end: impl FnOnce(&mut Slot) -> bool) -> bool {
+        let index = id.to_raw() as u32;
         let slot = &mut self.slots[index as usize];
-        if let Action::Queue(_) = slot.action {
-            return self.queued.push(&mut self.slots, index);
+        debug_assert_eq!(slot.id, id.to_raw(), "the request has ended");
+        if !end(slot) {
+            return false;
         }
-        // It owns nothing.
-        mem::forget(mem::replace(&mut slot.action, Action::Poll));
-        slot.next = mem::replace(&mut self.first_free, index);
+        if matches!(slot.action, Action::Poll) {
+            return true;
+        }
+        slot.id = !slot.id;
+        self.named -= 1;
+        match slot.action {
+            Action::Call(_) => self.called.push(&mut self.slots, index),
+            Action::Queue(_) => self.queued.push(&mut self.slots, index),
+            _ => {
+                // It owns nothing.
+                mem::forget(mem::replace(&mut slot.action, Action::Poll));
+                slot.next = mem::replace(&mut self.first_free, index);
+            }
+        }
+        true
     }
 
     /// The oldest result in the completion queue.
-    #[inline]
+    #[inline(always)]
     pub fn next_queued(&mut self) -> Option<(u64, Result<Completion>)> {
         let slot = self.queued.pop(&mut self.slots, &mut self.first_free)?;
-        match mem::replace(&mut slot.action, Action::Poll) {
-            Action::Queue(context) => Some((context, slot.take_result())),
-            _ => unreachable!("its action put it there"),
-        }
+        let Action::Queue(context) = slot.action else {
+            // SAFETY: its action put it in the list, and no id has named it since.
+            unsafe { std::hint::unreachable_unchecked() }
+        };
+        // It owns nothing.
+        mem::forget(mem::replace(&mut slot.action, Action::Poll));
+        Some((context, slot.take_result()))
     }
 
     /// Frees the slot of the oldest callback that is due. The callback must be run at once.

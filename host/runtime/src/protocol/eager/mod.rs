@@ -207,16 +207,22 @@ pub fn complete<'a>(
     (id, frame): (PeerId, impl Fn() -> MessageFrame<'a>),
     settle: impl FnOnce(),
 ) -> bool {
-    let (payload, slot) = (frame().body, requests.slot(request));
-    if !frame().envelope.is_self_contained() || !fits(&slot.buffer, payload.len()) {
+    let (payload, mut room) = (frame().body, std::ptr::null_mut());
+    let has_succeeded = requests.succeed_if(
+        request,
+        #[inline(always)]
+        |buffer| {
+            if !frame().envelope.is_self_contained() || !fits(buffer, payload.len()) {
+                return None;
+            }
+            settle();
+            room = buffer.address as *mut u8;
+            Some(tagged_completion(id, &frame().envelope, payload.len()))
+        },
+    );
+    if !has_succeeded {
         return false;
     }
-    let room = slot.buffer.address as *mut u8;
-    requests.succeed(
-        request,
-        tagged_completion(id, &frame().envelope, payload.len()),
-    );
-    settle();
     // SAFETY: nobody can have seen the result yet, so the buffer is valid. It is host memory with enough
     // room.
     unsafe { copy_bytes(payload.as_ptr(), room, payload.len()) };

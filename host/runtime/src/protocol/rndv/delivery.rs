@@ -151,6 +151,9 @@ impl Rndv {
         let done = completion(peer, &frame.envelope, length);
         let mut remote = None;
         match frame.envelope.kind() {
+            BodyKind::Rts if frame.envelope.request_id().is_none() => {
+                error = error.or(Some(super::recall::recalled()))
+            }
             BodyKind::Rts => remote = RemoteBuffer::decode(frame.body),
             BodyKind::Lost => {
                 let lost = frame.fault().map(Error::from);
@@ -169,7 +172,8 @@ impl Rndv {
                 remote.unwrap_or_default(),
             )
         };
-        (delivery.request_id, delivery.error) = (frame.envelope.request_id(), error);
+        delivery.request_id = frame.envelope.request_id();
+        delivery.note(error.map_or(Ok(()), Err));
         delivery
     }
 
@@ -204,10 +208,14 @@ impl Rndv {
         completion: Completion,
         remote: RemoteBuffer,
     ) -> &mut Delivery {
-        let region = core.regions.acquire(&buffer);
+        let (region, length) = (
+            core.regions.acquire(&buffer),
+            completion.length.min(buffer.length),
+        );
+        let error = buffer.expect(length).err();
         let id = self.deliveries.insert_with_key(|_| Delivery {
             peer,
-            length: completion.length.min(buffer.length),
+            length,
             region,
             buffer,
             purpose,
@@ -218,7 +226,7 @@ impl Rndv {
             method: None,
             todo: SmallVec::new(),
             holds: 0,
-            error: None,
+            error,
             pulls: SmallVec::new(),
             registered: SmallVec::new(),
             failed_lanes: 0,

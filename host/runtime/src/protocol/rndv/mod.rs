@@ -4,6 +4,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `send` | The RTS, and the FIN that answers it |
+//! | `recall` | Sends that are taken back before their match |
 //! | `serve` | Ranges that the receiver pulls, staged if they are on a device |
 //! | `write` | Ranges that the sender's GPU writes into the receiver's memory |
 //! | `delivery` | A matched payload's way into its buffer: a copy, a mapping, or parts |
@@ -17,6 +18,7 @@ mod delivery;
 mod landing;
 mod mapped;
 mod parts;
+mod recall;
 mod send;
 mod serve;
 mod write;
@@ -28,6 +30,7 @@ use slotmap::SlotMap;
 use self::delivery::Delivery;
 pub use self::delivery::Purpose;
 use self::parts::Part;
+pub use self::recall::recall_arrived;
 use self::send::Send;
 pub use self::send::{Body, Rts};
 use self::serve::{Chunk, Serve};

@@ -11,13 +11,14 @@ use crate::{Error, ErrorKind, Result};
 
 impl Engine {
     /// Posts a receive, with the action that `action` makes if there is one. What needs no search, no
-    /// memory and no question to a driver is done here, before any call can cost it its registers.
+    /// memory and no question to a driver is done here, before any call can cost it its registers. With
+    /// `IF_PLAIN`, only a receive that is posted here gets the action.
     ///
     /// # Safety
     /// The buffer stays valid, and is not otherwise used, until the request completes. Its hint and its
     /// stream are true.
     #[inline(always)]
-    pub unsafe fn receive(
+    pub unsafe fn receive<const IF_PLAIN: bool>(
         &mut self,
         filter: Filter,
         buffer: Buffer,
@@ -53,7 +54,7 @@ impl Engine {
                     let payload = arrival.bytes();
                     let done = tagged_completion(arrival.peer, &arrival.envelope, payload.len());
                     let (request, slot) = free.succeed(done);
-                    if let Some(action) = action {
+                    if let Some(action) = action.filter(|_| !IF_PLAIN) {
                         slot.set_action(action());
                         core.requests.hand_over(request);
                     }
@@ -67,7 +68,7 @@ impl Engine {
                 _ => {}
             }
         }
-        let action = action.map_or(Action::Poll, |action| action());
+        let action = (action.filter(|_| !IF_PLAIN)).map_or(Action::Poll, |action| action());
         // SAFETY: the caller's promise.
         unsafe { self.receive_in_general(filter.rebuilt(), buffer.rebuilt(), action) }
     }

@@ -177,6 +177,10 @@ impl Tag {
         self.unexpected.push(label(peer, &envelope), arrival);
     }
 
+    pub(super) fn all_unexpected(&mut self) -> impl Iterator<Item = &mut Arrival> {
+        self.unexpected.values_mut()
+    }
+
     /// Matches a message that was kept.
     fn match_kept(&mut self, core: &mut Core, rndv: &mut Rndv, arrival: Arrival) {
         let envelope = arrival.envelope;
