@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{slice, thread};
 
-use memlane::ErrorKind;
+use memlane::{Buffer, ErrorKind};
 use memlane_emulator::Control;
 
 use crate::gpu::{Gpu, Kind, Memory, Vendor};
@@ -17,6 +17,8 @@ use crate::{call, try_call};
 cases! {
     a_send_right_after_a_synchronous_copy_delivers_the_new_bytes: 1,
     transfers_follow_hips_synchronous_copies_and_fills: 2,
+    an_iovec_follows_the_null_stream_of_each_of_its_devices: 1,
+    reading_an_allocation_follows_a_synchronous_fill: 1,
     detection_keeps_the_other_flags_of_a_context: 1,
     traffic_leaves_a_graph_capture_intact: 2,
     a_stream_that_is_capturing_is_refused: 1,
@@ -116,6 +118,52 @@ fn transfers_follow_hips_synchronous_copies_and_fills(rank: &mut Rank) {
         assert_same(&memory.read(0, size), &bytes, round);
         link.meet();
     }
+}
+
+/// The late fill is in the last piece, behind one that has no null stream, or another.
+fn an_iovec_follows_the_null_stream_of_each_of_its_devices(rank: &mut Rank) {
+    if rank.vendor != Vendor::Rocm {
+        skip("ROCm");
+    }
+    Control::current().inspect(|control| control.set("FORBID_NULL_STREAM", 0));
+    let ([other, gpu], mut link) = (rank.two_gpus(), Link::to_itself(&[]));
+    let (host, flag) = (Memory::host(16), gpu.allocate(Kind::Pinned, 4));
+    for (fill, first_gpu, kind) in [(1, gpu, Kind::Managed), (2, other, Kind::Device)] {
+        let pieces = [first_gpu.allocate(kind, 8), gpu.allocate(Kind::Device, 8)];
+        pieces.iter().for_each(|piece| piece.write(0, &[9; 8]));
+        // What may wait for the device is done beforehand.
+        (pieces.iter()).for_each(|piece| link.pass_locally(piece, &Memory::host(8), 1));
+        flag.write(0, &[0; 4]);
+        gpu.on_stream(0).hold_stream(&flag);
+        call!(gpu, hipMemset(pieces[1].address, i32::from(fill), 8usize));
+        let iovec = Buffer::iovec(pieces.iter().map(|it| (it.pointer(0).cast_const(), 8)));
+        let receive = link.start_receive(host.whole()).unwrap();
+        let send = link.start_send(iovec.unwrap()).unwrap();
+        let early = link.wait_timeout(receive, Duration::from_millis(100));
+        flag.write(0, &1u32.to_ne_bytes());
+        assert_eq!(early.unwrap_err().kind(), ErrorKind::TimedOut);
+        link.wait(send).and(link.wait(receive)).unwrap();
+        assert_same(&host.read(8, 8), &[fill; 8], kind);
+    }
+}
+
+fn reading_an_allocation_follows_a_synchronous_fill(rank: &mut Rank) {
+    let (gpu, link, mut bytes) = (rank.gpu(), Link::to_itself(&[]), [0; 8]);
+    let mut own = (link.context().allocate(rank.vendor.name(), None, 8)).unwrap();
+    own.write(0, &bytes).unwrap();
+    let control = Control::current();
+    control.inspect(|control| {
+        control.set("FORBID_NULL_STREAM", 0);
+        control.set("DELAY_US", 200_000);
+    });
+    call!(
+        gpu,
+        cuMemsetD8_v2(own.as_ptr(), 7u8, 8usize),
+        hipMemset(own.as_ptr(), 7, 8usize)
+    );
+    control.inspect(|control| control.set("DELAY_US", 50));
+    own.read(0, &mut bytes).unwrap();
+    assert_eq!(bytes, [7; 8]);
 }
 
 fn detection_keeps_the_other_flags_of_a_context(rank: &mut Rank) {

@@ -200,6 +200,13 @@ impl Allocation {
             return Ok(());
         };
         self.allocator.origin.check("allocation")?;
+        if let Some(stream) = resident.implicit_stream() {
+            // SAFETY: it is the plugin's own stream.
+            let mark = unsafe { (resident.plugin).mark(resident.region.context, stream as _) }?;
+            while !mark.is_reached()? {
+                std::thread::yield_now();
+            }
+        }
         let (buffer, mut copies) = (
             self.buffer(),
             self.allocator

@@ -4,6 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::handles::{MemoryHandle, RegionId};
 use super::packed::{Packed, Packer};
 use super::resident::Resident;
@@ -35,7 +37,7 @@ pub struct Detail {
     pub resident: Option<Arc<Resident>>,
     pub stream: Option<usize>,
     /// The work that must end before the memory is touched.
-    pub mark: Option<Mark>,
+    pub marks: SmallVec<[Mark; 1]>,
 }
 
 impl Detail {
@@ -276,7 +278,7 @@ impl Buffer {
     }
 
     pub(crate) fn waits_for_stream(&self) -> bool {
-        (self.detail.as_ref()).is_some_and(|detail| detail.mark.is_some())
+        (self.detail.as_ref()).is_some_and(|detail| !detail.marks.is_empty())
     }
 
     /// Whether its stream has let it go.
@@ -285,11 +287,11 @@ impl Buffer {
         let Some(detail) = &mut self.detail else {
             return Ok(true);
         };
-        if let Some(mark) = &detail.mark {
+        while let Some(mark) = detail.marks.last() {
             if !mark.is_reached()? {
                 return Ok(false);
             }
-            detail.mark = None;
+            detail.marks.pop();
         }
         Ok(true)
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::buffer::{Buffer, Detail, Hint, Shape, check_range};
 use super::copies::no_lane;
 use super::devices::Devices;
@@ -111,7 +113,7 @@ impl Locator {
             shape,
             resident,
             stream,
-            mark,
+            marks,
         } = detail;
         if matches!(shape, Shape::Packed(_)) {
             let refusal =
@@ -140,16 +142,34 @@ impl Locator {
             regions.open(id)?.check(address, extent as u64)?;
         }
         (resident.as_deref()).map_or(Ok(()), |device| self.check_movable(device))?;
-        let stream = stream.or_else(|| resident.as_ref()?.implicit_stream());
+        let mut mark = |owner: &Resident, stream: usize| {
+            // SAFETY: the caller's promise, or it is the plugin's own stream.
+            let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };
+            marks.push(marked.inspect_err(|error| self.devices.forget_after(error, owner))?);
+            Ok(())
+        };
         if let Some(stream) = stream.filter(|_| extent > 0) {
             let owner = resident.clone().map_or_else(
                 || self.devices.query_for_stream(address),
                 |device| Ok(Some(device)),
             )?;
             let owner = owner.ok_or_else(|| Error::invalid("a stream was given for ordinary host memory; only device, managed and pinned memory can wait for one"))?;
-            // SAFETY: the caller's promise.
-            let marked = unsafe { owner.plugin.mark(owner.region.context, stream as *mut _) };
-            *mark = Some(marked.inspect_err(|error| self.devices.forget_after(error, &owner))?);
+            return mark(&owner, stream);
+        }
+        // Each device that holds a part of it has an implicit stream of its own.
+        let pieces = match shape {
+            Shape::Pieces(pieces) => &pieces[..],
+            _ => &[],
+        };
+        let others = pieces.iter().flat_map(|piece| &piece.resident);
+        let mut marked = SmallVec::<[_; 2]>::new();
+        for owner in resident.iter().chain(others) {
+            if let Some(stream) = owner.implicit_stream()
+                && !marked.contains(&owner.context())
+            {
+                marked.push(owner.context());
+                mark(owner, stream)?;
+            }
         }
         Ok(())
     }
