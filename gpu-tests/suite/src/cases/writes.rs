@@ -7,6 +7,7 @@ use memlane::{Buffer, ErrorKind, Request};
 use memlane_emulator::Control;
 
 use super::costs::{Added, SET_UP, settle};
+use crate::call;
 use crate::gpu::{Kind, Memory};
 use crate::link::{LARGE, Link};
 use crate::pattern::{assert_same, pattern};
@@ -17,6 +18,7 @@ cases! {
     writes_arrive_whole_across_windows_and_from_rows: 2,
     without_a_fast_link_the_sender_writes: 2,
     refused_writes_take_another_route: 2,
+    memory_that_is_no_longer_pinned_is_not_offered_as_pinned: 2,
     a_write_that_has_not_begun_is_revoked: 2,
     a_receive_outlasts_a_write_that_has_begun: 2,
     a_receive_fails_when_its_writer_dies: 2,
@@ -174,6 +176,31 @@ fn refused_writes_take_another_route(rank: &mut Rank) {
     control.fail(rank.either("cuMemHostRegister", "hipHostRegister"), 999);
     link.pass_whole(if link.sends { &memory } else { &mappable }, 2);
     assert!(link.sends || link.counter("fallback.write") > 1);
+    link.meet();
+}
+
+fn memory_that_is_no_longer_pinned_is_not_offered_as_pinned(rank: &mut Rank) {
+    let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
+    let memory = gpu.allocate([Kind::Host, Kind::Device][rank.index], LARGE);
+    let (address, ipc) = (memory.address, rank.lane_bytes("ipc"));
+    if link.sends {
+        call!(
+            gpu,
+            cuMemHostRegister_v2(address, LARGE, 3),
+            hipHostRegister(address, LARGE, 3)
+        );
+    }
+    link.pass_whole(&memory, 1);
+    if link.sends {
+        call!(
+            gpu,
+            cuMemHostUnregister(address),
+            hipHostUnregister(address)
+        );
+    }
+    link.pass_whole(&memory, 2);
+    let counts = [&ipc, "fallback.write"].map(|name| link.counter(name));
+    assert_eq!(counts, [LARGE as u64, 0]);
     link.meet();
 }
 

@@ -196,18 +196,23 @@ impl Devices {
         Ok(None)
     }
 
-    /// Whether host memory was pinned when it was last looked up. It asks no driver.
+    /// The pinned allocation that holds a range of host memory, if its GPU can copy to a mapping. The
+    /// driver is asked only about memory that was pinned when it was last looked up.
     #[inline]
-    pub fn may_be_pinned(&self, address: u64, length: usize) -> bool {
-        self.pinned_ranges.may_hold(address, length)
+    pub fn pinned_holding(&self, address: u64, length: usize) -> Option<Arc<Resident>> {
+        let old = self.pinned_ranges.last_holding(address, length)?;
+        self.confirm_pinned(&old, address, length)
     }
 
-    /// The pinned allocation that holds a range of host memory, if its GPU can copy to a mapping.
-    pub fn pinned_holding(&self, address: u64, length: usize) -> Option<Arc<Resident>> {
-        let found = (self.may_be_pinned(address, length)).then(|| self.query(address, length));
-        found?.ok()?.filter(|found| {
+    #[inline(never)]
+    fn confirm_pinned(&self, old: &Resident, address: u64, length: usize) -> Option<Arc<Resident>> {
+        let found = self.query(address, length).ok()?.filter(|found| {
             found.region.is_host_accessible() && found.region.contains(address, length as u64)
-        })
+        });
+        if found.is_none() {
+            self.forget(old);
+        }
+        found
     }
 
     #[inline(never)]

@@ -22,12 +22,12 @@ impl PinnedRanges {
         self.was_used.store(true, Relaxed);
     }
 
-    /// Whether the range was pinned when it was last seen. Only the driver knows whether it still is.
+    /// The allocation that pinned the range when it was last seen. Only the driver knows whether it
+    /// still does.
     #[inline]
-    pub fn may_hold(&self, address: u64, length: usize) -> bool {
-        self.was_used.load(Relaxed)
-            && (self.nearest(address))
-                .is_some_and(|old| old.region.contains(address, length as u64))
+    pub fn last_holding(&self, address: u64, length: usize) -> Option<Arc<Resident>> {
+        let nearest = self.was_used.load(Relaxed).then(|| self.nearest(address))?;
+        nearest.filter(|old| old.region.contains(address, length as u64))
     }
 
     fn nearest(&self, address: u64) -> Option<Arc<Resident>> {

@@ -32,7 +32,8 @@ pub(super) fn offer(core: &Core, message: &Outgoing) -> Option<Writer> {
     let can_write = match is_on_device {
         true => !buffer.has_pieces(),
         false => {
-            core.devices.may_be_pinned(buffer.address, buffer.length) && buffer.is_contiguous()
+            buffer.is_contiguous()
+                && (core.devices.pinned_holding(buffer.address, buffer.length)).is_some()
         }
     };
     (can_write && core.devices.host_sharing().is_some()).then(|| {
