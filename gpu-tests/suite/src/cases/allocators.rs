@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use memlane::RemoteAccess;
 use memlane_emulator::Control;
 
 use super::costs::{Added, SET_UP};
@@ -12,6 +13,7 @@ use crate::rank::{Rank, emulator, skip};
 cases! {
     a_huge_pool_is_mapped_once: 2,
     a_range_over_three_chunks_is_mapped_once: 2,
+    no_range_that_overlaps_restricted_chunks_is_mapped: 2,
     a_pause_costs_no_new_mapping_or_pin: 2,
     freed_memory_is_let_go_and_the_rest_is_kept: 2,
     gdrcopy_pins_windows_of_pools_and_chunks: 2,
@@ -65,6 +67,32 @@ fn a_range_over_three_chunks_is_mapped_once(rank: &mut Rank) {
     drop(memory);
     if let Some(control) = Control::current() {
         link.progress_until(|| control.report().imported_bytes == 0);
+    }
+    link.meet();
+}
+
+/// The second and third of four chunks are restricted.
+fn no_range_that_overlaps_restricted_chunks_is_mapped(rank: &mut Rank) {
+    let (gpu, mut link) = (rank.gpu(), Link::new(rank, &[]));
+    if rank.vendor == Vendor::Rocm && gpu.version() < 70_000_000 {
+        skip("CUDA or ROCm 7");
+    }
+    let memory = gpu.allocate(Kind::Spanning, 4 * GRANULE);
+    if link.sends {
+        let middle = memory.pointer(2 * GRANULE - 4);
+        // SAFETY: no peer may touch it, and no operation names the handle.
+        unsafe { link.register_restricted(middle, 8, RemoteAccess::None) }.unwrap();
+    }
+    for (offset, is_mapped) in [
+        (0, true),
+        (GRANULE - 5, false),
+        (2 * GRANULE + 100, false),
+        (3 * GRANULE, true),
+    ] {
+        let before = link.counter(&rank.lane_bytes("ipc"));
+        link.pass(&memory, offset, LARGE, 1);
+        let mapped = link.counter(&rank.lane_bytes("ipc")) - before;
+        assert_eq!(mapped > 0, is_mapped, "{offset}");
     }
     link.meet();
 }

@@ -4,7 +4,7 @@
 //! Each region counts the workers that are using it. A deregistration closes it, so that no worker
 //! starts to, and completes when the count is zero.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -240,9 +240,9 @@ impl Region {
     }
 
     /// The device allocation that must not be mapped, since that would get round the restriction.
-    fn guarded_base(&self) -> Option<u64> {
+    fn guarded(&self) -> Option<&Resident> {
         let denies = (self.access).is_some_and(|access| access != RemoteAccess::ReadWrite);
-        Some(self.device.as_ref().filter(|_| denies)?.region.base)
+        self.device.as_deref().filter(|_| denies)
     }
 
     /// Has a worker woken at the deregistration, which waits for it.
@@ -282,22 +282,33 @@ impl Drop for AtomicTurn {
     }
 }
 
+/// The device allocations of the open regions that deny peers something.
+#[derive(Default)]
+struct Guards {
+    /// The end of each, by its base and its region.
+    ends: BTreeMap<(u64, RegionId), u64>,
+    /// The longest that has been joined. Only such a range can hold another's base.
+    longest_joined: u64,
+}
+
 #[derive(Default)]
 pub struct Handles {
     open: Mutex<SlotMap<RegionId, Arc<Region>>>,
     closes: AtomicU64,
-    /// The open regions that deny peers something, by the base of their device allocation.
-    guards: Mutex<BTreeSet<(u64, RegionId)>>,
+    guards: Mutex<Guards>,
     /// There has been one. It orders nothing: whoever hands a buffer to another thread does that.
     has_guards: AtomicBool,
 }
 
 impl Handles {
     pub fn insert(&self, region: Arc<Region>) -> RegionId {
-        let base = region.guarded_base();
-        let id = lock(&self.open).insert(region);
-        if let Some(base) = base {
-            lock(&self.guards).insert((base, id));
+        let id = lock(&self.open).insert(region.clone());
+        if let Some(device) = region.guarded() {
+            let (mut guards, range) = (lock(&self.guards), &device.region);
+            (guards.ends).insert((range.base, id), range.base + range.length);
+            if device.is_joined() {
+                guards.longest_joined = guards.longest_joined.max(range.length);
+            }
             self.has_guards.store(true, Relaxed);
         }
         id
@@ -305,8 +316,16 @@ impl Handles {
 
     /// Whether a mapping of the allocation would get round a region's restriction.
     pub fn guards(&self, device: &Resident) -> bool {
-        let [first, last] = [0, u64::MAX].map(|id| (device.region.base, RegionId::from_raw(id)));
-        self.has_guards.load(Relaxed) && lock(&self.guards).range(first..=last).next().is_some()
+        if !self.has_guards.load(Relaxed) {
+            return false;
+        }
+        let (guards, base) = (lock(&self.guards), device.region.base);
+        let [first, last] = [
+            base.saturating_sub(guards.longest_joined),
+            base + device.region.length,
+        ]
+        .map(|address| (address, RegionId::from_raw(0)));
+        guards.ends.range(first..last).any(|(_, &end)| end > base)
     }
 
     pub fn get(&self, id: RegionId) -> Option<Arc<Region>> {
@@ -319,8 +338,8 @@ impl Handles {
         let Some(region) = lock(&self.open).remove(id) else {
             return false;
         };
-        if let Some(base) = region.guarded_base() {
-            lock(&self.guards).remove(&(base, id));
+        if let Some(device) = region.guarded() {
+            lock(&self.guards).ends.remove(&(device.region.base, id));
         }
         let backing = lock(&region.backing);
         region.state.fetch_or(CLOSED, Relaxed);
