@@ -9,6 +9,7 @@ use crate::gpu::{Kind, Memory};
 use crate::link::{LARGE, Link, worker};
 use crate::pattern::{assert_same, pattern};
 use crate::rank::{Rank, emulator};
+use crate::runner::NOTE;
 
 cases! {
     a_repeated_large_send_costs_one_query_and_one_copy: 2,
@@ -137,6 +138,9 @@ fn a_message_between_devices_costs_few_driver_calls(rank: &mut Rank) {
         });
         let calls = link.total(added.calls(&["*"]));
         assert!((4..=most).contains(&calls), "{size} bytes: {calls} calls");
+        if link.sends {
+            println!("{NOTE}{size} bytes take {calls} driver calls");
+        }
     }
 }
 
@@ -155,7 +159,9 @@ fn a_poll_costs_less_than_one_driver_call(rank: &mut Rank) {
     link.progress_until(|| control.report().pending_operations > 0);
     let added = Added::by(control, || (0..POLLS).for_each(|_| _ = link.progress()));
     assert!(control.report().pending_operations > 0);
-    assert!(added.calls(&["*"]) <= POLLS / 2, "{}", added.calls(&["*"]));
+    let calls = added.calls(&["*"]);
+    println!("{NOTE}{POLLS} polls take {calls} driver calls");
+    assert!(calls <= POLLS / 2);
     control.set("PAUSED", 0);
     requests
         .into_iter()

@@ -23,6 +23,7 @@ mod costs;
 mod detection;
 mod failures;
 mod halo;
+mod interruptions;
 mod messages;
 mod one_sided;
 mod process;
@@ -45,6 +46,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         costs::CASES,
         allocators::CASES,
         writes::CASES,
+        interruptions::CASES,
         tables::CASES,
     ];
     topics.into_iter().flatten()
