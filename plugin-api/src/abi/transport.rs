@@ -78,6 +78,9 @@ pub const TRANSPORT_SINGLE_COPY_HINT: u64 = 64;
 /// Transport flag: where it reaches a peer, its `get` also takes the payload of messages whose
 /// envelopes go by another lane, if it is faster than that lane's. Since ABI 1.1.
 pub const TRANSPORT_PAYLOAD_RAIL: u64 = 128;
+/// Transport flag: a put or get of device memory may call that GPU's driver, and so wait for its
+/// streams. The host gives it none that a stream waits for. Since ABI 1.1.
+pub const TRANSPORT_CALLS_DRIVER: u64 = 256;
 
 /// Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
 /// Only under `TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.

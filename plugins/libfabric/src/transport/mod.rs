@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memlane_plugin_api::abi::{
-    TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
+    TRANSPORT_CALLS_DRIVER, TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
 };
 use memlane_plugin_api::peer::Process;
 use memlane_plugin_api::{
@@ -114,7 +114,9 @@ fn describe(device: &Device) -> TransportInfo {
     TransportInfo {
         flags: flag(is_one_sided, TRANSPORT_ONE_SIDED)
             | flag(device.mr_mode & FI_MR_LOCAL != 0, TRANSPORT_REGISTER_LOCAL)
-            | flag(device.has_device_memory, TRANSPORT_DEVICE_MEMORY),
+            | flag(device.has_device_memory, TRANSPORT_DEVICE_MEMORY)
+            // `cxi` takes a short write out of the GPU with `cudaMemcpy`, unless it has gdrcopy.
+            | flag(device.has_device_memory, TRANSPORT_CALLS_DRIVER),
         lane: Name::new("libfabric"),
         device: Name::new(&device.name),
         pci_address: Name::new(&device.pci_address),

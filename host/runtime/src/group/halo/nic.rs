@@ -25,11 +25,14 @@ impl Registered {
         is_target: bool,
     ) -> Option<Self> {
         let device = memory.device().filter(|device| device.is_fixed())?;
-        let (prepared, _dmabuf) = (device.plugin.prepare_dma(&device.region))
+        let register = || {
+            let (prepared, _dmabuf) = device.plugin.prepare_dma(&device.region)?;
+            let mut control = team.comm.lock();
+            Ok((control.worker.engine()).register_prepared(device, &prepared, is_target))
+        };
+        let handle = (device.plugin.inside(device.region.context, register))
             .inspect_err(|error| log!(INFO, "a NIC cannot have a halo's buffer: {error}"))
             .ok()?;
-        let handle =
-            (team.comm.lock().worker.engine()).register_prepared(device, &prepared, is_target);
         Some(Self {
             handle,
             memory: memory.clone(),
@@ -71,10 +74,12 @@ pub struct NicBuffers {
 
 impl NicBuffers {
     /// `None` unless a NIC may have them. Nothing can flush a NIC's writes for a stream that waits by
-    /// itself, so there the device must order them.
+    /// itself, so there the device must order them. Nor may the put that releases it wait for it.
     pub fn new(team: &Arc<Team>, device: &Device, is_blocking: bool) -> Option<Self> {
-        let is_visible = is_blocking || device.resident.region.flags & MEMORY_ORDERED_DMA != 0;
-        let receive_half = device.receive_half.filter(|_| is_visible)?;
+        let is_safe = is_blocking
+            || device.resident.region.flags & MEMORY_ORDERED_DMA != 0
+                && !(team.comm.lock().worker.engine()).has_nic_that_calls_drivers();
+        let receive_half = device.receive_half.filter(|_| is_safe)?;
         Some(Self {
             send: Registered::new(team, &device.send, device.send_half, false)?,
             receive: Registered::new(team, &device.receive, receive_half, true)?,

@@ -336,7 +336,7 @@ impl Core {
     }
 
     /// Makes a handle of device memory with all the registrations that `rights` will need. `prepared` is
-    /// what its plugin's `prepare_dma` gave, so no driver is called.
+    /// what its plugin's `prepare_dma` gave, and its context is entered, so this calls no driver.
     pub(in crate::protocol) fn register_prepared(
         &mut self,
         lanes: &mut Lanes,

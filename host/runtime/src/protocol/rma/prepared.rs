@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use memlane_plugin_api::Region as Range;
-use memlane_plugin_api::abi::TRANSPORT_DEVICE_MEMORY;
+use memlane_plugin_api::abi::{TRANSPORT_CALLS_DRIVER, TRANSPORT_DEVICE_MEMORY};
 
 use super::RemoteKey;
 use super::issue::Way;
@@ -20,8 +20,14 @@ impl Engine {
             .any(|lane| lane.is_one_sided() && lane.has(TRANSPORT_DEVICE_MEMORY))
     }
 
+    /// Whether such a put could wait for a stream after all.
+    pub fn has_nic_that_calls_drivers(&self) -> bool {
+        (self.core().lane_info.iter())
+            .any(|lane| lane.is_one_sided() && lane.has(TRANSPORT_CALLS_DRIVER))
+    }
+
     /// Makes a handle for the source of such puts, or with `is_target` for their target. `prepared` is
-    /// what the plugin's `prepare_dma` gave.
+    /// what the plugin's `prepare_dma` gave, and the memory's context is entered.
     pub fn register_prepared(
         &mut self,
         device: &Resident,

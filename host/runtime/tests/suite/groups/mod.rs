@@ -41,7 +41,7 @@ fn isolated(entry: fn(Line)) {
 }
 
 /// The application's own way for its ranks to meet.
-struct Meeting {
+pub struct Meeting {
     table: Mutex<Vec<Vec<u8>>>,
     barrier: Barrier,
 }
@@ -55,7 +55,7 @@ impl Meeting {
         Ok(())
     }
 
-    fn join(&self, context: &Context, rank: usize) -> Group {
+    pub fn join(&self, context: &Context, rank: usize) -> Group {
         let size = self.table.lock().unwrap().len();
         Group::new(context, rank, size, |mine, all| {
             self.allgather(rank, mine, all)
@@ -64,7 +64,7 @@ impl Meeting {
     }
 }
 
-fn threads<T: Send>(size: usize, body: impl Fn(usize, &Meeting) -> T + Sync) -> Vec<T> {
+pub fn threads<T: Send>(size: usize, body: impl Fn(usize, &Meeting) -> T + Sync) -> Vec<T> {
     let meeting = Meeting {
         table: Mutex::new(vec![Vec::new(); size]),
         barrier: Barrier::new(size),

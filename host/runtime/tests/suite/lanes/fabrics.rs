@@ -6,7 +6,8 @@ mod rig;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use memlane::{ErrorKind, Filter, SendOptions};
+use memlane::{Context, ErrorKind, Filter, HaloMethod, HaloOptions, HaloSegment, SendOptions};
+use memlane_emulator::Emulator;
 use rig::{OWN_SHM, Variables, double, real};
 
 use crate::harness::chosen::passes;
@@ -55,6 +56,40 @@ fn device_buffers_cross_a_one_sided_provider_by_fi_hmem() {
     variables.push(("STRICT_HMEM_LOG", log.display().to_string()));
     passes(&[], variables, "host,cuda", &["one_sided::", "endpoints::"]);
     assert!(fs::read_to_string(log).unwrap().lines().count() > 10);
+}
+
+/// The ranks' threads have no current GPU context, which the provider needs to register a buffer.
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn device_halos_are_put_by_fi_hmem_unless_a_stream_would_wait_for_the_provider() {
+    fn ranks(_: Line) {
+        for (on_streams, method) in [("no", HaloMethod::Put), ("yes", HaloMethod::Staged)] {
+            crate::groups::threads(2, |rank, meeting| {
+                let mut config = crate::harness::cases::config();
+                let context = Context::with_config(config.set("halo_streams", on_streams)).unwrap();
+                let other = [HaloSegment::new(1 - rank, 100)];
+                let options = HaloOptions::new().memory("cuda", None);
+                let mut group = meeting.join(&context, rank);
+                let mut halo = group.halo(&other, &other, &options).unwrap();
+                halo.send_buffer(8).unwrap();
+                halo.start(8).and_then(|()| halo.wait()).unwrap();
+                halo.synchronize().unwrap();
+                assert_eq!(halo.routes().unwrap().routes[0].method, method);
+                group.barrier().unwrap();
+            });
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let variables = double(folder.path(), "cxi", &["ONE_SIDED"]).into_iter();
+    let machine = Emulator::cuda().set("RDMA_ORDERING", 1);
+    let machine = variables.fold(machine, |machine, (name, value)| machine.env(name, value));
+    let mut command = process::command(ranks);
+    command.envs(machine.environment());
+    command.envs([
+        ("TEST_LANE", "chosen"),
+        ("MEMLANE_TRANSPORTS", "libfabric,cuda_copy"),
+    ]);
+    process::run("the two ranks", command);
 }
 
 #[test]
