@@ -13,6 +13,7 @@ cases! {
     a_kernel_fault_in_the_sender_fails_both_sides: 2,
     a_kernel_fault_in_the_receiver_fails_both_sides: 2,
     a_kernel_fault_fails_copies_that_are_running: 1,
+    a_kernel_fault_fails_a_send_that_waits_for_its_stream: 1,
     every_sticky_error_of_cudas_is_called_asynchronous: 1,
     a_request_does_not_fail_while_its_copy_runs: 1,
     failed_exports_imports_and_pins_fall_back: 2,
@@ -83,6 +84,25 @@ fn a_kernel_fault_fails_copies_that_are_running(rank: &mut Rank) {
         assert_asynchronous(&link.wait(request.unwrap()).unwrap_err());
     }
     std::mem::forget([from, to]);
+}
+
+/// The stream never writes its word, and only Memlane asks the driver why.
+fn a_kernel_fault_fails_a_send_that_waits_for_its_stream(rank: &mut Rank) {
+    let control = Control::current();
+    if control.is_none() {
+        rank.needs_cuda();
+    }
+    let (gpu, mut link) = (rank.gpu(), Link::to_itself(&[]));
+    let memory = gpu.allocate(Kind::Device, 8);
+    link.pass_locally(&memory, &Memory::host(8), 1);
+    match control {
+        Some(control) => control.set("PAUSED", 1),
+        None => gpu.launch_faulting_kernel(),
+    }
+    let send = link.start_send(memory.whole().after_stream(gpu.stream as _));
+    control.inspect(|control| control.fault(0, ILLEGAL_ADDRESS));
+    assert_asynchronous(&send.and_then(|send| link.wait(send)).unwrap_err());
+    std::mem::forget(memory);
 }
 
 fn every_sticky_error_of_cudas_is_called_asynchronous(rank: &mut Rank) {

@@ -319,6 +319,12 @@ impl Gpu {
 
     /// Runs a CUDA kernel that stores to a bad address, which fails the context for good.
     pub fn run_faulting_kernel(&self) {
+        self.launch_faulting_kernel();
+        assert_ne!(try_call!(self, cuStreamSynchronize(self.stream)), 0);
+    }
+
+    /// The same without waiting, so that the driver has not been asked about it.
+    pub fn launch_faulting_kernel(&self) {
         const CODE: &CStr = c".version 7.0\n.target sm_52\n.address_size 64\n\
             .visible .entry fault() { .reg .b64 a; mov.u64 a, 8; st.global.u64 [a], a; ret; }";
         let (mut module, mut kernel, none) = (0usize, 0usize, 0usize);
@@ -331,6 +337,5 @@ impl Gpu {
             self,
             cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, self.stream, none, none)
         );
-        assert_ne!(try_call!(self, cuStreamSynchronize(self.stream)), 0);
     }
 }

@@ -72,24 +72,63 @@ fn device_halos_are_put_by_fi_hmem_unless_a_stream_would_wait_for_the_provider()
                 let mut group = meeting.join(&context, rank);
                 let mut halo = group.halo(&other, &other, &options).unwrap();
                 halo.send_buffer(8).unwrap();
-                halo.start(8).and_then(|()| halo.wait()).unwrap();
+                halo.start(8).unwrap();
+                // The ranks share the null stream, where no wait may get ahead of the other's start.
+                group.barrier().unwrap();
+                halo.wait().unwrap();
                 halo.synchronize().unwrap();
                 assert_eq!(halo.routes().unwrap().routes[0].method, method);
                 group.barrier().unwrap();
             });
         }
     }
+    with_fi_hmem(ranks);
+}
+
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn a_pool_is_registered_in_windows_that_outlast_a_pause() {
+    const SIZE: usize = 100_000;
+    fn body(_: Line) {
+        let (mut from, mut to, peer) = crate::harness::cases::two_workers();
+        let mut pool = from.context().allocate("cuda", None, 8 << 30).unwrap();
+        // The last two lie in one window.
+        for (seed, offset) in (0..).zip([5, 5 << 30, (5 << 30) + SIZE]) {
+            pool.write(offset, &pattern(seed, SIZE)).unwrap();
+            let (buffer, options) = (pool.as_ptr().wrapping_add(offset), SendOptions::new());
+            let buffer = memlane::Buffer::new(buffer, SIZE);
+            let send = unsafe { from.post_send(peer, 1, buffer, options) }.unwrap();
+            let mut room = vec![0; SIZE];
+            let buffer = memlane::Buffer::new(room.as_mut_ptr(), SIZE);
+            let receive = unsafe { to.post_receive(Filter::tag(1), buffer) }.unwrap();
+            while from.is_pending(send) || to.is_pending(receive) {
+                from.progress();
+                to.progress();
+            }
+            from.wait(send).and(to.wait(receive)).unwrap();
+            same(&room, &pattern(seed, SIZE));
+            from.wait_until(Some(Duration::from_millis(seed % 2 * 1200)), |_| false);
+        }
+        let lengths = fs::read_to_string(env::var("STRICT_HMEM_LOG").unwrap()).unwrap();
+        assert_eq!(lengths, "67108864\n".repeat(2));
+    }
+    with_fi_hmem(body);
+}
+
+/// Runs `entry` with an emulated GPU, on a provider that reaches its memory.
+fn with_fi_hmem(entry: fn(Line)) {
     let folder = tempfile::tempdir().unwrap();
     let variables = double(folder.path(), "cxi", &["ONE_SIDED"]).into_iter();
     let machine = Emulator::cuda().set("RDMA_ORDERING", 1);
     let machine = variables.fold(machine, |machine, (name, value)| machine.env(name, value));
-    let mut command = process::command(ranks);
+    let mut command = process::command(entry);
     command.envs(machine.environment());
+    command.env("STRICT_HMEM_LOG", folder.path().join("registrations"));
     command.envs([
         ("TEST_LANE", "chosen"),
         ("MEMLANE_TRANSPORTS", "libfabric,cuda_copy"),
     ]);
-    process::run("the two ranks", command);
+    process::run("the ranks", command);
 }
 
 #[test]

@@ -192,6 +192,8 @@ fn exchange(context: &Context, mut group: Group) -> (HaloMethod, bool) {
                 0
             );
             halo.start_on(size, std::ptr::null_mut()).unwrap();
+            // The ranks share the null stream, where no wait may get ahead of the other's start.
+            group.barrier().unwrap();
             halo.wait_on(std::ptr::null_mut()).unwrap();
             let received = halo.receive_buffer().unwrap();
             assert_eq!(
