@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, ThreadId};
+use std::thread;
 use std::time::Duration;
 
 use super::control::{ControlPlane, Topic};
@@ -22,6 +22,12 @@ const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)
 /// Bounds every other sleep, since another thread that uses the worker may take its wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
+/// No two living threads have the same. `thread::current` would leave an allocation in a C program's.
+fn this_thread() -> usize {
+    thread_local!(static PLACE: u8 = const { 0 });
+    PLACE.with(|place| std::ptr::from_ref(place).addr())
+}
+
 /// The groups of a context have one worker, so their connections and descriptors do not add up.
 pub struct GroupWorker {
     pub context: Context,
@@ -31,7 +37,7 @@ pub struct GroupWorker {
     patience: Patience,
     /// Another thread than the one that made it uses it too. It orders nothing, so access is relaxed.
     has_thread: AtomicBool,
-    maker: ThreadId,
+    maker: usize,
     /// The threads that are in `wait`. The lock orders it, so access is relaxed.
     waiters: AtomicU32,
     pub origin: Origin,
@@ -60,7 +66,7 @@ impl GroupWorker {
             control: Mutex::new(control),
             waiters: AtomicU32::new(0),
             has_thread: AtomicBool::new(false),
-            maker: thread::current().id(),
+            maker: this_thread(),
             origin: Origin::here(),
         })
     }
@@ -80,7 +86,7 @@ impl GroupWorker {
 
     /// Threads that use different groups can take each other's wake-ups.
     pub fn note_caller(&self) {
-        if !self.has_thread.load(Ordering::Relaxed) && thread::current().id() != self.maker {
+        if !self.has_thread.load(Ordering::Relaxed) && this_thread() != self.maker {
             self.note_thread();
         }
     }
