@@ -142,7 +142,8 @@ fn the_solver_gives_those_bits_on_emulated_gpus_and_streams_never_block_the_host
         let reports = Vec::from_iter(reports.read().into_values().filter(|rank| rank.copies > 0));
         assert_eq!(reports.len(), ranks);
         for report in reports.iter().filter(|_| streams == "yes") {
-            // The solver synchronises once, and destroying the plan frees, unpins and unmaps memory.
+            // The solver synchronises once, and destroying the plan frees, unpins and unmaps memory. The
+            // context's end unpins the words that streams write.
             let ending = [
                 "cuMemFree",
                 "cuMemHostUnregister",
@@ -151,7 +152,7 @@ fn the_solver_gives_those_bits_on_emulated_gpus_and_streams_never_block_the_host
                 "hipIpcCloseMemHandle",
             ];
             let ending: u64 = ending.iter().map(|name| report.calls(name)).sum();
-            assert!(ending <= 3 + ranks as u64, "{report:?}");
+            assert!(ending <= 4 + ranks as u64, "{report:?}");
             assert_eq!(report.blocking_calls, 1 + ending, "{report:?}");
         }
     }
@@ -219,7 +220,7 @@ fn the_samples_of_the_halo_page_run() {
 #[test]
 #[ignore = "rig: openmpi"]
 fn the_mode_for_nekrs_runs_between_doubles_in_each_mode_of_occa() {
-    let [code] = samples("docs/nekrs.md", ["cpp"]);
+    let [code, _] = samples("docs/nekrs.md", ["cpp", "cmake"]);
     assert!(code.lines().count() < 90);
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("oogsMemlane.hpp"), code).unwrap();
