@@ -212,6 +212,12 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_PAYLOAD_RAIL 128
 
 /**
+ * Transport flag: a put or get of device memory may call that GPU's driver, and so wait for its
+ * streams. The host gives it none that a stream waits for. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_CALLS_DRIVER 256
+
+/**
  * Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
  * Only under `MEMLANE_PLUGIN_TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
  */
