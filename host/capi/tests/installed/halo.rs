@@ -262,3 +262,30 @@ fn the_mode_for_nekrs_runs_between_doubles_in_each_mode_of_occa() {
         }
     }
 }
+
+#[test]
+#[ignore = "rig: cmake"]
+fn the_cmake_lines_for_nekrs_let_the_installed_library_find_memlane() {
+    let [_, lines] = samples("docs/nekrs.md", ["cpp", "cmake"]);
+    let folder = tempfile::tempdir().unwrap();
+    let project = format!(
+        "cmake_minimum_required(VERSION 3.18)\nproject(nekrs C)\n\
+         add_library(nekrs-lib SHARED user.c)\n{lines}install(TARGETS nekrs-lib DESTINATION lib)\n"
+    );
+    let code = "#include <memlane.h>\nconst char *cause(void) { return memlane_last_error(); }\n";
+    fs::write(folder.path().join("CMakeLists.txt"), project).unwrap();
+    fs::write(folder.path().join("user.c"), code).unwrap();
+    let cmake = Path::new(&env::var_os("TEST_RIG_CMAKE").unwrap()).join("bin/cmake");
+    let prefix = format!("-DCMAKE_PREFIX_PATH={}", PREFIX.display());
+    for step in [
+        ["-S.", "-Bbuild", &prefix],
+        ["--build", "build", "--verbose"],
+        ["--install", "build", "--prefix=."],
+    ] {
+        stdout(run(&cmake).args(step).current_dir(&folder));
+    }
+    let mut ldd = run(Path::new("ldd"));
+    ldd.arg(folder.path().join("lib/libnekrs-lib.so"));
+    let needs = stdout(ldd.env_remove("LD_LIBRARY_PATH"));
+    assert!(needs.contains("libmemlane.so.1 => /"), "{needs}");
+}

@@ -27,11 +27,7 @@ const ELSEWHERE: &[(&str, &str, &str)] = &[
         "mpicc -O2",
         "host/capi/tests/installed/halo.rs",
     ),
-    (
-        "docs/nekrs.md",
-        "memlanePlans",
-        "host/capi/tests/installed/halo.rs",
-    ),
+    ("docs/nekrs.md", "", "host/capi/tests/installed/halo.rs"),
     (
         "docs/plugins.md",
         "--lang rust",
