@@ -209,26 +209,38 @@ impl Worker {
 
     #[inline(always)]
     fn dispatch(&self, context: u64, outcome: Outcome) {
-        match (Self::handle_of(context), outcome) {
-            (Some(handle), Ok(done)) if handle.is_tagged() => {
-                handle.received(self, done.tag, done.length)
+        // The calls take it in pieces, so that it need not be in memory until there.
+        let (tag, length, value) = match outcome {
+            Ok(done) => (done.tag, done.length, done.value),
+            Err(error) => return self.dispatch_failure(context, error),
+        };
+        if context & 1 == 0 {
+            // SAFETY: as in `dispatch_any`.
+            let handle = unsafe { Handle::from_context(context) };
+            if handle.is_tagged() {
+                return handle.received(self, tag, length);
             }
-            // Apart, so that the result need not be in memory until here.
-            (_, Ok(done)) => self.dispatch_other(context, Ok(done)),
-            (_, Err(error)) => self.dispatch_other(context, Err(error)),
         }
-    }
-
-    #[inline(always)]
-    fn handle_of(context: u64) -> Option<Handle> {
-        // SAFETY: only `Handle::context` makes even contexts, and a request ends once.
-        (context & 1 == 0).then(|| unsafe { Handle::from_context(context) })
+        self.dispatch_success(context, tag, length, value);
     }
 
     #[inline(never)]
-    fn dispatch_other(&self, context: u64, outcome: Outcome) {
-        if let Some(handle) = Self::handle_of(context) {
-            return handle.complete(self, outcome);
+    fn dispatch_success(&self, context: u64, tag: u64, length: usize, value: u64) {
+        let mut done = Completion::default();
+        (done.tag, done.length, done.value) = (tag, length, value);
+        self.dispatch_any(context, Ok(done));
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn dispatch_failure(&self, context: u64, error: memlane::Error) {
+        self.dispatch_any(context, Err(error));
+    }
+
+    fn dispatch_any(&self, context: u64, outcome: Outcome) {
+        if context & 1 == 0 {
+            // SAFETY: only `Handle::context` makes even contexts, and a request ends once.
+            return unsafe { Handle::from_context(context) }.complete(self, outcome);
         }
         let next = self
             .continuations
