@@ -71,7 +71,7 @@ fn a_newer_address_is_refused_with_both_versions() {
         Address::from_bytes(&bytes)
             .unwrap_err()
             .message()
-            .contains("wire version 9, and this library has 3")
+            .contains("wire version 9, and this library has 4")
     );
 }
 
