@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use memlane::{Buffer, Filter, Message, SendOptions};
+use memlane::{Buffer, Filter, Message, Request, SendOptions};
 
 use crate::datatype::Way;
 use crate::endpoint::{Endpoint, Outgoing};
@@ -128,7 +128,25 @@ unsafe fn post_receive(
     );
     match started {
         Ok((request, true)) => handle.queued(request, param),
-        _ => handle.follow(worker, param, started.map(|(request, _)| request)),
+        _ => follow_receive((worker, handle), param, started.map(|(request, _)| request)),
+    }
+}
+
+/// A callback that must be called waits for progress. UCX calls it at once for fewer messages than would
+/// end here, and clients mishandle that: MPICH hangs in a receive from any source, and UCXX ends an active
+/// message twice.
+#[inline(always)]
+fn follow_receive(
+    (worker, handle): (&Worker, Handle),
+    param: Param,
+    started: memlane::Result<Request>,
+) -> StatusPtr {
+    match started {
+        Ok(request) if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param.cb().is_some() => {
+            handle.await_end(worker, request);
+            handle.queued(request, param)
+        }
+        _ => handle.follow(worker, param, started),
     }
 }
 
@@ -223,14 +241,7 @@ pub fn receive_held(
         let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
         worker.core(|core| core.post_receive_message(message, buffer))
     };
-    Ok(match started {
-        // UCX never ends an active message's rendezvous within this call, and UCXX counts on that.
-        Ok(request) if kind == Kind::Bytes && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-            handle.await_end(worker, request);
-            handle.hand_out(worker, param)
-        }
-        _ => handle.follow(worker, param, started),
-    })
+    Ok(follow_receive((worker, handle), param, started))
 }
 
 #[unsafe(no_mangle)]

@@ -69,6 +69,17 @@ static void mrecv(void) {
     MPI_Type_free(&strided);
 }
 
+/* The message is there before its receive from any source. */
+static void any_source(void) {
+    int out = rank, in = -1;
+    MPI_Request send;
+    MPI_Isend(&out, 1, MPI_INT, rank ^ 1, 0, MPI_COMM_WORLD, &send);
+    MPI_Probe(rank ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Recv(&in, 1, MPI_INT, MPI_ANY_SOURCE, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(&send, MPI_STATUS_IGNORE);
+    EQUAL(in, rank ^ 1);
+}
+
 static void collectives(void) {
     enum { ITEMS = 100000 };
     static int out[ITEMS], in[ITEMS];
@@ -204,7 +215,7 @@ int main(int argc, char **argv) {
     struct {
         const char *name;
         void (*run)(void);
-    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"mrecv", mrecv}, {"collectives", collectives}, {"node", node}, {"flood", flood}, {"send-first", send_first}, {"listeners", listeners}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
+    } parts[] = {{"all-pairs", all_pairs}, {"windows", windows}, {"mrecv", mrecv}, {"any-source", any_source}, {"collectives", collectives}, {"node", node}, {"flood", flood}, {"send-first", send_first}, {"listeners", listeners}, {"threads", threads}, {"devices", devices}, {"device-window", device_window}, {"death", death}};
     if (argc > 1 && !strncmp(argv[1], "device", 6)) open_device(atoi(getenv("OMPI_COMM_WORLD_RANK")));
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);

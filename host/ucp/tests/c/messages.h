@@ -165,6 +165,8 @@ static void set_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t
     OK(ucp_worker_set_am_recv_handler(worker, &param));
 }
 
+static void on_fetched(void *request, ucs_status_t status, size_t length, void *data) { (void)request, (void)length, (void)data, OK(status); }
+
 static void active_messages_keep_to_their_flags(void) {
     open_pair(UCS_THREAD_MODE_SINGLE);
     unsigned ids[] = {0, 65535}, flags[] = {0, UCP_AM_SEND_FLAG_REPLY, UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV};
@@ -184,7 +186,7 @@ static void active_messages_keep_to_their_flags(void) {
         if ((is_rendezvous || keeps) && i / 8 % 3 == 1) {
             ucp_am_data_release(workers[1], active.data);
         } else if (is_rendezvous || keeps) {
-            ucp_request_param_t never_at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
+            ucp_request_param_t never_at_once = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv_am = on_fetched};
             bool is_long = is_rendezvous && length > 100000 && header_length;
             void *receive = ucp_am_recv_data_nbx(workers[1], active.data, memset(in, 0, length), length, is_long ? &never_at_once : &plain);
             if (is_long && getenv("LD_PRELOAD")) EQUAL(ucp_request_check_status(receive), UCS_INPROGRESS);

@@ -14,12 +14,12 @@ use crate::{SOURCES, job, run_behind};
 #[ignore = "rig: openmpi, mpich"]
 fn four_ranks_exchange_messages_and_share_windows() {
     for mpi in [Mpi::Open, Mpi::Mpich] {
-        let outcome =
-            succeed(
-                job(mpi, 4, 240)
-                    .arg(mpi.program())
-                    .args(["all-pairs", "windows", "mrecv"]),
-            );
+        let outcome = succeed(job(mpi, 4, 240).arg(mpi.program()).args([
+            "all-pairs",
+            "windows",
+            "mrecv",
+            "any-source",
+        ]));
         outcome.assert_each(4, "lane.shm.bytes", 3 * 300_001 + 100_000);
         assert!(!outcome.text.contains("warn:"), "{}", outcome.text);
     }

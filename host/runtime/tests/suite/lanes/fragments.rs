@@ -212,7 +212,11 @@ fn a_completed_send_in_fragments_outlasts_its_receivers_forced_close(
         rank.settle(peer);
         rank.quiet_barrier();
         if rank.index == 0 {
-            let sends = (0..before).map(|_| (2, 8)).chain([(1, FITS_THE_RING)]);
+            // The lane starts a new batch at a record that makes it publish its position.
+            let sends = [(2, 8 << 10)]
+                .into_iter()
+                .chain((0..before).map(|_| (2, 8)));
+            let sends = sends.chain([(1, FITS_THE_RING)]);
             for (tag, size) in sends {
                 assert!(rank.sending(peer, tag, size).is_immediate());
             }

@@ -13,7 +13,6 @@ use crate::harness::*;
 on_every_lane! {
     a_wait_that_times_out_leaves_its_request_pending: HOST,
     callbacks_run_once_and_only_in_progress: EVERY_MEMORY,
-    a_receive_that_is_posted_with_its_callback_ends_there_in_every_way: EVERY_MEMORY,
     the_queue_yields_each_result_with_its_context: HOST,
     a_callback_that_panics_harms_no_other: HOST.with(&[("MEMLANE_LOG", "off")]),
 }
@@ -22,6 +21,7 @@ between_processes! {
     a_long_wait_sleeps_and_is_woken_by_its_message: HOST,
     the_descriptor_wakes_an_event_loop_for_everything: EVERY_MEMORY,
     a_waker_ends_a_sleep_and_is_never_lost: HOST,
+    a_receive_that_is_posted_with_its_callback_ends_there_in_every_way: EVERY_MEMORY,
 }
 
 on_lanes! { [shm tcp]
