@@ -45,10 +45,31 @@ const WITNESSES: Usage = Usage {
     ..Usage::NONE
 };
 
+/// Both GPU plugins keep a page for each device, into which its streams write. Pages have up to 64 KiB.
+const STREAM_WORDS: Usage = Usage {
+    mapped: 128 << 10,
+    ..Usage::NONE
+};
+
 fn allowance(node: &Node, usual: Usage) -> Usage {
+    let with_gpu = usual.combine(STREAM_WORDS, u64::saturating_add);
     match node.gpu.as_deref() {
-        Some("rocm") => usual.combine(WITNESSES, u64::saturating_add),
-        _ => usual,
+        Some("rocm") => with_gpu.combine(WITNESSES, u64::saturating_add),
+        Some(_) => with_gpu,
+        None => usual,
+    }
+}
+
+/// What of a worker's growth can be staging that its peers' GPUs write: whole arenas and the page of
+/// their permits, each with a file and a table of hazard slots.
+fn shared_staging(growth: Usage) -> Usage {
+    const ARENA: u64 = 4 << 20;
+    let arenas = growth.mapped.min(AT_REST.pinned) / ARENA;
+    let permits = u64::from(growth.mapped > 32 << 10);
+    Usage {
+        descriptors: arenas + permits,
+        mapped: arenas * (ARENA + (64 << 10)) + permits * (128 << 10),
+        ..Usage::NONE
     }
 }
 
@@ -321,8 +342,9 @@ impl<'a> Rank<'a> {
             }
         }
         let growth = Usage::now().combine(self.baseline, u64::saturating_sub);
+        let pools = AT_REST.combine(shared_staging(growth), u64::saturating_add);
         let (mut excess, census) = (
-            growth.excess(allowance(self.node, AT_REST)),
+            growth.excess(allowance(self.node, pools)),
             format!("{worker:?}"),
         );
         drop(worker);
@@ -340,7 +362,7 @@ impl<'a> Rank<'a> {
         } else if node.commits_once(Sabotage::Descriptor) {
             mem::forget(fs::File::open("/dev/null"));
         } else if node.commits_once(Sabotage::Mapping) {
-            let (length, anywhere) = (1, std::ptr::null_mut());
+            let (length, anywhere) = (1 << 20, std::ptr::null_mut());
             // SAFETY: it maps new pages.
             unsafe { mmap_anonymous(anywhere, length, ProtFlags::READ, MapFlags::SHARED) }.unwrap();
         } else if node.commits_once(Sabotage::Device) {
