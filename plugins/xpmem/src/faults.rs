@@ -141,6 +141,9 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
         let Some(previous) = PREVIOUS.get() else {
             return;
         };
+        if previous.sa_flags & libc::SA_RESETHAND != 0 && previous.sa_sigaction != libc::SIG_IGN {
+            libc::signal(signal, libc::SIG_DFL);
+        }
         match previous.sa_sigaction {
             libc::SIG_IGN if !is_fault => {}
             libc::SIG_DFL | libc::SIG_IGN => {

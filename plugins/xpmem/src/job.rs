@@ -14,6 +14,8 @@ use crate::attachments::Span;
 
 const SMALLEST_PIECE: usize = 32 << 10;
 pub const MOST_PIECES: usize = 16;
+pub const OPEN: u32 = 1;
+pub const CLOSED: u32 = 2;
 
 /// One side's get. Its range stays as it is while a piece is unclaimed or unreported.
 #[repr(C, align(128))]
@@ -23,8 +25,8 @@ pub struct Job {
     /// How many pieces the owner has reported, and whether it failed at any.
     reported: AtomicU32,
     is_spoilt: AtomicU32,
-    /// Whether the reader's side has the connection open.
-    pub is_open: AtomicU32,
+    /// Zero until the reader's side has the connection, then `OPEN`, and then `CLOSED`.
+    pub state: AtomicU32,
     range: [AtomicUsize; 3],
 }
 

@@ -7,22 +7,23 @@
 mod attachments;
 mod faults;
 mod job;
+mod segment;
 mod socket;
 mod sys;
 mod transport;
 
-use std::io;
+use std::sync::Arc;
 
 use memlane_plugin_api::vendor::Library;
 use memlane_plugin_api::{Counter, Error, Facts, Host, Plugin, Result, Status, export_plugin};
 
-use sys::{Functions, XPMEM_PERMIT_MODE};
+use segment::Segment;
+use sys::Functions;
 
 /// What the transports of one context share.
 pub struct Xpmem {
-    functions: Functions,
-    /// The whole address space, open to this user.
-    segment: i64,
+    functions: Arc<Functions>,
+    segment: Arc<Segment>,
     max_attachments: usize,
     attachments: Counter,
     attached_bytes: Counter,
@@ -37,17 +38,10 @@ impl Plugin for Xpmem {
             return Err(Error::new(Status::NOT_FOUND, message));
         }
         let max_attachments = host.integer("attachments")?.max(2) as usize;
-        let functions = Functions::look_up(Library::load(&[c"libxpmem.so.0"])?)?;
-        // SAFETY: it touches no memory.
-        let segment = unsafe { (functions.xpmem_make)(0, usize::MAX, XPMEM_PERMIT_MODE, 0o600) };
-        if segment == -1 {
-            let (cause, remedy) = (io::Error::last_os_error(), "load the xpmem kernel module");
-            let message = format!("/dev/xpmem cannot be used: {cause}; {remedy}");
-            return Err(Error::new(Status::NOT_FOUND, message));
-        }
+        let functions = Arc::new(Functions::look_up(Library::load(&[c"libxpmem.so.0"])?)?);
         Ok(Self {
+            segment: Segment::new(&functions)?,
             functions,
-            segment,
             max_attachments,
             attachments: host.counter("attachments"),
             attached_bytes: host.counter("attached_bytes"),
@@ -58,13 +52,6 @@ impl Plugin for Xpmem {
     fn describe(&self, facts: &mut Facts<'_>) {
         self.functions.library.report(Functions::FUNCTIONS, facts);
         facts.add("copies", "plain loads and stores, under a SIGBUS handler");
-    }
-}
-
-impl Drop for Xpmem {
-    fn drop(&mut self) {
-        // SAFETY: it touches no memory.
-        unsafe { (self.functions.xpmem_remove)(self.segment) };
     }
 }
 

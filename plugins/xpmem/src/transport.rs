@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
+use std::time::{Duration, Instant};
 
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, TRANSPORT_PAYLOAD_RAIL};
 use memlane_plugin_api::peer::Process;
@@ -23,13 +24,16 @@ use slab::Slab;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::attachments::{Attachments, Owner, Span, kernel_copy};
-use crate::job::{self, Page};
+use crate::job::{self, CLOSED, OPEN, Page};
+use crate::segment::Segment;
 use crate::{Xpmem, faults, socket};
 
 const VERSION: u64 = 1;
 const MAX_MESSAGE: usize = 32 << 10;
 /// How many polls after their last use the sockets are left to housekeeping.
 const ATTENTION: u32 = 4096;
+/// How long gets wait for a connection to be accepted. Then the host takes another way.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// In an epoll event, beside a link's index.
 const LISTENER: u64 = 1 << 33;
 const PIDFD: u64 = 1 << 32;
@@ -57,6 +61,7 @@ struct Get {
 
 struct Link {
     socket: OwnedFd,
+    made_at: Instant,
     /// Once its hello has come.
     peer: Option<Peer>,
     cookie: Option<Cookie>,
@@ -67,6 +72,7 @@ struct Link {
 
 pub struct XpmemTransport {
     attachments: Attachments,
+    _segment: Arc<Segment>,
     address: Address,
     process: Process,
     listener: OwnedFd,
@@ -116,6 +122,7 @@ impl XpmemTransport {
         let (peer, cookie, get, is_released, is_dead) = Default::default();
         Ok(self.links.insert(Link {
             socket,
+            made_at: Instant::now(),
             peer,
             cookie,
             get,
@@ -142,7 +149,7 @@ impl XpmemTransport {
                 .map_err(|error| Error::system("watch a peer", error))?,
             None => self.bury(index),
         }
-        page.job(is_caller).is_open.store(1, SeqCst);
+        page.job(is_caller).state.store(OPEN, SeqCst);
         let owner = self.attachments.admit(process.pid, words[4] as i64);
         self.links[index].peer = Some(Peer {
             owner,
@@ -286,10 +293,10 @@ impl XpmemTransport {
             &plugin.kernel_bytes
         };
         counter.add(whole.length as u64);
-        // SAFETY: the host lends the buffer until the completion.
         let copied = if is_copied {
             Ok(())
         } else {
+            // SAFETY: the host lends the buffer until the completion.
             unsafe { kernel_copy(peer.owner, whole) }
         };
         // Pairs with `deregister` and `disconnect`: the bytes are read before either's mark is.
@@ -312,7 +319,7 @@ impl XpmemTransport {
             }
         });
         let result = match checked {
-            _ if peer.page.job(!peer.is_caller).is_open.load(SeqCst) == 0 => Err(gone()),
+            _ if peer.page.job(!peer.is_caller).state.load(SeqCst) != OPEN => Err(gone()),
             Ok(()) if value != key[3] => Err(Error::new(Status::ACCESS, "the key is stale")),
             checked => checked,
         };
@@ -329,10 +336,12 @@ impl Transport for XpmemTransport {
         if index > 0 {
             return Ok(None);
         }
-        let address = [VERSION, random(), random(), random(), plugin.segment as u64];
+        let segment = plugin.segment.for_this_process()?;
+        let address = [VERSION, random(), random(), random(), segment.id as u64];
         let failure = |error| Error::system("listen", error);
         let this = Self {
             attachments: Attachments::new(plugin.clone()),
+            _segment: segment,
             address,
             process: Process::own(),
             listener: socket::listen(address[1]).map_err(failure)?,
@@ -399,7 +408,7 @@ impl Transport for XpmemTransport {
         // Pairs with the fence in `finish`.
         link.peer
             .as_ref()
-            .inspect(|peer| peer.page.job(peer.is_caller).is_open.store(0, SeqCst));
+            .inspect(|peer| peer.page.job(peer.is_caller).state.store(CLOSED, SeqCst));
         fence(SeqCst);
         let _ = rustix::net::shutdown(&link.socket, Shutdown::Both);
         self.retire(connection.0 as usize);
@@ -480,7 +489,13 @@ impl Transport for XpmemTransport {
             .as_ref()
             .filter(|_| link.cookie.is_some())
             .ok_or_else(gone)?;
-        if link.get.is_some() || peer.page.job(!peer.is_caller).is_open.load(SeqCst) == 0 {
+        let state = peer.page.job(!peer.is_caller).state.load(SeqCst);
+        if state == 0 && link.made_at.elapsed() > PATIENCE {
+            let message =
+                "the peer is too busy, or too short of descriptors, to accept a connection";
+            return Err(Error::new(Status::UNREACHABLE, message));
+        }
+        if link.get.is_some() || state != OPEN {
             self.attention = self.attention.max(u32::from(link.get.is_none()));
             return Ok(Outcome::Busy);
         }
@@ -529,7 +544,7 @@ impl Drop for XpmemTransport {
                 self.retire(index);
             } else {
                 self.poll_sockets(None);
-                std::thread::sleep(std::time::Duration::from_micros(50));
+                std::thread::sleep(Duration::from_micros(50));
             }
         }
         (Vec::from_iter(self.regions.iter().map(|(id, _)| id as u64)).into_iter())

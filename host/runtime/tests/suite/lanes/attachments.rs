@@ -14,7 +14,9 @@ use std::time::Duration;
 use memlane::{Endpoint, ErrorKind, Filter, SendOptions};
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::process::Resource;
 
+use crate::faults::limits::{first_free_descriptor, limit};
 use crate::harness::process::{self, Line};
 use crate::harness::{Block, Rank, fails, pattern, rank};
 
@@ -53,10 +55,16 @@ cases! {
     the_kernel_copies_once_the_application_has_taken_sigbus,
     a_sender_that_died_with_its_buffer_attached_is_an_error,
     a_buffer_that_was_unmapped_after_a_forced_close_is_an_error,
+    a_forked_childs_worker_shares_its_own_memory_and_not_its_parents,
+    a_sender_without_descriptors_sends_over_shm,
 }
 
 /// The file's name ends in its descriptor, by which the stand-in finds it.
 fn mapping(length: usize) -> (OwnedFd, Block) {
+    mapping_at(std::ptr::null_mut(), length)
+}
+
+fn mapping_at(place: *mut u8, length: usize) -> (OwnedFd, Block) {
     static NEXT: AtomicI32 = AtomicI32::new(500);
     let number = NEXT.fetch_add(1, Relaxed);
     let name = CString::new(format!("xpmem-double-{number}")).unwrap();
@@ -65,16 +73,9 @@ fn mapping(length: usize) -> (OwnedFd, Block) {
     assert_eq!(file.as_raw_fd(), number);
     ftruncate(&file, length as u64).unwrap();
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    let start = unsafe {
-        mmap(
-            std::ptr::null_mut(),
-            length,
-            access,
-            MapFlags::SHARED,
-            &file,
-            0,
-        )
-    };
+    let mut flags = MapFlags::SHARED;
+    flags.set(MapFlags::FIXED, !place.is_null());
+    let start = unsafe { mmap(place.cast(), length, access, flags, &file, 0) };
     (file, Block::on_host(start.unwrap().cast(), length))
 }
 
@@ -236,19 +237,72 @@ fn a_buffer_that_was_unmapped_after_a_forced_close_is_an_error(rank: &mut Rank, 
     leave(rank);
 }
 
+/// Parent and child have different memory at the same address.
+fn a_forked_childs_worker_shares_its_own_memory_and_not_its_parents(rank: &mut Rank, _: Endpoint) {
+    const LONG: usize = 4 * SIZE;
+    let (_file, block) = mapping(LONG);
+    if rank.index == 1 {
+        block.write(0, &pattern(0, LONG));
+        process::forked(|| {
+            let (_file, own) = mapping_at(block.start, LONG);
+            own.write(0, &pattern(1, LONG));
+            rank.worker = Some(rank.context().worker().unwrap());
+            let peer = rank.reconnect();
+            let send = unsafe { rank.post_send(peer, 1, own.buffer(), SendOptions::new()) };
+            rank.succeeds(send.unwrap());
+        });
+    } else {
+        let receive = unsafe { rank.post_receive(Filter::tag(1), block.buffer()) };
+        rank.succeeds(receive.unwrap());
+        assert!(block.read() == pattern(1, LONG));
+        assert_eq!(counted(rank, "attached_bytes"), LONG);
+    }
+    leave(rank);
+}
+
+/// It cannot accept the receiver's connection.
+fn a_sender_without_descriptors_sends_over_shm(rank: &mut Rank, peer: Endpoint) {
+    let (_file, block) = mapping(SIZE);
+    rank.settle(peer);
+    // Housekeeping takes the last descriptors that `shm` needs.
+    rank.wait_until(Some(Duration::from_millis(50)), |_| false);
+    if rank.index == 0 {
+        limit(Resource::Nofile, Some(first_free_descriptor()));
+    }
+    rank.barrier();
+    pass(rank, peer, 1, block);
+    assert!(rank.index == 0 || rank.counter("lane.shm.bytes") as usize >= SIZE);
+    leave(rank);
+}
+
+/// A crash handler that is for one use expects the second fault to end the process.
 #[test]
 #[ignore = "rig: xpmem"]
 fn the_applications_own_sigbus_still_ends_it() {
-    let folder = tempfile::tempdir().unwrap();
-    let entry = |_| {
-        unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
+    extern "C" fn report(_: i32) {
+        static CALLS: AtomicI32 = AtomicI32::new(0);
+        assert_eq!(CALLS.fetch_add(1, Relaxed), 0);
+        eprintln!("reported");
+    }
+    fn fault(handler: libc::sighandler_t) {
+        let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+        (action.sa_sigaction, action.sa_flags) = (handler, libc::SA_RESETHAND);
+        unsafe { libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut()) };
         let _worker = crate::harness::cases::context().worker().unwrap();
         let (file, block) = mapping(SIZE);
         ftruncate(file, 0).unwrap();
         unsafe { block.start.write_volatile(1) };
-    };
-    let (status, output) = process::try_run(command(entry, &folder));
-    assert_eq!(status.signal(), Some(libc::SIGBUS), "{output}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let entries: [fn(Line); 2] = [
+        |_| fault(libc::SIG_DFL),
+        |_| fault(report as *const () as _),
+    ];
+    for (entry, is_reported) in entries.into_iter().zip([false, true]) {
+        let (status, output) = process::try_run(command(entry, &folder));
+        assert_eq!(status.signal(), Some(libc::SIGBUS), "{output}");
+        assert_eq!(output.contains("reported"), is_reported);
+    }
 }
 
 /// With no other lane it carries the envelopes too. The stand-in cannot attach these buffers, so
