@@ -10,8 +10,9 @@
  *   Order                         none: each batch of completions comes reversed
  *
  * NAME is its name. With ONE_SIDED, a thread serves RMA as a NIC would. With TRAP, it dies of an
- * illegal instruction when an endpoint is opened. With MUTE, it reports no failed operation. It
- * reaches emulated CUDA memory through a dma-buf, and counts that in the file STRICT_HMEM_LOG.
+ * illegal instruction when an endpoint is opened. With MUTE, it reports no failed operation. With
+ * NICS, it has two domains on a PCI bus. It reaches emulated CUDA memory through a dma-buf, and counts
+ * that in the file STRICT_HMEM_LOG.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -277,6 +278,25 @@ static int open_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, 
   return result;
 }
 
+#ifdef NICS
+/* They are static, so a copy is the same object. */
+static int close_nic(struct fid *nic) { return (void)nic, 0; }
+
+static int copy_nic(struct fid *nic, int command, void *copy) {
+  return command == FI_DUP ? (*(struct fid **)copy = nic, 0) : -FI_ENOSYS;
+}
+
+static void place(struct fi_info *info, int number) {
+  static struct fi_ops ops = {.size = sizeof ops, .close = close_nic, .control = copy_nic};
+  static struct fi_bus_attr buses[] = {{FI_BUS_PCI, {{0xab, 0xc0, 0x1e, 7}}}, {FI_BUS_PCI, {{0xab, 0xc1, 0x1e, 7}}}};
+  static struct fid_nic nics[] = {{.fid = {FI_CLASS_NIC, NULL, &ops}, .bus_attr = &buses[0]},
+                                  {.fid = {FI_CLASS_NIC, NULL, &ops}, .bus_attr = &buses[1]}};
+  if (info->nic) fi_close(&info->nic->fid);
+  free(info->domain_attr->name);
+  info->nic = &nics[number], info->domain_attr->name = strdup(number ? "nic1" : "nic0");
+}
+#endif
+
 static int get_info(uint32_t version, const char *node, const char *service, uint64_t flags,
                     const struct fi_info *hints, struct fi_info **out) {
   (void)version, (void)node, (void)service;
@@ -291,6 +311,10 @@ static int get_info(uint32_t version, const char *node, const char *service, uin
   info->tx_attr->inject_size = 0, info->tx_attr->msg_order = info->rx_attr->msg_order = 0;
   free(info->fabric_attr->prov_name);
   info->fabric_attr->prov_name = NULL;
+#ifdef NICS
+  info->next = fi_dupinfo(info);
+  place(info, 0), place(info->next, 1);
+#endif
   return 0;
 }
 

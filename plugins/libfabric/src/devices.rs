@@ -114,7 +114,11 @@ impl fmt::Display for Device {
         };
         let hmem = if self.has_device_memory { "" } else { "no " };
         write!(out, "{name}: provider {provider}, fabric {fabric}, ")?;
-        write!(out, "RMA by {server}, {hmem}FI_HMEM")
+        write!(out, "RMA by {server}, {hmem}FI_HMEM")?;
+        match &self.pci_address[..] {
+            "" => Ok(()),
+            address => write!(out, ", at {address}"),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod devices;
 mod endpoint;
 mod gpus;
 mod link;
+mod presence;
 mod providers;
 mod slots;
 mod sys;
@@ -91,6 +92,9 @@ export_plugin! {
         "needs=/sys/module/qedr",
         "needs=/sys/module/siw",
         "needs=provider",
+        "variable=FI_HMEM",
+        "variable=FI_PROVIDER",
+        "variable=FI_PROVIDER_PATH",
         "setting=provider text - The provider to use, such as psm3 or verbs;ofi_rxm; by default, that of a Slingshot, EFA, Omni-Path or iWARP device.",
         "setting=silence_timeout duration 300s How long a peer may make no progress when only its own answer can show that it lives; 0 is for ever.",
     ],

@@ -27,9 +27,9 @@ pub struct Sent {
 /// Why a connection broke, which decides whether its transfers can still move bytes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
-    /// The peer's process has ended, so they cannot.
+    /// The peer's process has ended or its endpoint is closed, so they cannot.
     Dead,
-    /// A provider reported an error, and will end them.
+    /// The peer has ended its own, or a provider reported an error and will end them.
     Broken,
     /// The peer may yet go on.
     Silent,
@@ -45,6 +45,8 @@ pub struct Link {
     pub remote: Option<Hello>,
     /// The peer's process, if it is on this node.
     pub watch: Option<OwnedFd>,
+    /// The tag of its transport's `Presence`, if that can be seen from here.
+    pub tag: Option<u64>,
     pub cookie: Option<Cookie>,
     /// The host has disconnected.
     pub is_released: bool,
@@ -84,15 +86,24 @@ pub struct Link {
     /// It broke, and fails once what has arrived is delivered.
     pub doom: Option<(Fate, Error, Instant)>,
     pub has_failed: bool,
+    /// Its transfers have ended since, and the peer may know.
+    pub is_reset: bool,
     /// `failed` is on its way to the host.
     pub is_reported: bool,
     pub silence: Duration,
+    /// The part of that in which no busy peer can have held a keepalive up.
+    pub unexplained_silence: Duration,
     pub has_keepalive: bool,
 }
 
 impl Link {
     pub fn is_open(&self) -> bool {
         !self.has_sent_fin && self.fin_deadline.is_none() && self.doom.is_none()
+    }
+
+    #[inline]
+    pub fn note_life(&mut self) {
+        (self.silence, self.unexplained_silence) = Default::default();
     }
 
     pub fn next_number(&self) -> u16 {
@@ -147,7 +158,7 @@ impl Link {
     pub fn is_finished(&self) -> bool {
         let is_closed = self.fin_deadline.is_some() && self.queue.is_empty();
         self.is_released
-            && (self.has_failed || is_closed && self.unfinished == 0)
+            && (self.is_reset || is_closed && self.unfinished == 0)
             && self.transfers.is_empty()
             && self.leases.is_empty()
     }

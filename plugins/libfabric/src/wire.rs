@@ -16,7 +16,7 @@ pub const VERSION: u8 = 1;
 /// A proof of the target's secret, the caller's `Hello`, and its `Contact`.
 pub const CONNECT: u8 = 0;
 pub const ACK: u8 = 1;
-/// The sender has given the connection up.
+/// The sender has given the connection up, and none of its transfers is under way.
 pub const RESET: u8 = 2;
 /// The target's `Hello`.
 pub const ACCEPT: u8 = 3;
@@ -86,20 +86,23 @@ pub struct Ask {
     pub key: Key,
 }
 
-/// How to reach a transport and watch its process.
+/// How to reach a transport and watch it.
 pub struct Contact<'a> {
     pub process: Process,
+    /// The tag of its `Presence`, or zero.
+    pub tag: U64,
     pub name: &'a [u8],
 }
 
 impl<'a> Contact<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let (process, name) = Process::from_prefix(bytes)?;
-        ((1..=MAX_NAME).contains(&name.len())).then_some(Self { process, name })
+        let (process, rest) = Process::from_prefix(bytes)?;
+        let (tag, name) = U64::read_from_prefix(rest).ok()?;
+        ((1..=MAX_NAME).contains(&name.len())).then_some(Self { process, tag, name })
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        [&self.process.to_bytes(), self.name].concat()
+        [&self.process.to_bytes(), self.tag.as_bytes(), self.name].concat()
     }
 }
 

@@ -15,8 +15,6 @@ use crate::sys::{FI_ADDR_UNSPEC, fi_cq_msg_entry};
 use crate::wire::{self, ACK_NOW, ACK_SOON, Header, Hello};
 
 const BATCH: usize = 16;
-/// The most polls in which the provider is drained.
-const MAX_POLLS: usize = 1024;
 /// Further ahead than any frame can be, with the control frames that do not wait for the window.
 const MAX_LEAD: usize = 8 * WINDOW;
 
@@ -69,10 +67,11 @@ impl FabricTransport {
         }
     }
 
-    /// Polls until the provider has had nothing so many times in a row.
-    pub(super) fn drain(&mut self, quiet: u32, mut events: Option<&mut Events<'_>>) {
+    /// Polls until the provider has had nothing so many times in a row, or until it has surely
+    /// reported what it held at first: no link has more frames under way than `MAX_LEAD`.
+    pub(super) fn drain(&mut self, quiet: usize, mut events: Option<&mut Events<'_>>) {
         let mut empty = 0;
-        for _ in 0..MAX_POLLS {
+        for _ in 0..quiet + 2 * MAX_LEAD * (self.links.len() + 1) {
             empty = if self.poll(events.as_deref_mut()) == 0 {
                 empty + 1
             } else {
@@ -144,7 +143,7 @@ impl FabricTransport {
         }
         let id = header.link.get();
         let link = find(&mut self.links, id)?;
-        link.silence = Default::default();
+        link.note_life();
         link.acknowledge(header.ack.get(), &mut self.ended);
         match (
             header.kind,
@@ -163,7 +162,7 @@ impl FabricTransport {
                 }
             }
             (_, 1..MAX_LEAD) => _ = (link.early).insert(header.number.get(), (header, body.into())),
-            _ => self.doom(id, Fate::Broken, violation()),
+            _ => self.doom(id, Fate::Silent, violation()),
         }
         self.activate(id);
         Some(())
@@ -196,7 +195,7 @@ impl FabricTransport {
         };
         match handled {
             Some(()) => self.links[index(id)].note_delivery(),
-            None => self.doom(id, Fate::Broken, violation()),
+            None => self.doom(id, Fate::Silent, violation()),
         }
     }
 }

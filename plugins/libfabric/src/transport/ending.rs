@@ -1,5 +1,6 @@
 //! How connections and the transport end, and how dead peers are found: on this node by their
-//! process, and anywhere by a read of their status word that fails or gets no answer.
+//! process and their presence, and anywhere by a read of their status word that fails or gets no
+//! answer.
 
 use std::io::IoSlice;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -20,6 +21,12 @@ use crate::wire;
 
 /// How often every link is looked at. It is also the time for a dead peer's last bytes to arrive.
 const SCAN_PERIOD: Duration = Duration::from_millis(10);
+/// How often quiet peers on this node are looked for.
+const PROBE_PERIOD: Duration = Duration::from_millis(250);
+/// How many empty polls show that nothing more has arrived. A provider reports nothing while it
+/// moves a transfer's bytes, and a dead peer's socket may hold megabytes of those.
+const QUIET_POLLS: usize = 16;
+const QUIET_POLLS_FOR_TRANSFERS: usize = 4096;
 /// The most that one pause of this worker adds to the silence of its peers.
 const LONGEST_STEP: Duration = Duration::from_millis(250);
 /// How long an orderly end waits for the other side.
@@ -112,11 +119,24 @@ impl FabricTransport {
             let message = format!("only closing the endpoint stops a transfer after this: {cause}");
             return self.abort(Error::new(Status::DEVICE, message));
         }
-        if std::mem::replace(&mut link.has_failed, true) {
-            return;
+        if !std::mem::replace(&mut link.has_failed, true) {
+            (link.queue.drain(..)).for_each(|slot| self.slots.give_back(slot));
+            self.set_word(id, !id);
+            self.keep_leases(id, |_| false);
+            self.report_end(id, cause);
         }
-        (link.queue.drain(..)).for_each(|slot| self.slots.give_back(slot));
-        // The peer is told if the provider takes the frame at once. Otherwise its keepalive tells it.
+        // A peer that hears of the failure ends its leases.
+        if self.links[index(id)].transfers.is_empty() {
+            self.reset(id, fate);
+        }
+        self.activate(id);
+    }
+
+    /// Tells the peer, if the provider takes the frame at once. Otherwise its keepalive tells it.
+    fn reset(&mut self, id: u64, fate: Fate) {
+        self.set_word(id, 0);
+        let link = &mut self.links[index(id)];
+        link.is_reset = true;
         if fate != Fate::Dead && link.remote.is_some() {
             let doom = link.doom.take();
             let _ = self.enqueue(id, wire::RESET, 0, &[IoSlice::new(&[])], Token::NONE);
@@ -125,10 +145,30 @@ impl FabricTransport {
             link.doom = doom;
             (link.queue.drain(..)).for_each(|slot| self.slots.give_back(slot));
         }
-        self.set_word(id, 0);
-        self.keep_leases(id, |_| false);
-        self.report_end(id, cause);
-        self.activate(id);
+    }
+
+    /// Dooms the links to the peers on this node that are gone.
+    fn find_the_dead(&mut self) {
+        let mut room = [MaybeUninit::uninit(); 64];
+        let ended = epoll::wait(&self.watches, &mut room, Some(&Timespec::default()));
+        for event in ended.map_or(&[][..], |(ended, _)| ended) {
+            let id = { event.data }.u64();
+            if find(&mut self.links, id).is_some() {
+                self.doom(id, Fate::Dead, peer_failed("the peer's process has ended"));
+            }
+        }
+        if let Some(own) = &self.presence
+            && self.now - self.probed_at > PROBE_PERIOD
+        {
+            self.probed_at = self.now;
+            let quiet = (self.links.iter_mut()).filter(|(_, link)| link.silence > PROBE_PERIOD);
+            let gone = quiet
+                .filter_map(|(_, link)| link.tag.take_if(|tag| own.misses(*tag)).map(|_| link.id));
+            for id in Vec::from_iter(gone) {
+                let cause = peer_failed("the peer's worker is gone, or its device has failed");
+                self.doom(id, Fate::Dead, cause);
+            }
+        }
     }
 
     pub(super) fn housekeep(&mut self, events: Option<&mut Events<'_>>) {
@@ -139,28 +179,31 @@ impl FabricTransport {
         }
         self.scanned_at = self.now;
         (self.transferred_at).take_if(|since| self.now - *since > WAKEFULNESS);
-        let mut room = [MaybeUninit::uninit(); 64];
-        let ended = epoll::wait(&self.watches, &mut room, Some(&Timespec::default()));
-        for event in ended.map_or(&[][..], |(ended, _)| ended) {
-            let id = { event.data }.u64();
-            if find(&mut self.links, id).is_some() {
-                self.doom(id, Fate::Dead, peer_failed("the peer's process has ended"));
-            }
-        }
+        self.find_the_dead();
+        // A peer that makes no progress can stall sends, and they the provider's whole queue.
+        let is_stalled =
+            (self.links.iter()).any(|(_, link)| link.unfinished > 0 && !link.silence.is_zero());
+        let (step, mut polls) = (step.min(LONGEST_STEP), QUIET_POLLS);
         let (mut due, mut quiet) = (Vec::new(), Vec::new());
         for (_, link) in &mut self.links {
-            link.silence += step.min(LONGEST_STEP);
+            link.silence += step;
+            link.unexplained_silence += step * u32::from(!is_stalled);
             match &link.doom {
-                Some(_) if link.has_failed && link.transfers.is_empty() => {}
+                Some(_) if link.is_reset => {}
                 Some(doom) if self.now - doom.2 < SCAN_PERIOD => {}
-                Some(doom) => due.push((link.id, doom.clone())),
+                Some(doom) => {
+                    if doom.0 == Fate::Dead && !link.transfers.is_empty() {
+                        polls = QUIET_POLLS_FOR_TRANSFERS;
+                    }
+                    due.push((link.id, doom.clone()))
+                }
                 None if link.silence > self.plugin.peer_timeout / 4 => quiet.push(link.id),
                 None => {}
             }
         }
         quiet.into_iter().for_each(|id| self.check_on(id));
         if !due.is_empty() {
-            self.drain(16, events);
+            self.drain(polls, events);
             due.into_iter().for_each(|(id, doom)| self.fail(id, doom));
         }
     }
@@ -169,12 +212,19 @@ impl FabricTransport {
     fn check_on(&mut self, id: u64) {
         let (link, plugin) = (&mut self.links[index(id)], &self.plugin);
         let is_up = link.remote.is_some();
-        let (limit, setting) = match is_up {
-            true if link.watch.is_some() => (Duration::ZERO, ""),
-            true if self.profile.is_one_sided => (plugin.peer_timeout, "MEMLANE_PEER_TIMEOUT"),
-            _ => (plugin.silence_timeout, "MEMLANE_LIBFABRIC_SILENCE_TIMEOUT"),
+        let exceeds = |silence: Duration, limit: Duration| !limit.is_zero() && silence > limit;
+        let exceeded = if is_up && (link.tag.is_some() || !link.has_keepalive) {
+            None
+        } else if is_up
+            && self.profile.is_one_sided
+            && exceeds(link.unexplained_silence, plugin.peer_timeout)
+        {
+            Some((plugin.peer_timeout, "MEMLANE_PEER_TIMEOUT"))
+        } else {
+            exceeds(link.silence, plugin.silence_timeout)
+                .then_some((plugin.silence_timeout, "MEMLANE_LIBFABRIC_SILENCE_TIMEOUT"))
         };
-        if !limit.is_zero() && link.silence > limit && (link.has_keepalive || !is_up) {
+        if let Some((limit, setting)) = exceeded {
             let cause =
                 format!("the peer has not answered for {limit:?}; {setting} sets that time");
             self.doom(id, Fate::Silent, peer_failed(cause));
@@ -190,7 +240,8 @@ impl FabricTransport {
 
     pub(super) fn keepalive_answered(&mut self, id: u64, slot: usize) {
         let (word, link) = (self.word_in(slot), &mut self.links[index(id)]);
-        (link.has_keepalive, link.silence) = (false, Duration::ZERO);
+        link.has_keepalive = false;
+        link.note_life();
         if (link.remote).is_some_and(|hello| ![word, !word].contains(&hello.link.get())) {
             self.doom(id, Fate::Broken, closed_by_peer());
         }
@@ -200,7 +251,9 @@ impl FabricTransport {
     #[cold]
     pub(super) fn abort(&mut self, cause: Error) {
         self.failure.get_or_insert(cause);
-        self.endpoint.close();
+        if self.endpoint.close() {
+            self.presence = None;
+        }
     }
 }
 

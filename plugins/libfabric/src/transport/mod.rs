@@ -33,6 +33,7 @@ use crate::Libfabric;
 use crate::devices::Device;
 use crate::endpoint::{Endpoint, Registered};
 use crate::link::{Ended, Link, WINDOW};
+use crate::presence::Presence;
 use crate::providers::Profile;
 use crate::slots::{FRAME, Slots, Work};
 use crate::sys::FI_MR_LOCAL;
@@ -50,6 +51,8 @@ enum Notice {
 pub struct FabricTransport {
     plugin: Arc<Libfabric>,
     endpoint: ManuallyDrop<Endpoint>,
+    /// It ends after the endpoint. Without it, peers rely on the provider and their time-outs.
+    presence: Option<Presence>,
     siblings: Option<Arc<ending::Siblings>>,
     has_met_sibling: bool,
     info: TransportInfo,
@@ -81,6 +84,7 @@ pub struct FabricTransport {
     /// When the provider last had nothing more to report.
     drained_at: Instant,
     scanned_at: Instant,
+    probed_at: Instant,
     /// When a transfer last started, on either side.
     transferred_at: Option<Instant>,
     polls: u32,
@@ -201,6 +205,7 @@ impl Transport for FabricTransport {
         let mut this = Self {
             plugin: plugin.clone(),
             endpoint: ManuallyDrop::new(Endpoint::open(device)?),
+            presence: Presence::announce().ok(),
             siblings: (!device.is_network()).then(ending::siblings),
             has_met_sibling: false,
             info: describe(device),
@@ -231,6 +236,7 @@ impl Transport for FabricTransport {
             now,
             drained_at: now,
             scanned_at: now,
+            probed_at: now,
             transferred_at: None,
             polls: 0,
         };

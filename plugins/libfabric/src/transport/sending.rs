@@ -84,7 +84,7 @@ impl FabricTransport {
     /// Queues a frame without which the connection cannot go on.
     pub(super) fn control(&mut self, id: u64, kind: u8, flags: u8, body: &[u8]) {
         if let Err(cause) = self.enqueue(id, kind, flags, &[IoSlice::new(body)], Token::NONE) {
-            self.doom(id, Fate::Broken, cause);
+            self.doom(id, Fate::Silent, cause);
         }
     }
 

@@ -20,7 +20,8 @@ const WORDS_PER_PAGE: usize = 4096;
 impl FabricTransport {
     pub(super) fn contact(&self) -> Vec<u8> {
         let (process, name) = (self.process, &self.endpoint.name[..]);
-        Contact { process, name }.to_bytes()
+        let tag = self.presence.as_ref().map_or(0, |own| own.tag).into();
+        Contact { process, tag, name }.to_bytes()
     }
 
     pub(super) fn parse<'a>(&self, bytes: &'a [u8]) -> Result<(Address, Contact<'a>)> {
@@ -72,10 +73,13 @@ impl FabricTransport {
         let id = (wire::random() | 1) << 32 | place as u64;
         let (data, flags) = (epoll::EventData::new_u64(id), epoll::EventFlags::IN);
         let flags = flags | epoll::EventFlags::ONESHOT;
+        let watch = watch.filter(|pidfd| epoll::add(&self.watches, pidfd, data, flags).is_ok());
+        let is_near = watch.is_some() && self.process.shares_network_with(&contact.process);
         self.links.insert(Link {
             id,
             peer,
-            watch: watch.filter(|pidfd| epoll::add(&self.watches, pidfd, data, flags).is_ok()),
+            tag: Some(contact.tag.get()).filter(|&tag| is_near && tag != 0),
+            watch,
             ..Link::default()
         });
         self.set_word(id, id);

@@ -38,6 +38,11 @@ pub fn deny_membarrier() {
     deny(&[libc::SYS_membarrier]);
 }
 
+/// Peers on this node then look like those on another.
+pub fn deny_pidfds() {
+    deny(&[libc::SYS_pidfd_open]);
+}
+
 fn deny(calls: &[libc::c_long]) {
     let mut program = vec![instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
     for &call in calls {

@@ -4,7 +4,7 @@
 mod rig;
 
 use std::time::{Duration, Instant};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use memlane::{Context, ErrorKind, Filter, HaloMethod, HaloOptions, HaloSegment, SendOptions};
 use memlane_emulator::Emulator;
@@ -12,7 +12,7 @@ use rig::{OWN_SHM, Variables, double, real};
 
 use crate::harness::chosen::passes;
 use crate::harness::process::{self, Line};
-use crate::harness::{Rank, fails, pattern, rank, same};
+use crate::harness::{Rank, cases, fails, pattern, rank, same, seccomp};
 
 #[test]
 #[ignore = "rig: mpich"]
@@ -176,7 +176,7 @@ fn a_dead_peer_on_another_node_is_found_where_the_provider_reports_nothing() {
     fn victim(line: Line) {
         assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWPID) }, 0);
         process::forked(|| {
-            let mut worker = crate::harness::cases::context().worker().unwrap();
+            let mut worker = cases::context().worker().unwrap();
             line.tell(worker.address().as_bytes());
             while !line.has_news() {
                 worker.wait_for_activity(Some(Duration::from_millis(1)));
@@ -188,7 +188,7 @@ fn a_dead_peer_on_another_node_is_found_where_the_provider_reports_nothing() {
     variables.push(("MEMLANE_PEER_TIMEOUT", "200ms".into()));
     variables.push(("MEMLANE_LIBFABRIC_SILENCE_TIMEOUT", "1500ms".into()));
     on_two_ranks(variables, |_| {
-        let mut worker = crate::harness::cases::context().worker().unwrap();
+        let mut worker = cases::context().worker().unwrap();
         let (mut process, line) = process::Process::start(process::command(victim));
         let address = memlane::Address::from_bytes(&line.hear()).unwrap();
         let peer = worker.connect(&address).unwrap();
@@ -249,7 +249,7 @@ fn sends_that_lie_in_a_socket_survive_their_senders_exit_and_a_write_to_it() {
         assert!(rank.child.take().unwrap().reap().success());
         for _ in 0..5 {
             let _ = rank.start_send(peer, 0, vec![0; 8], SendOptions::new());
-            std::thread::sleep(Duration::from_millis(2));
+            thread::sleep(Duration::from_millis(2));
         }
         for tag in 0..20 {
             let receive = rank.receiving(Filter::ANY, 1000);
@@ -257,4 +257,165 @@ fn sends_that_lie_in_a_socket_survive_their_senders_exit_and_a_write_to_it() {
         }
     }
     on_two_ranks(real("MPICH", "tcp"), |line| rank::play(line, body));
+}
+
+/// Over UDP the provider learns nothing of a closed endpoint, and the peer's process lives on.
+#[test]
+#[ignore = "rig: mpich"]
+fn a_destroyed_worker_on_this_node_is_found_where_the_provider_reports_nothing() {
+    fn ends(worker: &mut memlane::Worker, peer: memlane::Endpoint) {
+        let has_failed = |worker: &mut memlane::Worker| worker.endpoint_status(peer).is_err();
+        assert!(worker.wait_until(Some(Duration::from_secs(10)), has_failed));
+    }
+    on_two_ranks(real("MPICH", "udp;ofi_rxd"), |_| {
+        let (mut doomed, mut survivor, peer) = cases::two_workers();
+        let address = doomed.address().clone();
+        let back = survivor.connect(&address).unwrap();
+        // More than the provider sends without an answer, so that the farewell cannot leave.
+        for tag in 0..60 {
+            let _ = doomed.start_send(peer, tag, vec![0; 8000], SendOptions::new());
+            doomed.progress();
+        }
+        // A child that shares its descriptors does not hide its end.
+        let [near, far] = Line::pair();
+        if unsafe { libc::fork() } == 0 {
+            drop(near);
+            process::readable([far.fd()], None);
+            unsafe { libc::_exit(0) }
+        }
+        drop(doomed);
+        ends(&mut survivor, back);
+
+        let mut caller = survivor.context().worker().unwrap();
+        let late = caller.connect(&address).unwrap();
+        let _ = caller.start_send(late, 0, vec![0], SendOptions::new());
+        ends(&mut caller, late);
+    });
+}
+
+/// A killed sender's socket goes on delivering, and the receiver seldom makes progress.
+#[test]
+#[ignore = "rig: mpich"]
+fn the_last_bytes_of_a_killed_sender_do_not_land_after_the_receive_has_failed() {
+    const SIZE: usize = 64 << 20;
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        rank.settle(peer);
+        if rank.index == 1 {
+            let _send = rank.start_send(peer, 1, vec![1; SIZE], SendOptions::new());
+            rank.hear();
+            rank.wait_until(Some(Duration::from_millis(100)), |_| false);
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        let (request, room) = rank.receiving(Filter::ANY, SIZE);
+        while room.part(0, 1).read() != [1] {
+            rank.glance();
+        }
+        rank.tell(b"begun");
+        rank.child.take().unwrap().reap();
+        while rank.is_pending(request) {
+            thread::sleep(Duration::from_millis(20));
+            rank.progress();
+        }
+        fails(rank.result(request), ErrorKind::PeerFailed);
+        let blank = vec![0; SIZE];
+        room.write(0, &blank);
+        rank.wait_until(Some(Duration::from_millis(300)), |_| false);
+        assert!(room.read() == blank);
+    }
+    on_two_ranks(real("MPICH", "tcp"), |line| rank::play(line, body));
+}
+
+/// The receiver gives a busy sender up in the middle of a read. The provider finishes that read when
+/// the sender is back, so the send must not end before.
+#[test]
+#[ignore = "rig: mpich"]
+fn a_sender_that_was_given_up_keeps_its_buffer_until_the_read_has_ended() {
+    const SIZE: usize = 40 << 20;
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        rank.pass(peer, 0, 8);
+        rank.settle(peer);
+        if rank.index == 1 {
+            let (request, room) = rank.receiving(Filter::ANY, SIZE);
+            while room.part(0, 1).read() != [1] {
+                rank.glance();
+            }
+            rank.tell(b"begun");
+            rank.until(|worker| worker.endpoint_status(peer).is_err());
+            rank.tell(b"given up");
+            assert!(rank.result(request).is_err());
+            return rank.barrier();
+        }
+        // It is a mapping of its own, which goes when it is dropped.
+        let send = rank.start_send(peer, 1, vec![1; SIZE], SendOptions::new());
+        while !rank.line.has_news() {
+            rank.glance();
+        }
+        let _ = [rank.line.hear(), rank.line.hear()];
+        fails(rank.finish(send).0, ErrorKind::PeerFailed);
+        rank.wait_until(Some(Duration::from_millis(100)), |_| false);
+        rank.barrier();
+    }
+    let mut variables = real("MPICH", "udp;ofi_rxd");
+    variables.push(("MEMLANE_PEER_TIMEOUT", "8s".into()));
+    variables.push(("TEST_RANK1_MEMLANE_LIBFABRIC_SILENCE_TIMEOUT", "1s".into()));
+    on_two_ranks(variables, |line| {
+        seccomp::deny_pidfds();
+        rank::play(line, body)
+    });
+}
+
+/// Sends to a stopped peer fill the provider's queue, so that nothing can ask after the other peer.
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn a_peer_is_not_declared_dead_while_another_holds_up_the_provider() {
+    const TIMEOUT: Duration = Duration::from_millis(600);
+    fn stopped(line: Line) {
+        let mut worker = cases::context().worker().unwrap();
+        line.tell(worker.address().as_bytes());
+        worker.wait_until(None, |_| false);
+    }
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        rank.settle(peer);
+        if rank.index == 0 {
+            let (mut process, line) = process::Process::start(process::command(stopped));
+            let address = memlane::Address::from_bytes(&line.hear()).unwrap();
+            let other = rank.connect(&address).unwrap();
+            rank.send(other, 0, b"").unwrap();
+            process.signal(rustix::process::Signal::STOP);
+            let sends = Vec::from_iter((0..40).map(|tag| rank.sending(other, tag, 100)));
+            rank.wait_until(Some(TIMEOUT * 3), |_| false);
+            process.signal(rustix::process::Signal::CONT);
+            sends.into_iter().for_each(|send| _ = rank.succeeds(send));
+            process.signal(rustix::process::Signal::KILL);
+            process.reap();
+        }
+        rank.barrier();
+        rank.pass(peer, 1, 8);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut variables = double(folder.path(), "cxi", &["ONE_SIDED"]);
+    variables.push(("MEMLANE_PEER_TIMEOUT", format!("{TIMEOUT:?}")));
+    variables.push(("TEST_RANK1_MEMLANE_PEER_TIMEOUT", "30s".into()));
+    on_two_ranks(variables, |line| {
+        seccomp::deny_pidfds();
+        rank::play(line, body)
+    });
+}
+
+#[test]
+#[ignore = "rig: mpich, libfabric2-headers"]
+fn each_nic_is_a_device_with_its_pci_address_and_carries_a_share() {
+    const SIZE: usize = 4 << 20;
+    fn body(rank: &mut Rank, peer: memlane::Endpoint) {
+        let facts = format!("{:?}", rank.context().plugin_facts("libfabric"));
+        (0..3).for_each(|tag| rank.pass(peer, tag, SIZE));
+        for nic in 0..2 {
+            assert!(facts.contains(&format!("at 00ab:c{nic}:1e.7")), "{facts}");
+            assert!(rank.counter(&format!("lane.libfabric/nic{nic}.bytes")) >= SIZE as u64);
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut variables = double(folder.path(), "strict", &["NICS", "LONGEST=1048576"]);
+    variables.push(("MEMLANE_NET_DEVICES", "nic0,nic1".into()));
+    on_two_ranks(variables, |line| rank::play(line, body));
 }
