@@ -15,6 +15,7 @@
 //! | `library` | any | A vendor library, by its versioned name |
 //! | `device` | any | A device file |
 //! | `needs` | any | An absolute path, or the name of one of its settings |
+//! | `variable` | any | An environment variable on whose value the verdict of its trial depends |
 //! | `setting` | any | `NAME TYPE DEFAULT HELP…`; a default of `-` is empty |
 //!
 //! A plugin that names libraries or devices is skipped when none of them is present. While a plugin

@@ -17,6 +17,7 @@ pub struct Manifest {
     pub libraries: Vec<String>,
     pub devices: Vec<String>,
     pub needs: Vec<String>,
+    pub variables: Vec<String>,
     pub settings: Vec<Declaration>,
 }
 
@@ -48,6 +49,7 @@ impl Manifest {
             lanes: all("lane"),
             cpu_features: all("cpu"),
             needs: all("needs"),
+            variables: all("variable"),
             settings: settings.collect::<Result<_, _>>()?,
             ..Self::driver_only(text)
         };

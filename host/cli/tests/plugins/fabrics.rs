@@ -50,6 +50,10 @@ fn libfabric_passes_on_soft_roce() {
 #[ignore = "rig: mpich, libfabric2-headers"]
 fn a_provider_that_traps_when_an_endpoint_is_opened_is_rejected() {
     let site = Site::new(&["libfabric", "tcp"]);
+    // The verdict on another provider of that name does not count.
+    let sound = tempfile::tempdir().unwrap();
+    let info = succeed(site.info().envs(double(sound.path(), "strict", &[])));
+    expect(&info, "libfabric", "loaded", "");
     let mut variables = double(&site.path("work"), "strict", &["TRAP"]);
     variables.retain(|(name, _)| *name != "MEMLANE_TRANSPORTS");
     let info = succeed(site.info().envs(variables.clone()));
@@ -98,6 +102,12 @@ fn info_and_doctor_explain_the_provider_and_memlanes_own_is_refused() {
         .env("FI_PROVIDER", "memlane");
     let hidden = succeed(hidden.env_remove("MEMLANE_TRANSPORTS"));
     expect(&hidden, "libfabric", "skipped", "to FI_PROVIDER=memlane");
+    let mut mended = site.info();
+    mended
+        .envs(real("MPICH", "tcp"))
+        .env("FI_PROVIDER", "memlane,tcp");
+    let mended = succeed(mended.env_remove("MEMLANE_TRANSPORTS"));
+    expect(&mended, "libfabric", "loaded", "");
     for own in ["memlane", "MemLane;ofi_rxm", "^tcp"] {
         let refused = site.info().envs(real("MPICH", own)).output().unwrap();
         assert_eq!(refused.status.code(), Some(2), "{}", text(&refused));

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use memlane_plugin_api::loader::Manifest;
 use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags, flock, openat, statat, unlinkat};
 use rustix::io::Errno;
 use rustix::process::{Resource, geteuid, getrlimit};
@@ -34,7 +35,7 @@ pub(super) struct Key {
 
 impl Key {
     pub(super) fn new<'a>(
-        name: &str,
+        manifest: &Manifest,
         arguments: &[OsString],
         files: impl Iterator<Item = &'a Path>,
         limit: Duration,
@@ -49,6 +50,7 @@ impl Key {
         )
             .hash(&mut hasher);
         arguments.hash(&mut hasher);
+        (manifest.variables.iter()).for_each(|name| env::var_os(name).hash(&mut hasher));
         for file in files.flat_map(fs::metadata) {
             (file.dev(), file.ino(), file.rdev(), file.mode(), file.len()).hash(&mut hasher);
             // A device's times change with its use.
@@ -56,7 +58,7 @@ impl Key {
                 (file.ctime(), file.ctime_nsec(), file.modified().ok()).hash(&mut hasher);
             }
         }
-        let file_name = format!("{name}-{:016x}{SUFFIX}", hasher.finish());
+        let file_name = format!("{}-{:016x}{SUFFIX}", manifest.name, hasher.finish());
         Self { file_name, limit }
     }
 

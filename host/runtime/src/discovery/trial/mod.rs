@@ -90,7 +90,7 @@ pub(super) fn run(
         .chain(&driver.devices)
         .map(PathBuf::as_path))
     .chain([path]);
-    let key = cache::Key::new(&manifest.name, &arguments, files, limit);
+    let key = cache::Key::new(manifest, &arguments, files, limit);
     let verdict = cache::remembered(settings.text("trial_cache"), &key, limit, || {
         log!(DEBUG, "trying {} in a helper process", path.display());
         process::run(&arguments, limit)
