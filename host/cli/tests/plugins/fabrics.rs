@@ -55,7 +55,7 @@ fn a_provider_that_traps_when_an_endpoint_is_opened_is_rejected() {
     let info = succeed(site.info().envs(double(sound.path(), "strict", &[])));
     expect(&info, "libfabric", "loaded", "");
     let mut variables = double(&site.path("work"), "strict", &["TRAP"]);
-    variables.retain(|(name, _)| *name != "MEMLANE_TRANSPORTS");
+    variables.push(("MEMLANE_TRANSPORTS", "^shm".into()));
     let info = succeed(site.info().envs(variables.clone()));
     expect(&info, "libfabric", "rejected", "SIGILL");
     let variables = Vec::from_iter(variables.iter().map(|(name, value)| (*name, &**value)));
