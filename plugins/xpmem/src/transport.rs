@@ -30,6 +30,8 @@ use crate::{Xpmem, faults, socket};
 
 const VERSION: u64 = 1;
 const MAX_MESSAGE: usize = 32 << 10;
+/// The most that is copied between two polls, in which the worker serves nobody else.
+const MAX_GET: usize = 16 << 20;
 /// How many polls after their last use the sockets are left to housekeeping.
 const ATTENTION: u32 = 4096;
 /// How long gets wait for a connection to be accepted. Then the host takes another way.
@@ -258,7 +260,7 @@ impl XpmemTransport {
                 let holds = |(_, &(base, length, _)): (_, &(u64, u64, _))| {
                     Region::host(base, length).contains(whole.local as u64, whole.length as u64)
                 };
-                let is_valid = whole.length <= 1 << 30 && self.regions.iter().any(holds);
+                let is_valid = whole.length <= MAX_GET && self.regions.iter().any(holds);
                 // SAFETY: the local range is registered for reading, and the rest was just checked.
                 let is_copied = is_valid
                     && unsafe {
@@ -366,6 +368,7 @@ impl Transport for XpmemTransport {
             bandwidth: 1_000_000_000,
             transfer_bandwidth: 60_000_000_000,
             max_message: MAX_MESSAGE as u64,
+            max_transfer: MAX_GET as u64,
             ..TransportInfo::default()
         }
     }
@@ -512,7 +515,7 @@ impl Transport for XpmemTransport {
         job.post(whole);
         while taken < job::MOST_PIECES && job.claim(false).is_some() {
             let piece = job::piece(whole, taken);
-            // SAFETY: the caller lends the buffer, and the host asks for no more than 1 GiB.
+            // SAFETY: the caller lends the buffer, and the host asks for no more than `MAX_GET`.
             is_intact =
                 is_intact && unsafe { self.attachments.copy(peer.owner, whole, piece, false) };
             taken += 1;
@@ -525,7 +528,9 @@ impl Transport for XpmemTransport {
             taken,
             is_intact,
         });
-        let Some((_, result)) = self.finish(index) else {
+        // The host would follow a get of the greatest length with the next at once.
+        let finished = (whole.length < MAX_GET).then(|| self.finish(index));
+        let Some((_, result)) = finished.flatten() else {
             self.waiting.push(index);
             return Ok(Outcome::Pending);
         };
