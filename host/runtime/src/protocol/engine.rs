@@ -466,9 +466,11 @@ impl Engine {
     /// Arms the lanes. False if there is work, so that the worker must not sleep.
     pub fn arm(&mut self) -> bool {
         let core = &self.view.core;
-        !(core.tasks.is_due() || core.tasks.wants_housekeeping || core.regions.has_news())
-            && !self.view.rma.has_batch()
-            && self.lanes.iter_mut().all(Transport::arm)
+        let has_work = core.tasks.is_due()
+            || core.tasks.wants_housekeeping
+            || core.regions.has_news()
+            || self.view.rma.has_batch();
+        !has_work && self.lanes.iter_mut().all(Transport::arm)
     }
 
     /// How long the worker may sleep even though no descriptor is readable.

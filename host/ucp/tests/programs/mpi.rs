@@ -216,12 +216,16 @@ fn debians_open_mpi_and_mpich_run_on_one_node_and_on_two() {
     }
 }
 
-const COMMUNICATION: &str = "test_(p2p_buf$|cco_buf|rma$)";
+const COMMUNICATION: &str = "test_(p2p|cco|rma|win)";
 
 fn exclusions(mpi: Mpi) -> &'static [&'static str] {
     match mpi {
-        Mpi::Open => &["test_spawn.*"],
-        Mpi::Mpich => &["test_spawn.*"],
+        Mpi::Open => &[
+            "test_spawn.*",
+            "*.testRevoke",
+            "*.TestIntercommCreateFromGroups.*",
+        ],
+        Mpi::Mpich => &["test_spawn.*", "*.testGetFortranInfo"],
     }
 }
 
@@ -229,7 +233,7 @@ fn exclusions(mpi: Mpi) -> &'static [&'static str] {
 #[ignore = "rig: openmpi, mpich, mpi4py"]
 fn mpi4pys_communication_tests_pass() {
     for mpi in [Mpi::Open, Mpi::Mpich] {
-        mpi4py(job(mpi, 2, 600), mpi, COMMUNICATION, exclusions(mpi), 150);
+        mpi4py(job(mpi, 2, 600), mpi, COMMUNICATION, exclusions(mpi), 850);
     }
 }
 

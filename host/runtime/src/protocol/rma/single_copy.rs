@@ -75,7 +75,10 @@ impl PeerProcess {
         let [local, remote] = [&raw mut found as u64, self.mark.0].map(|at| [range(at, 8)]);
         // SAFETY: it reads into `found`.
         match unsafe { (self.plugin).copy_process(&self.handle, [&local, &remote], false) } {
-            Ok(()) if found == self.mark.1 => Ok(self.seen_ns.store(now, Relaxed)),
+            Ok(()) if found == self.mark.1 => {
+                self.seen_ns.store(now, Relaxed);
+                Ok(())
+            }
             Err(error) if error.kind() != ErrorKind::Access => Err(error),
             _ => Err(Error::new(
                 ErrorKind::PeerFailed,
