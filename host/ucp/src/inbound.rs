@@ -124,8 +124,8 @@ impl Worker {
             [prefix.as_bytes(), header].concat(),
             memlane::Buffer::new(std::ptr::null(), 0),
         );
-        // SAFETY: the buffer is empty.
         self.core(|core| {
+            // SAFETY: the buffer is empty.
             unsafe { core.post_active(peer, HANDLER, &header, nothing) }
                 .and_then(|sent| core.detach(sent))
         })

@@ -398,8 +398,8 @@ impl Handle {
         }
         if let Some(place) = param.recv_info().filter(|place| !place.is_null()) {
             let info = header.info.get();
-            // SAFETY: the client has room there for what its operation yields.
             match header.kind.get() {
+                // SAFETY: the client has room there for what its operation yields.
                 Kind::Tagged => unsafe { place.cast::<ucp_tag_recv_info_t>().write(info) },
                 // SAFETY: the same.
                 Kind::Bytes => unsafe { place.cast::<usize>().write(info.length) },
@@ -447,8 +447,8 @@ impl Handle {
         let (sender_tag, length) = message.map_or((0, 0), |it| (it.tag, it.length));
         header.info.set(ucp_tag_recv_info_t { sender_tag, length });
         let (reply, kind) = (header.reply.get(), header.kind.get());
-        // SAFETY: the client keeps the integer valid until the request ends.
         match (kind, &outcome) {
+            // SAFETY: the client keeps the integer valid until the request ends.
             (Kind::Fetch32, Ok(old)) => unsafe { reply.cast::<u32>().write_unaligned(*old as u32) },
             // SAFETY: the same.
             (Kind::Fetch64, Ok(old)) => unsafe { reply.cast::<u64>().write_unaligned(*old) },

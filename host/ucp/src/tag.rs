@@ -64,10 +64,8 @@ fn send_otherwise(
         return endpoint.send(param, Outgoing::Tagged(tag, options), buffer);
     };
     // SAFETY: the buffer is valid during the call.
-    match endpoint
-        .worker
-        .core(|core| unsafe { core.try_send(to, tag, buffer, options) })?
-    {
+    let try_send = |core: &mut memlane::Worker| unsafe { core.try_send(to, tag, buffer, options) };
+    match endpoint.worker.core(try_send)? {
         true => Ok(StatusPtr::DONE),
         false => Err(Status(UCS_ERR_NO_RESOURCE)),
     }
