@@ -4,6 +4,7 @@ mod child;
 mod doctor;
 mod env;
 mod info;
+mod inspect;
 mod manual;
 mod pair;
 mod perf;
@@ -33,6 +34,8 @@ enum Command {
     Perf(perf::Args),
     /// Look for what is wrong with this installation, and say how to mend it.
     Doctor(doctor::Args),
+    /// Show what the running processes of this node wait for.
+    Inspect(inspect::Args),
     /// Run a command, and the ranks that it starts, on Memlane.
     Run(run::Args),
     /// Print the variables that make MPI programs use the libfabric provider, for a POSIX shell.
@@ -65,6 +68,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Info(args) => info::run(args).map(|()| ExitCode::SUCCESS),
         Command::Perf(args) => perf::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Inspect(args) => inspect::run(args).map(|()| ExitCode::SUCCESS),
         Command::Run(args) => run::run(args),
         Command::Env(args) => env::run(args).map(|()| ExitCode::SUCCESS),
         Command::Tune(args) => tune::run(args).map(|()| ExitCode::SUCCESS),

@@ -1,50 +1,28 @@
 //! `memlane perf --pair` as a child process, for the commands that try or measure a lane.
 
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
-use rustix::process::{Pid, Signal, kill_process_group};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+use crate::child;
 
 /// The command, with only `lane` allowed if there is one.
 pub fn command(lane: Option<&str>) -> Result<Command> {
-    let mut perf = crate::child::command()?;
+    let mut perf = child::command()?;
     perf.args(["perf", "--pair", "--json"])
         .env("MEMLANE_LOG", "error");
     perf.envs(lane.map(|lane| ("MEMLANE_TRANSPORTS", lane)));
     Ok(perf)
 }
 
-/// A row for each size, of which there are few. A lane that hangs must not hang the caller.
+/// A row for each size.
 pub fn rows(command: &mut Command) -> Result<Vec<Value>> {
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.process_group(0).spawn()?;
-    let deadline = Instant::now() + TIME_LIMIT;
-    while child.try_wait()?.is_none() {
-        if Instant::now() > deadline {
-            kill_process_group(Pid::from_child(&child), Signal::KILL)?;
-            child.wait()?;
-            bail!("it did not end in {TIME_LIMIT:?}");
-        }
-        thread::sleep(Duration::from_millis(2));
-    }
-    let output = child.wait_with_output()?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{} ({})",
-        errors.lines().last().unwrap_or("no message"),
-        output.status
-    );
-    Ok(serde_json::Deserializer::from_slice(&output.stdout)
+    let (status, output, errors) = child::finish(command)?;
+    let status = status.with_context(|| format!("it did not end in {:?}", child::TIME_LIMIT))?;
+    let last = errors.lines().last().unwrap_or("no message");
+    ensure!(status.success(), "{last} ({status})");
+    Ok(serde_json::Deserializer::from_str(&output)
         .into_iter()
         .collect::<Result<_, _>>()?)
 }

@@ -40,6 +40,9 @@ mod fork;
 pub mod fuzzing;
 mod group;
 mod handle;
+mod identity;
+#[doc(hidden)]
+pub mod inspect;
 mod log;
 mod matching;
 mod memory;

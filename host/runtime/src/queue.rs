@@ -104,6 +104,11 @@ impl<T> Queue<T> {
         unsafe { self.tail.offset_from_unsigned(self.head) }
     }
 
+    pub fn as_slice(&self) -> &[T] {
+        // SAFETY: these are the entries.
+        unsafe { slice::from_raw_parts(self.head, self.len()) }
+    }
+
     /// `None` if the entries would have to move first.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, T>> {

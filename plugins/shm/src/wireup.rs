@@ -67,6 +67,11 @@ impl ShmTransport {
 
     fn watch_link(&self, index: usize) -> Result<()> {
         let link = &self.links[index];
+        if link.process.pid == 0 {
+            let message = "a peer is in another PID namespace, so its large messages are copied twice; \
+                           run all ranks of a node in one";
+            self.plugin.host.log(LogLevel::INFO, message);
+        }
         self.watch(link.socket.as_fd(), SOCKET | index as u64)?;
         link.process.pidfd.as_ref().map_or(Ok(()), |pidfd| {
             self.watch(pidfd.as_fd(), PIDFD | index as u64)

@@ -252,6 +252,27 @@ pub const RIGS: &[Rig] = &[
         provides: &["bin/qemu-x86_64"],
     },
     Rig {
+        name: "slurm",
+        about: "Debian's Slurm, to be laid over /usr and /etc",
+        sources: &[
+            bookworm(&[
+                "slurmctld",
+                "slurmd",
+                "slurm-client",
+                "slurm-wlm-basic-plugins",
+                "libpmix2",
+            ]),
+            Link(
+                "usr/lib/x86_64-linux-gnu/pmix2/lib/libpmix.so",
+                "libpmix.so.2",
+            ),
+            Link("usr/sbin/slurmctld", "slurmctld-wlm"),
+            Link("usr/sbin/slurmd", "slurmd-wlm"),
+            Link("usr/sbin/slurmstepd", "slurmstepd-wlm"),
+        ],
+        provides: &["usr/sbin/slurmd", "usr/bin/srun"],
+    },
+    Rig {
         name: "root",
         about: "the right to act as other users",
         sources: &[Source::Root],

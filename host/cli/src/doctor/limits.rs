@@ -64,7 +64,7 @@ fn single_copy(findings: &mut Findings) {
     let check = "single copy";
     let slower = "so large messages on this node are copied twice";
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    if let Err(error) = read_own_memory() {
+    if let Err(error) = read_byte(std::process::id() as i32, check.as_ptr() as usize) {
         findings.warn(
             check,
             &format!("process_vm_readv is denied ({error}), {slower}"),
@@ -81,26 +81,16 @@ fn single_copy(findings: &mut Findings) {
     }
 }
 
-fn read_own_memory() -> io::Result<()> {
-    let (mut source, mut target) = (1_u8, 0_u8);
-    let piece = |byte: *mut u8| libc::iovec {
+/// Reads a byte of a process, as a single copy would.
+pub fn read_byte(pid: i32, address: usize) -> io::Result<u8> {
+    let mut byte = 0_u8;
+    let [here, there] = [&raw mut byte, address as *mut u8].map(|byte| libc::iovec {
         iov_base: byte.cast(),
         iov_len: 1,
-    };
-    // SAFETY: both pieces are bytes on this stack.
-    let copied = unsafe {
-        libc::process_vm_readv(
-            libc::getpid(),
-            &piece(&mut target),
-            1,
-            &piece(&mut source),
-            1,
-            0,
-        )
-    };
-    if copied == 1 {
-        Ok(())
-    } else {
-        Err(io::Error::last_os_error())
+    });
+    // SAFETY: it writes only the byte on this stack, and the kernel checks the other.
+    match unsafe { libc::process_vm_readv(pid, &here, 1, &there, 1, 0) } {
+        1 => Ok(byte),
+        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -1,10 +1,14 @@
 //! `memlane doctor`: looks for what users usually get wrong, and gives a remedy for each finding.
 
+mod jobs;
 mod limits;
+mod mpi;
 mod plugins;
+mod rank;
 mod transfers;
 
 use std::io::{Write, stdout};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -18,6 +22,12 @@ pub struct Args {
     /// Print one JSON object instead of a line for each finding.
     #[arg(long)]
     json: bool,
+    /// Do not launch the MPI that is on the path.
+    #[arg(long)]
+    no_mpi: bool,
+    /// Be a rank of the job that checks this MPI library.
+    #[arg(long, hide = true)]
+    rank_of: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -103,12 +113,19 @@ impl Findings {
 
 /// Fails if it found a problem; warnings do not count.
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(library) = args.rank_of {
+        return rank::run(&library).map(|()| ExitCode::SUCCESS);
+    }
     let mut findings = Findings::default();
     match Context::new() {
         Ok(context) => {
             transfers::check(&context, &mut findings);
             plugins::check(&context, &mut findings);
             limits::check(&context, &mut findings);
+            jobs::check(&mut findings);
+            if !args.no_mpi {
+                mpi::check(&mut findings);
+            }
         }
         Err(error) if error.kind() == ErrorKind::BadSetting => return Err(error.into()),
         Err(error) => findings.problem(

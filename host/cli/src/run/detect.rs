@@ -14,7 +14,7 @@ fn is_program(path: &Path) -> bool {
     (path.metadata()).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
 
-fn locate(word: &OsStr) -> Option<PathBuf> {
+pub fn locate(word: &OsStr) -> Option<PathBuf> {
     let folders = env::var_os("PATH").unwrap_or_default();
     // A launcher also looks in the current folder.
     let mut places = env::split_paths(&folders)
@@ -58,7 +58,7 @@ fn by_launcher(launcher: &Path) -> Option<Via> {
     }
 }
 
-pub fn way(command: &[OsString]) -> Via {
+pub(super) fn way(command: &[OsString]) -> Via {
     let programs = Vec::from_iter(command.iter().filter_map(|word| locate(word)));
     let is_launcher = |path: &&PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();

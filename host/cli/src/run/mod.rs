@@ -1,7 +1,7 @@
 //! `memlane run`: sets the variables that put a command on Memlane, and then becomes that command. So
 //! its signals and its exit code are the command's own.
 
-mod detect;
+pub mod detect;
 
 use std::collections::BTreeMap;
 use std::env;

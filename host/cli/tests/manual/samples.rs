@@ -43,6 +43,11 @@ const ELSEWHERE: &[(&str, &str, &str)] = &[
         "rule:",
         "host/cli/tests/plugins/check.rs",
     ),
+    (
+        "docs/troubleshooting.md",
+        "WAITS FOR",
+        "host/cli/tests/jobs/inspect.rs",
+    ),
     ("docs/install.md", "", "xtask/tests/shipping"),
 ];
 

@@ -6,6 +6,7 @@ mod context;
 mod halt;
 mod handles;
 mod listener;
+mod observer;
 mod one_sided;
 mod owned;
 mod request;

@@ -379,6 +379,7 @@ impl Worker {
         let longest = [
             self.0.engine.longest_sleep(),
             self.0.listeners.longest_sleep(),
+            self.0.observe_before_sleep(),
         ]
         .into_iter()
         .flatten()

@@ -1,6 +1,5 @@
 //! The `stats` setting: a context's counters are printed once, when it ends or the process does.
 
-use std::io::Write;
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
 use crate::counters::Counters;
@@ -46,9 +45,6 @@ fn print((process, counters): (u32, Weak<Counters>)) {
         .snapshot()
         .into_iter()
         .filter(|&(_, value)| value != 0);
-    let counts: String = counts
-        .map(|(name, value)| format!(" {}={value}", name.escape_debug()))
-        .collect();
-    // One write, so that the lines of several ranks do not mix.
-    let _ = std::io::stderr().write_all(format!("memlane[{process}] stats:{counts}\n").as_bytes());
+    let counts = Vec::from_iter(counts.map(|(name, value)| format!("{name}={value}")));
+    crate::log::write("stats", &counts.join(" "));
 }

@@ -11,6 +11,7 @@ use super::active::{ActiveMessage, Handlers};
 use super::context::Context;
 use super::halt::StandIn;
 use super::listener::Listeners;
+use super::observer::Observer;
 use super::owned::Owned;
 use super::sleep::Sleep;
 use crate::callback::shield;
@@ -54,6 +55,7 @@ pub(super) struct Inner {
     pub(super) sleep: Sleep,
     pub(super) handlers: Handlers,
     pub(super) listeners: Listeners,
+    pub(super) observer: Observer,
     on_endpoint: Option<EndpointCallback>,
     /// A callback is running, so no other may start.
     in_callback: bool,
@@ -61,9 +63,9 @@ pub(super) struct Inner {
     pub(super) serial: u64,
     calls_to_clock: isize,
     pub(super) next_housekeeping: Duration,
-    unavailable: Vec<String>,
+    pub(super) unavailable: Vec<String>,
     /// A forked child must not close its parent's connections.
-    origin: Origin,
+    pub(super) origin: Origin,
     pub(super) context: Context,
 }
 
@@ -167,6 +169,7 @@ impl Worker {
             owned: Owned::default(),
             handlers: Handlers::default(),
             listeners: Listeners::default(),
+            observer: Observer::new(settings),
             on_endpoint: None,
             in_callback: false,
             serial: setup.serial,
@@ -176,6 +179,7 @@ impl Worker {
             origin: Origin::here(),
             context: context.clone(),
         }))));
+        worker.open_mailbox();
         worker.halt_in_forked_children();
         Ok(worker)
     }
@@ -433,13 +437,13 @@ impl Worker {
         let inner = &mut **self.0;
         inner.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
         inner.sleep.clear_timer();
-        if inner.engine.core().halt().is_some() {
-            return 0;
+        let mut count = 0;
+        if inner.engine.core().halt().is_none() {
+            count += (inner.listeners).serve(&inner.engine.core().address, &inner.sleep, now);
+            count += inner.engine.housekeeping(now);
         }
-        inner
-            .listeners
-            .serve(&inner.engine.core().address, &inner.sleep, now)
-            + inner.engine.housekeeping(now)
+        inner.observe(now);
+        count
     }
 
     #[inline]

@@ -12,6 +12,8 @@ pub(super) const RUNTIME: &[&str] = &[
     "net_devices list - The network devices that may be used, such as `eth0` or `mlx5_0:1`. \
      Empty means all.",
     "peer_timeout duration 30s How long the network may stay silent before a peer counts as dead.",
+    "stall_warning duration 10s How long flow control or a connection may hold a send before a warning \
+     says so. 0 means never.",
     "stats bool false Print the counters when the context ends, or at exit.",
     "eager_limit size|auto auto The longest message that is sent without waiting for its receive.",
     "device_eager_limit size|auto auto A lower limit for device memory. With `auto`, 1KiB for a \

@@ -104,7 +104,10 @@ impl Settings {
         for warning in self.unknown_names(sources)? {
             // A fork may have left the lock taken.
             if (WARNED.try_lock()).map_or(true, |mut warned| warned.insert(warning.clone())) {
-                log!(WARN, "{warning}");
+                match crate::log::speaks_for_the_job() {
+                    true => log!(WARN, "{warning}"),
+                    false => log!(INFO, "{warning}"),
+                }
             }
         }
         Ok(())

@@ -30,6 +30,7 @@ use crate::counters::Counters;
 use crate::log::{self, log};
 use crate::plugin::instance::Instance;
 use crate::{Error, ErrorKind, Result};
+use memlane_plugin_api::LogLevel;
 
 /// What a context starts from.
 pub(crate) struct Discovery {
@@ -76,7 +77,7 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
         }
         match report.state {
             PluginState::Rejected => log!(WARN, "{report}"),
-            _ => log!(INFO, "{report}"),
+            _ => log::show(LogLevel::INFO, &report.to_string()),
         }
         let unserved = UnservedPlugin::of(candidate, &report, &discovery.settings);
         discovery.unserved.extend(unserved);

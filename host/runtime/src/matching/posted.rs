@@ -75,6 +75,13 @@ impl<T: Numbered> Posted<T> {
         self.queue.push_back((pattern, value));
     }
 
+    /// In no order.
+    pub fn iter(&self) -> impl Iterator<Item = (Pattern, T)> {
+        let filed = self.filed.iter().filter(|filed| filed.sequence != 0);
+        (filed.map(|filed| (filed.pattern, filed.value)))
+            .chain(self.queue.as_slice().iter().copied())
+    }
+
     /// Where `insert` would put a receive, if it would make no call.
     #[inline(always)]
     pub fn vacancy(&mut self) -> Option<Vacancy<'_, (Pattern, T)>> {

@@ -53,6 +53,16 @@ impl<T> Unexpected<T> {
         self.queue.push_back((label, value));
     }
 
+    pub fn len(&self) -> usize {
+        self.messages.len() + self.queue.len()
+    }
+
+    /// The oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        let filed = (self.arrivals.iter(&self.links)).map(|number| &self.messages[number]);
+        filed.chain(self.queue.as_slice()).map(|entry| &entry.1)
+    }
+
     /// The oldest message that fits `pattern`.
     pub fn peek(&mut self, pattern: &Pattern) -> Option<&T> {
         self.find(pattern).map(|number| &self.messages[number].1)

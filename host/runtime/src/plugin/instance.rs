@@ -63,7 +63,7 @@ impl Instance {
         let services = Arc::new_cyclic(|this| Services {
             table: HostTable {
                 host: this.as_ptr() as *mut c_void,
-                log_level: log::level(),
+                log_level: log::wanted(),
                 log: Some(host_log),
                 set_error: Some(host_set_error),
                 setting: Some(host_setting),
@@ -167,8 +167,8 @@ unsafe fn text(text: *const c_char) -> String {
 unsafe extern "C" fn host_log(host: *mut c_void, level: LogLevel, message: *const c_char) {
     // SAFETY: the plugin passes its table's `host` and a C string.
     let (this, message) = unsafe { (&*host.cast::<Services>(), text(message)) };
-    if level.max(LogLevel::ERROR) <= log::level() {
-        log::write(level, format_args!("{}: {message}", this.name));
+    if level <= log::wanted() {
+        log::record(level, format_args!("{}: {message}", this.name));
     }
 }
 

@@ -15,6 +15,7 @@
 //! | `rma` | Puts, gets, atomics and flushes, on both sides |
 //! | `wireup` | A connection's life, and a peer's |
 //! | `engine`, `dispatch` | Progress, and the way from a lane's event to its protocol |
+//! | `survey`, `stalls` | What the others wait for, as `memlane inspect` and a warning tell it |
 //!
 //! A protocol calls those above it in this table, and reaches those below it by a task.
 //!
@@ -31,6 +32,8 @@ mod halt;
 mod outbox;
 mod rma;
 mod rndv;
+mod stalls;
+mod survey;
 mod tag;
 mod wireup;
 
@@ -41,4 +44,5 @@ pub use am::Borrowed;
 pub use engine::Engine;
 pub use halt::Halt;
 pub use rma::{Atomic, AtomicOp, RemoteKey};
+pub use stalls::Stalls;
 pub use tag::Filter;

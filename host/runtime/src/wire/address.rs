@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::sealed;
+use crate::identity::Identity;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: &[u8; 4] = b"MLad";
@@ -21,6 +22,7 @@ pub struct Contents {
     pub context: ContextId,
     /// The same for all workers under one running kernel.
     pub node: [u8; 16],
+    pub process: Identity,
     /// How much eager payload each peer may have outstanding at this worker.
     pub window: u64,
     /// A peer that has used up its window may ask for more.
@@ -88,8 +90,12 @@ impl Address {
         &self.0.0
     }
 
-    /// A short name for messages, which gives no secret away.
+    /// Its worker and process, for messages. It gives no secret away.
     pub(crate) fn name(&self) -> String {
+        format!("{} ({})", self.worker_name(), self.contents().process)
+    }
+
+    pub(crate) fn worker_name(&self) -> String {
         self.contents().worker[..4]
             .iter()
             .map(|byte| format!("{byte:02x}"))
@@ -99,6 +105,6 @@ impl Address {
 
 impl fmt::Debug for Address {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Address({})", self.name())
+        write!(formatter, "Address({})", self.worker_name())
     }
 }

@@ -7,7 +7,7 @@ pub mod frame;
 pub mod key;
 pub mod masked;
 pub mod password;
-mod sealed;
+pub mod sealed;
 #[cfg(test)]
 mod tests;
 

@@ -20,6 +20,7 @@ fn with_part(length: usize) -> crate::Result<Address> {
         worker: [1; 16],
         context: [3; 8],
         node: [2; 16],
+        process: Default::default(),
         window: 1 << 20,
         lends: true,
         entries,

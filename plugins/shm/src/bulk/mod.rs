@@ -21,7 +21,8 @@ mod start;
 pub mod steal;
 pub mod views;
 
-use memlane_plugin_api::{Error, Events, Outcome, Result, Transfer};
+use memlane_plugin_api::{Error, Events, LogLevel, Outcome, Result, Transfer};
+use rustix::io::Errno;
 use zerocopy::FromBytes;
 
 use self::keys::Keys;
@@ -44,6 +45,8 @@ pub struct Bulk {
     mapped_bytes: u64,
     pipelined_bytes: u64,
     single_copy_bytes: u64,
+    /// The last peer that could not be read, until that is logged.
+    denial: Option<(i32, Errno)>,
 }
 
 impl Bulk {
@@ -55,6 +58,7 @@ impl Bulk {
             mapped_bytes: 0,
             pipelined_bytes: 0,
             single_copy_bytes: 0,
+            denial: None,
         }
     }
 
@@ -67,6 +71,13 @@ impl Bulk {
     }
 
     pub fn publish_counts(&mut self, plugin: &Shm) {
+        if let Some((pid, error)) = self.denial.take() {
+            let message = format_args!(
+                "single copy from process {pid} is denied ({error}), so its large messages are copied twice; \
+                 run both in one user namespace, with kernel.yama.ptrace_scope=0"
+            );
+            plugin.host.log(LogLevel::INFO, message);
+        }
         for (count, counter) in [
             (&mut self.mapped_bytes, &plugin.mapped_bytes),
             (&mut self.pipelined_bytes, &plugin.pipelined_bytes),

@@ -79,7 +79,9 @@ impl Link {
                 Ok(Some(now))
             }
             Err(error) => {
-                self.gets.single_copy &= error == Errno::FAULT;
+                if error != Errno::FAULT {
+                    (self.gets.single_copy, bulk.denial) = (false, Some((self.process.pid, error)));
+                }
                 Ok(None)
             }
         }

@@ -44,6 +44,14 @@ pub struct Credits {
     until_return: i64,
     /// It was told that the budget is used up.
     is_refused: bool,
+    /// All the credit that this side has had, and all that the peer's messages were due. They give the
+    /// eager traffic, so that no small message has to be counted.
+    granted: u64,
+    returned: u64,
+    /// What `until_return` starts at.
+    first_step: i64,
+    /// The payload that went by a rendezvous, to the peer and from it.
+    pub uncharged: [u64; 2],
 }
 
 /// Credit goes back in steps of this much, so no more is ever withheld.
@@ -66,6 +74,10 @@ impl Credits {
             room: ours as i64,
             until_return: step(ours),
             is_refused: false,
+            granted: theirs,
+            returned: 0,
+            first_step: step(ours),
+            uncharged: [0; 2],
         }
     }
 
@@ -87,6 +99,7 @@ impl Credits {
 
     /// Before this side's first frame.
     pub fn start_with_at_most(&mut self, credit: u64) {
+        self.granted = (self.granted).wrapping_sub(self.credit.saturating_sub(credit));
         self.credit = self.credit.min(credit);
     }
 
@@ -95,7 +108,25 @@ impl Credits {
         self.set_window(self.window.min(credit));
     }
 
-    fn held(&self) -> u64 {
+    /// The bytes that were sent and received. An eager message counts with its charge.
+    pub fn traffic(&self) -> [u64; 2] {
+        let consumed = (self.returned).wrapping_add_signed(self.first_step - self.until_return);
+        let [sent, received] = self.uncharged;
+        [
+            (self.granted.wrapping_sub(self.credit)).wrapping_add(sent),
+            (consumed.wrapping_add(self.held())).wrapping_add(received),
+        ]
+    }
+
+    pub fn window(&self) -> u64 {
+        self.window
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.more_credit == Credit::Asked
+    }
+
+    pub fn held(&self) -> u64 {
         (self.window as i64 - self.room) as u64
     }
 
@@ -212,6 +243,10 @@ pub fn window_charge(frame: &MessageFrame<'_>) -> u64 {
 }
 
 impl Core {
+    pub(in crate::protocol) fn held_bytes(&self) -> u64 {
+        self.budget.held
+    }
+
     /// Counts an eager message that went straight to its buffer.
     #[inline(always)]
     pub(in crate::protocol) fn consumed(&mut self, id: PeerId, length: usize) {
@@ -269,6 +304,7 @@ impl Core {
     pub(in crate::protocol) fn credit_arrived(&mut self, id: PeerId, credit: Option<u64>) {
         let peer = &mut self.peers[id];
         peer.credits.credit = peer.credits.credit.saturating_add(credit.unwrap_or(0));
+        peer.credits.granted = peer.credits.granted.wrapping_add(credit.unwrap_or(0));
         let answer = credit.map_or(Credit::Refused(ENVELOPES), |_| Credit::Unasked);
         if std::mem::replace(&mut peer.credits.more_credit, answer) == Credit::Asked {
             self.wake_peer(id);
@@ -298,6 +334,7 @@ impl Core {
         let peer = &mut self.peers[id];
         let step = step(self.budget.window);
         let owed = step - std::mem::replace(&mut peer.credits.until_return, step);
+        peer.credits.returned = peer.credits.returned.wrapping_add_signed(owed);
         let in_use = peer.credits.window.saturating_sub(owed as u64);
         peer.credits.set_window(wanted.max(in_use));
         peer.credits.window - in_use

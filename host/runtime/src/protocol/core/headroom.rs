@@ -234,7 +234,7 @@ impl Core {
         }
     }
 
-    pub(in crate::protocol) fn is_short_of_memory(&self) -> bool {
+    pub fn is_short_of_memory(&self) -> bool {
         self.headroom.shortage.is_some()
     }
 

@@ -8,7 +8,9 @@ use memlane_plugin_api::{Outcome, Token};
 use slotmap::SlotMap;
 
 use super::{Core, LinkId, Task, Waiter};
+use crate::inspect::{Kind, Wait};
 use crate::plugin::transport::Transport;
+use crate::protocol::survey::{Sighting, Visitor};
 use crate::{Error, ErrorKind, Result};
 
 /// A set of lanes is one word.
@@ -42,6 +44,15 @@ pub struct Tokens(SlotMap<TokenId, (usize, Waiter)>);
 impl Tokens {
     pub fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// The sends that are known only by the frame that their lane has.
+    pub fn visit(&self, visit: Visitor<'_, '_>) {
+        for &(_, waiter) in self.0.values() {
+            if let Waiter::Frame(peer, request) = waiter {
+                visit(Sighting::new(request, Kind::Send, peer, Wait::Lane));
+            }
+        }
     }
 
     /// Runs a lane's operation with a token that resumes `waiter` if it is pending.

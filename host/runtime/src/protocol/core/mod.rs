@@ -43,6 +43,7 @@ pub use self::requests::{
 pub use self::tasks::{Gated, Task, Tasks, Waiter};
 use super::wireup::GpuDistances;
 use crate::Result;
+use crate::identity::Identity;
 use crate::memory::buffer::Buffer;
 use crate::memory::copies::{Copies, Side};
 use crate::memory::devices::Devices;
@@ -137,6 +138,7 @@ impl Core {
                 worker: setup.worker,
                 context: setup.context,
                 node: setup.node,
+                process: Identity::here(),
                 window: budget.window(),
                 lends: budget.lends(),
                 entries,
@@ -204,6 +206,11 @@ impl Core {
             }
             _ => self.tasks.push(Task::Ended(waiter, result)),
         }
+    }
+
+    /// The entries that a review of its requests may walk.
+    pub fn table_sizes(&self) -> usize {
+        self.requests.peak() + self.peers.len()
     }
 
     /// Whether something is due to the application's callbacks.

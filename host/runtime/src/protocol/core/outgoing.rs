@@ -3,9 +3,11 @@
 
 use super::{Core, PeerId, Waiter};
 use crate::Error;
+use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
 use crate::memory::handles::RegionId;
-use crate::wire::frame::Envelope;
+use crate::protocol::survey::Sighting;
+use crate::wire::frame::{Class, Envelope};
 
 /// One of its peer's operations. It must end in `Core::end_outgoing`.
 pub struct Outgoing {
@@ -25,6 +27,21 @@ impl Outgoing {
             Waiter::Request(id) => Some(id),
             _ => None,
         }
+    }
+
+    /// `None` unless it is one of the application's sends.
+    pub fn sighting(&self, wait: Wait) -> Option<Sighting<'_>> {
+        let (kind, tag) = match self.envelope.class() {
+            Class::Tagged => (Kind::Send, Some(self.envelope.word)),
+            Class::Active => (Kind::ActiveMessage, None),
+            Class::Put | Class::Reply => return None,
+        };
+        Some(Sighting {
+            tag,
+            channel: self.envelope.channel(),
+            buffer: Some(&self.buffer),
+            ..Sighting::new(self.request()?, kind, self.peer, wait)
+        })
     }
 
     /// Keeps the first error.

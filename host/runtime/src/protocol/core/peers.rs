@@ -54,6 +54,8 @@ pub struct Peer {
     pub credits: Credits,
     pub address: Address,
     pub same_node: bool,
+    /// A warning has told of a send to it that was held.
+    pub has_stalled: bool,
     pub(super) control: VecDeque<(Control, Waiter)>,
     /// It is in one of the lists of peers to flush.
     is_listed: bool,
@@ -112,6 +114,7 @@ impl Core {
             route: Route::default(),
             credits: Credits::new(address.contents().window, self.budget.window()),
             same_node: address.contents().node == self.address.contents().node,
+            has_stalled: false,
             address,
             control: VecDeque::new(),
             is_listed: false,

@@ -6,6 +6,7 @@
 
 use std::mem;
 use std::num::NonZeroU64;
+use std::time::Duration;
 
 use super::{Endpoint, PeerId};
 use crate::callback::{Call, Callback};
@@ -15,6 +16,7 @@ use crate::protocol::rma::TransferId;
 use crate::{Error, Result};
 
 const VERSION: u64 = 1 << 32;
+const TICK: Duration = Duration::from_millis(10);
 const NO_SLOT: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -281,6 +283,8 @@ impl<'a> FreeSlot<'a> {
 
 pub struct Requests {
     slots: Vec<Slot>,
+    /// By slot: the version that `note_ages` last saw in it, and since when, in `TICK`s that wrap.
+    sightings: Vec<(u32, u32)>,
     first_free: u32,
     /// The slots that the application can name.
     named: usize,
@@ -292,6 +296,7 @@ impl Default for Requests {
     fn default() -> Self {
         Self {
             slots: Vec::new(),
+            sightings: Vec::new(),
             first_free: NO_SLOT,
             named: 0,
             queued: Due::default(),
@@ -308,7 +313,7 @@ impl Requests {
     }
 
     /// The most that there have been at once.
-    pub(super) fn peak(&self) -> usize {
+    pub fn peak(&self) -> usize {
         self.slots.len()
     }
 
@@ -363,6 +368,7 @@ impl Requests {
     #[cold]
     fn grow(&mut self) {
         self.first_free = self.slots.len() as u32;
+        self.sightings.push((0, 0));
         self.slots.push(Slot {
             id: (!self.first_free).into(),
             next: NO_SLOT,
@@ -570,6 +576,45 @@ impl Requests {
         Ok(())
     }
 
+    /// Notes the requests that are new since the last call. So no operation has to read a clock.
+    pub fn note_ages(&mut self, now: Duration) {
+        if self.named == 0 {
+            return;
+        }
+        let now = ticks(now);
+        for (slot, sighting) in self.slots.iter().zip(&mut self.sightings) {
+            let version = (slot.id / VERSION) as u32;
+            if sighting.0 != version {
+                *sighting = (version, now);
+            }
+        }
+    }
+
+    /// How long ago `note_ages` first saw it.
+    pub(in crate::protocol) fn age(&self, id: RequestId, now: Duration) -> Duration {
+        let (index, version) = (id.to_raw() as u32, (id.to_raw() / VERSION) as u32);
+        let sighting = (self.sightings.get(index as usize)).filter(|seen| seen.0 == version);
+        TICK * sighting.map_or(0, |seen| ticks(now).wrapping_sub(seen.1))
+    }
+
+    pub(in crate::protocol) fn pending_count(&self) -> usize {
+        let is_pending = |slot: &&Slot| slot.id & VERSION != 0 && !slot.is_done();
+        self.slots.iter().filter(is_pending).count()
+    }
+
+    /// The buffer of a posted receive.
+    pub(in crate::protocol) fn buffer(&self, id: RequestId) -> Option<&Buffer> {
+        Some(&self.slots.get(id.to_raw() as u32 as usize)?.buffer)
+    }
+
+    /// The atomics that wait for a peer's answer.
+    pub(in crate::protocol) fn asked_atomics(&self) -> impl Iterator<Item = (RequestId, PeerId)> {
+        self.slots.iter().filter_map(|slot| match slot.stage {
+            Stage::Asked(peer, None) => Some((RequestId::from_raw(slot.id), peer)),
+            _ => None,
+        })
+    }
+
     /// Fails every request that is pending.
     pub(in crate::protocol) fn fail_all(&mut self, cause: &Error) {
         for index in 0..self.slots.len() {
@@ -579,6 +624,10 @@ impl Requests {
             }
         }
     }
+}
+
+fn ticks(time: Duration) -> u32 {
+    (time.as_millis() as u64 / TICK.as_millis() as u64) as u32
 }
 
 #[cold]

@@ -4,6 +4,7 @@
 use memlane_plugin_api::Outcome;
 
 use super::{Entry, Outbox, QueuedId, STAGE_AHEAD, add};
+use crate::inspect::Wait;
 use crate::memory::buffer::host_bytes;
 use crate::memory::copies::Flow;
 use crate::memory::staging::Staged;
@@ -12,6 +13,7 @@ use crate::protocol::core::{
 };
 use crate::protocol::eager;
 use crate::protocol::rndv::{Body, Rndv, Rts};
+use crate::protocol::survey::Sighting;
 use crate::protocol::tag::offload;
 use crate::wire::control::Fault;
 use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame, encode};
@@ -41,6 +43,18 @@ pub(super) struct Queued {
 impl Queued {
     pub fn peer(&self) -> PeerId {
         self.message.peer
+    }
+
+    /// `first` is what holds up the first message to its peer, if this is that.
+    pub fn sighting(&self, first: Option<Wait>) -> Option<Sighting<'_>> {
+        self.message.sighting(match self.phase {
+            Phase::Gated => Wait::Stream,
+            Phase::Ready if self.is_held => Wait::Copy,
+            // It was cancelled, or has failed, during its copy.
+            Phase::Ending if self.message.error.is_some() => Wait::Copy,
+            Phase::Ending => Wait::Lane,
+            _ => first.unwrap_or(Wait::Turn),
+        })
     }
 }
 

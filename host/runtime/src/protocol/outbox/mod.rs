@@ -12,6 +12,9 @@ use self::message::{Phase, Queued};
 use super::core::{Core, Lanes, LinkId, PeerId, Turn, Waiter};
 use super::rma::PushId;
 use super::rndv::Rndv;
+use super::survey::Visitor;
+use super::wireup;
+use crate::inspect::Wait;
 use crate::wire::control::Control;
 use crate::{Error, ErrorKind};
 
@@ -69,6 +72,27 @@ pub fn queue_push(core: &mut Core, id: PeerId, push: PushId) {
 impl Outbox {
     pub fn len(&self) -> usize {
         self.messages.len()
+    }
+
+    pub fn visit<'a>(&'a self, core: &Core, visit: Visitor<'a, '_>) {
+        let ending = (self.messages.values()).filter(|queued| queued.phase == Phase::Ending);
+        (ending.filter_map(|queued| queued.sighting(None))).for_each(&mut *visit);
+        for (id, peer) in core
+            .peers
+            .iter()
+            .filter(|(_, peer)| !peer.outbox.is_empty())
+        {
+            let mut first = Some(match wireup::is_connected(core, id) {
+                false => Wait::Connection,
+                true if peer.credits.awaits_answer() => Wait::Credit,
+                true => Wait::Lane,
+            });
+            let waiting = peer.outbox.entries.iter().filter_map(|entry| match *entry {
+                Entry::Message(id) if self.is_waiting(id) => self.messages.get(id),
+                _ => None,
+            });
+            (waiting.filter_map(|queued| queued.sighting(first.take()))).for_each(&mut *visit);
+        }
     }
 
     /// Sends the peer's first entry. `push_put` does that for a put.

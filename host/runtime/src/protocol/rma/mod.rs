@@ -50,7 +50,9 @@ use super::core::{Core, Lanes, PeerId, Pending, RequestId};
 use super::engine::Engine;
 use super::outbox::Outbox;
 use super::rndv::Rndv;
+use super::survey::{Sighting, Visitor};
 use crate::Error;
+use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
 use crate::wire::control::AtomicFrame;
 
@@ -124,6 +126,27 @@ impl PeerState {
 }
 
 impl Rma {
+    pub fn visit<'a>(&self, core: &'a Core, visit: Visitor<'a, '_>) {
+        for transfer in self.transfers.values() {
+            let kind = if transfer.is_put {
+                Kind::Put
+            } else {
+                Kind::Get
+            };
+            if let Some(request) = transfer.request {
+                visit(Sighting::new(request, kind, transfer.peer, Wait::Answer));
+            }
+        }
+        for (request, peer) in core.requests.asked_atomics() {
+            visit(Sighting::new(request, Kind::Atomic, peer, Wait::Answer));
+        }
+        for (id, peer) in core.peers.iter() {
+            let queue = peer.rma.queue.iter().enumerate();
+            (queue.filter_map(|(place, queued)| queued.sighting(id, place == 0)))
+                .for_each(&mut *visit);
+        }
+    }
+
     /// Whether it waits for something that wakes nobody.
     pub fn needs_polling(&self) -> bool {
         self.nic_atomics.is_waiting()

@@ -5,10 +5,12 @@ use std::sync::atomic::{Ordering, fence};
 
 use super::signals::Signal;
 use super::{OneSided, Operation, RemoteKey, Transfer, TransferId, answers, push};
+use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
 use crate::memory::handles::RegionId;
 use crate::protocol::core::{PeerId, RequestId, Waiter, violation};
 use crate::protocol::outbox;
+use crate::protocol::survey::Sighting;
 use crate::wire::control::{Control, Fault};
 use crate::{Error, Result};
 
@@ -32,6 +34,25 @@ pub(super) enum Queued {
 }
 
 impl Queued {
+    pub(super) fn sighting(&self, peer: PeerId, is_first: bool) -> Option<Sighting<'_>> {
+        let (request, kind, buffer) = match self {
+            Self::Barrier(request) => ((*request)?, Kind::Flush, None),
+            Self::Signalled { .. } => return None,
+            Self::Operation {
+                operation, request, ..
+            } => match operation {
+                Operation::Put(buffer) => (*request, Kind::Put, Some(buffer)),
+                Operation::Get(buffer) => (*request, Kind::Get, Some(buffer)),
+                Operation::Atomic { .. } => (*request, Kind::Atomic, None),
+            },
+        };
+        let wait = if is_first { Wait::Answer } else { Wait::Turn };
+        Some(Sighting {
+            buffer,
+            ..Sighting::new(request, kind, peer, wait)
+        })
+    }
+
     fn buffer(&mut self) -> Option<&mut Buffer> {
         match self {
             Self::Operation {

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::landing::Landing;
 use super::mapped::Mapping;
 use super::{DeliveryId, PartId, Rndv};
+use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
 use crate::memory::copies::Flow;
 use crate::memory::handles::RegionId;
@@ -19,6 +20,7 @@ use crate::protocol::core::{
     closed_endpoint, completion, violation,
 };
 use crate::protocol::rma::TransferId;
+use crate::protocol::survey::{Sighting, Visitor};
 use crate::protocol::wireup;
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::{BodyKind, MessageFrame};
@@ -91,6 +93,22 @@ impl Delivery {
 }
 
 impl Rndv {
+    pub fn visit_receives<'a>(&'a self, visit: Visitor<'a, '_>) {
+        for delivery in self.deliveries.values() {
+            let wait = match delivery.buffer.waits_for_stream() {
+                true => Wait::Stream,
+                false => Wait::Payload,
+            };
+            if let Purpose::Receive(request) = delivery.purpose {
+                visit(Sighting {
+                    tag: Some(delivery.completion.tag),
+                    buffer: Some(&delivery.buffer),
+                    ..Sighting::new(request, Kind::Receive, delivery.peer, wait)
+                });
+            }
+        }
+    }
+
     /// Starts to deliver a checked message that is still on its lane, or with an error to refuse it.
     /// `length` is that of its payload.
     ///
@@ -355,6 +373,10 @@ impl Rndv {
                 false => &mut core.counts.received,
             };
             way[method as usize].add(delivery.length);
+            if let Some(peer) = core.peers.get_mut(delivery.peer) {
+                let total = &mut peer.credits.uncharged[usize::from(!delivery.is_put())];
+                *total = total.wrapping_add(delivery.length as u64);
+            }
         }
         if let Some(arrival) = delivery.arrival.take() {
             core.discard(arrival);

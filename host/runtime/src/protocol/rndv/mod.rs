@@ -60,6 +60,8 @@ pub struct Rndv {
     writes: SlotMap<WriteId, Write>,
     /// A GPU could not end a write by itself, so none goes straight into a peer's buffer.
     lacks_flags: bool,
+    /// The sends that would have been eager if their peers had had room.
+    held_by_windows: usize,
     deliveries: SlotMap<DeliveryId, Delivery>,
     parts: SlotMap<PartId, Part>,
 }
@@ -95,6 +97,10 @@ impl Rndv {
     pub fn census(&self) -> [usize; 3] {
         let parts = self.parts.len() + self.chunks.len() + self.writes.len();
         [self.sends.len(), self.deliveries.len(), parts]
+    }
+
+    pub fn held_by_windows(&self) -> usize {
+        self.held_by_windows
     }
 
     /// Fails what still needs a peer that has failed.

@@ -5,9 +5,11 @@ use memlane_plugin_api::{Outcome, Token};
 use smallvec::SmallVec;
 
 use super::{Rndv, SendId, write};
+use crate::inspect::Wait;
 use crate::protocol::core::{
     Core, Lanes, Outgoing, PeerId, Registered, Waiter, violation, window_charge,
 };
+use crate::protocol::survey::Visitor;
 use crate::protocol::tag::offload;
 use crate::protocol::{eager, wireup};
 use crate::wire::control::{Control, Fault, Method};
@@ -23,6 +25,8 @@ pub(super) struct Send {
     pub written: usize,
     /// It counts in its peer's `withheld`.
     withholds_header: bool,
+    /// Only the window kept it from being eager.
+    is_small: bool,
     rts: Rts,
     /// The lane and token of a rendezvous that waits for the peer's NIC.
     nic_read: Option<(usize, Token)>,
@@ -165,6 +169,7 @@ impl Rndv {
     ) -> Outcome {
         let (peer, awaits_fin) = (message.peer, envelope.request_id().is_some());
         let withholds_header = envelope.withheld_header().is_some();
+        let is_small = matches!(body, Body::Rts { is_small: true });
         let mut outcome = Outcome::Busy;
         let inserted = self.sends.try_insert_with_key(|id| {
             let envelope = envelope.with_request_id(awaits_fin.then_some(id.to_raw()));
@@ -194,6 +199,7 @@ impl Rndv {
                 holds: usize::from(outcome == Outcome::Pending),
                 written: 0,
                 withholds_header,
+                is_small,
                 rts: std::mem::take(rts),
                 nic_read,
             })
@@ -203,9 +209,21 @@ impl Rndv {
             peer.rndv.sends.push(id, |id| self.sends.contains_key(id));
             peer.rndv.withheld += usize::from(withholds_header);
             peer.is_clear &= !withholds_header;
+            self.held_by_windows += usize::from(is_small);
             self.settle_send(core, lanes, id);
         }
         outcome
+    }
+
+    pub fn visit_sends<'a>(&'a self, visit: Visitor<'a, '_>) {
+        let sighting = |send: &'a Send| {
+            send.message.sighting(match send.awaits_fin {
+                false => Wait::Lane,
+                true if send.is_small => Wait::Window,
+                true => Wait::Receive,
+            })
+        };
+        self.sends.values().filter_map(sighting).for_each(visit);
     }
 
     /// The send that a frame from `peer` names, which must be waiting for it.
@@ -296,6 +314,7 @@ impl Rndv {
             && send.holds == 0
             && let Some(mut send) = self.sends.remove(id)
         {
+            self.held_by_windows -= usize::from(send.is_small);
             send.stop_withholding(core);
             send.rts.end(lanes);
             core.end_outgoing(send.message);
@@ -331,6 +350,8 @@ impl Send {
         let (buffer, rails) = (&self.message.buffer, &self.rts.registered);
         let (counts, length) = (&mut core.counts, buffer.length);
         counts.sent[method as usize].add(length);
+        let sent = &mut core.peers[self.message.peer].credits.uncharged[0];
+        *sent = sent.wrapping_add(length as u64);
         let length = length.saturating_sub(self.written);
         match (
             method,

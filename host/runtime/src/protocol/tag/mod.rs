@@ -9,7 +9,9 @@ use self::offload::Offload;
 use super::core::{Arrival, Core, PeerId, RequestId, Waiter, charge};
 use super::eager::{self, Assembled};
 use super::rndv::{Purpose, Rndv};
-use crate::matching::{Label, Posted, Unexpected};
+use super::survey::{Sighting, Visitor};
+use crate::inspect::{Kind, Wait};
+use crate::matching::{ANY_SOURCE, Label, Posted, Unexpected};
 use crate::queue::Near;
 use crate::wire::control::{Control, Method};
 use crate::wire::frame::{Envelope, MessageFrame, SelfContained};
@@ -213,6 +215,27 @@ impl Tag {
             }
         }
         Ok(())
+    }
+
+    pub fn visit<'a>(&self, core: &'a Core, visit: Visitor<'a, '_>) {
+        for (pattern, request) in self.posted.iter() {
+            let source = pattern.label.source;
+            visit(Sighting {
+                request,
+                kind: Kind::Receive,
+                peer: (source != ANY_SOURCE).then(|| PeerId::from_raw(source)),
+                wait: Wait::Message,
+                tag: Some(pattern.label.tag & pattern.mask),
+                mask: Some(pattern.mask),
+                channel: pattern.label.channel,
+                buffer: core.requests.buffer(request),
+            });
+        }
+    }
+
+    /// How many unexpected messages there are, and those, the oldest first.
+    pub fn unexpected(&self) -> (usize, impl Iterator<Item = &Arrival>) {
+        (self.unexpected.len(), self.unexpected.iter())
     }
 
     /// Fails the posted receives that name the peer.

@@ -93,10 +93,9 @@ impl Engine {
             ErrorKind::Cancelled => ErrorKind::PeerFailed,
             kind => kind,
         };
-        let cause = Error::new(
-            kind,
-            format!("peer {} failed on {label}: {error}", peer.address.name()),
-        );
+        let (name, here) = (peer.address.name(), &core.address.contents().process);
+        let cause = format!("peer {name} failed on {label}: {error} (this is {here})");
+        let cause = Error::new(kind, cause);
         // No frame is sent before the hello, so nothing was lost with a connection that never took it.
         let was_used = link.life.hello.is_empty();
         if link.life.is_heard {

@@ -38,8 +38,9 @@ fn unreachable(core: &Core, address: &Address, paths: &Paths) -> Error {
         ));
     }
     let message = format!(
-        "cannot reach peer {}: {}",
+        "cannot reach peer {} from {}: {}",
         address.name(),
+        core.address.contents().process,
         reasons.join("; ")
     );
     Error::new(ErrorKind::Unreachable, message)

@@ -145,6 +145,20 @@ pub fn heard_link(core: &Core, id: PeerId) -> Option<LinkId> {
     links.find(|&link| core.links[link].life.is_heard)
 }
 
+/// The lane of the peer's frames.
+pub fn lane_of(core: &Core, id: PeerId) -> Option<usize> {
+    let peer = &core.peers[id];
+    let mut links = peer.route.link.iter().chain(&peer.life.links);
+    let link = links.find_map(|&link| core.links.get(link).filter(|it| it.life.has_envelopes))?;
+    Some(link.path.lane)
+}
+
+/// Whether its connection for frames has taken its hello.
+pub fn is_connected(core: &Core, id: PeerId) -> bool {
+    let link = core.peers[id].route.link;
+    (link.and_then(|link| core.links.get(link))).is_some_and(|link| link.life.hello.is_empty())
+}
+
 /// Sends the next piece of each hello that has not left.
 pub fn push_hellos(core: &mut Core, lanes: &mut Lanes, id: PeerId) -> Turn {
     let mut turn = Turn::Idle;

@@ -23,8 +23,8 @@ use smallvec::SmallVec;
 pub use self::closing::Ending;
 use self::epochs::{Backlog, Epochs};
 pub use self::links::{
-    Heard, LinkLife, bind, distrust, hear, heard_link, is_trusted, link_for_frames, open_loopback,
-    push_hellos,
+    Heard, LinkLife, bind, distrust, hear, heard_link, is_connected, is_trusted, lane_of,
+    link_for_frames, open_loopback, push_hellos,
 };
 use self::rails::Resting;
 pub use self::rails::{GpuDistances, rail_connection, rails_near};
@@ -121,6 +121,19 @@ impl Peer {
     #[inline]
     pub fn is_closing(&self) -> bool {
         self.life.closing.is_some()
+    }
+
+    /// The request of a close that has not ended.
+    pub fn close_request(&self) -> Option<RequestId> {
+        match self.life.closing? {
+            Closing::Requested(request) => Some(request),
+            Closing::Done => None,
+        }
+    }
+
+    /// Why lanes do not reach it, as far as that was looked into.
+    pub fn refused_lanes(&self) -> &[String] {
+        self.life.paths.as_ref().map_or(&[], |paths| &paths.refused)
     }
 
     pub fn has_started(&self) -> bool {

@@ -1,0 +1,126 @@
+//! Keeps a job from printing one warning thousands of times, and remembers the last messages for
+//! `memlane inspect`. Nothing here waits for a lock, which a fork may have left taken.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
+
+use crate::identity::Launch;
+
+/// A process prints so many warnings of one shape.
+const MOST_ALIKE: u32 = 5;
+/// In a job of more ranks than this, only one process on each node prints them.
+const SMALL_JOB: u32 = 16;
+const SHAPES: usize = 64;
+const REMEMBERED: usize = 32;
+
+/// Equal for messages that differ only in their words with digits, as those about two peers do. Never zero.
+pub(super) fn shape(text: &str) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    let mut words = text.split(' ');
+    while let Some(word) = words.next() {
+        // A worker's name may have no digit.
+        if word == "peer" {
+            words.next();
+        } else if !word.bytes().any(|byte| byte.is_ascii_digit()) {
+            word.hash(&mut hasher);
+        }
+    }
+    hasher.finish() | 1
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Verdict {
+    Show,
+    /// The same, and no more of its shape will be.
+    ShowLast,
+    Hide,
+}
+
+fn large_job() -> Option<Launch> {
+    Launch::get().filter(|launch| launch.ranks > SMALL_JOB)
+}
+
+/// Whether this process is to say what all ranks would.
+pub(crate) fn speaks_for_the_job() -> bool {
+    large_job().is_none_or(|launch| launch.rank == 0)
+}
+
+/// Takes a name that only one process of the node can have, until it ends. The socket never listens.
+fn is_first_on_the_node(job: u64, shape: u64) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    let name = format!("memlane-warning-{user}-{job:x}-{shape:x}");
+    let taken = SocketAddrUnix::new_abstract_name(name.as_bytes()).and_then(|address| {
+        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+        let socket = socket_with(family, SocketType::STREAM, flags, None)?;
+        bind(&socket, &address).map(|()| std::mem::forget(socket))
+    });
+    taken != Err(Errno::ADDRINUSE)
+}
+
+pub(super) fn judge(shape: u64) -> Verdict {
+    // Each shape with its count. They order nothing else.
+    static SEEN: [(AtomicU64, AtomicU32); SHAPES] =
+        [const { (AtomicU64::new(0), AtomicU32::new(0)) }; SHAPES];
+    let place = SEEN.iter().find(|(known, _)| {
+        (known.compare_exchange(0, shape, Relaxed, Relaxed)).map_or_else(|it| it == shape, |_| true)
+    });
+    let Some((_, count)) = place else {
+        return Verdict::Show;
+    };
+    let next = |count| (count < MOST_ALIKE).then_some(count + 1);
+    match (count.fetch_update(Relaxed, Relaxed, next), large_job()) {
+        (Err(_), _) => Verdict::Hide,
+        (Ok(0), Some(launch)) if !is_first_on_the_node(launch.job, shape) => {
+            count.store(MOST_ALIKE, Relaxed);
+            Verdict::Hide
+        }
+        (Ok(before), _) if before + 1 == MOST_ALIKE => Verdict::ShowLast,
+        _ => Verdict::Show,
+    }
+}
+
+/// The last message of each shape, with how many there were.
+static RECENT: Mutex<VecDeque<(u64, u64, String)>> = Mutex::new(VecDeque::new());
+
+pub(super) fn remember(shape: u64, text: &str) {
+    let Ok(mut recent) = RECENT.try_lock() else {
+        return;
+    };
+    let known = recent.iter().position(|entry| entry.0 == shape);
+    let before = (known.and_then(|place| recent.remove(place))).map_or(0, |entry| entry.1);
+    if recent.len() == REMEMBERED {
+        recent.pop_front();
+    }
+    recent.push_back((shape, before + 1, text.into()));
+}
+
+/// The remembered messages, each with how many were like it.
+pub(crate) fn recent() -> Vec<(u64, String)> {
+    let recent = RECENT.try_lock().into_iter();
+    let copy = |(_, count, text): &(u64, u64, String)| (*count, text.clone());
+    (recent.flat_map(|recent| Vec::from_iter(recent.iter().map(copy)))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warnings_that_differ_only_in_their_peer_count_as_one() {
+        let about = |peer: &str| judge(shape(&format!("peer {peer} is a test of repeats")));
+        for peer in ["abcdefab (a:1 rank 1)"; 2] {
+            assert_eq!(about(peer), Verdict::Show);
+        }
+        for peer in ["0bcdefab (b:22 rank 2)"; 2] {
+            assert_eq!(about(peer), Verdict::Show);
+        }
+        assert_eq!(about("12345678 (c:3 rank 3)"), Verdict::ShowLast);
+        assert_eq!(about("12345679 (d:4 rank 4)"), Verdict::Hide);
+        assert_eq!(judge(shape("another test of repeats")), Verdict::Show);
+    }
+}
