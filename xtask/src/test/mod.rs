@@ -1,4 +1,4 @@
-//! `cargo xtask test`: every lint and test, in timed stages. A failed stage does not hide the later
+//! `cargo xtask test`: lints and tests, in timed stages. A failed stage does not hide the later
 //! ones, and nothing is left out silently.
 
 mod stages;
@@ -17,6 +17,9 @@ use suite::{Group, Suite};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also run the outside suites, the RDMA guest and the other builds, as CI does.
+    #[arg(long)]
+    all: bool,
     /// Only build and run this package's tests, with their rigs; no lints.
     #[arg(short, long)]
     package: Vec<String>,
@@ -26,10 +29,23 @@ pub struct Args {
 
 /// Its tests need a build of their own.
 const FUZZ: &str = "memlane-fuzz";
+/// The rigs that cost next to nothing. The short run leaves out the tests that need any other.
+const LIGHT_RIGS: [&str; 2] = ["root", "network-tools"];
+/// The programs that it leaves out, by the start of their paths.
+const LONG_PROGRAMS: [&str; 5] = [
+    "host/cli/tests/jobs/",
+    "host/cli/tests/manual/",
+    "host/compat/",
+    "host/runtime/soak/",
+    "xtask/tests/",
+];
+/// The stages that it leaves out.
+const LONG_STAGES: &str = "check, python, aarch64, fuzz, loom";
 
 pub fn run(mut args: Args) -> Result<()> {
     let sh = &workspace::shell()?;
-    let everything = args.package.is_empty() && args.filter.is_none();
+    let is_whole = args.package.is_empty() && args.filter.is_none();
+    let (everything, is_short) = (is_whole && args.all, is_whole && !args.all);
     let mut stages = Stages::new();
     if args.package.iter().any(|name| name == FUZZ) {
         stages.run("fuzz", || fuzz(args.filter.as_deref()));
@@ -41,24 +57,30 @@ pub fn run(mut args: Args) -> Result<()> {
     // Downloads overlap with the compilers.
     let downloads = everything.then(|| thread::spawn(rigs::set_up_ahead));
 
-    if everything {
+    if is_whole {
         stages.run("format", || Ok(cmd!(sh, "cargo fmt --all --check").run()?));
         stages.run("clippy", || {
             Ok(cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?)
         });
+    }
+    if everything {
         // Unlike the stages around it, this one goes without the features that tests switch on.
         stages.run("check", || Ok(cmd!(sh, "cargo check --workspace").run()?));
         stages.run("python", || lint_python(sh));
     }
     let mut suite = stages.run("build", || Suite::build(sh, &args.package, args.filter));
+    let mut left_out = Vec::new();
     if let Some(suite) = &mut suite {
+        if is_short {
+            left_out = suite.keep_to(&LIGHT_RIGS, &LONG_PROGRAMS);
+        }
         stages.run("rigs", || {
             _ = downloads.map(JoinHandle::join);
             suite.set_up_rigs()
         });
         stages.run("tests", || suite.run(Group::Alone));
     }
-    if everything {
+    if is_whole {
         stages.run("doc tests", || {
             Ok(cmd!(sh, "cargo test --workspace --doc --no-fail-fast").run()?)
         });
@@ -83,6 +105,10 @@ pub fn run(mut args: Args) -> Result<()> {
     );
     if let Some(suite) = &suite {
         stages.run("skips", || suite.report_skips(in_ci()));
+    }
+    if is_short {
+        eprintln!("\nleft out, for `cargo xtask test --all`:\n  the stages {LONG_STAGES}");
+        left_out.iter().for_each(|line| eprintln!("  {line}"));
     }
     stages.report()
 }

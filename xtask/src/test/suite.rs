@@ -4,7 +4,7 @@
 //! reported as skipped otherwise. A test ignored for any other reason stays ignored. The tests
 //! that need the rig `rdma-vm` run inside its guest, one at a time and all in one boot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Instant;
@@ -76,6 +76,26 @@ impl Suite {
         ensure!(!programs.is_empty(), "no test matches");
         let rigs = BTreeMap::new();
         Ok(Self { programs, rigs })
+    }
+
+    /// Drops the tests that need any other rig, and those of the programs whose paths start as one of
+    /// `long` does. Returns a line for each program that had some.
+    pub fn keep_to(&mut self, rigs: &[&str], long: &[&str]) -> Vec<String> {
+        let is_other = |rig: &&String| !rigs.contains(&rig.as_str());
+        let mut lines = Vec::new();
+        for Program { label, tests, .. } in &mut self.programs {
+            let is_long = long.iter().any(|start| label.starts_with(start));
+            let is_out = |test: &mut Test| is_long || test.rigs.iter().any(|rig| is_other(&rig));
+            let dropped = Vec::from_iter(tests.extract_if(.., is_out));
+            let needed = dropped.iter().flat_map(|test| &test.rigs).filter(is_other);
+            let needed = Vec::from_iter(BTreeSet::from_iter(needed.map(String::as_str)));
+            match dropped.len() {
+                0 => {}
+                count if needed.is_empty() => lines.push(format!("{count} in {label}")),
+                count => lines.push(format!("{count} in {label}, with {}", needed.join(", "))),
+            }
+        }
+        lines
     }
 
     /// Sets up every rig that a test names. Only a name that is not in the table is an error here.
@@ -309,5 +329,11 @@ mod tests {
         suite.rigs.insert("ucx".into(), Ok("/".into()));
         assert!(suite.run(Group::Alone).is_err());
         assert!(suite.report_skips(true).is_ok());
+
+        assert!(
+            suite.keep_to(&["ucx"], &["xtask/"]).is_empty() && suite.run(Group::Alone).is_err()
+        );
+        assert_eq!(suite.keep_to(&["root"], &[]), ["1 in tests/a.rs, with ucx"]);
+        assert!(suite.run(Group::Alone).is_ok());
     }
 }
