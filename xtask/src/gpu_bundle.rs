@@ -52,7 +52,7 @@ pub fn run(_: Args) -> Result<()> {
     let tree = target.join(NAME);
     sh.remove_path(&tree)?;
     cmd!(sh, "cp -R gpu-tests/bundle {tree}").quiet().run()?;
-    install::install(&tree, "release")?;
+    install::install(&tree, "release", &Default::default())?;
 
     let selection = PROGRAMS
         .iter()

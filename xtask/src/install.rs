@@ -8,8 +8,8 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use xshell::cmd;
 
+use crate::toolchain::Toolchain;
 use crate::tree::Tree;
 use crate::workspace;
 
@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(staging) = env::var_os("DESTDIR").filter(|folder| !folder.is_empty()) {
         prefix = path::absolute(staging)?.join(prefix.strip_prefix("/")?);
     }
-    install(&prefix, &args.profile)?;
+    install(&prefix, &args.profile, &Toolchain::default())?;
     eprintln!("installed in {}", prefix.display());
     Ok(())
 }
@@ -41,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Installs in the build folder, for other commands to run, and returns the prefix.
 pub fn locally(profile: &str) -> Result<PathBuf> {
     let prefix = workspace::target_dir()?.join("installed").join(profile);
-    install(&prefix, profile)?;
+    install(&prefix, profile, &Toolchain::default())?;
     Ok(prefix)
 }
 
@@ -52,9 +52,10 @@ pub fn library_locally(profile: &str) -> Result<PathBuf> {
     let packages = ["capi", "ucp"].iter().chain(&LANES);
     let selection = packages.map(|name| format!("--package=memlane-{name}"));
     let selection: Vec<_> = selection.chain(["--no-default-features".into()]).collect();
-    let (tree, built) = (Tree(&prefix), build(profile, &selection)?);
-    c_library(&tree, &built)?;
-    drop_in(&tree, &built)?;
+    let toolchain = &Toolchain::default();
+    let (tree, built) = (Tree(&prefix), build(profile, &selection, toolchain)?);
+    c_library(&tree, &built, toolchain)?;
+    drop_in(&tree, &built, toolchain)?;
     for name in LANES {
         plugin(&tree, &built, name)?;
     }
@@ -78,20 +79,20 @@ pub fn selection() -> Result<Vec<String>> {
 }
 
 /// Returns the folder of the built files.
-fn build(profile: &str, selection: &[String]) -> Result<PathBuf> {
+fn build(profile: &str, selection: &[String], toolchain: &Toolchain) -> Result<PathBuf> {
     // Tests run the files in `target/debug`, which have other features and must stay as they are.
     let (target, folder) = match profile {
         "dev" => (workspace::target_dir()?.join("unlinked"), "debug"),
         _ => (workspace::target_dir()?, profile),
     };
     let sh = workspace::shell()?;
-    cmd!(
-        sh,
-        "cargo build --locked --profile {profile} --target-dir {target} {selection...}"
-    )
-    .quiet()
-    .run()?;
-    Ok(target.join(folder))
+    (toolchain.cargo_build(&sh))
+        .args(["--locked", "--profile", profile, "--target-dir"])
+        .arg(&target)
+        .args(selection)
+        .quiet()
+        .run()?;
+    Ok((target.join(toolchain.other_target().unwrap_or_default())).join(folder))
 }
 
 fn plugin(tree: &Tree, built: &Path, name: &str) -> Result<()> {
@@ -99,13 +100,13 @@ fn plugin(tree: &Tree, built: &Path, name: &str) -> Result<()> {
     tree.copy(&built.join(&file), &format!("lib/memlane/{file}"))
 }
 
-pub fn install(prefix: &Path, profile: &str) -> Result<()> {
-    let (root, built) = (workspace::root(), build(profile, &selection()?)?);
+pub fn install(prefix: &Path, profile: &str, toolchain: &Toolchain) -> Result<()> {
+    let (root, built) = (workspace::root(), build(profile, &selection()?, toolchain)?);
     let tree = Tree(prefix);
     tree.copy(&built.join("memlane"), "bin/memlane")?;
-    manual(&tree, &built.join("memlane"))?;
-    c_library(&tree, &built)?;
-    drop_in(&tree, &built)?;
+    manual(&tree, &built.join("memlane"), toolchain)?;
+    c_library(&tree, &built, toolchain)?;
+    drop_in(&tree, &built, toolchain)?;
     tree.copy(
         &built.join("libmemlane_fi.so"),
         "lib/libfabric/libmemlane-fi.so",
@@ -120,6 +121,10 @@ pub fn install(prefix: &Path, profile: &str) -> Result<()> {
     for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
         tree.copy(&root.join(licence), &format!("share/doc/memlane/{licence}"))?;
     }
+    tree.copy(
+        &root.join("xtask/packaging/modulefile"),
+        &format!("share/modulefiles/memlane/{VERSION}"),
+    )?;
     rust_sdk(&tree)
 }
 
@@ -137,18 +142,19 @@ fn plugins() -> Result<Vec<String>> {
 }
 
 /// The manual pages and the completion scripts, which the command generates.
-fn manual(tree: &Tree, memlane: &Path) -> Result<()> {
+fn manual(tree: &Tree, memlane: &Path, toolchain: &Toolchain) -> Result<()> {
     let sh = workspace::shell()?;
     let scratch = sh.create_temp_dir()?;
     let pages = scratch.path();
-    cmd!(sh, "{memlane} manual {pages}").quiet().run()?;
+    let memlane = || toolchain.program(&sh, memlane).quiet();
+    memlane().arg("manual").arg(pages).run()?;
     tree.copy(pages, "share/man/man1")?;
     for (shell, file) in [
         ("bash", "share/bash-completion/completions/memlane"),
         ("fish", "share/fish/vendor_completions.d/memlane.fish"),
         ("zsh", "share/zsh/site-functions/_memlane"),
     ] {
-        let script = cmd!(sh, "{memlane} completions {shell}").output()?.stdout;
+        let script = memlane().args(["completions", shell]).output()?.stdout;
         tree.write(file, &script, 0o644)?;
     }
     Ok(())
@@ -164,17 +170,19 @@ struct SharedLibrary<'a> {
 }
 
 impl SharedLibrary<'_> {
-    fn link(self, tree: &Tree, file: &str) -> Result<()> {
+    fn link(self, tree: &Tree, toolchain: &Toolchain, file: &str) -> Result<()> {
         let Self {
             soname, versions, ..
         } = self;
         let sh = workspace::shell()?;
-        let cc = env::var("CC").unwrap_or("cc".into());
-        let mut cc = cc.split_whitespace();
-        let (compiler, scratch) = (cc.next().unwrap_or("cc"), sh.create_temp_dir()?);
+        let scratch = sh.create_temp_dir()?;
         let linked = scratch.path().join(soname);
         // `nodelete`: exit handlers and plugins hold pointers into it.
-        cmd!(sh, "{compiler} {cc...} -shared -o {linked} -Wl,-soname,{soname} -Xlinker --version-script={versions}")
+        toolchain.cc(&sh)
+            .args(["-shared", &format!("-Wl,-soname,{soname}"), "-o"])
+            .arg(&linked)
+            .args(["-Xlinker", "--version-script", "-Xlinker"])
+            .arg(versions)
             .arg("-Wl,--gc-sections,--as-needed,--strip-debug,-z,defs,-z,relro,-z,now,-z,nodelete,-z,noexecstack")
             .args(self.functions.iter().map(|name| format!("-Wl,--undefined={name}")))
             .args(self.inputs)
@@ -187,7 +195,7 @@ impl SharedLibrary<'_> {
 }
 
 /// `libucp.so.0`, in a folder where no loader looks by itself.
-fn drop_in(tree: &Tree, built: &Path) -> Result<()> {
+fn drop_in(tree: &Tree, built: &Path, toolchain: &Toolchain) -> Result<()> {
     let source = workspace::root().join("host/ucp/src");
     // It is preloaded, so it must not bring an older libgcc_s than the program's own.
     let flags = [
@@ -214,11 +222,11 @@ fn drop_in(tree: &Tree, built: &Path) -> Result<()> {
         functions: BTreeSet::new(),
         inputs: flags.into_iter().chain(files).collect(),
     };
-    library.link(tree, "lib/memlane/ucp/libucp.so.0")
+    library.link(tree, toolchain, "lib/memlane/ucp/libucp.so.0")
 }
 
 /// `memlane.h`, both libraries, and the files by which build systems find them.
-fn c_library(tree: &Tree, built: &Path) -> Result<()> {
+fn c_library(tree: &Tree, built: &Path, toolchain: &Toolchain) -> Result<()> {
     let source = workspace::root().join("host/capi");
     let packaging = workspace::root().join("xtask/packaging/libmemlane");
     let archive = built.join("libmemlane_capi.a");
@@ -237,7 +245,7 @@ fn c_library(tree: &Tree, built: &Path) -> Result<()> {
         functions,
         inputs: vec![archive.clone().into()],
     };
-    library.link(tree, &format!("lib/{file}"))?;
+    library.link(tree, toolchain, &format!("lib/{file}"))?;
     tree.replace(&format!("lib/{soname}"), |new| symlink(&file, new))?;
     tree.replace("lib/libmemlane.so", |new| symlink(&soname, new))?;
     tree.copy(&archive, "lib/libmemlane.a")?;

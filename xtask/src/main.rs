@@ -11,6 +11,7 @@ mod rdma_vm;
 mod rigs;
 mod soak;
 mod test;
+mod toolchain;
 mod tree;
 mod workspace;
 
@@ -42,7 +43,7 @@ enum Command {
     Rig(rigs::Args),
     /// Run every operation between many processes, with random kills and restarts.
     Soak(soak::Args),
-    /// Set up what the tests need, then lint and test everything.
+    /// Set up what the tests need, then lint and test; with --all, everything.
     Test(test::Args),
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use super::archive;
@@ -15,8 +15,14 @@ const DESCRIPTION: &str = "GPU-aware transport runtime
  and its headers, the plugins, a drop-in for UCX, and a libfabric provider.";
 
 /// Packs the tree at `prefix`, which it takes apart, to be installed as `/usr`.
-pub fn pack(sh: &Shell, prefix: &Path, scratch: &Path, dist: &Path) -> Result<PathBuf> {
-    let architecture = match env::consts::ARCH {
+pub fn pack(
+    sh: &Shell,
+    prefix: &Path,
+    (architecture, glibc): (&str, &str),
+    scratch: &Path,
+    dist: &Path,
+) -> Result<PathBuf> {
+    let architecture = match architecture {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
         other => other,
@@ -43,11 +49,10 @@ pub fn pack(sh: &Shell, prefix: &Path, scratch: &Path, dist: &Path) -> Result<Pa
     }
     let control = format!(
         "Package: memlane\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: {}\n\
-         Installed-Size: {kibibytes}\nDepends: libc6 (>= {}), libgcc-s1\n\
+         Installed-Size: {kibibytes}\nDepends: libc6 (>= {glibc}), libgcc-s1 | libgcc1\n\
          Suggests: libibverbs1, ibverbs-providers, libfabric1\nSection: net\nPriority: optional\n\
          Description: {DESCRIPTION}",
         maintainer(),
-        oldest_glibc(sh, &files)?,
     );
     for (name, text) in [
         ("control", control),
@@ -87,21 +92,4 @@ fn maintainer() -> String {
     let line = |name| Some(env::var(name).ok()?.lines().next()?.to_owned());
     let name = line("DEBFULLNAME").unwrap_or("Memlane".into());
     line("DEBEMAIL").map_or(name.clone(), |address| format!("{name} <{address}>"))
-}
-
-/// The newest version of glibc that any program or library asks for.
-fn oldest_glibc(sh: &Shell, files: &[&str]) -> Result<String> {
-    let linked = (files.iter()).filter(|file| file.starts_with("usr/bin/") || file.contains(".so"));
-    let needs = cmd!(sh, "readelf --version-info --wide {linked...}").read()?;
-    let numbers = |version: &str| -> Option<Vec<u32>> {
-        version
-            .split('.')
-            .map(|number| number.parse().ok())
-            .collect()
-    };
-    let versions = needs
-        .split_whitespace()
-        .filter_map(|word| word.strip_prefix("GLIBC_"));
-    let newest = versions.max_by_key(|version| numbers(version));
-    Ok(newest.context("the tree does not use glibc")?.into())
 }

@@ -40,6 +40,8 @@ pub enum Source {
     Root,
     /// A symbolic link and its target, both relative to the folder.
     Link(&'static str, &'static str),
+    /// Deletes every file of this name.
+    Without(&'static str),
     /// Another source, applied to a subfolder.
     Within(&'static str, &'static Source),
     /// The first of these series that can be applied.
@@ -76,6 +78,7 @@ impl Source {
                 ensure!(rustix::process::geteuid().is_root(), "run as root");
                 Ok(fs::create_dir_all(folder)?)
             }
+            Self::Without(name) => quietly(cmd!(sh, "find {folder} -type f -name {name} -delete")).map(drop),
             Self::Link(name, target) => Ok(symlink(target, folder.join(name))?),
         }
     }

@@ -247,9 +247,27 @@ pub const RIGS: &[Rig] = &[
     },
     Rig {
         name: "qemu-user",
-        about: "qemu-x86_64, which runs a program on an emulated CPU",
-        sources: &[Tool("qemu-user", &["qemu-x86_64"])],
+        about: "qemu-x86_64 and qemu-aarch64, which run a program on an emulated CPU",
+        sources: &[Tool("qemu-user", &["qemu-x86_64", "qemu-aarch64"])],
         provides: &["bin/qemu-x86_64"],
+    },
+    Rig {
+        name: "gcc-x86-64",
+        about: "GCC with glibc 2.28, for x86-64",
+        sources: &[
+            Conda(&["gcc_impl_linux-64=15", "sysroot_linux-64=2.28"]),
+            NO_RUN_PATH,
+        ],
+        provides: &["bin/x86_64-conda-linux-gnu-gcc"],
+    },
+    Rig {
+        name: "gcc-aarch64",
+        about: "GCC with glibc 2.28, for AArch64",
+        sources: &[
+            Conda(&["gcc_impl_linux-aarch64=15", "sysroot_linux-aarch64=2.28"]),
+            NO_RUN_PATH,
+        ],
+        provides: &["bin/aarch64-conda-linux-gnu-gcc"],
     },
     Rig {
         name: "slurm",
@@ -271,6 +289,23 @@ pub const RIGS: &[Rig] = &[
             Link("usr/sbin/slurmstepd", "slurmstepd-wlm"),
         ],
         provides: &["usr/sbin/slurmd", "usr/bin/srun"],
+    },
+    Rig {
+        name: "modules",
+        about: "Environment Modules, and tclsh to run it",
+        sources: &[
+            Tool("tcl", &["tclsh"]),
+            Debian {
+                suite: "bookworm",
+                packages: &["environment-modules"],
+                dependencies: false,
+            },
+            Link(
+                "bin/modulecmd.tcl",
+                "../usr/lib/x86_64-linux-gnu/modulecmd.tcl",
+            ),
+        ],
+        provides: &["bin/tclsh", "bin/modulecmd.tcl"],
     },
     Rig {
         name: "root",
@@ -366,6 +401,9 @@ const fn bookworm(packages: &'static [&'static str]) -> Source {
         dependencies: true,
     }
 }
+
+/// By this file, conda-forge's GCC has every program look for libraries in the rig.
+const NO_RUN_PATH: Source = Source::Without("specs");
 
 const MPI4PY: &str = "mpi4py==4.1.2";
 

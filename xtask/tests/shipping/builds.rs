@@ -3,12 +3,13 @@
 //!
 //! The builds share one build folder, and Cargo is set to leave out optimisation.
 
+use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use crate::{checkout, output, run};
+use crate::{checkout, gcc, output, rig_folder, run};
 
 pub const NAME: &str = concat!("memlane-", env!("CARGO_PKG_VERSION"));
 
@@ -23,8 +24,9 @@ codegen-units = 16
 pub struct Shipped {
     /// The user's home: `.local`, `staging`, `dist`, `cargo/bin`, `examples` and `greeter`.
     pub home: PathBuf,
-    /// The page's blocks that need no Rust: for the tarball, for pkg-config and for CMake.
+    /// The page's blocks that need no Rust: for the tarball, its module, pkg-config and CMake.
     pub unpacking: String,
+    pub module: String,
     pub compiling: [String; 2],
 }
 
@@ -65,7 +67,9 @@ fn build() -> Shipped {
     let [
         install,
         dist,
+        other_dist,
         unpacking,
+        module,
         source,
         offline,
         command,
@@ -96,6 +100,16 @@ fn build() -> Shipped {
             "CARGO_ALIAS_XTASK",
             "run --quiet --release --package xtask --",
         );
+        sh.env(
+            "TEST_RIG_CACHE",
+            rig_folder("git").unwrap().parent().unwrap(),
+        );
+        // With the compiler that `dist` takes, the other commands need no builds of their own.
+        if rig_folder(&format!("gcc-{ARCH}")).is_some() {
+            let target = format!("{ARCH}_unknown_linux_gnu");
+            let linker = format!("CARGO_TARGET_{}_LINKER", target.to_uppercase());
+            sh.envs([(linker, gcc(ARCH)), (format!("CC_{target}"), gcc(ARCH))]);
+        }
         sh.env("URL", format!("file://{}/repository", builds.display()));
         sh
     };
@@ -105,7 +119,11 @@ fn build() -> Shipped {
     let packed = Path::new(packed.lines().next().unwrap()).parent().unwrap();
     let from_packed = |script: &str| output(shell(&builds, script).env("PACKED", packed));
     from_packed(&format!(r#"cp "$PACKED/{NAME}-source.tar.gz" ."#));
-    let mut unpack = user(&builds, "empty", &format!("{offline}{install}{dist}"));
+    let mut script = format!("{offline}{install}{dist}");
+    if rig_folder("gcc-aarch64").is_some() {
+        script += &other_dist;
+    }
+    let mut unpack = user(&builds, "empty", &script);
     output(unpack.env("CARGO_NET_OFFLINE", "true"));
     assert!(!builds.join("empty/registry/src").exists());
     let mut collect = user(&builds, "empty", COLLECT);
@@ -129,6 +147,7 @@ fn build() -> Shipped {
     Shipped {
         home,
         unpacking,
+        module,
         compiling: [pkg_config, cmake],
     }
 }

@@ -6,6 +6,7 @@
 mod builds;
 mod cargo;
 mod compilers;
+mod machines;
 mod packages;
 
 use std::env;
@@ -18,10 +19,21 @@ fn checkout() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+fn rig_folder(name: &str) -> Option<PathBuf> {
+    let name = name.to_uppercase().replace('-', "_");
+    env::var_os(format!("TEST_RIG_{name}")).map(PathBuf::from)
+}
+
 /// A program of a rig.
 fn rig(name: &str, program: &str) -> PathBuf {
-    let folder = env::var_os(format!("TEST_RIG_{}", name.to_uppercase()));
-    (Path::new(&folder.expect("run this with `cargo xtask test`")).join("bin")).join(program)
+    let folder = rig_folder(name).expect("run this with `cargo xtask test`");
+    folder.join("bin").join(program)
+}
+
+/// The compiler that has the oldest glibc.
+fn gcc(architecture: &str) -> PathBuf {
+    let program = format!("{architecture}-conda-linux-gnu-gcc");
+    rig(&format!("gcc-{architecture}"), &program)
 }
 
 /// A program under a time limit, on loopback, and without what Cargo tells a test.

@@ -83,13 +83,15 @@ fn dpkg_installs_verifies_and_removes_the_package() {
     let script = |script: &str| {
         let dpkg = r#"dpkg() { "$DPKG" --root="$ROOT" --log="$ROOT/log" --force-not-root,depends,bad-path "$@"; }"#;
         let mut sh = shell(&shipped().home.join("dist"), &format!("{dpkg}\n{script}"));
+        let architecture = output(run(rig("dpkg", "dpkg")).arg("--print-architecture"));
+        sh.env("PACKAGE", format!("memlane_*_{}.deb", architecture.trim()));
         output(sh.env("ROOT", root.path()).env("DPKG", rig("dpkg", "dpkg")))
     };
     // The private root holds no other package, so apt is asked whether this machine has what it needs.
-    let plan = script("apt-get --simulate install ./memlane_*.deb");
+    let plan = script("apt-get --simulate install ./$PACKAGE");
     assert!(plan.contains("\nInst memlane "), "{plan}");
     script(
-        r#"mkdir -p "$ROOT/var/lib/dpkg/updates" "$ROOT/var/lib/dpkg/info"; dpkg --install memlane_*.deb"#,
+        r#"mkdir -p "$ROOT/var/lib/dpkg/updates" "$ROOT/var/lib/dpkg/info"; dpkg --install $PACKAGE"#,
     );
     assert_eq!(script("dpkg --verify memlane"), "");
     assert!(script("dpkg --status memlane").contains("Depends: libc6 (>= 2."));
@@ -105,6 +107,27 @@ fn dpkg_installs_verifies_and_removes_the_package() {
     assert!(script("dpkg --verify memlane || true").contains("memlane.h"));
     script("dpkg --purge memlane");
     assert!(!prefix.exists());
+}
+
+#[test]
+#[ignore = "rig: git, modules"]
+fn the_module_file_finds_the_moved_tree_also_through_a_link() {
+    let script = format!(
+        r#"module() {{ eval "$("$TCLSH" "$MODULECMD" sh "$@")"; }}
+        {}
+        command -v memlane; pkg-config --variable=prefix memlane >/dev/null; echo "$MANPATH"
+        module unload memlane; module unuse ~/memlane/share/modulefiles
+        mkdir -p site/memlane; ln -s ~/memlane/share/modulefiles/memlane/* site/memlane
+        module use "$PWD/site"; module load memlane; command -v memlane"#,
+        shipped().module
+    );
+    let (prefix, folder) = (unpacked().display(), tempfile::tempdir().unwrap());
+    let mut sh = shell(folder.path(), &script);
+    sh.env("HOME", &shipped().home).env_remove("MANPATH");
+    sh.env("TCLSH", rig("modules", "tclsh"));
+    let text = output(sh.env("MODULECMD", rig("modules", "modulecmd.tcl")));
+    let wanted = format!("{prefix}/bin/memlane\n{prefix}/share/man:\n{prefix}/bin/memlane\n");
+    assert_eq!(text, wanted);
 }
 
 /// Spack is not among the rigs, so this is all that is checked of the recipe, besides its lints.
@@ -149,7 +172,7 @@ fn the_manual_has_a_page_for_each_command() {
     };
     let top = page("memlane");
     assert!(top.contains("MEMLANE_CONFIG"), "{top}");
-    for command in ["info", "perf", "doctor", "env", "tune", "plugin"] {
+    for command in ["info", "perf", "doctor", "inspect", "env", "tune", "plugin"] {
         assert!(top.contains(&format!("memlane-{command}(1)")), "{top}");
         assert!(page(&format!("memlane-{command}")).contains(&format!("memlane {command}")));
     }
