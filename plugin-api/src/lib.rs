@@ -23,6 +23,9 @@ pub mod peer;
 #[cfg(any(feature = "loader", feature = "unstable"))]
 #[doc(hidden)]
 pub mod process;
+#[cfg(feature = "unstable")]
+#[doc(hidden)]
+pub mod routes;
 mod sdk;
 #[cfg(feature = "unstable")]
 pub mod vendor;

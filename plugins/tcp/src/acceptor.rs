@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memlane_plugin_api::routes::{Kernel, Routes};
 use memlane_plugin_api::{Error, LogLevel, Result};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
@@ -20,7 +21,6 @@ use crate::handshake::{self, CONFIRM, HELLO, Nonce, Record, Secret, Verdict};
 use crate::interfaces::{self, Interface};
 use crate::listeners::Listener;
 use crate::poller::{Poller, Source};
-use crate::routes::{Kernel, Routes};
 use crate::{Tcp, socket};
 
 const PLACES: usize = 32;

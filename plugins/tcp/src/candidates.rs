@@ -9,11 +9,11 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
+use memlane_plugin_api::routes::{Egress, Routes};
 use memlane_plugin_api::{Error, Result, Status};
 
 use crate::address::{Address, Identity};
 use crate::interfaces::{self, Interface, is_link_local};
-use crate::routes::{Egress, Routes};
 
 /// Once there is a candidate, no more than about this many pairs of addresses are looked up.
 const PAIRS: usize = 1024;

@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
+use memlane_plugin_api::routes::{Egress, Routes};
 use memlane_plugin_api::{Cookie, Error, Events, Region, Token};
 use siphasher::sip128::SipHasher24;
 
@@ -15,7 +16,6 @@ use crate::inbox::{Inbox, Sink};
 use crate::interfaces::Interface;
 use crate::outbox::Outbox;
 use crate::regions::{Key, Regions};
-use crate::routes::{Egress, Routes};
 
 const SECRET: Secret = Secret([7; 16]);
 const OURS: Nonce = [1; 16];

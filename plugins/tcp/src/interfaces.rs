@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::{fmt, fs};
 
+use memlane_plugin_api::routes::Egress;
+use memlane_plugin_api::routes::netlink::{Netlink, attribute, word};
 use memlane_plugin_api::{Error, Result};
 
 use crate::address;
-use crate::netlink::{Netlink, attribute, word};
-use crate::routes::Egress;
 use crate::settings::Settings;
 
 /// One address of one interface.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::abi::TRANSPORT_STREAMED_PUT;
+use memlane_plugin_api::routes::Kernel;
 use memlane_plugin_api::{
     Connection, Cookie, Error, Events, LogLevel, Name, Outcome, Region, Registration, Result,
     Status, Token, Transfer, Transport, TransportInfo, TransportOffers,
@@ -27,7 +28,6 @@ use crate::link::{Closing, LAST_WORDS, Link, Shared, State};
 use crate::listeners::Listeners;
 use crate::poller::{Poller, Source};
 use crate::regions::{Key, Regions};
-use crate::routes::Kernel;
 use crate::stream::Stream;
 use crate::{Tcp, exit, inbox};
 

@@ -1,10 +1,11 @@
 //! Where the kernel would send a packet. Asking sends none.
 
+pub mod netlink;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use memlane_plugin_api::{Error, Result};
-
-use crate::netlink::{Netlink, attribute, octets, push_attribute, word};
+use self::netlink::{Netlink, attribute, octets, push_attribute, word};
+use crate::{Error, Result};
 
 /// How a route leaves this node.
 #[derive(Clone, Copy, PartialEq)]
