@@ -218,10 +218,33 @@ extern "C" {
 #define MEMLANE_PLUGIN_TRANSPORT_CALLS_DRIVER 256
 
 /**
+ * Transport flag: `get` takes `MEMLANE_PLUGIN_TRANSFER_OPTIONAL`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_OPTIONAL_HINT 512
+
+/**
+ * Transport flag: a registration of host memory pins nothing, and always reaches the pages that are
+ * mapped at the time. So the host need not watch what it keeps. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_FOLLOWS_MAPPINGS 1024
+
+/**
+ * Transport flag: the host may keep a registration of host memory after its operation, and for a while
+ * after the memory is unmapped. It lets no peer write by such a key. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSPORT_KEEP_REGISTERED 2048
+
+/**
  * Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
  * Only under `MEMLANE_PLUGIN_TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
  */
 #define MEMLANE_PLUGIN_TRANSFER_SINGLE_COPY 1
+
+/**
+ * Transfer flag: the host can also have the bytes sent as messages, and does so if the call fails with
+ * `LIMIT`. Only under `MEMLANE_PLUGIN_TRANSPORT_OPTIONAL_HINT`. Since ABI 1.1.
+ */
+#define MEMLANE_PLUGIN_TRANSFER_OPTIONAL 2
 
 /**
  * Send flag: the message may wait for the next `progress`, to share its cost with others.

@@ -16,6 +16,7 @@
 //! | `device` | any | A device file |
 //! | `needs` | any | An absolute path, or the name of one of its settings |
 //! | `variable` | any | An environment variable on whose value the verdict of its trial depends |
+//! | `network` | any | A folder whose entries are the fast network devices that it is for |
 //! | `setting` | any | `NAME TYPE DEFAULT HELP…`; a default of `-` is empty |
 //!
 //! A plugin that names libraries or devices is skipped when none of them is present. While a plugin

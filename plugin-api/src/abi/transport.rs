@@ -81,10 +81,21 @@ pub const TRANSPORT_PAYLOAD_RAIL: u64 = 128;
 /// Transport flag: a put or get of device memory may call that GPU's driver, and so wait for its
 /// streams. The host gives it none that a stream waits for. Since ABI 1.1.
 pub const TRANSPORT_CALLS_DRIVER: u64 = 256;
+/// Transport flag: `get` takes `TRANSFER_OPTIONAL`. Since ABI 1.1.
+pub const TRANSPORT_OPTIONAL_HINT: u64 = 512;
+/// Transport flag: a registration of host memory pins nothing, and always reaches the pages that are
+/// mapped at the time. So the host need not watch what it keeps. Since ABI 1.1.
+pub const TRANSPORT_FOLLOWS_MAPPINGS: u64 = 1024;
+/// Transport flag: the host may keep a registration of host memory after its operation, and for a while
+/// after the memory is unmapped. It lets no peer write by such a key. Since ABI 1.1.
+pub const TRANSPORT_KEEP_REGISTERED: u64 = 2048;
 
 /// Transfer flag: a hint that a device goes on with the bytes, so the CPUs should copy them only once.
 /// Only under `TRANSPORT_SINGLE_COPY_HINT`. Since ABI 1.1.
 pub const TRANSFER_SINGLE_COPY: u64 = 1;
+/// Transfer flag: the host can also have the bytes sent as messages, and does so if the call fails with
+/// `LIMIT`. Only under `TRANSPORT_OPTIONAL_HINT`. Since ABI 1.1.
+pub const TRANSFER_OPTIONAL: u64 = 2;
 
 /// Send flag: the message may wait for the next `progress`, to share its cost with others.
 pub const SEND_DEFERRABLE: u32 = 1;

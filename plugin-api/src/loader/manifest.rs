@@ -18,6 +18,7 @@ pub struct Manifest {
     pub devices: Vec<String>,
     pub needs: Vec<String>,
     pub variables: Vec<String>,
+    pub networks: Vec<String>,
     pub settings: Vec<Declaration>,
 }
 
@@ -50,6 +51,7 @@ impl Manifest {
             cpu_features: all("cpu"),
             needs: all("needs"),
             variables: all("variable"),
+            networks: all("network"),
             settings: settings.collect::<Result<_, _>>()?,
             ..Self::driver_only(text)
         };

@@ -410,7 +410,7 @@ unsafe extern "C" fn transfer<T: Transport, const PUT: bool>(
                 token: params.token,
                 flags: params.flags,
             };
-            if params.flags & !TRANSFER_SINGLE_COPY != 0 {
+            if params.flags & !(TRANSFER_SINGLE_COPY | TRANSFER_OPTIONAL) != 0 {
                 return Err(crate::Error::unsupported("an unknown flag of a put or get"));
             }
             if PUT {

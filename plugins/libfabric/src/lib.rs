@@ -83,6 +83,7 @@ export_plugin! {
     manifest: [
         "lane=libfabric",
         "library=libfabric.so.1",
+        "network=/sys/class/cxi",
         "needs=/sys/class/cxi",
         "needs=/sys/module/efa",
         "needs=/dev/hfi1_0",

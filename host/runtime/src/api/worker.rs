@@ -16,6 +16,7 @@ use super::owned::Owned;
 use super::sleep::Sleep;
 use crate::callback::shield;
 use crate::clock::coarse_now;
+use crate::discovery::networks;
 use crate::fork::{ChildHook, Origin};
 use crate::log::log;
 use crate::memory::reserve::check_memory;
@@ -107,7 +108,7 @@ impl Worker {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
         check_memory(0, "make a worker")?;
         let (shared, mut opened, mut unavailable) = (&context.0, Vec::new(), Vec::new());
-        let settings = &shared.discovery.settings;
+        let (settings, mut networks) = (&shared.discovery.settings, &shared.discovery.networks[..]);
         for instance in [&shared.loopback]
             .into_iter()
             .chain(&shared.discovery.instances)
@@ -140,6 +141,9 @@ impl Worker {
                         && (is_named || known == 0 || error.kind() == ErrorKind::Limit)
             };
             failure.filter(is_fatal).map_or(Ok(()), Err)?;
+            if opened.len() > known && networks.iter().any(|one| one.plugin == instance.name()) {
+                networks = &[];
+            }
         }
         unavailable.dedup();
         let setup = Setup {
@@ -153,6 +157,7 @@ impl Worker {
         };
         let mut engine = Engine::new(opened, &setup)?;
         engine.core_mut().reserve_headroom()?;
+        engine.warn_at_another_node(networks::unused(networks, &unavailable, settings));
         let stand_in = Box::new(StandIn {
             engine: engine.stand_in(&Setup {
                 devices: &shared.no_devices,

@@ -50,6 +50,9 @@ pub(super) const RUNTIME: &[&str] = &[
     "free_check_interval duration 200ms How often progress asks the driver whether device memory \
      that is mapped, pinned or registered has been freed.",
     "pin_cache_size size 128MiB How much device memory stays pinned for reuse.",
+    "registration_cache_size size|auto auto How much of the application's host memory a worker keeps \
+     registered with NICs. With `auto`, 2GiB, but at most an eighth of the memory that the process may \
+     use and a quarter of what it may lock.",
     "trial bool true Try each plugin file in a helper process before loading it.",
     "trial_timeout duration 15s How long a plugin's trial may take before the plugin is rejected.",
     "trial_cache text - The folder that remembers the verdicts of trials. Empty means a private \

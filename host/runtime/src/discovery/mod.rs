@@ -4,6 +4,7 @@
 mod find;
 pub(crate) mod linked;
 mod machine;
+pub(crate) mod networks;
 mod permissions;
 mod report;
 mod requested;
@@ -22,6 +23,7 @@ use memlane_plugin_api::loader::Manifest;
 
 use self::find::{Candidate, Origin};
 use self::machine::Driver;
+use self::networks::Network;
 use self::report::Refusal;
 pub use self::report::{PluginReport, PluginState};
 pub(crate) use self::unserved::UnservedPlugin;
@@ -42,6 +44,8 @@ pub(crate) struct Discovery {
     pub(crate) instances: Vec<Arc<Instance>>,
     /// Those that did not, and whose memory the application may still pass.
     pub(crate) unserved: Vec<UnservedPlugin>,
+    /// Those whose kind of network this node has.
+    pub(crate) networks: Vec<Network>,
 }
 
 /// Resolves the settings and opens every plugin that they want and that can run here.
@@ -62,6 +66,7 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
         reports: Vec::new(),
         instances: Vec::new(),
         unserved: Vec::new(),
+        networks: Vec::new(),
     };
     for candidate in &candidates {
         let mut report = PluginReport::new(candidate);
@@ -81,6 +86,7 @@ pub(crate) fn discover(config: &Config) -> Result<Discovery> {
         }
         let unserved = UnservedPlugin::of(candidate, &report, &discovery.settings);
         discovery.unserved.extend(unserved);
+        discovery.networks.extend(Network::of(candidate, &report));
         discovery.reports.push(report);
     }
     requested::check_transports(&discovery)?;

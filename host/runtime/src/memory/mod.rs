@@ -24,5 +24,6 @@ pub mod regions;
 pub mod reserve;
 pub mod resident;
 pub mod staging;
+pub mod unmaps;
 mod unserved;
 pub mod windows;

@@ -32,9 +32,10 @@ const FRAGMENT: u64 = 16 << 10;
 /// Fragments beat a rendezvous up to about 100 KiB between cores that share a cache, but take twice its
 /// time at 64 KiB between others. Up to this length they also win when both sides send.
 const PIPELINED_EAGER: u64 = 40 << 10;
-/// Bytes per second at which one core copies memory, and at which the kernel pins it.
+/// Bytes per second at which one core copies memory, and at which the kernel pins and unpins it, which is
+/// UCX's estimate.
 const COPY_SPEED: u64 = 8_000_000_000;
-const PIN_SPEED: u64 = 100_000_000_000;
+const PIN_SPEED: u64 = 16_000_000_000;
 
 /// One opened device. Its place among the worker's lanes is its entry in the worker's address.
 pub struct Lane {
@@ -222,8 +223,11 @@ impl Paths {
     }
 
     /// The paths over which payload is striped: those of the envelopes' kind of lane, with each
-    /// device on either side used once. A faster lane that is only for payload takes their place.
-    pub fn rails(&self, lanes: &[Lane], envelopes: Path) -> Vec<Path> {
+    /// device on either side used once. A faster lane that is only for payload takes their place, as
+    /// do the NICs if one of them has `recovered` since the envelopes went elsewhere.
+    pub fn rails(&self, lanes: &[Lane], envelopes: Path, recovered: Option<Path>) -> Vec<Path> {
+        let envelopes =
+            (recovered.filter(|_| !lanes[envelopes.lane].is_one_sided())).unwrap_or(envelopes);
         let is_better = |path: &&Path| {
             let (lane, own) = (&lanes[path.lane], &lanes[envelopes.lane]);
             lane.has(TRANSPORT_PAYLOAD_RAIL)
@@ -264,7 +268,7 @@ impl Paths {
 }
 
 /// The nearest of `rails`, with each device on either side used once. Being near does not make up
-/// for being less than half as fast.
+/// for being less than half as fast, and one that is four times slower is not used.
 pub fn nearest_rails(
     lanes: &[Lane],
     rails: impl Iterator<Item = Path>,
@@ -278,7 +282,7 @@ pub fn nearest_rails(
     let mut chosen = SmallVec::<[Path; 4]>::new();
     for rail in rails
         .into_iter()
-        .filter(|rail| distance(rail.lane) <= nearest)
+        .filter(|rail| distance(rail.lane) <= nearest && bandwidth(rail) > fastest / 4)
     {
         if chosen
             .iter()

@@ -140,9 +140,12 @@ mod tests {
             chosen(&lanes, &Place::read(root.path(), "unknown"), |_| true).len(),
             4
         );
-        for lane in &mut lanes[2..] {
-            lane.info.transfer_bandwidth /= 8;
+        for (divisor, used) in [(3, 4), (4, 2)] {
+            for lane in &mut lanes[2..] {
+                lane.info.transfer_bandwidth = 25_000_000_000 / divisor;
+            }
+            let rails = chosen(&lanes, &second, |_| true);
+            assert!(rails.iter().map(|rail| rail.0).eq(0..used));
         }
-        assert_eq!(chosen(&lanes, &second, |_| true).len(), 4);
     }
 }

@@ -58,12 +58,14 @@ pub struct RouteReport {
     pub notes: Vec<String>,
 }
 
+/// From `smallest_kept` on, the first rail's registrations of host memory are kept.
 pub fn report(
     lanes: &[Lane],
     envelopes: Path,
     rails: &[Path],
     thresholds: Thresholds,
     same_node: bool,
+    smallest_kept: u64,
     devices: &Devices,
 ) -> RouteReport {
     let envelope_lane = lanes[envelopes.lane].label();
@@ -176,9 +178,9 @@ pub fn report(
             large,
         );
     }
-    let copied_end = rails
-        .first()
-        .map_or(0, |rail| lanes[rail.lane].smallest_registered() as usize);
+    let copied_end = rails.first().map_or(0, |rail| {
+        lanes[rail.lane].smallest_registered().min(smallest_kept) as usize
+    });
     if copied_end > thresholds.eager_end {
         // Host memory's rendezvous is the second route.
         let copied = Route {

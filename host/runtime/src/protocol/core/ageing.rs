@@ -66,7 +66,8 @@ impl Core {
     pub(in crate::protocol) fn ageing_poll(&self, uses_handles: bool) -> Option<Duration> {
         let half_age = self.imports.max_age / 2;
         let polls = [
-            (uses_handles || self.imports.has_host_memory()).then_some(CLOSE_POLL),
+            (uses_handles || self.imports.has_host_memory() || self.registrations.has_host_keys())
+                .then_some(CLOSE_POLL),
             (self.watches_for_frees()).then_some(self.devices.free_check_interval),
             (!self.imports.is_empty() || self.devices.has_entries()).then_some(half_age),
         ];

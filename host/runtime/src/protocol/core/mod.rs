@@ -7,6 +7,7 @@ mod counts;
 mod credits;
 mod handles;
 mod headroom;
+mod host_keys;
 mod lanes;
 mod limits;
 mod outgoing;
@@ -152,7 +153,7 @@ impl Core {
             budget,
             limits: Limits::new(settings),
             headroom: Headroom::default(),
-            registrations: Registrations::default(),
+            registrations: Registrations::new(settings),
             deregistrations: Deregistrations::default(),
             imports: Imports::new(settings),
             exports: Exports::default(),

@@ -1,8 +1,8 @@
 //! Memory that is registered with a lane.
 //!
-//! Registrations are kept for memory handles, for the worker's own buffers, and for windows of
-//! device allocations while those live. Other host memory has no identity, so it is registered for
-//! one operation, or copied if that is cheaper.
+//! Registrations are kept for memory handles, for the worker's own buffers, for windows of
+//! device allocations while those live, and in `host_keys`. Other host memory is registered for one
+//! operation, or copied if that is cheaper.
 //!
 //! One that peers may read opens only its own range if a handle keeps them from the rest.
 
@@ -13,7 +13,9 @@ use foldhash::HashMap;
 use memlane_plugin_api::Region as Range;
 use memlane_plugin_api::abi::*;
 
+use super::host_keys::{self, HostKeys};
 use super::{Core, Fallback, Lanes, PeerId};
+use crate::config::Settings;
 use crate::log::log;
 use crate::memory::bounce::Bounce;
 use crate::memory::buffer::Buffer;
@@ -23,7 +25,7 @@ use crate::memory::resident::Resident;
 use crate::memory::windows::window_around;
 use crate::plugin::transport::Registration;
 use crate::wire::key::Share;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MAX_DEVICE_KEYS: usize = 256;
 /// A pool may be larger than what a GPU can open to the bus, so it is registered in windows of this size.
@@ -35,7 +37,7 @@ pub struct Registered {
     pub registration: Registration,
     /// Whether it was made for this operation alone.
     is_own: bool,
-    /// Keeps a device allocation's entry from ageing out.
+    /// Keeps a cache's entry from being deregistered.
     _user: Option<Arc<()>>,
 }
 
@@ -92,11 +94,11 @@ struct DeviceKey {
     idle_since: Option<Duration>,
 }
 
-#[derive(Default)]
 pub struct Registrations {
     regions: HashMap<RegionId, Vec<RegionKey>>,
     /// The least recently used first.
     devices: Vec<DeviceKey>,
+    host: HostKeys,
     /// Those of the worker's staging and bounce memory, by lane and first byte. That memory outlives
     /// the lanes.
     own: Vec<(usize, u64, Option<u64>)>,
@@ -104,6 +106,20 @@ pub struct Registrations {
 }
 
 impl Registrations {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            regions: HashMap::default(),
+            devices: Vec::new(),
+            host: HostKeys::new(settings),
+            own: Vec::new(),
+            bounce: Bounce::default(),
+        }
+    }
+
+    pub fn has_host_keys(&self) -> bool {
+        self.host.is_used()
+    }
+
     pub fn has_device_keys(&self) -> bool {
         !self.devices.is_empty()
     }
@@ -139,6 +155,7 @@ impl Registrations {
     }
 
     pub fn sweep(&mut self, lanes: &mut Lanes, now: Duration, max_age: Duration) {
+        self.host.sweep(lanes, now);
         self.evict(lanes, |key| {
             let age = now - *key.idle_since.get_or_insert(now);
             key.resident.strong_count() == 0
@@ -227,6 +244,110 @@ impl Core {
         region: Option<RegionId>,
         access: u32,
     ) -> Option<Registered> {
+        let range = (buffer, length);
+        // SAFETY: the caller's promise.
+        unsafe {
+            (self.kept_host_key(lanes, lane, range, region, access))
+                .or_else(|| self.register_unkept(lanes, lane, range, region, access))
+        }
+    }
+
+    /// The length from which host memory stays registered with the lane.
+    pub(in crate::protocol) fn smallest_kept(&self, lane: usize) -> u64 {
+        let info = &self.lane_info[lane];
+        let follows = info.has(TRANSPORT_FOLLOWS_MAPPINGS);
+        match info.has(TRANSPORT_KEEP_REGISTERED) && self.registrations.host.can_keep(follows) {
+            true => host_keys::SMALLEST,
+            false => u64::MAX,
+        }
+    }
+
+    /// `register_for_operation` for host memory outside the handles, if its registration can be kept.
+    ///
+    /// # Safety
+    /// The buffer stays valid until the result is ended.
+    pub(in crate::protocol) unsafe fn kept_host_key(
+        &mut self,
+        lanes: &mut Lanes,
+        lane: usize,
+        (buffer, length): (&Buffer, u64),
+        region: Option<RegionId>,
+        access: u32,
+    ) -> Option<Registered> {
+        let (info, keys) = (&self.lane_info[lane], &mut self.registrations.host);
+        if !info.has(TRANSPORT_KEEP_REGISTERED)
+            || length < host_keys::SMALLEST
+            || region.is_some()
+            || buffer.device().is_some()
+        {
+            return None;
+        }
+        let follows = info.has(TRANSPORT_FOLLOWS_MAPPINGS);
+        if !follows && !keys.refresh() {
+            return None;
+        }
+        let class = (lane, access & ACCESS_REMOTE_READ != 0);
+        let range = buffer.address..buffer.address + length;
+        let used = |key: &host_keys::HostKey| Registered {
+            lane,
+            registration: key.registration.clone(),
+            is_own: false,
+            _user: Some(key.users.clone()),
+        };
+        if let Some(key) = keys.find(class, &range) {
+            return Some(used(key));
+        }
+        if !keys.admit(&range, follows) {
+            return None;
+        }
+        keys.release(lanes);
+        let access = access & ACCESS_REMOTE_READ | ACCESS_LOCAL_WRITE;
+        // SAFETY: the buffer is valid now. No peer may write by the key, and this side uses it only
+        // for buffers that are valid and still have these pages.
+        let made = unsafe { self.register(lanes, lane, (range.start, length), None, access) };
+        let keys = &mut self.registrations.host;
+        if made.is_none() {
+            keys.refuse(range.clone());
+        }
+        Some(used(keys.insert(class, range, made?)))
+    }
+
+    /// Registers a range of host memory for one part of an operation.
+    ///
+    /// # Safety
+    /// The range stays valid until the result is ended.
+    pub(in crate::protocol) unsafe fn register_piece(
+        &mut self,
+        lanes: &mut Lanes,
+        lane: usize,
+        range: (u64, u64),
+        access: u32,
+    ) -> Option<Registered> {
+        // SAFETY: the caller's promise.
+        let registration = unsafe { self.register(lanes, lane, range, None, access) };
+        if registration.is_none() {
+            self.counts.fall_back(Fallback::Register);
+        }
+        Some(Registered {
+            lane,
+            registration: registration?,
+            is_own: true,
+            _user: None,
+        })
+    }
+
+    /// `register_for_operation`, for a buffer for which `kept_host_key` has nothing.
+    ///
+    /// # Safety
+    /// As for that.
+    pub(in crate::protocol) unsafe fn register_unkept(
+        &mut self,
+        lanes: &mut Lanes,
+        lane: usize,
+        (buffer, length): (&Buffer, u64),
+        region: Option<RegionId>,
+        access: u32,
+    ) -> Option<Registered> {
         let device = buffer.device();
         if !self.can_register(lane, device) {
             return None;
@@ -272,14 +393,14 @@ impl Core {
     /// The range stays valid until it is deregistered. A registration that lets no peer write
     /// outlives it harmlessly, as does one of device memory.
     unsafe fn register(
-        &self,
+        &mut self,
         lanes: &mut Lanes,
         lane: usize,
         (base, length): (u64, u64),
         device: Option<&Resident>,
         access: u32,
     ) -> Option<Registration> {
-        let mut register = || -> Result<Registration> {
+        let register = |lanes: &mut Lanes| -> Result<Registration> {
             let (range, _dmabuf) = match device {
                 Some(device) => device.plugin.prepare_dma(&Range {
                     base,
@@ -296,7 +417,15 @@ impl Core {
                 None => register(),
             }
         };
-        register()
+        // Host memory that is kept may have used up what the process can lock.
+        let may_help = |error: &Error| error.kind() == ErrorKind::Limit && device.is_none();
+        register(lanes)
+            .or_else(
+                |error| match may_help(&error) && self.registrations.host.clear(lanes) {
+                    true => register(lanes),
+                    false => Err(error),
+                },
+            )
             .inspect_err(|error| self.note_refusal(lane, error))
             .ok()
     }
@@ -319,12 +448,13 @@ impl Core {
         }
         let region = self.regions.get(id);
         let access = rights.access(region.is_readable());
-        let (range, device) = ((region.base, region.length as u64), region.device.as_ref());
-        let is_possible = range.1 > 0 && !region.is_on_nic && self.can_register(lane, device);
+        let (range, device) = ((region.base, region.length as u64), region.device.clone());
+        let is_possible =
+            range.1 > 0 && !region.is_on_nic && self.can_register(lane, device.as_ref());
         // SAFETY: the region is acquired, so its memory is valid now. A key that lets peers write
         // reaches them only while it is exposed, which lasts until `retire_region`.
         let registration = is_possible
-            .then(|| unsafe { self.register(lanes, lane, range, device.map(Arc::as_ref), access) })
+            .then(|| unsafe { self.register(lanes, lane, range, device.as_deref(), access) })
             .flatten();
         let keys = self.registrations.regions.entry(id).or_default();
         keys.push(RegionKey {
@@ -426,7 +556,7 @@ impl Core {
             false => ACCESS_LOCAL_WRITE,
         };
         // SAFETY: it is device memory.
-        let register = |core: &Self, lanes: &mut Lanes| unsafe {
+        let register = |core: &mut Self, lanes: &mut Lanes| unsafe {
             core.register(lanes, lane, window, Some(device), access)
         };
         register(self, lanes).or_else(|| {

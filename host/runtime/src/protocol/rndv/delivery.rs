@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::landing::Landing;
 use super::mapped::Mapping;
+use super::parts::Piece;
 use super::{DeliveryId, PartId, Rndv};
 use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
@@ -65,6 +66,9 @@ pub(super) struct Delivery {
     /// A bit for each lane that failed it, and for each that cannot reach the buffer itself.
     pub failed_lanes: u64,
     pub indirect_lanes: u64,
+    /// The same for each with which it is registered in pieces.
+    pub pieced_lanes: u64,
+    pub last_piece: Option<Box<Piece>>,
     /// Counts parts, to take the rails in turn.
     pub turn: usize,
     /// It is stalled or gated, and whatever lists it as that will go on with it.
@@ -249,6 +253,8 @@ impl Rndv {
             registered: SmallVec::new(),
             failed_lanes: 0,
             indirect_lanes: 0,
+            pieced_lanes: 0,
+            last_piece: None,
             turn: 0,
             is_parked: false,
             is_finishing: false,

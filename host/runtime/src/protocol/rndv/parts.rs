@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use memlane_plugin_api::Outcome;
 use memlane_plugin_api::abi::{
-    ACCESS_LOCAL_WRITE, Growable, TRANSFER_SINGLE_COPY, TRANSPORT_REGISTER_LOCAL,
-    TRANSPORT_SINGLE_COPY_HINT, TransferParams,
+    ACCESS_LOCAL_WRITE, Growable, TRANSFER_OPTIONAL, TRANSFER_SINGLE_COPY, TRANSPORT_OPTIONAL_HINT,
+    TRANSPORT_REGISTER_LOCAL, TRANSPORT_SINGLE_COPY_HINT, TransferParams,
 };
 
 use super::delivery::Delivery;
@@ -27,7 +27,16 @@ use crate::wire::control::{Control, Fault, Method, WriteFrame};
 use crate::{Error, ErrorKind, Result};
 
 /// Shorter messages are not striped.
-const SMALLEST_STRIPE: usize = 64 << 10;
+pub(super) const SMALLEST_STRIPE: usize = 64 << 10;
+/// Host memory whose registration cannot be kept is pinned in pieces, each while the last is moved.
+const PINNED_PIECE: usize = 2 << 20;
+
+/// A registration of a part of a buffer.
+pub(super) struct Piece {
+    /// Its lane, first byte and length.
+    place: (usize, (u64, u64)),
+    registration: u64,
+}
 
 /// One of its delivery's holds.
 pub(super) struct Part {
@@ -108,8 +117,15 @@ impl Delivery {
         Some(&keys.find(|key| usize::from(key.entry) == rail.entry)?.key)
     }
 
-    /// The registration under which `lane` can use the buffer itself, if it can.
-    fn reach_buffer(&mut self, core: &mut Core, lanes: &mut Lanes, lane: usize) -> Option<u64> {
+    /// The registration under which `lane` can use the buffer itself from `start` on, if it can. That
+    /// may shorten `length`.
+    fn reach_buffer(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        lane: usize,
+        (start, length): (usize, &mut usize),
+    ) -> Option<u64> {
         let (info, is_host) = (&core.lane_info[lane], self.buffer.device().is_none());
         if !self.buffer.is_contiguous() || self.indirect_lanes >> lane & 1 != 0 {
             return None;
@@ -117,16 +133,49 @@ impl Delivery {
         if is_host && !info.has(TRANSPORT_REGISTER_LOCAL) {
             return Some(0);
         }
-        if is_host && self.region.is_none() && !info.registering_pays(self.length as u64) {
-            return None;
-        }
-        if let Some(known) = self.registered.iter().find(|known| known.lane == lane) {
+        let is_in_pieces = self.pieced_lanes >> lane & 1 != 0;
+        let known = self.registered.iter().find(|known| known.lane == lane);
+        if let Some(known) = known.filter(|_| !is_in_pieces) {
             return Some(known.registration.id);
         }
         let access = if self.is_put() { 0 } else { ACCESS_LOCAL_WRITE };
-        let range = (&self.buffer, self.length as u64);
+        let (whole, pays) = (
+            (&self.buffer, self.length as u64),
+            info.registering_pays(self.length as u64),
+        );
         // SAFETY: the delivery ends it before it lets go of its buffer and its region.
-        let made = unsafe { core.register_for_operation(lanes, lane, range, self.region, access) };
+        let made = unsafe {
+            match (!is_in_pieces)
+                .then(|| core.kept_host_key(lanes, lane, whole, self.region, access))
+            {
+                Some(Some(kept)) => Some(kept),
+                _ if !is_host || self.region.is_some() => {
+                    core.register_unkept(lanes, lane, whole, self.region, access)
+                }
+                _ if !pays => None,
+                _ => {
+                    (*length, self.pieced_lanes) =
+                        (PINNED_PIECE.min(*length), self.pieced_lanes | 1 << lane);
+                    let piece = (self.buffer.address + start as u64, *length as u64);
+                    // A part that found its lane busy comes again.
+                    if let Some(last) = self
+                        .last_piece
+                        .as_ref()
+                        .filter(|last| last.place == (lane, piece))
+                    {
+                        return Some(last.registration);
+                    }
+                    let made = core.register_piece(lanes, lane, piece, access);
+                    self.last_piece = (made.as_ref()).map(|made| {
+                        Box::new(Piece {
+                            place: (lane, piece),
+                            registration: made.registration.id,
+                        })
+                    });
+                    made
+                }
+            }
+        };
         let registration = made.as_ref().map(|made| made.registration.id);
         self.indirect_lanes |= u64::from(made.is_none()) << lane;
         self.registered.extend(made);
@@ -151,7 +200,8 @@ impl Delivery {
         let rail = self.next_rail(core)?;
         let mut length = range.len().min(rail.map_or(usize::MAX, |(_, share)| share));
         let rail = rail.map(|(rail, _)| rail);
-        let mut local = rail.and_then(|rail| self.reach_buffer(core, lanes, rail.lane));
+        let mut local = rail
+            .and_then(|rail| self.reach_buffer(core, lanes, rail.lane, (range.start, &mut length)));
         let (mut staged, mut bounced) = (None, None);
         match (rail, self.buffer.device()) {
             _ if local.is_some() => {}
@@ -257,6 +307,10 @@ impl Delivery {
         let key = self.key(&rail).unwrap_or_default();
         let is_hinted =
             part.staged.is_some() && core.lane_info[rail.lane].has(TRANSPORT_SINGLE_COPY_HINT);
+        // A pull would stage device memory.
+        let is_optional = self.request_id.is_some()
+            && self.buffer.device().is_none()
+            && core.lane_info[rail.lane].has(TRANSPORT_OPTIONAL_HINT);
         core.tokens.with(rail.lane, Waiter::Part(id), |token| {
             let params = TransferParams {
                 local: local as *mut u8,
@@ -266,7 +320,8 @@ impl Delivery {
                 key: key.as_ptr(),
                 key_length: key.len() as u64,
                 token,
-                flags: if is_hinted { TRANSFER_SINGLE_COPY } else { 0 },
+                flags: (TRANSFER_SINGLE_COPY * u64::from(is_hinted))
+                    | (TRANSFER_OPTIONAL * u64::from(is_optional)),
                 ..TransferParams::EMPTY
             };
             // SAFETY: the part holds its delivery and its staging buffer until the completion.

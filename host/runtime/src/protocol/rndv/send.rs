@@ -4,6 +4,7 @@ use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
 use memlane_plugin_api::{Outcome, Token};
 use smallvec::SmallVec;
 
+use super::parts::SMALLEST_STRIPE;
 use super::{Rndv, SendId, write};
 use crate::inspect::Wait;
 use crate::protocol::core::{
@@ -93,16 +94,20 @@ impl Rts {
         let rails = wireup::rails_near(core, message.peer, device, |_| true);
         for (known, rail) in (0..).zip(rails.iter().take(RemoteBuffer::keys_that_fit(room))) {
             // Each further registration has to pay for itself with its share of the message.
-            if device.is_none()
-                && !core.lane_info[rail.lane].registering_pays(length / (known + 1))
-                && core.rts_registers(region)
-            {
-                break;
-            }
+            let (lane, share) = (rail.lane, length / (known + 1));
+            let pays = device.is_some()
+                || core.lane_info[lane].registering_pays(share)
+                || !core.rts_registers(region);
+            let is_used = known == 0 || share >= SMALLEST_STRIPE as u64;
             let (range, access) = ((buffer, length), ACCESS_REMOTE_READ);
             // SAFETY: it is ended before the message is.
-            let made =
-                unsafe { core.register_for_operation(lanes, rail.lane, range, region, access) };
+            let made = unsafe {
+                match is_used.then(|| core.kept_host_key(lanes, lane, range, region, access)) {
+                    Some(Some(kept)) => Some(kept),
+                    _ if pays => core.register_unkept(lanes, lane, range, region, access),
+                    _ => break,
+                }
+            };
             if let Some(registered) = made {
                 remote.keys.push(RailKey {
                     entry: rail.lane as u16,

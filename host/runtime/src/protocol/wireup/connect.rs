@@ -57,6 +57,9 @@ impl Wireup {
         let worker = address.contents().worker;
         let id = insert_peer(core, address, epoch);
         self.by_worker.insert(worker, id);
+        if let Some(warning) = self.unused_network.take_if(|_| !core.peers[id].same_node) {
+            crate::discovery::networks::warn_once(&warning);
+        }
         Ok(id)
     }
 
@@ -71,6 +74,9 @@ impl Wireup {
         let mut kind = ErrorKind::Unreachable;
         loop {
             let label = (last.as_ref()).map(|(path, _)| core.lane_info[path.lane].label());
+            if let Some((path, error)) = &last {
+                self.note_fall(core, id, *path, error);
+            }
             let paths = links::paths(core, lanes, id);
             if let (Some((path, error)), Some(label)) = (last.take(), label) {
                 log!(INFO, "cannot connect by {label}: {error}");
@@ -129,6 +135,10 @@ impl Wireup {
         peer.life.contact = Contact::Met;
         if peer.failure().is_some() {
             core.tasks.push(Task::TurnAway(id));
+        }
+        if !hello.envelopes {
+            let path = core.links[id].path;
+            self.rail_is_up(core, greeted, path);
         }
         // If a rail came first, frames may be waiting for this connection.
         core.wake_peer(greeted);
@@ -239,6 +249,7 @@ impl Engine {
             &peer.route.rails,
             peer.route.thresholds,
             peer.same_node,
+            (peer.route.rails.first()).map_or(u64::MAX, |rail| core.smallest_kept(rail.lane)),
             &core.devices,
         );
         (report.notes).extend(

@@ -116,7 +116,7 @@ fn choose_route(core: &mut Core, lanes: &mut Lanes, id: PeerId) -> Option<LinkId
     paths(core, lanes, id);
     let (peer, info) = (&mut core.peers[id], &core.lane_info);
     let (route, paths) = (&mut peer.route, peer.life.paths.as_ref()?);
-    route.rails = paths.rails(info, path);
+    route.rails = paths.rails(info, path, peer.life.recovered);
     route.crossings = paths.crossings(info, &route.rails);
     route.thresholds = Thresholds::new(
         &info[path.lane],

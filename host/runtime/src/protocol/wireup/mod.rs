@@ -30,7 +30,7 @@ use self::rails::Resting;
 pub use self::rails::{GpuDistances, rail_connection, rails_near};
 use super::core::{LinkId, Peer, PeerId, RequestId};
 use super::engine::Engine;
-use crate::route::Paths;
+use crate::route::{Path, Paths};
 use crate::wire::address::WorkerId;
 use crate::{Error, Result};
 
@@ -48,6 +48,10 @@ pub struct Wireup {
     /// Connections whose lane was too busy to tell the peer of their end.
     goodbyes: Vec<LinkId>,
     resting_rails: Vec<Resting>,
+    /// The user has been told that a peer is not reached by a NIC.
+    has_warned: bool,
+    /// What to say at the first contact with another node.
+    unused_network: Option<String>,
 }
 
 enum Health {
@@ -92,6 +96,8 @@ pub struct Life {
     links: SmallVec<[LinkId; 2]>,
     /// Found at first use.
     paths: Option<Paths>,
+    /// A NIC's path that has come up as a rail.
+    recovered: Option<Path>,
 }
 
 impl Life {
@@ -108,6 +114,7 @@ impl Life {
             backlog: None,
             links: SmallVec::new(),
             paths: None,
+            recovered: None,
         }
     }
 }
@@ -188,6 +195,10 @@ impl Wireup {
 }
 
 impl Engine {
+    pub fn warn_at_another_node(&mut self, warning: Option<String>) {
+        self.view.wireup.unused_network = warning;
+    }
+
     /// Wireup's part of housekeeping. Returns how many things happened.
     pub(super) fn tend_connections(&mut self, now: Duration) -> usize {
         let count = self.bury_the_dying(now);

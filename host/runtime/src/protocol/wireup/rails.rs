@@ -1,5 +1,6 @@
 //! Which of a peer's rails a buffer takes: the nearest ones that work. One that has failed carries
-//! nothing until a new connection on it is up.
+//! nothing until a new connection on it is up. A NIC that failed to connect for the envelopes is tried
+//! again in the same way, and then takes the payload.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,10 +9,11 @@ use memlane_plugin_api::{Connection, Name};
 use smallvec::SmallVec;
 
 use super::{Wireup, links};
-use crate::Result;
+use crate::log::log;
 use crate::memory::resident::Resident;
 use crate::protocol::core::{Core, Lanes, Peer, PeerId};
 use crate::route::{Distance, Path, Place, nearest_rails};
+use crate::{Error, Result};
 
 /// How long payload waits for a rail to connect, before it takes the others.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -27,6 +29,8 @@ pub struct Resting {
     rest: Duration,
     /// When to connect again; set at the first housekeeping without a connection.
     until: Option<Duration>,
+    /// Why it could not take the envelopes, until another lane has.
+    cause: Option<Error>,
 }
 
 fn leave_out(peer: &mut Peer, failed: Path) {
@@ -135,14 +139,54 @@ pub(super) fn age(core: &mut Core, now: Duration) {
 
 impl Wireup {
     pub(super) fn rest_rail(&mut self, core: &mut Core, peer: PeerId, rail: Path) {
-        leave_out(&mut core.peers[peer], rail);
         if !(self.resting_rails.iter()).any(|known| (known.peer, known.rail) == (peer, rail)) {
             self.resting_rails.push(Resting {
                 peer,
                 rail,
                 rest: FIRST_REST,
                 until: None,
+                cause: None,
             });
+        }
+        let recovered = &mut core.peers[peer].life.recovered;
+        match recovered.take_if(|known| *known == rail) {
+            Some(_) => self.choose_again(core, peer),
+            None => leave_out(&mut core.peers[peer], rail),
+        }
+    }
+
+    /// A path has failed before it took the envelopes.
+    pub(super) fn note_fall(&mut self, core: &mut Core, peer: PeerId, path: Path, cause: &Error) {
+        if core.lane_info[path.lane].is_one_sided() {
+            self.rest_rail(core, peer, path);
+            let mut resting = self.resting_rails.iter_mut().rev();
+            if let Some(resting) = resting.find(|known| (known.peer, known.rail) == (peer, path)) {
+                resting.cause = Some(cause.clone());
+            }
+        }
+    }
+
+    /// Either side has connected the rail.
+    pub(super) fn rail_is_up(&self, core: &mut Core, id: PeerId, rail: Path) {
+        let life = &mut core.peers[id].life;
+        if core.lane_info[rail.lane].is_one_sided() {
+            life.recovered.get_or_insert(rail);
+            if let Some(paths) = (life.paths.as_mut()).filter(|all| !all.reachable.contains(&rail))
+            {
+                paths.reachable.push(rail);
+            }
+            self.choose_again(core, id);
+        }
+    }
+
+    fn choose_again(&self, core: &mut Core, id: PeerId) {
+        let peer = &mut core.peers[id];
+        if let (Some(paths), Some(link)) = (&peer.life.paths, peer.route.link) {
+            let (lanes, envelopes) = (&core.lane_info, core.links[link].path);
+            peer.route.rails = paths.rails(lanes, envelopes, peer.life.recovered);
+            peer.route.crossings = paths.crossings(lanes, &peer.route.rails);
+            let failed = (self.resting_rails.iter()).filter(|resting| resting.peer == id);
+            failed.for_each(|resting| leave_out(peer, resting.rail));
         }
     }
 
@@ -154,9 +198,24 @@ impl Wireup {
                 return false;
             };
             let mut links = peer.life.links.iter().map(|&link| &core.links[link]);
+            // Until another lane is up, the peer may simply be dead.
+            let up = (links.clone()).find(|link| link.life.has_envelopes && link.life.hello.is_empty());
+            if let Some(slower) = up.map(|link| &core.lane_info[link.path.lane])
+                && let Some(cause) = resting.cause.take()
+                && !slower.is_one_sided()
+                && !std::mem::replace(&mut self.has_warned, true)
+            {
+                let (name, nic) = (peer.address.name(), core.lane_info[resting.rail.lane].label());
+                log!(
+                    WARN,
+                    "peer {name} is reached by {}, because {nic} has failed: {cause}. That is tried again; \
+                     for other peers, see MEMLANE_LOG=info",
+                    slower.label()
+                );
+            }
             match links.find(|link| link.path == resting.rail && !link.is_broken) {
                 Some(link) if link.life.hello.is_empty() => {
-                    revived.push(resting.peer);
+                    revived.push((resting.peer, resting.rail));
                     return false;
                 }
                 None if peer.route.link.is_some()
@@ -170,17 +229,9 @@ impl Wireup {
             }
             true
         });
-        for id in revived {
-            let peer = &mut core.peers[id];
-            if let (Some(paths), Some(link)) = (&peer.life.paths, peer.route.link) {
-                peer.route.rails = paths.rails(&core.lane_info, core.links[link].path);
-                peer.route.crossings = paths.crossings(&core.lane_info, &peer.route.rails);
-                let failed = self
-                    .resting_rails
-                    .iter()
-                    .filter(|resting| resting.peer == id);
-                failed.for_each(|resting| leave_out(peer, resting.rail));
-            }
+        for (id, rail) in revived {
+            self.rail_is_up(core, id, rail);
+            self.choose_again(core, id);
         }
     }
 }

@@ -108,7 +108,10 @@ fn info(stage: &Stage) -> Checked {
         | TRANSPORT_SHARED_COPY
         | TRANSPORT_STREAMED_PUT
         | TRANSPORT_RENDEZVOUS_HINT
-        | TRANSPORT_PAYLOAD_RAIL;
+        | TRANSPORT_PAYLOAD_RAIL
+        | TRANSPORT_OPTIONAL_HINT
+        | TRANSPORT_FOLLOWS_MAPPINGS
+        | TRANSPORT_KEEP_REGISTERED;
     let registers = table.register_memory.is_some();
     require!(
         info.flags & registering == 0 || registers,
