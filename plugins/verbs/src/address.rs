@@ -14,8 +14,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::ports::Kind;
 
-/// The version of addresses, keys, the handshake and credits.
-pub const VERSION: u8 = 2;
+/// The version of addresses, keys, datagrams and notices.
+pub const VERSION: u8 = 3;
 
 /// Where a process runs. A part that cannot be read is zero, and then matches nothing.
 #[repr(C)]
@@ -69,6 +69,8 @@ pub struct Mailbox {
     /// A random number that names the transport.
     pub tag: U64,
     pub queue_pair: U32,
+    /// The queue pair of its `Responder`.
+    pub responder: U32,
     pub lid: U16,
     pub partition: U16,
     /// Non-zero if InfiniBand packets to it need a global header.
@@ -91,6 +93,11 @@ fn checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 impl Address {
+    /// What its responder knows the transport by. It shows that the asker has the address.
+    pub fn name(&self) -> u64 {
+        SipHasher13::new_with_key(&self.secret).hash(b"responder")
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = [&[VERSION], &self.secret[..], self.mailbox.as_bytes()].concat();
         for &(gid, kind) in &self.gids {

@@ -7,7 +7,7 @@
 use memlane_plugin_api::abi::ACCESS_REMOTE_ATOMIC;
 use memlane_plugin_api::{AtomicOp, Error, Result, Status, Token};
 
-use crate::link::Link;
+use crate::links::link::Link;
 use crate::memory::{read_back, remote_key};
 use crate::sys::{self, IBV_WR_ATOMIC_CMP_AND_SWP, IBV_WR_ATOMIC_FETCH_AND_ADD};
 

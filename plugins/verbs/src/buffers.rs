@@ -1,38 +1,42 @@
 //! Registered buffers of one size, named by their index. They are shared by all peers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use memlane_plugin_api::{Error, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use crate::nic::{self, Device, MemoryRegion};
-use crate::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, ibv_sge};
+use crate::sys::{
+    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_RELAXED_ORDERING, IBV_ACCESS_REMOTE_READ, ibv_sge,
+};
 
 /// What a work request's identifier starts with; the rest is a number of that class's own.
 #[derive(Clone, Copy)]
 pub enum Class {
     Send,
     Receive,
-    DatagramSend,
-    DatagramReceive,
 }
 
 impl Class {
     #[inline]
     pub fn identifier(self, number: u64) -> u64 {
-        number << 2 | self as u64
+        number << 1 | self as u64
     }
 
     #[inline]
     pub fn of(identifier: u64) -> (Self, u64) {
-        let classes = [
-            Self::Send,
-            Self::Receive,
-            Self::DatagramSend,
-            Self::DatagramReceive,
-        ];
-        (classes[identifier as usize & 3], identifier >> 2)
+        let classes = [Self::Send, Self::Receive];
+        (classes[identifier as usize & 1], identifier >> 1)
     }
+}
+
+/// The bytes that a port may add to its buffers. Under a limit of locked memory that is a quarter,
+/// which leaves the rest to the application's own.
+pub fn allowance() -> usize {
+    let limit = getrlimit(Resource::Memlock).current;
+    (limit.filter(|_| !geteuid().is_root())).map_or(usize::MAX, |bytes| bytes as usize / 4)
 }
 
 /// Zeroed pages.
@@ -72,8 +76,14 @@ pub struct Buffers {
 }
 
 impl Buffers {
+    /// Only a completion says that one is filled, so the NIC may write them in any order.
     pub fn new(device: &Arc<Device>, size: usize, count: usize) -> Result<Self> {
-        Self::with_access(device, size, count, IBV_ACCESS_LOCAL_WRITE)
+        Self::with_access(
+            device,
+            size,
+            count,
+            IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING,
+        )
     }
 
     /// Peers may read these.
@@ -107,6 +117,16 @@ impl Buffers {
             .extend((0..count).map(|index| ((mapping.0 + index * self.size) as u64, region.lkey)));
         self.blocks.push((region, mapping));
         Ok(())
+    }
+
+    /// Grows to `total`, or by as many as can be locked. Returns the new ones.
+    pub fn grow_towards(&mut self, device: &Arc<Device>, total: usize) -> Range<u32> {
+        let before = self.count();
+        let mut count = total.saturating_sub(before);
+        while count > 0 && self.grow(device, count).is_err() {
+            count /= 4;
+        }
+        before as u32..self.count() as u32
     }
 
     pub fn count(&self) -> usize {

@@ -14,9 +14,13 @@ pub enum Count {
     Atomics,
     Registrations,
     Connections,
+    /// Links that this side has given up to make room.
+    GivenUp,
+    Datagrams,
+    Retransmissions,
 }
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 12] = [
     "messages",
     "work_requests",
     "signalled",
@@ -26,6 +30,9 @@ const NAMES: [&str; 9] = [
     "atomics",
     "registrations",
     "connections",
+    "connections_given_up",
+    "datagrams",
+    "retransmissions",
 ];
 
 pub struct Counters {

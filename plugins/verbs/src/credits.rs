@@ -16,12 +16,20 @@ pub struct Notice {
     pub returned: u32,
     /// Nothing follows.
     pub farewell: bool,
+    /// The link is being given up, and the sender has finished its work on it.
+    pub last: bool,
+    /// The message is for the link's second seat.
+    pub second: bool,
+    /// Though it has no message, it says that the sender has taken that seat.
+    pub greeting: bool,
 }
 
 impl Notice {
     #[inline]
     pub fn pack(self) -> u32 {
-        (self.granted | self.returned << 12 | u32::from(self.farewell) << 24).to_be()
+        let flags = [self.farewell, self.last, self.second, self.greeting].map(u32::from);
+        let flags = flags[0] | flags[1] << 1 | flags[2] << 2 | flags[3] << 3;
+        (self.granted | self.returned << 12 | flags << 24).to_be()
     }
 
     pub fn unpack(bits: u32) -> Self {
@@ -30,6 +38,9 @@ impl Notice {
             granted: bits & 0xfff,
             returned: bits >> 12 & 0xfff,
             farewell: bits >> 24 & 1 != 0,
+            last: bits >> 25 & 1 != 0,
+            second: bits >> 26 & 1 != 0,
+            greeting: bits >> 27 & 1 != 0,
         }
     }
 }
@@ -141,6 +152,8 @@ mod tests {
             granted: 128,
             returned: credits.surplus(&pool),
             farewell: true,
+            second: true,
+            ..Notice::default()
         };
         assert_eq!(
             Notice::unpack(notice.pack()),

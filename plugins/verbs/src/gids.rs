@@ -1,6 +1,9 @@
 //! Which pair of GIDs joins two ports. Nothing here sends a packet.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::ffi::CString;
+use std::net::Ipv6Addr;
+
+use memlane_plugin_api::routes::{Egress, Kernel, Routes};
 
 use crate::ports::{Gid, Kind, Port, as_gid};
 use crate::settings::Settings;
@@ -28,17 +31,18 @@ fn is_ipv4(gid: Ipv6Addr) -> bool {
     gid.to_ipv4_mapped().is_some()
 }
 
-/// The address that the kernel would send from, if it has a route.
-pub fn route(target: Ipv6Addr) -> Option<Ipv6Addr> {
-    let any: IpAddr = if is_ipv4(target) {
-        Ipv4Addr::UNSPECIFIED.into()
-    } else {
-        Ipv6Addr::UNSPECIFIED.into()
-    };
-    const ROCE_PORT: u16 = 4791;
-    let socket = UdpSocket::bind((any, 0)).ok()?;
-    socket.connect((target.to_canonical(), ROCE_PORT)).ok()?;
-    Some(as_gid(socket.local_addr().ok()?.ip()))
+/// Whether the kernel has a route to `target` for packets from this GID, also by `ip rule`.
+pub fn has_route(gid: &Gid, target: Ipv6Addr) -> bool {
+    let (mut kernel, target) = (Kernel::default(), target.to_canonical());
+    if kernel.source(target).map(as_gid) == Some(gid.value) {
+        return true;
+    }
+    let name = CString::new(gid.interface.as_str()).unwrap_or_default();
+    // SAFETY: the name is a C string.
+    let index = unsafe { libc::if_nametoindex(name.as_ptr()) };
+    // The kernel resolves a RoCE path as for a socket that is bound to both.
+    let egress = kernel.egress(target, gid.value.to_canonical(), Some(index));
+    index != 0 && [Some(Egress::Device(index)), Some(Egress::Multipath)].contains(&egress)
 }
 
 /// Our GID and the peer's. With `trusted`, the user has named the GID and vouches for a route.
@@ -46,7 +50,7 @@ pub fn choose<'a>(
     ours: &'a [Gid],
     theirs: &[(Ipv6Addr, Kind)],
     trusted: bool,
-    route: impl Fn(Ipv6Addr) -> Option<Ipv6Addr>,
+    has_route: impl Fn(&Gid, Ipv6Addr) -> bool,
 ) -> Option<(&'a Gid, Ipv6Addr)> {
     let pairs = ours.iter().flat_map(|gid| {
         let alike = move |&&(value, kind): &&(Ipv6Addr, Kind)| {
@@ -62,10 +66,7 @@ pub fn choose<'a>(
     };
     let v2 = pairs.clone().filter(|(gid, _)| gid.kind == Kind::RoceV2);
     (v2.clone().find(near))
-        .or_else(|| {
-            v2.clone()
-                .find(|&(gid, peer)| route(peer) == Some(gid.value))
-        })
+        .or_else(|| v2.clone().find(|&(gid, peer)| has_route(gid, peer)))
         .or_else(|| pairs.clone().find(near))
         .or_else(|| pairs.clone().next().filter(|_| trusted))
 }
@@ -92,15 +93,26 @@ mod tests {
             fs::write(path, format!("{text}\n")).unwrap();
         };
         let mut subnets = Vec::new();
-        write("class/irdma0/node_type".into(), "4: RNIC");
-        write("class/irdma0/ports/1/state".into(), "4: ACTIVE");
+        write("class/infiniband/irdma0/node_type".into(), "4: RNIC");
+        write("class/infiniband/irdma0/ports/1/state".into(), "4: ACTIVE");
+        write(
+            "class/infiniband/mlx5_1/tc/1/traffic_class".into(),
+            "Global tclass=106",
+        );
+        for nic in [1, 2] {
+            write(
+                format!("kernel/config/rdma_cm/mlx5_{nic}/ports/1/default_roce_tos"),
+                "96",
+            );
+        }
         for nic in 0..4 {
-            let port = format!("class/mlx5_{nic}/ports/1");
-            write(format!("class/mlx5_{nic}/node_type"), "1: CA");
+            let port = format!("class/infiniband/mlx5_{nic}/ports/1");
+            write(format!("class/infiniband/mlx5_{nic}/node_type"), "1: CA");
             write(format!("pci0000:00/0000:{nic}b:00.0/numa_node"), "0");
             symlink(
-                format!("../../pci0000:00/0000:{nic}b:00.0"),
-                root.path().join(format!("class/mlx5_{nic}/device")),
+                format!("../../../pci0000:00/0000:{nic}b:00.0"),
+                root.path()
+                    .join(format!("class/infiniband/mlx5_{nic}/device")),
             )
             .unwrap();
             write(
@@ -109,7 +121,9 @@ mod tests {
             );
             write(format!("{port}/link_layer"), "Ethernet");
             write(format!("{port}/rate"), "200 Gb/sec (4X HDR)");
-            write(format!("{port}/pkeys/0"), "0xffff");
+            for (index, key) in ["0x7fff", "0x0012", "0x8012", "0x8020"].iter().enumerate() {
+                write(format!("{port}/pkeys/{index}"), key);
+            }
             let (local, ipv4) = (
                 ip(&format!("fe80::{nic}:{host}")),
                 ip(&format!("10.{nic}.0.{host}")),
@@ -136,7 +150,7 @@ mod tests {
                 }
             }
         }
-        scan(&root.path().join("class"), &subnets)
+        scan(&root.path().join("class/infiniband"), &subnets)
     }
 
     fn join(
@@ -150,8 +164,8 @@ mod tests {
             .map(|gid| (gid.value, gid.kind))
             .collect();
         let ours = offered(ours, settings);
-        choose(&ours, &theirs, settings.gid_index.is_some(), |_| {
-            source.map(ip)
+        choose(&ours, &theirs, settings.gid_index.is_some(), |gid, _| {
+            source.map(ip) == Some(gid.value)
         })
         .map(|(gid, peer)| (gid.index, peer))
     }
@@ -177,6 +191,17 @@ mod tests {
                 .collect::<Vec<_>>(),
             [false, false, true, false]
         );
+    }
+
+    #[test]
+    fn a_port_takes_its_first_full_partition_and_the_sites_traffic_class() {
+        let ports = node(1);
+        assert_eq!(ports[0].partition(None), Some((0x8012, 2)));
+        assert_eq!(ports[0].partition(Some(0x12)), Some((0x8012, 2)));
+        assert_eq!(ports[0].partition(Some(0xffff)), Some((0x7fff, 0)));
+        assert_eq!(ports[0].partition(Some(0x13)), None);
+        let classes = ports.iter().map(|port| port.traffic_class);
+        assert!(classes.eq([0, 106, 96, 0]));
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! The `verbs` lane: InfiniBand and RoCE through `libibverbs`. Each active port is one device.
 //!
-//! Workers meet through datagrams (`handshake`, `datagrams`) and then talk over reliable queue
-//! pairs (`link`), which share one receive queue (`buffers`, `credits`). Only `nic` calls the
-//! libraries. `mlx5` has the opt-in paths of ConnectX NICs.
+//! The host's connections are `channels`, which carry messages as `datagrams` and repeat them. A
+//! capped number of them ride on `links`, reliable queue pairs that share one receive queue
+//! (`buffers`, `credits`). Only `nic` calls the libraries. `mlx5` has the opt-in paths of ConnectX
+//! NICs.
 
 mod address;
 mod atomics;
 mod batch;
 mod buffers;
+mod channels;
 mod counters;
 mod credits;
 mod datagrams;
@@ -15,25 +17,29 @@ mod fork;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod gids;
-mod handshake;
-mod link;
+mod links;
 mod memory;
 mod mlx5;
 mod nic;
+mod paths;
 mod poller;
 mod ports;
 mod presence;
 mod report;
+mod responder;
 mod settings;
 mod sys;
 mod transport;
 mod wire;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use memlane_plugin_api::{Error, Facts, Host, Plugin, Result, Status, export_plugin};
+use rustix::rand::{GetRandomFlags, getrandom};
 
+use paths::Paths;
 use ports::Port;
+use responder::Responder;
 use settings::Settings;
 
 /// What the transports of one context share.
@@ -43,6 +49,28 @@ pub struct Verbs {
     ports: Vec<Port>,
     /// For each port, once it has been opened.
     verdicts: Vec<OnceLock<transport::Verdict>>,
+    /// With their ports' names.
+    responders: Mutex<Vec<(String, Arc<Responder>)>>,
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
+        .map_err(|error| Error::system("get random bytes", error))?;
+    Ok(bytes)
+}
+
+impl Verbs {
+    /// The port's, which is started at the first call.
+    fn responder(&self, port: &Port, paths: &Paths) -> Result<Arc<Responder>> {
+        let mut known = (self.responders.lock()).unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, responder)) = known.iter().find(|known| known.0 == paths.name) {
+            return Ok(responder.clone());
+        }
+        let responder = Responder::start(&port.device, paths)?;
+        known.push((paths.name.clone(), responder.clone()));
+        Ok(responder)
+    }
 }
 
 impl Plugin for Verbs {
@@ -57,6 +85,7 @@ impl Plugin for Verbs {
         Ok(Self {
             settings: Settings::read(&host)?,
             verdicts: vec![OnceLock::new(); ports.len()],
+            responders: Mutex::default(),
             ports,
             host,
         })
@@ -98,13 +127,15 @@ export_plugin! {
     manifest: [
         "lane=verbs",
         "library=libibverbs.so.1",
+        "network=/sys/class/infiniband",
         "setting=gid_index text - The GID to use on every port; by default, a RoCE v2 GID on the peer's subnet.",
         "setting=service_level integer 0 The service level, 0 to 15.",
-        "setting=traffic_class integer 0 The traffic class, 0 to 255; on RoCE v2 it is four times the DSCP.",
-        "setting=partition_key text - The partition key, such as 0x8001; by default, the port's first.",
+        "setting=traffic_class text - The traffic class, 0 to 255, which on RoCE v2 is four times the DSCP; by default, the one that is set up for the port.",
+        "setting=partition_key text - The partition key, such as 0x8001; by default, the port's first with full membership.",
         "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
+        "setting=connections integer 64 The most reliable connections that a worker keeps on each port. Its other peers get datagrams.",
         "setting=on_demand_paging choice:auto|always|never auto When memory is registered without pinning it; auto is for managed memory and when pinning fails.",
-        "setting=connect_timeout duration 300s How long a peer may take to answer a first contact, which needs it to make progress.",
+        "setting=connect_timeout duration 300s How long a peer without a reliable connection may be stopped or out of reach. It may be busy for any time.",
         "setting=mlx5 list - Features of ConnectX NICs to use, none of which has run on hardware yet: direct, dc, memory, tags.",
         "setting=dc_initiators integer 8 With the feature dc, the number of peers to which a worker can be sending at once on each port.",
     ],

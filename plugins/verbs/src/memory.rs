@@ -143,12 +143,17 @@ impl Registrations {
                 IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_LOCAL_WRITE,
             ),
         ];
-        let flags = flags
+        let mut flags = flags
             .iter()
             .filter(|flag| access & flag.0 != 0)
             .fold(0, |all, flag| all | flag.1);
         let on_device = !region.is_host_accessible() && region.flags & MEMORY_MANAGED == 0;
         let writes = access & (ACCESS_REMOTE_WRITE | ACCESS_REMOTE_ATOMIC) != 0;
+        // The owner of memory that peers write may watch its last byte, or a flag behind it. In
+        // all else, only a completion says that bytes have come.
+        if !writes {
+            flags |= IBV_ACCESS_RELAXED_ORDERING;
+        }
         if on_device && writes && access & ACCESS_REMOTE_READ == 0 {
             return Err(Error::unsupported(
                 "device memory that peers may write but not read back",
@@ -202,6 +207,12 @@ impl Registrations {
             address,
             (self.entries.insert(Entry::OnNic(memory)) as u64, key),
         ))
+    }
+
+    /// Whether it pins no host memory that peers only read.
+    pub fn always_pages(&self) -> bool {
+        let needed = IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE;
+        self.paging == Paging::Always && self.device.paging & needed == needed
     }
 
     /// Pinning is tried first, because the NIC's page faults cost far more than it does.

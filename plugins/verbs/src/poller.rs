@@ -8,11 +8,11 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-/// What a descriptor belongs to. Smaller numbers are the slots of links whose peers are watched.
-pub const COMPLETIONS: u64 = u64::MAX;
+/// What a descriptor belongs to. Smaller numbers are the slots of channels whose peers are watched.
+pub const LINKS: u64 = u64::MAX;
 pub const INCIDENTS: u64 = u64::MAX - 1;
 pub const TIMER: u64 = u64::MAX - 2;
-pub const RING: u64 = u64::MAX - 3;
+pub const DATAGRAMS: u64 = u64::MAX - 3;
 
 pub struct Poller {
     epoll: OwnedFd,

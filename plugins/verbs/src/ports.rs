@@ -35,9 +35,22 @@ pub struct Port {
     pub gids: Vec<Gid>,
     /// Each partition key with its index.
     pub partitions: Vec<(u16, u16)>,
+    /// What the site has set up for RoCE on it, or zero.
+    pub traffic_class: u8,
 }
 
 impl Port {
+    /// In a partition key: the port may also talk to limited members.
+    pub const FULL_MEMBER: u16 = 0x8000;
+
+    /// The key and index of the `wanted` partition, or else of any, as a full member if it can be.
+    /// On shared fabrics the first entry is often a limited key for management.
+    pub fn partition(&self, wanted: Option<u16>) -> Option<(u16, u16)> {
+        let is_wanted = |key: u16| wanted.is_none_or(|own| (own ^ key) & !Self::FULL_MEMBER == 0);
+        let keys = self.partitions.iter().filter(|entry| is_wanted(entry.0));
+        (keys.min_by_key(|entry| entry.0 & Self::FULL_MEMBER == 0)).copied()
+    }
+
     pub fn name(&self) -> String {
         format!("{}:{}", self.device, self.number)
     }
@@ -186,6 +199,8 @@ pub fn scan(class: &Path, subnets: &[(Ipv6Addr, u32)]) -> Vec<Port> {
                     .and_then(|rate| rate.parse().ok())
                     .unwrap_or(10.0),
                 pci_address: pci_address.unwrap_or_default().into(),
+                traffic_class: (traffic_class(class, &device.path(), number).filter(|_| ethernet))
+                    .unwrap_or(0),
                 gids: read_gids(&folder, ethernet, subnets),
                 partitions: numbered(&folder.join("pkeys"))
                     .into_iter()
@@ -196,6 +211,17 @@ pub fn scan(class: &Path, subnets: &[(Ipv6Addr, u32)]) -> Vec<Port> {
     }
     ports.sort_by_key(|port| (port.device.len(), port.name()));
     ports
+}
+
+/// The class that the driver gives all of a port's traffic, or else the one that `rdma_cm` uses. A
+/// fabric is lossless only for that.
+fn traffic_class(class: &Path, device: &Path, port: u8) -> Option<u8> {
+    let rules = text(&device.join(format!("tc/{port}/traffic_class")));
+    let global =
+        (rules.lines()).find_map(|line| line.trim().strip_prefix("Global tclass=")?.parse().ok());
+    let folder = class.parent()?.parent()?.join("kernel/config/rdma_cm");
+    let file = (folder.join(device.file_name()?)).join(format!("ports/{port}/default_roce_tos"));
+    global.or_else(|| text(&file).parse().ok())
 }
 
 /// The kernel fills a table from the start, so a long hole after a routable GID is taken for its

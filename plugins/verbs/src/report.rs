@@ -61,3 +61,30 @@ impl Report for Events<'_> {
         self.tag_rendezvous(receive, rendezvous, loan)
     }
 }
+
+/// For a transport that closes.
+pub struct Nobody;
+
+impl Report for Nobody {
+    fn accepted(&mut self, _: Connection) -> Cookie {
+        Cookie(0)
+    }
+
+    fn message(&mut self, _: Cookie, _: &[u8]) {}
+
+    fn completed(&mut self, _: Token, _: Result<u64, &Error>) {}
+
+    fn failed(&mut self, _: Cookie, _: &Error) {}
+
+    fn tag_consumed(&mut self, _: Token) {}
+
+    fn tag_completed(&mut self, _: Token, _: Result<TagReceived, &Error>) {}
+
+    fn tag_eager(&mut self, _: &TagFragment<'_>, _: &mut u64, _: Loan) -> bool {
+        false
+    }
+
+    fn tag_rendezvous(&mut self, _: Token, _: &TagRendezvous<'_>, _: Loan) -> bool {
+        false
+    }
+}

@@ -2,7 +2,7 @@
 
 use memlane_plugin_api::Result;
 
-use crate::handshake::Terms;
+use crate::links::link::Terms;
 use crate::mlx5::dynamic::Route;
 use crate::mlx5::send_ring::SendRing;
 use crate::mlx5::tags::Partial;

@@ -270,10 +270,22 @@ void check_vector(const struct device *device, const struct mlx5_wqe_av *vector)
          "an address vector leads to no port");
 }
 
+static int unresolved;
+
+EXPORT void mlx5_model_delay_resolution(int calls) {
+    LOCKED;
+    unresolved = calls;
+}
+
+bool resolves(void) { return unresolved <= 0 || !unresolved--; }
+
 EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path) {
     LOCKED;
     const struct device *device = context_of(pd->context)->device;
     check_path(device, path);
+    if (!resolves())
+        return refuse(ETIMEDOUT);
+    count("address handles", 1);
     struct handle *handle = NEW(struct handle);
     handle->ibv = (struct ibv_ah){.context = pd->context, .pd = pd};
     handle->vector.stat_rate_sl = device->ethernet ? path->sl << 1 : path->sl;
@@ -293,6 +305,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path)
 EXPORT int ibv_destroy_ah(struct ibv_ah *ah) {
     LOCKED;
     adopt(ah->pd, -1);
+    count("address handles", -1);
     free(ah);
     return 0;
 }

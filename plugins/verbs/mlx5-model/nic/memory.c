@@ -32,6 +32,9 @@ static struct region *new_region(struct ibv_pd *pd, uint64_t first, void *bytes,
     LIST_INSERT_HEAD(&regions[key % BUCKETS], region, link);
     adopt(pd, 1);
     count("regions", 1);
+    count("registrations", 1);
+    count("locked bytes", length);
+    count("relaxed bytes", access & IBV_ACCESS_RELAXED_ORDERING ? length : 0);
     count("readable bytes", access & IBV_ACCESS_REMOTE_READ ? length : 0);
     return region;
 }
@@ -58,6 +61,8 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
         region->memory->users--;
     adopt(mr->pd, -1);
     count("regions", -1);
+    count("locked bytes", -mr->length);
+    count("relaxed bytes", region->access & IBV_ACCESS_RELAXED_ORDERING ? -mr->length : 0);
     free(region);
     return 0;
 }

@@ -207,6 +207,7 @@ void count(const char *name, long change);
 struct context *context_of(struct ibv_context *);
 void adopt(struct ibv_pd *, int change);
 void raise_event(struct ibv_qp *, enum ibv_event_type);
+bool resolves(void);
 void check_path(const struct device *, const struct ibv_ah_attr *);
 void check_vector(const struct device *, const struct mlx5_wqe_av *);
 const struct mlx5_wqe_av *vector_of(struct ibv_ah *);

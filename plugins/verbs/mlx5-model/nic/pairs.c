@@ -177,6 +177,8 @@ int modify_pair(struct pair *pair, const struct ibv_qp_attr *given, int mask) {
 
     if (pair->transport == INITIATOR && to == IBV_QPS_RTS && given->max_rd_atomic > MAX_READS / 4)
         return EINVAL;
+    if (mask & IBV_QP_AV && !resolves())
+        return ETIMEDOUT;
     struct ibv_qp_attr *kept = &pair->attributes;
 #define TAKE(bit, field, valid)                                                                    \
     if (mask & (bit)) {                                                                            \

@@ -110,11 +110,25 @@ EXPORT void mlx5_model_starve(bool starves) {
     wake_nic();
 }
 
+static int loss = -1;
+
+EXPORT void mlx5_model_lose(int percent) {
+    LOCKED;
+    loss = percent;
+}
+
+static bool is_lost(void) {
+    static unsigned seed = 1;
+    if (loss < 0)
+        loss = atoi(getenv("MLX5_MODEL_LOSS") ?: "0");
+    return rand_r(&seed) % 100 < loss;
+}
+
 static enum verdict judge(struct packet *packet, struct packet *answer) {
     if (packet->target == silenced)
         return ASKED;
     struct pair *pair = find_pair(packet->target);
-    if (!listens(pair, packet))
+    if (!listens(pair, packet) || (packet->transport == DATAGRAM && is_lost()))
         return NO_ANSWER;
     RULE(packet->mtu == pair->attributes.path_mtu, "the two ends of a connection differ in MTU");
     RULE(pair->transport != RELIABLE || packet->psn == (pair->attributes.rq_psn & 0xffffff),

@@ -157,8 +157,9 @@ unsafe fn function<F: Copy>(name: &str) -> F {
     }
 }
 
-/// One of the model's counts for this process: its live `contexts`, `queue pairs`, `regions` and
-/// `readable bytes`, or its `library requests`, `direct requests`, `on-NIC atomics`, `matches`,
+/// One of the model's counts for this process: its live `contexts`, `queue pairs`, `address handles`,
+/// `regions`, `locked bytes`, `relaxed bytes` and `readable bytes`, or its `registrations`,
+/// `library requests`, `direct requests`, `on-NIC atomics`, `matches`,
 /// `fillers` and `nic rendezvous`.
 pub fn count(name: &str) -> i64 {
     let name = CString::new(name).expect("a name");
@@ -176,6 +177,18 @@ pub fn silence(silent: bool) {
 pub fn starve(starves: bool) {
     // SAFETY: the type is that in `responder.c`.
     unsafe { function::<extern "C" fn(bool)>("mlx5_model_starve")(starves) }
+}
+
+/// Drops that many in a hundred of the datagrams to this process. `MLX5_MODEL_LOSS` is the first value.
+pub fn lose(percent: i32) {
+    // SAFETY: the type is that in `responder.c`.
+    unsafe { function::<extern "C" fn(i32)>("mlx5_model_lose")(percent) }
+}
+
+/// Has that many of the next calls that resolve an address time out.
+pub fn delay_resolution(calls: i32) {
+    // SAFETY: the type is that in `device.c`.
+    unsafe { function::<extern "C" fn(i32)>("mlx5_model_delay_resolution")(calls) }
 }
 
 /// Lets this process make only that many more queue pairs.

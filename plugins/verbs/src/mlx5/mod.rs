@@ -2,7 +2,7 @@
 //! says that it has it, and it passes the self-test on the port.
 //!
 //! With `direct`, the plugin writes work requests and reads completions in the NIC's own rings.
-//! `dc` and `tags` build on that. Handshakes stay with the library.
+//! `dc` and `tags` build on that. Datagrams stay with the library.
 
 mod barrier;
 pub mod completion_ring;
@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use memlane_plugin_api::{Error, Result, Status};
 
-use crate::nic::{Completions, Device};
+use crate::nic::Device;
 use crate::ports::Port;
 use crate::sys::commands::{HAS_FEW_STRIDES, HAS_RENDEZVOUS};
 use crate::sys::*;
@@ -111,6 +111,5 @@ pub struct Mlx5 {
     /// The buffer of each of its entries.
     pub posted: Box<[u32]>,
     pub ring: CompletionRing,
-    pub completions: Arc<Completions>,
     pub registers: Registers,
 }

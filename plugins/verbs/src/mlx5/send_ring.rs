@@ -10,7 +10,7 @@ use super::barrier;
 pub use super::wqe::ListOperation;
 use super::wqe::{self, Wqe};
 use crate::batch::Batch;
-use crate::link::DEPTH;
+use crate::links::link::DEPTH;
 use crate::sys::mlx5::*;
 
 const BLOCK: usize = MLX5_SEND_WQE_BB;

@@ -168,7 +168,7 @@ impl QueuePair {
                 device.functions.ibv_destroy_qp,
             ),
             _queues: (
-                completions.clone(),
+                [completions.clone(), completions.clone()],
                 target.map(|(shared, _)| shared.clone()),
             ),
             number: 0,

@@ -58,6 +58,20 @@ fn done(code: i32, action: &str) -> Result<()> {
     }
 }
 
+/// Repeats a call that resolves the peer's address. On RoCE the kernel gives ARP one second, which
+/// a job that starts on many nodes at once can exceed.
+fn resolving(mut call: impl FnMut() -> i32) -> i32 {
+    const TRIES: u32 = 5;
+    for _ in 1..TRIES {
+        match call() {
+            -1 if io::Error::last_os_error().raw_os_error() == Some(libc::ETIMEDOUT) => {}
+            code if code.abs() == libc::ETIMEDOUT => {}
+            code => return code,
+        }
+    }
+    call()
+}
+
 fn never_block(fd: BorrowedFd<'_>) -> Result<()> {
     rustix::io::ioctl_fionbio(fd, true).map_err(|error| Error::system("set up RDMA events", error))
 }
@@ -127,7 +141,9 @@ pub enum Incident {
 
 impl Device {
     pub fn open(name: &str) -> Result<Arc<Self>> {
-        let list = DeviceList::new()?;
+        // To the host, `NOT_FOUND` would mean that there are no more ports.
+        let list =
+            DeviceList::new().map_err(|error| Error::new(Status::DEVICE, error.message()))?;
         let functions = list.0;
         // SAFETY: the list holds that many named devices. The context is open from its check on.
         unsafe {
@@ -275,7 +291,7 @@ impl Device {
         access: u32,
     ) -> io::Result<MemoryRegion> {
         // SAFETY: the caller's promise.
-        self.region(unsafe {
+        self.relaxed_if_known(access, |access| unsafe {
             (self.functions.ibv_reg_mr)(self.domain, base as _, length as usize, access)
         })
     }
@@ -296,7 +312,22 @@ impl Device {
             .ibv_reg_dmabuf_mr
             .ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the caller's promise.
-        self.region(unsafe { register(self.domain, offset, length as usize, base, fd, access) })
+        self.relaxed_if_known(access, |access| unsafe {
+            register(self.domain, offset, length as usize, base, fd, access)
+        })
+    }
+
+    /// Libraries from before 2020 refuse relaxed ordering, where newer ones drop it.
+    fn relaxed_if_known(
+        self: &Arc<Self>,
+        access: u32,
+        register: impl Fn(u32) -> *mut ibv_mr,
+    ) -> io::Result<MemoryRegion> {
+        let strict = access & !IBV_ACCESS_RELAXED_ORDERING;
+        (self.region(register(access))).or_else(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) if strict != access => self.region(register(strict)),
+            _ => Err(error),
+        })
     }
 
     fn region(self: &Arc<Self>, raw: *mut ibv_mr) -> io::Result<MemoryRegion> {
@@ -311,11 +342,13 @@ impl Device {
     }
 
     pub fn address_handle(self: &Arc<Self>, mut path: ibv_ah_attr) -> Result<AddressHandle> {
-        // SAFETY: the domain is alive.
-        let raw = made(
-            unsafe { (self.functions.ibv_create_ah)(self.domain, &mut path) },
-            "find a path to the peer's port",
-        )?;
+        let mut raw = null_mut();
+        let code = resolving(|| {
+            // SAFETY: the domain is alive.
+            raw = unsafe { (self.functions.ibv_create_ah)(self.domain, &mut path) };
+            -i32::from(raw.is_null())
+        });
+        done(code, "find a path to the peer's port")?;
         Ok(AddressHandle(self.own(raw, self.functions.ibv_destroy_ah)))
     }
 }

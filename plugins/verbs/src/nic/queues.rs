@@ -6,42 +6,52 @@ use std::sync::Arc;
 
 use memlane_plugin_api::{Error, Result, Status};
 
-use super::{Device, Owned, done, made, never_block};
+use super::{Device, Owned, done, made, never_block, resolving};
 use crate::sys::*;
 
-/// A completion queue with its channel.
+/// A completion queue with its channel, if anyone sleeps on it.
 pub struct Completions {
     pub(super) queue: Owned<std::ffi::c_void>,
-    channel: Owned<ibv_comp_channel>,
+    channel: Option<Owned<ibv_comp_channel>>,
 }
 
 impl Completions {
     pub fn new(device: &Arc<Device>, entries: usize) -> Result<Arc<Self>> {
         let functions = device.functions;
-        // SAFETY: the context is open, and the channel outlives the queue.
-        let completions = unsafe {
-            let channel = made(
-                (functions.ibv_create_comp_channel)(device.context),
-                "make a completion channel",
-            )?;
-            let channel = device.own(channel, functions.ibv_destroy_comp_channel);
-            let queue = (functions.ibv_create_cq)(
-                device.context,
-                entries as i32,
-                null_mut(),
-                channel.raw,
-                0,
-            );
-            Self {
-                queue: device.own(
-                    made(queue, "make a completion queue")?,
-                    functions.ibv_destroy_cq,
-                ),
-                channel,
-            }
-        };
+        // SAFETY: the context is open.
+        let channel = unsafe { (functions.ibv_create_comp_channel)(device.context) };
+        let channel = made(channel, "make a completion channel")?;
+        let channel = device.own(channel, functions.ibv_destroy_comp_channel);
+        let completions = Self::with_channel(device, entries, Some(channel))?;
         never_block(completions.fd())?;
-        Ok(Arc::new(completions))
+        Ok(completions)
+    }
+
+    /// One that is only polled.
+    pub fn unwatched(device: &Arc<Device>, entries: usize) -> Result<Arc<Self>> {
+        Self::with_channel(device, entries, None)
+    }
+
+    fn with_channel(
+        device: &Arc<Device>,
+        entries: usize,
+        channel: Option<Owned<ibv_comp_channel>>,
+    ) -> Result<Arc<Self>> {
+        let (functions, raw) = (
+            device.functions,
+            channel.as_ref().map_or(null_mut(), |own| own.raw),
+        );
+        // SAFETY: the context is open, and the channel outlives the queue.
+        let queue = unsafe {
+            (functions.ibv_create_cq)(device.context, entries as i32, null_mut(), raw, 0)
+        };
+        let queue = made(queue, "make a completion queue")?;
+        let queue = device.own(queue, functions.ibv_destroy_cq);
+        Ok(Arc::new(Self { queue, channel }))
+    }
+
+    fn channel(&self) -> *mut ibv_comp_channel {
+        (self.channel.as_ref().map(|own| own.raw)).expect("nobody sleeps on an unwatched queue")
     }
 
     /// Fills the start of `entries`, and returns how many.
@@ -58,7 +68,7 @@ impl Completions {
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: it is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.raw).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.channel()).fd) }
     }
 
     /// Makes the next completion wake the descriptor.
@@ -77,7 +87,7 @@ impl Completions {
             (self.queue.device.functions, null_mut(), null_mut(), 0);
         // SAFETY: the channel is alive, and names only its one queue.
         unsafe {
-            while (functions.ibv_get_cq_event)(self.channel.raw, &mut queue, &mut context) == 0 {
+            while (functions.ibv_get_cq_event)(self.channel(), &mut queue, &mut context) == 0 {
                 (functions.ibv_ack_cq_events)(queue, 1);
                 count += 1;
             }
@@ -127,21 +137,22 @@ impl SharedQueue {
 
 pub struct QueuePair {
     pub(super) pair: Owned<ibv_qp>,
-    pub(super) _queues: (Arc<Completions>, Option<Arc<SharedQueue>>),
+    pub(super) _queues: ([Arc<Completions>; 2], Option<Arc<SharedQueue>>),
     pub number: u32,
 }
 
 impl QueuePair {
     /// A reliable one if it is given a shared queue, and otherwise one for datagrams.
     pub fn new(
-        completions: &Arc<Completions>,
+        sent: &Arc<Completions>,
+        received: &Arc<Completions>,
         shared: Option<&Arc<SharedQueue>>,
         cap: ibv_qp_cap,
     ) -> Result<Self> {
-        let device = &completions.queue.device;
+        let device = &sent.queue.device;
         let mut attributes = ibv_qp_init_attr {
-            send_cq: completions.queue.raw,
-            recv_cq: completions.queue.raw,
+            send_cq: sent.queue.raw,
+            recv_cq: received.queue.raw,
             srq: shared.map_or(null_mut(), |shared| shared.0.raw),
             cap,
             qp_type: if shared.is_some() {
@@ -159,7 +170,7 @@ impl QueuePair {
             )?;
             Ok(Self {
                 pair: device.own(raw, device.functions.ibv_destroy_qp),
-                _queues: (completions.clone(), shared.cloned()),
+                _queues: ([sent.clone(), received.clone()], shared.cloned()),
                 number: (*raw).qp_num,
             })
         }
@@ -173,10 +184,8 @@ impl QueuePair {
         };
         let modify = self.pair.device.functions.ibv_modify_qp;
         // SAFETY: the queue pair is alive.
-        done(
-            unsafe { modify(self.pair.raw, &mut attributes, mask | IBV_QP_STATE) },
-            "set up a queue pair",
-        )
+        let call = || unsafe { modify(self.pair.raw, &mut attributes, mask | IBV_QP_STATE) };
+        done(resolving(call), "set up a queue pair")
     }
 
     /// # Safety

@@ -41,6 +41,7 @@ mod constants {
         IBV_ACCESS_REMOTE_ATOMIC: u32 = 8;
         IBV_ACCESS_ZERO_BASED: u32 = 32;
         IBV_ACCESS_ON_DEMAND: u32 = 64;
+        IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
         IBV_QPT_RC: u32 = 2;
         IBV_QPT_UD: u32 = 4;

@@ -5,7 +5,9 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use memlane_plugin_api::abi::{
-    TRANSPORT_DEVICE_MEMORY, TRANSPORT_ONE_SIDED, TRANSPORT_REGISTER_LOCAL,
+    TRANSFER_OPTIONAL, TRANSPORT_DEVICE_MEMORY, TRANSPORT_FOLLOWS_MAPPINGS,
+    TRANSPORT_KEEP_REGISTERED, TRANSPORT_ONE_SIDED, TRANSPORT_OPTIONAL_HINT,
+    TRANSPORT_REGISTER_LOCAL,
 };
 use memlane_plugin_api::{
     Atomic, Connection, Cookie, Events, Name, Outcome, Region, Registration, Result, Token,
@@ -13,14 +15,18 @@ use memlane_plugin_api::{
 };
 use zerocopy::IntoBytes;
 
-use super::one_sided::Remote;
-use super::{MAX_MESSAGE, VerbsTransport, selftest};
+use super::{VerbsTransport, selftest};
 use crate::Verbs;
 use crate::address::Address;
 use crate::atomics::{self, Update};
 use crate::counters::Count;
+use crate::links::MAX_MESSAGE;
+use crate::links::one_sided::Remote;
 use crate::mlx5::Features;
 use crate::sys::{IBV_ATOMIC_NONE, IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE};
+
+/// Making a link and giving another up takes about as long as sending this much as datagrams.
+const WORTH_A_LINK: usize = 1 << 20;
 
 impl VerbsTransport {
     /// # Safety
@@ -32,6 +38,15 @@ impl VerbsTransport {
         opcode: u32,
         transfer: &Transfer<'_>,
     ) -> Result<Outcome> {
+        let (slot, is_optional) = (
+            connection.0 as usize,
+            transfer.flags & TRANSFER_OPTIONAL != 0,
+        );
+        // A long one is worth a new link.
+        let is_optional = is_optional && transfer.length < WORTH_A_LINK;
+        let Some(seat) = self.channels.link_for(&mut self.links, slot, is_optional)? else {
+            return Ok(Outcome::Busy);
+        };
         let local = (transfer.local as u64, transfer.local_registration);
         let remote = Remote {
             address: transfer.remote,
@@ -39,8 +54,8 @@ impl VerbsTransport {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            self.transfer(
-                connection.0 as usize,
+            self.links.transfer(
+                seat.link(),
                 opcode,
                 local,
                 transfer.length,
@@ -86,9 +101,16 @@ impl Transport for VerbsTransport {
         } else {
             atomics::ALL
         };
-        let gid = &self.gids[0];
+        let follows =
+            TRANSPORT_FOLLOWS_MAPPINGS * u64::from(self.links.registrations.always_pages());
+        let gid = &self.channels.paths.gids[0];
         TransportInfo {
-            flags: TRANSPORT_ONE_SIDED | TRANSPORT_REGISTER_LOCAL | TRANSPORT_DEVICE_MEMORY,
+            flags: TRANSPORT_ONE_SIDED
+                | TRANSPORT_REGISTER_LOCAL
+                | TRANSPORT_DEVICE_MEMORY
+                | TRANSPORT_OPTIONAL_HINT
+                | TRANSPORT_KEEP_REGISTERED
+                | follows,
             lane: Name::new("verbs"),
             device: Name::new(&self.port.name()),
             model: Name::new(&self.port.model),
@@ -100,7 +122,7 @@ impl Transport for VerbsTransport {
             transfer_bandwidth: wire,
             register_ns: 20_000,
             max_message: MAX_MESSAGE as u64,
-            max_transfer: self.max_transfer() as u64,
+            max_transfer: self.links.max_transfer() as u64,
             atomics64: atomics,
             note: Name::new(&match self.features {
                 features if features.is_empty() => format!("GID {gid}"),
@@ -111,24 +133,27 @@ impl Transport for VerbsTransport {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.address.encode()
+        self.channels.address.encode()
     }
 
     fn reach(&mut self, address: &[u8]) -> Result<()> {
-        self.choose_gids(&Address::decode(address)?).map(drop)
+        self.channels.paths.to(&Address::decode(address)?).map(drop)
     }
 
     fn connect(&mut self, address: &[u8], cookie: Cookie) -> Result<Connection> {
-        self.dial(&Address::decode(address)?, cookie)
+        self.channels
+            .dial(&mut self.links, &Address::decode(address)?, cookie)
             .map(|slot| Connection(slot as u64))
     }
 
     fn disconnect(&mut self, connection: Connection) {
-        self.hang_up(connection.0 as usize);
+        self.channels
+            .hang_up(&mut self.links, connection.0 as usize);
     }
 
     fn shutdown(&mut self, connection: Connection) {
-        self.shut_down(connection.0 as usize);
+        self.channels
+            .shut_down(&mut self.links, connection.0 as usize);
     }
 
     #[inline]
@@ -139,7 +164,12 @@ impl Transport for VerbsTransport {
         deferrable: bool,
         token: Token,
     ) -> Result<Outcome> {
-        self.send_message(connection.0 as usize, pieces, deferrable, token)
+        (self.channels).send(
+            &mut self.links,
+            connection.0 as usize,
+            pieces,
+            (deferrable, token),
+        )
     }
 
     #[inline]
@@ -148,30 +178,24 @@ impl Transport for VerbsTransport {
     }
 
     fn wakeup_fd(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.poller.fd())
+        Some(self.channels.poller.fd())
     }
 
     fn arm(&mut self) -> Result<bool> {
-        if self.batch.count > 0
-            || !self.owed.is_empty()
-            || self.polled_count > 0
-            || !self.arm_mlx5()
-        {
+        if !self.links.arm()? || !self.channels.datagrams.arm()? {
+            self.lively = self.lively.max(1);
             return Ok(false);
         }
-        self.completions.arm()?;
-        // What completed before the queue was armed wakes nobody.
-        self.polled_count = self.completions.poll(&mut self.polled[..])?;
-        if let Some(when) = self.next_check {
-            self.poller.set_alarm(when)?;
+        if let Some(when) = self.next_check() {
+            self.channels.poller.set_alarm(when)?;
         }
-        Ok(self.polled_count == 0)
+        Ok(true)
     }
 
     unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
         // SAFETY: the caller keeps the region valid until `deregister`, which removes it.
-        let (id, key) = unsafe { self.registrations.insert(region, access) }?;
-        self.counters.add(Count::Registrations, 1);
+        let (id, key) = unsafe { self.links.registrations.insert(region, access) }?;
+        self.links.counters.add(Count::Registrations, 1);
         Ok(Registration::new(id, key.as_bytes()))
     }
 
@@ -179,12 +203,12 @@ impl Transport for VerbsTransport {
         if !self.features.contains(Features::MEMORY) {
             return Err(self.why_not(Features::MEMORY));
         }
-        let (address, (id, key)) = self.registrations.allocate(length)?;
+        let (address, (id, key)) = self.links.registrations.allocate(length)?;
         Ok((address, Registration::new(id, key.as_bytes())))
     }
 
     fn deregister(&mut self, registration: u64) {
-        self.registrations.remove(registration);
+        self.links.registrations.remove(registration);
     }
 
     unsafe fn get(&mut self, connection: Connection, transfer: &Transfer<'_>) -> Result<Outcome> {
@@ -198,7 +222,11 @@ impl Transport for VerbsTransport {
     }
 
     fn atomic(&mut self, connection: Connection, atomic: &Atomic<'_>) -> Result<Outcome> {
-        self.start_update(connection.0 as usize, |link| {
+        let slot = connection.0 as usize;
+        let Some(seat) = self.channels.link_for(&mut self.links, slot, false)? else {
+            return Ok(Outcome::Busy);
+        };
+        self.links.start_update(seat.link(), |link| {
             Update::new(
                 (atomic.op, atomic.width),
                 (atomic.operand, atomic.compare),

@@ -1,249 +1,92 @@
-//! One port of one worker, and what it holds.
+//! One port of one worker: its channels, and the links that some of them ride on.
 
 mod calls;
-mod connecting;
-mod direct;
-mod ending;
-mod housekeeping;
-mod initiators;
-mod one_sided;
-mod polling;
-mod posting;
-mod resources;
 mod selftest;
-mod tag_calls;
-mod tag_events;
+mod tag_offload;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, Result, Status, Token};
-use rustix::rand::{GetRandomFlags, getrandom};
-use slab::Slab;
+use memlane_plugin_api::{Error, Events, LogLevel, Result, Status};
 
 use crate::address::{Address, Mailbox, Process};
-use crate::atomics::Update;
-use crate::batch::{Batch, MAX_INLINE};
-use crate::buffers::Buffers;
-use crate::counters::Counters;
-use crate::credits::Pool;
+use crate::channels::Channels;
 use crate::datagrams::{self, Datagrams};
-use crate::link::Link;
-use crate::memory::Registrations;
-use crate::mlx5::{Features, Mlx5};
-use crate::nic::{Completions, Device, SharedQueue};
+use crate::links::Links;
+use crate::mlx5::Features;
+use crate::nic::{Device, Incident};
+use crate::paths::Paths;
 use crate::poller::{self, Poller};
-use crate::ports::{Gid, Port};
+use crate::ports::Port;
 use crate::presence::Presence;
-use crate::report::Report;
-use crate::sys::*;
-use crate::{Verbs, gids};
+use crate::report::{Nobody, Report};
+use crate::responder::Enrolment;
+use crate::{Verbs, random};
 pub use selftest::Verdict;
 
-const MAX_MESSAGE: usize = 8192;
-/// A buffer also has room for a label or a tag header.
-const BUFFER: usize = MAX_MESSAGE + 64;
-/// The buffers of each kind that a port starts with. The rest come with its first connection.
-const FIRST_BUFFERS: usize = 16;
-const SEND_BUFFERS: usize = 256;
-/// The send buffer that takes the bytes that nobody wants. It is never free.
-const SINK: u32 = 0;
-/// The work requests that all links together may have outstanding. When links fail, each one
-/// becomes a completion, so this bounds the completion queue.
-const WORK_BUDGET: usize = 2048;
-/// What notices and keepalives may add to that.
-const NOTICE_BUDGET: usize = 512;
+/// Datagrams are polled for in this many rounds after the last, and otherwise in one round of 16.
+const LIVELY: u32 = 1 << 16;
+/// The longest that a closing transport waits for its peers to take its messages, and then to hear of
+/// the end. A peer that is busy finds that later, unless it is lost.
+const LINGER: Duration = Duration::from_secs(10);
+const PARTING: Duration = Duration::from_millis(250);
 
-/// Queue pairs come first, so that they are destroyed before the memory that they use.
 pub struct VerbsTransport {
-    links: Slab<Link>,
-    /// With it, `completions` has only those of datagrams.
-    mlx5: Option<Box<Mlx5>>,
-    datagrams: Datagrams,
-    receive_queue: Arc<SharedQueue>,
-    completions: Arc<Completions>,
-    receive_buffers: Buffers,
-    send_buffers: Buffers,
-    /// The status word of every link that has a queue pair of its own. Its value means nothing.
-    status_word: Buffers,
-    registrations: Registrations,
+    links: Links,
+    channels: Channels,
     device: Arc<Device>,
-
     plugin: Arc<Verbs>,
     port: Port,
-    port_attributes: ibv_port_attr,
-    gids: Vec<Gid>,
-    partition_index: u16,
-    address: Address,
-    presence: Option<Presence>,
-    max_inline: usize,
     features: Features,
     refusals: Vec<(Features, Error)>,
-    /// The most entries that links can have in a completion queue.
-    most_completions: usize,
-    /// How many receive buffers there should be, until the first connection has added them.
-    wanted_buffers: Option<usize>,
-
-    /// The slot of each queue pair's link.
-    by_number: BTreeMap<u32, usize>,
-    /// The links that have not failed.
-    live: usize,
-    /// The slot that answered each request, by the dialer's tag and its name for the link.
-    answered: BTreeMap<(u64, u64), usize>,
-    next_serial: u32,
-    pool: Pool,
-    free_buffers: Vec<u32>,
-    /// The sum of the links' unfinished work.
-    outstanding: usize,
-    updates: Slab<Update>,
-    batch: Box<Batch>,
-    /// The completions of cancelled rendezvous.
-    owed: Vec<(Token, Error)>,
-    /// The links that owe their peer a notice.
-    listed: Vec<usize>,
-    /// Completions that are polled and not yet handled.
-    polled: Box<[ibv_wc; polling::AT_ONCE]>,
-    polled_count: usize,
-    datagrams_due: bool,
-    /// Counts calls of `progress`.
-    round: u64,
-
-    poller: Poller,
-    next_check: Option<Instant>,
-    next_keepalive: Instant,
-    /// Why no connection can be made now.
-    outage: Option<Error>,
-    counters: Counters,
-}
-
-fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
-        .map_err(|error| Error::system("get random bytes", error))?;
-    Ok(bytes)
+    /// The rounds that are left in which datagrams are polled for.
+    lively: u32,
+    _enrolment: Enrolment,
 }
 
 impl VerbsTransport {
     fn new(plugin: &Arc<Verbs>, port: &Port, verdict: Verdict, receives: usize) -> Result<Self> {
-        let (settings, name) = (&plugin.settings, port.name());
-        let lacks = |what: &str| {
-            Error::new(
-                Status::BAD_SETTING,
-                format!("{name} has no {what}; see `memlane info`"),
-            )
-        };
-        let gids = gids::offered(port, settings);
-        if gids.is_empty() {
-            return Err(match settings.gid_index {
-                Some(_) => lacks("GID at MEMLANE_VERBS_GID_INDEX"),
-                None => Error::new(
-                    Status::UNREACHABLE,
-                    format!("{name} has no GID in this network namespace"),
-                ),
-            });
-        }
-        // The top bit only says whether the membership is full.
-        let wanted = |&&(key, _): &&(u16, u16)| {
-            settings
-                .partition_key
-                .is_none_or(|wanted| (wanted ^ key) & 0x7fff == 0)
-        };
-        let &(partition, partition_index) = (port.partitions.iter().find(wanted))
-            .ok_or_else(|| lacks("partition key that matches MEMLANE_VERBS_PARTITION_KEY"))?;
-
         let device = Device::open(&port.device)?;
-        if device.limits.max_srq == 0 {
-            return Err(Error::unsupported(&format!(
-                "{name}, which has no shared receive queue,"
-            )));
-        }
-        let port_attributes = device.port(port.number)?;
-        let receives = receives.min(device.limits.max_srq_wr as usize);
-        let (direct, matches) = (
-            verdict.features.contains(Features::DIRECT),
-            verdict.features.contains(Features::TAGS),
-        );
-        let most_completions = if direct {
-            0
-        } else {
-            receives + WORK_BUDGET + NOTICE_BUDGET
-        };
-        let completions = Completions::new(&device, most_completions + 2 * datagrams::ENTRIES)?;
-        let datagrams = Datagrams::new(&device, &completions, port.number, partition_index)?;
-        let poller = Poller::new()?;
-        poller.add(completions.fd(), poller::COMPLETIONS)?;
-        poller.add(device.incident_fd(), poller::INCIDENTS)?;
+        let paths = Paths::new(port, device.port(port.number)?, &plugin.settings)?;
         let tag = u64::from_ne_bytes(random()?);
+        let links = Links::new(plugin, (&device, &paths), verdict.features, receives, tag)?;
+        let mtu = paths.attributes.active_mtu.clamp(1, 5) as u8;
+        let size = datagrams::LARGEST.min(128 << mtu);
+        let datagrams = Datagrams::new(&device, &paths, size, receives)?;
+        let responder = plugin.responder(port, &paths)?;
+        let poller = Poller::new()?;
+        poller.add(links.fd(), poller::LINKS)?;
+        poller.add(datagrams.fd(), poller::DATAGRAMS)?;
+        poller.add(device.incident_fd(), poller::INCIDENTS)?;
         let presence = Presence::announce(tag);
-        let mut transport = Self {
-            address: Address {
-                secret: random()?,
-                mailbox: Mailbox {
-                    tag: tag.into(),
-                    queue_pair: datagrams.pair.number.into(),
-                    lid: port_attributes.lid.into(),
-                    partition: partition.into(),
-                    global: port_attributes.flags & IBV_QPF_GRH_REQUIRED,
-                    features: verdict.features.bits(),
-                    mtu: port_attributes.active_mtu as u8,
-                    process: Process::own(presence.as_ref().map_or(0, |own| own.namespace)),
-                },
-                gids: gids.iter().map(|gid| (gid.value, gid.kind)).collect(),
+        let address = Address {
+            secret: random()?,
+            mailbox: Mailbox {
+                tag: tag.into(),
+                queue_pair: datagrams.number().into(),
+                responder: responder.queue_pair.into(),
+                lid: paths.attributes.lid.into(),
+                partition: paths.partition.into(),
+                global: paths.global(),
+                features: verdict.features.bits(),
+                mtu,
+                process: Process::own(presence.as_ref().map_or(0, |own| own.namespace)),
             },
-            presence,
-            links: Slab::new(),
-            mlx5: None,
-            datagrams,
-            receive_queue: SharedQueue::new(&device, receives)?,
-            completions,
-            receive_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
-            send_buffers: Buffers::new(&device, BUFFER, FIRST_BUFFERS)?,
-            status_word: Buffers::readable(&device, 8, 1)?,
-            registrations: Registrations::new(device.clone(), settings.paging, tag),
+            gids: paths.gids.iter().map(|gid| (gid.value, gid.kind)).collect(),
+        };
+        let mut transport = Self {
+            _enrolment: responder.enrol(address.name()),
+            links,
+            channels: Channels::new(plugin, (datagrams, poller), (address, paths), presence),
             device,
             plugin: plugin.clone(),
             port: port.clone(),
-            port_attributes,
-            gids,
-            partition_index,
-            max_inline: MAX_INLINE,
             features: verdict.features,
             refusals: verdict.refusals,
-            most_completions,
-            // A tag-matching queue has buffers of its own.
-            wanted_buffers: Some(if matches { 0 } else { receives }),
-            by_number: BTreeMap::new(),
-            live: 0,
-            answered: BTreeMap::new(),
-            next_serial: 0,
-            pool: Pool::default(),
-            free_buffers: (SINK + 1..FIRST_BUFFERS as u32).collect(),
-            outstanding: 0,
-            updates: Slab::new(),
-            batch: Batch::new(),
-            owed: Vec::new(),
-            listed: Vec::with_capacity(polling::AT_ONCE),
-            polled: Box::new([ibv_wc::ZERO; polling::AT_ONCE]),
-            polled_count: 0,
-            datagrams_due: false,
-            round: 1,
-            poller,
-            next_check: None,
-            next_keepalive: Instant::now(),
-            outage: None,
-            counters: Counters::new(&plugin.host, &name),
+            lively: 0,
         };
-        if direct {
-            transport.take_over(receives)?;
-        }
-        transport.post_receives(&Vec::from_iter(0..FIRST_BUFFERS as u32))?;
         transport.look_at_port();
         Ok(transport)
-    }
-
-    fn max_transfer(&self) -> usize {
-        self.port_attributes.max_msg_sz.min(1 << 30) as usize
     }
 
     /// Why a feature is off.
@@ -259,13 +102,148 @@ impl VerbsTransport {
 
     #[inline]
     fn advance(&mut self, housekeeping: bool, events: &mut impl Report) -> Result<u32> {
-        self.round += 1;
-        self.flush();
-        let mut count = self.report_owed(events) + self.poll(events)?;
+        let (mut count, round) = self.links.advance(events)?;
+        self.take_news(events);
+        if self.lively > 0 || housekeeping || round.is_multiple_of(16) {
+            count += self.poll_datagrams(events)?;
+        }
         if housekeeping {
             count += self.keep_house(events)?;
         }
         Ok(count)
+    }
+
+    #[inline]
+    fn take_news(&mut self, events: &mut impl Report) {
+        if !self.links.news.is_empty() {
+            self.channels.take_news(&mut self.links, events);
+        }
+    }
+
+    #[inline]
+    fn poll_datagrams(&mut self, events: &mut impl Report) -> Result<u32> {
+        let count = self.channels.poll(&mut self.links, events)?;
+        self.lively = match count {
+            0 => self.lively.saturating_sub(1),
+            _ => LIVELY,
+        };
+        Ok(count)
+    }
+
+    fn next_check(&self) -> Option<Instant> {
+        let times = [self.links.next_check(), self.channels.next_check()];
+        times.into_iter().flatten().min()
+    }
+
+    fn keep_house(&mut self, events: &mut impl Report) -> Result<u32> {
+        self.take_events()?;
+        let (now, mut count) = (Instant::now(), 0);
+        self.links.now = now;
+        if self.next_check().is_some_and(|next| next <= now) {
+            // Whatever had arrived by now is handled before anything is judged or buried.
+            count += self.links.drain(events)?;
+            self.take_news(events);
+            count += self.drain_datagrams(events)?;
+            let checked = self.links.check(now, events);
+            self.take_news(events);
+            count += checked? + self.channels.check(&mut self.links, now, events);
+        }
+        self.links.counters.publish();
+        Ok(count)
+    }
+
+    fn drain_datagrams(&mut self, events: &mut impl Report) -> Result<u32> {
+        let mut count = 0;
+        while count <= self.plugin.settings.receive_buffers as u32
+            && let handled @ 1.. = self.poll_datagrams(events)?
+        {
+            count += handled;
+        }
+        Ok(count)
+    }
+
+    fn take_events(&mut self) -> Result<()> {
+        for source in self.channels.poller.ready() {
+            match source {
+                poller::LINKS => self.links.acknowledge(),
+                poller::DATAGRAMS => self.channels.datagrams.acknowledge(),
+                poller::INCIDENTS => self.take_incidents()?,
+                poller::TIMER => {}
+                slot => (self.channels).process_has_ended(&mut self.links, slot as usize),
+            }
+        }
+        self.channels.look_at_queue_pair();
+        Ok(())
+    }
+
+    fn take_incidents(&mut self) -> Result<()> {
+        while let Some(incident) = self.device.next_incident() {
+            match incident {
+                Incident::QueuePair { number, access } => {
+                    self.links.take_incident(number, access);
+                    self.channels.datagrams.broken |= number == self.channels.datagrams.number();
+                }
+                Incident::Port(number) if number == self.port.number => self.look_at_port(),
+                Incident::Fatal => {
+                    let message = format!("the device {} has failed", self.port.device);
+                    return Err(Error::new(Status::DEVICE, message));
+                }
+                Incident::Port(_) | Incident::Other => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn look_at_port(&mut self) {
+        let active = self.links.port_is_active();
+        // Events can come twice, so only the state counts.
+        if active != self.channels.outage.is_none() {
+            let state = if active { "up" } else { "down" };
+            let news = format!("the port {} is {state}", self.port.name());
+            self.plugin.host.log(LogLevel::INFO, &news);
+            self.channels.outage = (!active).then(|| Error::new(Status::PEER_FAILED, news));
+        }
+        if let Some(error) = self.channels.outage.clone() {
+            self.channels.fail_all(&mut self.links, &error);
+        }
+    }
+
+    /// Closes every channel, refuses those that have been asked for, and waits a bounded time for the
+    /// peers to have the messages that are still pending.
+    fn linger(&mut self) {
+        self.channels.close(&mut self.links);
+        self.poll_while(LINGER, |this| {
+            this.links.is_closing() || this.channels.is_draining(&this.links)
+        });
+        (self.links).fail_all(&Error::new(Status::CANCELLED, "the connection was closed"));
+        self.channels.part(&mut self.links, &mut Nobody);
+        self.links.forget_riders();
+        self.poll_while(PARTING, |this| {
+            this.channels.datagrams.reap() || this.channels.is_parting()
+        });
+    }
+
+    /// Polls without a host, until nothing has come and `waits` no longer holds.
+    fn poll_while(&mut self, limit: Duration, waits: impl Fn(&mut Self) -> bool) {
+        let deadline = Instant::now() + limit;
+        while Instant::now() < deadline {
+            let mut poll = || -> Result<u32> {
+                self.take_events()?;
+                let count = self.links.poll_unheard(None::<&mut Events<'_>>)?;
+                self.take_news(&mut Nobody);
+                let count = count + self.drain_datagrams(&mut Nobody)?;
+                (self.channels).check(&mut self.links, Instant::now(), &mut Nobody);
+                Ok(count)
+            };
+            match poll() {
+                Ok(0) if waits(self) => {
+                    self.links.reclaim_initiators();
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                Ok(0) | Err(_) => return,
+                Ok(_) => {}
+            }
+        }
     }
 }
 
@@ -273,7 +251,7 @@ impl Drop for VerbsTransport {
     fn drop(&mut self) {
         if self.device.is_ours() {
             self.linger();
-            self.counters.publish();
+            self.links.counters.publish();
         }
     }
 }

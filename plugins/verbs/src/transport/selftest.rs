@@ -11,10 +11,11 @@ use memlane_plugin_api::{
 use rustix::event::{PollFd, PollFlags, poll};
 use zerocopy::IntoBytes;
 
-use super::one_sided::Remote;
-use super::{MAX_MESSAGE, VerbsTransport};
+use super::VerbsTransport;
 use crate::Verbs;
 use crate::atomics::Update;
+use crate::links::MAX_MESSAGE;
+use crate::links::one_sided::Remote;
 use crate::mlx5::Features;
 use crate::mlx5::tag_header::TagHeader;
 use crate::nic::Device;
@@ -90,14 +91,11 @@ fn try_out(plugin: &Arc<Verbs>, port: &Port, feature: Features) -> Result<()> {
         slot: 0,
         deadline: Instant::now() + PATIENCE,
     };
-    trial.transport.counters.mute();
+    trial.transport.links.counters.mute();
     let result = trial.run(feature);
     // A port that does not work would never acknowledge a farewell.
-    for slot in trial.transport.slots() {
-        trial
-            .transport
-            .fail(slot, Error::new(Status::CANCELLED, "the self-test is over"));
-    }
+    let (transport, over) = (&mut trial.transport, "the self-test is over");
+    (transport.channels).fail_all(&mut transport.links, &Error::new(Status::CANCELLED, over));
     result
 }
 
@@ -167,6 +165,7 @@ struct Trial {
     /// A pattern, and as much room.
     memory: Vec<u8>,
     heard: Heard,
+    /// That of its link.
     slot: usize,
     deadline: Instant,
 }
@@ -192,7 +191,10 @@ impl Trial {
             if self.transport.arm()? {
                 let limit = left.try_into().unwrap_or_default();
                 let _ = poll(
-                    &mut [PollFd::new(&self.transport.poller.fd(), PollFlags::IN)],
+                    &mut [PollFd::new(
+                        &self.transport.channels.poller.fd(),
+                        PollFlags::IN,
+                    )],
                     Some(&limit),
                 );
             }
@@ -231,20 +233,26 @@ impl Trial {
     }
 
     fn run(&mut self, feature: Features) -> Result<()> {
-        self.slot = self
-            .transport
-            .dial(&self.transport.address.clone(), Cookie(1))?;
-        self.wait("a connection", |this| Ok(this.heard.accepted))?;
+        let address = self.transport.address();
+        let connection = self.transport.connect(&address, Cookie(1))?;
+        self.wait("a connection", |this| {
+            let VerbsTransport {
+                channels, links, ..
+            } = &mut this.transport;
+            let seat = channels.link_for(links, connection.0 as usize, false)?;
+            this.slot = seat.map_or(0, |seat| seat.link());
+            Ok(seat.is_some() && this.heard.accepted)
+        })?;
         if feature == Features::MEMORY {
-            let (address, registration) = self.transport.registrations.allocate(64)?;
+            let (address, registration) = self.transport.links.registrations.allocate(64)?;
             return self.atomics(address + 8, registration.1.as_bytes());
         }
         let pattern = self.memory[..SIZE].to_vec();
         // Each way in which the NIC carries a message, often enough to reuse receive entries.
         for length in [8, 40, 200, MAX_MESSAGE].repeat(RECEIVES / 2) {
             let pieces = [std::io::IoSlice::new(&pattern[..length])];
-            self.start("a send", |transport, slot| {
-                transport.send_message(slot, &pieces, false, Token::NONE)
+            self.start("a send", |transport, _| {
+                transport.send(connection, &pieces, false, Token::NONE)
             })?;
             self.wait("a send", |this| Ok(this.heard.bytes.len() >= length))?;
             expect(self.heard.bytes == pattern[..length], "a send")?;
@@ -257,6 +265,7 @@ impl Trial {
         // SAFETY: the memory outlives the transport.
         let (registration, key) = unsafe {
             self.transport
+                .links
                 .registrations
                 .insert(&Region::host(base, 2 * SIZE as u64), access)
         }?;
@@ -270,7 +279,9 @@ impl Trial {
             };
             // SAFETY: as above.
             self.start(what, |transport, slot| unsafe {
-                transport.transfer(slot, opcode, (local, registration), SIZE, remote, TOKEN)
+                transport
+                    .links
+                    .transfer(slot, opcode, (local, registration), SIZE, remote, TOKEN)
             })?;
             self.complete(what)?;
             self.check_room(SIZE, what)?;
@@ -298,7 +309,7 @@ impl Trial {
             (AtomicOp::ADD, 0, 9),
         ] {
             self.start("an atomic", |transport, slot| {
-                transport.start_update(slot, |link| {
+                transport.links.start_update(slot, |link| {
                     Update::new((op, 8), (operand, VALUE), (address, key), TOKEN, link)
                 })
             })?;
@@ -312,7 +323,7 @@ impl Trial {
         let eager = |this: &mut Self, length: usize| {
             let fill = |room: &mut [u8]| room.copy_from_slice(&pattern[..length]);
             this.start("a tagged send", |transport, slot| {
-                transport.send_tagged(
+                transport.links.send_tagged(
                     slot,
                     TagHeader::eager(0x75, IMMEDIATE),
                     (length, fill),
@@ -323,12 +334,10 @@ impl Trial {
         let post = |this: &mut Self| {
             // SAFETY: the memory outlives the transport.
             this.start("a posting", |transport, _| unsafe {
-                transport.list(TOKEN, (0x70, 0xf0), &room)
+                transport.links.list(TOKEN, (0x70, 0xf0), &[room])
             })?;
             this.wait("a posting", |this| {
-                Ok(super::tag_calls::tags(&mut this.transport.mlx5)?
-                    .list
-                    .is_idle())
+                Ok(this.transport.links.tags()?.list.is_idle())
             })
         };
         let received = |this: &mut Self, what, length| {
@@ -356,7 +365,7 @@ impl Trial {
         post(self)?;
         // SAFETY: the memory outlives the transport.
         self.start("a rendezvous", |transport, slot| unsafe {
-            transport.send_rts(slot, (0x76, TOKEN), &[], &source)
+            transport.links.send_rts(slot, (0x76, TOKEN), &[], &source)
         })?;
         received(self, "a rendezvous", Some(SIZE))?;
         self.complete("a rendezvous")?;

@@ -74,6 +74,24 @@ fn a_stopped_peer_is_alive_and_a_killed_one_is_noticed_although_its_child_lives(
     }
 }
 
+/// Its process and its `Presence` are hidden, so only the responder can tell.
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_peer_without_a_link_on_another_node_may_be_busy_but_not_dead() {
+    let mut remote = Remote::start("another node");
+    let settings = [("connections", "1"), ("connect_timeout", "1000000000")];
+    let mut node = Node::open(None, &settings).unwrap();
+    let out = node.connect(&remote.1);
+    node.sleep_until(|seen| seen.messages == [b"after the fork"]);
+    assert_eq!(node.send(out, b"unread", 1), Status::PENDING);
+    let start = Instant::now();
+    until(|| node.progress() >= 0 && start.elapsed() > Duration::from_millis(2500));
+    assert_eq!((node.seen.failed.len(), node.count("connections")), (0, 0));
+    remote.0.kill().unwrap();
+    node.sleep_until(|seen| !seen.failed.is_empty());
+    assert_eq!(node.seen.completed, [(1, Status::PEER_FAILED)]);
+}
+
 #[test]
 #[ignore = "rig: rdma-vm"]
 fn a_port_that_goes_down_fails_its_connections_and_serves_again_when_it_is_back() {

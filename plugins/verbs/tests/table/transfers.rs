@@ -163,7 +163,7 @@ fn accepted_messages_arrive_after_disconnect_or_close_but_reads_fail() {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn the_handshake_outlasts_an_outage_and_a_silent_address_times_out() {
+fn a_first_contact_outlasts_an_outage_and_times_out_in_a_longer_one() {
     let mut a = Node::open(None, &[("connect_timeout", "2000000000")]).unwrap();
     let mut b = far_node();
     guest("tc qdisc add dev veth0 root netem loss 100%");
@@ -171,9 +171,10 @@ fn the_handshake_outlasts_an_outage_and_a_silent_address_times_out() {
     guest("tc qdisc del dev veth0 root");
     run(&mut a, &mut b, |_, b| b.seen.accepted.len() == 1);
 
-    // It makes no progress.
+    guest("tc qdisc add dev veth0 root netem loss 100%");
     a.connect(&b.address());
     a.sleep_until(|seen| !seen.failed.is_empty());
+    guest("tc qdisc del dev veth0 root");
     assert!(
         a.seen.failed[0].contains("MEMLANE_VERBS_CONNECT_TIMEOUT"),
         "{:?}",
@@ -281,7 +282,7 @@ fn a_disconnect_behind_a_put_gives_no_later_bytes_and_loses_no_accepted_message(
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn a_dialer_that_was_away_until_its_answer_expired_asks_again() {
+fn a_dialer_that_is_away_for_longer_than_the_time_out_is_waited_for() {
     let [mut a, mut b] = ["rxe0:1", "rxe1:1"].map(|port| {
         Node::open(
             None,

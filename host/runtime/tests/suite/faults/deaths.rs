@@ -13,7 +13,7 @@ use crate::harness::memory::BLANK;
 use crate::harness::process::Line;
 use crate::harness::*;
 
-on_lanes! { [shm shm_denied tcp offload chosen]
+on_lanes! { [shm shm_denied tcp offload verbs chosen]
     a_peer_killed_before_any_contact_fails_every_request: HOST,
     a_peer_killed_while_connecting_fails_every_request: HOST,
     a_peer_killed_while_idle_fails_every_request: HOST,
@@ -23,7 +23,7 @@ on_lanes! { [shm shm_denied tcp offload chosen]
     a_stopped_peer_is_not_declared_dead: HOST.with(&[("MEMLANE_PEER_TIMEOUT", "300ms")]),
 }
 
-on_lanes! { [shm shm_denied tcp chosen]
+on_lanes! { [shm shm_denied tcp verbs chosen]
     a_living_child_does_not_hide_the_death_of_its_parent: HOST,
 }
 

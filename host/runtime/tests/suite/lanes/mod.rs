@@ -2,6 +2,7 @@
 //! a test says otherwise, and the harness checks from the counters which lane carried the bytes.
 
 mod active;
+mod all_to_all;
 mod attachments;
 mod bad_input;
 mod budget;

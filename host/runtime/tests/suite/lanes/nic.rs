@@ -8,6 +8,10 @@ use memlane_mlx5_model::{INFINIBAND, Nic, count};
 
 /// Runs this program's cases that have one of `filters` in their names, on the model.
 fn suite_passes(features: &str, filters: &[&str]) {
+    suite_passes_with(features, &[], filters);
+}
+
+fn suite_passes_with(features: &str, variables: &[(&str, &str)], filters: &[&str]) {
     let (nic, program) = (Nic::new(), std::env::current_exe().unwrap());
     let listing = Command::new(&program)
         .args(["--list", "--ignored"])
@@ -32,6 +36,7 @@ fn suite_passes(features: &str, filters: &[&str]) {
         .env("MEMLANE_VERBS_MLX5", features)
         .env("MEMLANE_TAG_OFFLOAD", (features == "tags").to_string())
         .env("MEMLANE_TAG_OFFLOAD_MIN_SIZE", "0")
+        .envs(variables.iter().copied())
         .output()
         .unwrap();
     assert!(
@@ -65,6 +70,20 @@ fn tagged_messages_work_with_tags_matched_in_the_nic() {
 #[ignore = "rig: verbs, mlx5-commands"]
 fn races_with_the_nics_list_give_the_matches_of_software() {
     suite_passes("tags", &["offload::races::"]);
+}
+
+/// With one link at most, none is spare for a first contact.
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn active_messages_work_over_datagrams_of_which_some_are_lost() {
+    let variables = [("MEMLANE_VERBS_CONNECTIONS", "1"), ("MLX5_MODEL_LOSS", "2")];
+    suite_passes_with("", &variables, &["lanes::active::"]);
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn every_request_fails_when_its_peer_is_killed() {
+    suite_passes("", &["faults::deaths::"]);
 }
 
 fn worker(transports: &str, features: &str) -> Worker {

@@ -7,8 +7,9 @@ use memlane::{
     Atomic, AtomicOp, Buffer, Config, Context, Endpoint, ErrorKind, Filter, RemoteAccess,
     RemoteKey, SendOptions, Signal, Worker,
 };
-use memlane_mlx5_model::{INFINIBAND, Nic, ROCE, count, hold_writes};
+use memlane_mlx5_model::{INFINIBAND, Nic, ROCE, count, hold_writes, lose};
 
+use super::all_to_all::AllToAll;
 use super::nic::wait;
 use crate::harness::{fails, pattern, same};
 
@@ -166,6 +167,117 @@ fn an_offer_opens_only_its_message_unless_peers_may_read_the_handle() {
                 same(&room, &memory[SIZE..2 * SIZE]);
                 assert_eq!(opened(), after, "{access:?}");
             }
+        }
+    });
+}
+
+/// `TEST_WORKERS` sets their number. The figures are printed.
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn an_all_to_all_that_loses_datagrams_keeps_to_the_cap_of_queue_pairs() {
+    const CAP: i64 = 4;
+    Nic::new().isolate(|| {
+        lose(2);
+        let mut config = Config::new();
+        config
+            .set("transports", "verbs")
+            .set("net_devices", INFINIBAND);
+        config.set("verbs.connections", &CAP.to_string());
+        config.set("verbs.receive_buffers", "128");
+        let mut all = AllToAll::new(&[config], 40);
+        let (workers, mut most) = (all.workers.len() as i64, [0; 2]);
+        let before = crate::harness::counting::heap();
+        // The second is a rendezvous, which most peers must do without a link.
+        for size in [8, 9000] {
+            all.exchange(size, || {
+                most = [
+                    most[0].max(count("queue pairs")),
+                    most[1].max(count("locked bytes")),
+                ];
+            });
+            eprintln!(
+                "{size} bytes: {most:?} for {workers} workers; heap {before:?} to {:?}",
+                crate::harness::counting::heap()
+            );
+        }
+        assert!(most[0] <= workers * (CAP + 1) + 1, "{most:?}");
+        // Only the application's own buffers come on top.
+        assert!(
+            most[1] <= workers * ((4 << 20) + 2 * workers * 9000),
+            "{most:?}"
+        );
+        assert!(count("address handles") <= workers + 1);
+        assert!(all.count("verbs.retransmissions") > 0);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_reused_buffer_is_registered_once_and_read_without_its_senders_progress() {
+    Nic::new().isolate(|| {
+        let (mut a, mut b, peer) = pair(INFINIBAND, &[("registration_cache_size", "1MiB")]);
+        let strict = count("locked bytes") - count("relaxed bytes");
+        let (start, buffers) = (
+            count("locked bytes"),
+            [9000, 170_000].map(|size| pattern(1, size)),
+        );
+        let mut room = vec![0; 170_000];
+        let mut carry = |bytes: &[u8]| {
+            let (before, room) = (count("registrations"), &mut room[..bytes.len()]);
+            let message = Buffer::new(bytes.as_ptr(), bytes.len());
+            let sent = unsafe { a.post_send(peer, 1, message, SendOptions::new()) };
+            let received = unsafe {
+                b.post_receive(Filter::tag(1), Buffer::new(room.as_mut_ptr(), room.len()))
+            };
+            b.wait_timeout(received.unwrap(), PATIENCE).unwrap();
+            wait(&mut a, &mut b, sent).unwrap();
+            same(room, bytes);
+            count("registrations") - before
+        };
+        assert_eq!(
+            [1, 1, 0, 0, 1].map(|at| carry(&buffers[at])),
+            [2, 0, 1, 0, 0]
+        );
+        assert_eq!(carry(&buffers[1][5..20_000]), 0);
+        // The cache keeps to its size, and to the buffers that were used last.
+        let others = Vec::from_iter((0..12).map(|seed| pattern(seed, 170_000)));
+        for other in &others {
+            assert_eq!([carry(other), carry(&buffers[0])], [1, 0]);
+            assert!(count("locked bytes") - start <= (1 << 20) + 170_000);
+        }
+        assert_eq!(count("locked bytes") - count("relaxed bytes"), strict);
+        // Memory that peers write keeps the order of their writes.
+        expose(&mut a, &mut b, peer, &room);
+        assert_eq!(
+            count("locked bytes") - count("relaxed bytes"),
+            strict + 170_000
+        );
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn peers_on_the_node_take_at_most_four_descriptors_and_those_on_the_nic_none() {
+    let open = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    Nic::new().isolate(|| {
+        // Both ends are in this process.
+        for (lane, most) in [("shm", 2 * 4), ("verbs", 0)] {
+            let mut config = Config::new();
+            config
+                .set("transports", lane)
+                .set("verbs.receive_buffers", "32");
+            if lane == "verbs" {
+                config.set("net_devices", INFINIBAND);
+            }
+            let mut all = AllToAll::of(&[config], 9);
+            let before = open();
+            all.exchange(8, || {});
+            // The model has two for this process.
+            assert!(
+                open() <= before + 36 * most + 2,
+                "{lane}: {before}, {}",
+                open()
+            );
         }
     });
 }

@@ -4,6 +4,9 @@
 // Every buffer in here outlives the wait for its request, and every registration its worker's use.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+#[path = "../../../../../host/runtime/tests/suite/lanes/all_to_all.rs"]
+mod all_to_all;
+mod fabrics;
 mod gpus;
 mod one_sided;
 mod pair;

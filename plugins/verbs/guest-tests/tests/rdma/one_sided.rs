@@ -38,8 +38,8 @@ fn puts_gets_signals_and_atomics_need_no_progress_of_the_target() {
             .unwrap();
         assert_eq!(alone(a, fetch).unwrap(), 6 + round);
     }
-    // The bounce buffer, and the largest buffer once each way.
-    assert_eq!(count(a, "verbs.registrations"), 3);
+    // The bounce buffer, and each of the three longer buffers once each way.
+    assert_eq!(count(a, "verbs.registrations"), 7);
 
     // More than the send queue or the bounce buffer holds.
     let bytes = pattern(0, 400);

@@ -40,12 +40,12 @@ fn a_large_message_is_striped_by_bandwidth_and_a_small_one_is_not() {
     guest("mount --bind /dev/shm/rate /sys/class/infiniband/rxe1/ports/1/rate");
     let _restore = Afterwards("umount /sys/class/infiniband/rxe1/ports/1/rate");
     let mut pair = two_rails();
-    pair.check(1, 200_000);
+    pair.check(1, 100_000);
     assert_eq!(pair.counts("verbs.connections"), [1, 1]);
     pair.check(2, LARGE);
     assert_eq!(
         pair.counts("verbs.rdma_bytes.rxe1:1")[1],
-        LARGE as u64 / 4 * 3 + 200_000
+        LARGE as u64 / 4 * 3 + 100_000
     );
     assert_eq!(pair.counts("verbs.rdma_bytes.rxe3:1")[1], LARGE as u64 / 4);
 }

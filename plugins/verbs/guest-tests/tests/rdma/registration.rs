@@ -35,8 +35,8 @@ fn a_large_message_between_registered_buffers_is_never_copied() {
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn other_host_memory_is_copied_or_registered_once_whichever_is_cheaper() {
-    let mut pair = Pair::new();
+fn without_the_cache_host_memory_is_copied_or_pinned_in_pieces_whichever_is_cheaper() {
+    let mut pair = Pair::with(&[("registration_cache_size", "0")]);
     let before = pair.counts("verbs.messages")[0];
     for length in [0, 8, 4000] {
         pair.check(2, length);
@@ -44,38 +44,90 @@ fn other_host_memory_is_copied_or_registered_once_whichever_is_cheaper() {
     assert_eq!(pair.counts("verbs.messages")[0], before + 3);
     pair.check(3, 50_000);
     assert_eq!(pair.counts("verbs.registrations"), [0, 0]);
-    pair.check(4, LARGE);
-    assert_eq!(pair.counts("verbs.registrations"), [1, 1]);
-    assert_eq!(pair.counts("verbs.rdma_bytes"), [0, LARGE as u64]);
+    pair.check(4, 5 * LARGE);
+    assert_eq!(pair.counts("verbs.registrations"), [1, 3]);
+    assert_eq!(pair.counts("verbs.rdma_bytes"), [0, 5 * LARGE as u64]);
 }
 
 #[test]
 #[ignore = "rig: rdma-vm"]
-fn a_buffer_mapped_again_at_the_same_address_carries_its_new_bytes() {
-    let map = |at: *mut u8| unsafe {
-        let flags = libc::MAP_PRIVATE
-            | libc::MAP_ANONYMOUS
-            | if at.is_null() { 0 } else { libc::MAP_FIXED };
-        libc::mmap(
-            at.cast(),
-            2 * LARGE,
-            libc::PROT_READ | libc::PROT_WRITE,
-            flags,
-            -1,
-            0,
-        )
-        .cast::<u8>()
-    };
-    let (mut pair, base) = (Pair::new(), map(std::ptr::null_mut()));
-    for seed in 0..3 {
-        assert_eq!(map(base), base);
-        let (source, target) =
-            unsafe { std::slice::from_raw_parts_mut(base, 2 * LARGE) }.split_at_mut(LARGE);
-        source.copy_from_slice(&pattern(seed, LARGE));
-        pair.carry(Buffer::new(base, LARGE), room(target));
-        assert!(source == target);
+fn a_buffer_is_registered_once_and_never_shows_pages_that_it_has_lost() {
+    const SIZE: usize = 128 << 10;
+    const ACCESS: i32 = libc::PROT_READ | libc::PROT_WRITE;
+    fn map(at: *mut u8, flags: i32, fd: i32) -> *mut u8 {
+        let fixed = if at.is_null() { 0 } else { libc::MAP_FIXED };
+        unsafe { libc::mmap(at.cast(), 2 * SIZE, ACCESS, flags | fixed, fd, 0) }.cast()
     }
-    assert_eq!(pair.counts("verbs.rdma_bytes")[1], 3 * LARGE as u64);
+    fn private(at: *mut u8) -> *mut u8 {
+        map(at, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+    }
+    let (mut pair, mut seed) = (Pair::new(), 0);
+    // Returns how many registrations two messages within the range took.
+    let mut carry = |base: *mut u8| {
+        let before = pair.counts("verbs.registrations");
+        for _ in 0..2 {
+            seed += 1;
+            let (source, target) =
+                unsafe { std::slice::from_raw_parts_mut(base, 2 * SIZE) }.split_at_mut(SIZE);
+            source.copy_from_slice(&pattern(seed, SIZE));
+            target.fill(0);
+            pair.carry(Buffer::new(base, SIZE), room(target));
+            assert!(source == target, "message {seed}");
+        }
+        let after = pair.counts("verbs.registrations");
+        [after[0] - before[0], after[1] - before[1]]
+    };
+    let base = private(std::ptr::null_mut());
+    assert_eq!(carry(base), [1, 1]);
+    unsafe {
+        assert_eq!(carry(private(base)), [1, 1]);
+        libc::munmap(base.cast(), 2 * SIZE);
+        assert_eq!(carry(private(base)), [1, 1]);
+        libc::madvise(base.add(SIZE - 4096).cast(), 4096, libc::MADV_DONTNEED);
+        assert_eq!(carry(base), [1, 0]);
+        let (other, moving) = (
+            private(std::ptr::null_mut()),
+            libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
+        );
+        let leaving = moving | libc::MREMAP_DONTUNMAP;
+        assert_eq!(
+            libc::mremap(base.cast(), 2 * SIZE, 2 * SIZE, leaving, other),
+            other.cast()
+        );
+        assert_eq!(carry(base), [1, 1]);
+        assert_eq!(
+            libc::mremap(other.cast(), 2 * SIZE, 2 * SIZE, moving, base),
+            base.cast()
+        );
+        assert_eq!(carry(base), [1, 1]);
+
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::pause();
+        }
+        let forked = carry(base);
+        libc::kill(child, libc::SIGKILL);
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+        assert_eq!(forked, [0, 0]);
+
+        // This thread's `malloc` has an arena of its own.
+        libc::sbrk(4096 - libc::sbrk(0) as isize % 4096);
+        for _ in 0..2 {
+            assert_eq!(carry(libc::sbrk(2 * SIZE as isize).cast()), [1, 1]);
+            libc::sbrk(-2 * SIZE as isize);
+        }
+
+        // A file loses its pages without any event.
+        let file = libc::memfd_create(c"buffer".as_ptr(), libc::MFD_CLOEXEC);
+        let shared = map(base, libc::MAP_SHARED, file);
+        for _ in 0..2 {
+            libc::ftruncate(file, 0);
+            libc::ftruncate(file, 2 * SIZE as i64);
+            assert_eq!(carry(shared), [0, 0]);
+        }
+        libc::close(file);
+    }
 }
 
 #[test]

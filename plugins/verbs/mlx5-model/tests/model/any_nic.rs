@@ -82,8 +82,8 @@ fn ten_thousand_peers_take_no_queue_pair() {
     on_nic(|| {
         let settings = [("peer_timeout", "600000000000")];
         let mut centre = node("dc", &settings);
-        // One for handshakes, the target, and the initiators.
-        assert!(modelled("queue pairs").is_none_or(|pairs| pairs == 1 + 1 + 8));
+        // Those for datagrams and for the responder, the target, and the initiators.
+        assert!(modelled("queue pairs").is_none_or(|pairs| pairs == 2 + 1 + 8));
         let mut workers: Vec<_> = (0..WORKERS).map(|_| node("dc", &settings)).collect();
         let before = modelled("queue pairs");
         let step = |centre: &mut Node, workers: &mut [Node]| {

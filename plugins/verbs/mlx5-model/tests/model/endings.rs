@@ -9,19 +9,19 @@ use crate::any_nic::{WIRES, get, node};
 use crate::harness::{Node, join, run, table, until};
 
 /// No keepalive finds anything out within a test.
-const QUIET: &[(&str, &str)] = &[("peer_timeout", "600000000000")];
+pub const QUIET: &[(&str, &str)] = &[("peer_timeout", "600000000000")];
 
 /// Messages that hold their number, which is also their token.
 #[derive(Default)]
-struct Sent {
+pub struct Sent {
     count: u64,
-    pending: usize,
-    succeeded: Vec<u64>,
+    pub pending: usize,
+    pub succeeded: Vec<u64>,
 }
 
 impl Sent {
     /// Sends up to `count` more, without waiting for room.
-    fn more(&mut self, node: &Node, connection: Connection, count: usize) {
+    pub fn more(&mut self, node: &Node, connection: Connection, count: usize) {
         for _ in 0..count {
             let number = self.count + 1;
             match node.send(connection, &number.to_le_bytes(), number) {
@@ -34,7 +34,7 @@ impl Sent {
     }
 
     /// Takes the completions, without any progress of the peer.
-    fn complete(&mut self, node: &mut Node) {
+    pub fn complete(&mut self, node: &mut Node) {
         node.sleep_until(|seen| seen.completed.len() == self.pending);
         self.pending = 0;
         let completed = node.seen.completed.drain(..);
@@ -45,7 +45,7 @@ impl Sent {
 
     /// The receiver has seen the end, and before it a run of messages that has all that succeeded.
     #[track_caller]
-    fn check(&self, receiver: &mut Node, what: &str) {
+    pub fn check(&self, receiver: &mut Node, what: &str) {
         receiver.sleep_until(|seen| !seen.failed.is_empty());
         let messages = &receiver.seen.messages;
         let in_order = (1_u64..).map(u64::to_le_bytes);
@@ -176,9 +176,9 @@ fn a_connection_that_breaks_delivers_what_succeeded_and_nothing_succeeds_afterwa
 
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
-fn no_send_succeeds_to_a_peer_that_is_out_of_queue_pairs() {
+fn no_send_succeeds_from_a_port_that_matches_tags_to_a_peer_that_is_out_of_queue_pairs() {
     Nic::new().isolate(|| {
-        let [mut a, mut b] = [(); 2].map(|()| node("", QUIET));
+        let [mut a, mut b] = ["tags", ""].map(|features| node(features, QUIET));
         allow_pairs(1);
         let (out, mut sent) = (a.connect(&b.address()), Sent::default());
         run(&mut a, &mut b, |a, _| {

@@ -6,6 +6,7 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod any_nic;
+mod datagrams;
 mod endings;
 #[path = "../../../../tcp/tests/table/harness.rs"]
 #[allow(dead_code, reason = "some of it serves only other plugins")]
@@ -22,9 +23,10 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("peer_timeout", "2000000000"),
     ("gid_index", ""),
     ("service_level", "0"),
-    ("traffic_class", "0"),
+    ("traffic_class", ""),
     ("partition_key", ""),
     ("receive_buffers", "256"),
+    ("connections", "64"),
     ("on_demand_paging", "auto"),
     ("connect_timeout", "60000000000"),
     ("dc_initiators", "8"),

@@ -1,21 +1,20 @@
-//! The calls of the tag-offload table. A tagged message is a send that starts with the NIC's
+//! What the tag-offload table asks of the links. A tagged message is a send that starts with the NIC's
 //! header, and takes a credit like any other.
 
 use memlane_plugin_api::abi::Growable;
 use memlane_plugin_api::{
-    Connection, Error, Outcome, Packer, Result, Status, TagCounters, TagInfo, TagOffload, TagPiece,
-    TagReceive, TagSend, Token,
+    Error, Outcome, Result, Status, TagCounters, TagInfo, TagPiece, TagSend, Token,
 };
 use zerocopy::IntoBytes;
 
+use super::link::Work;
 use super::posting::Frame;
-use super::{MAX_MESSAGE, VerbsTransport};
+use super::{Links, MAX_MESSAGE};
 use crate::batch::MAX_INLINE;
 use crate::counters::Count;
-use crate::link::Work;
+use crate::mlx5::Mlx5;
 use crate::mlx5::tag_header::{REQUEST, RendezvousHeader, TagHeader};
 use crate::mlx5::tags::{MAX_HELD, MAX_RENDEZVOUS, RENDEZVOUS_BYTES, Tags};
-use crate::mlx5::{Features, Mlx5};
 use crate::sys::mlx5::{IBV_TMH_EAGER, IBV_TMH_RNDV};
 use crate::sys::*;
 use crate::wire::Wire;
@@ -51,19 +50,18 @@ fn only(pieces: &[TagPiece]) -> Result<&TagPiece> {
     }
 }
 
-impl VerbsTransport {
+impl Links {
     /// Fails for a connection whose peer would not understand the header.
     fn check_tagged(&self, slot: usize) -> Result<()> {
         match self.links.get(slot).map(|link| &link.wire) {
             Some(Wire::Matched(pairs)) if pairs.receiver.is_some() => Ok(()),
-            None | Some(Wire::Gone) => Ok(()),
-            Some(_) => Err(Error::unsupported(
+            _ => Err(Error::unsupported(
                 "a tagged message to a port that matches no tags",
             )),
         }
     }
 
-    pub(super) fn send_tagged(
+    pub fn send_tagged(
         &mut self,
         slot: usize,
         (header, immediate): (TagHeader, Option<u32>),
@@ -72,14 +70,8 @@ impl VerbsTransport {
     ) -> Result<Outcome> {
         self.check_tagged(slot)?;
         within(length, MAX_MESSAGE, "an eager message")?;
-        self.queue_message(
-            slot,
-            Frame::Tagged(header, immediate),
-            length,
-            fill,
-            false,
-            token,
-        )
+        let frame = Frame::Tagged(header, immediate);
+        Ok(self.queue_message(slot, frame, length, fill, false, token))
     }
 
     /// The piece for the NIC, its remote key, and whether the CPU can read it.
@@ -97,7 +89,7 @@ impl VerbsTransport {
 
     /// # Safety
     /// As for `TagOffload::send_rendezvous`.
-    pub(super) unsafe fn send_rts(
+    pub unsafe fn send_rts(
         &mut self,
         slot: usize,
         (tag, token): (u64, Token),
@@ -143,12 +135,13 @@ impl VerbsTransport {
 
     /// # Safety
     /// As for `TagOffload::post`.
-    pub(super) unsafe fn list(
+    pub unsafe fn list(
         &mut self,
         receive: Token,
         filter: (u64, u64),
-        piece: &TagPiece,
+        pieces: &[TagPiece],
     ) -> Result<Outcome> {
+        let piece = only(pieces)?;
         let (entry, _, ordinary) = self.piece(piece, self.max_transfer())?;
         if !ordinary {
             return Err(Error::unsupported(
@@ -161,13 +154,14 @@ impl VerbsTransport {
         state.counters.additions += u64::from(outcome == Outcome::Pending);
         Ok(outcome)
     }
-}
 
-impl TagOffload for VerbsTransport {
-    fn tag_info(&self) -> Result<TagInfo> {
-        let tags = self.mlx5.as_ref().and_then(|mlx5| mlx5.tags.as_ref());
-        let tags = tags.ok_or_else(|| self.why_not(Features::TAGS))?;
-        Ok(TagInfo {
+    pub fn tags(&mut self) -> Result<&mut Tags> {
+        tags(&mut self.mlx5)
+    }
+
+    pub fn tag_info(&self) -> Option<TagInfo> {
+        let tags = self.mlx5.as_ref()?.tags.as_ref()?;
+        Some(TagInfo {
             max_receives: tags.list.capacity() as u64,
             max_pieces: 1,
             min_receive: MAX_REQUEST as u64,
@@ -183,49 +177,17 @@ impl TagOffload for VerbsTransport {
         })
     }
 
-    fn send_short(
+    /// # Safety
+    /// As for `TagOffload::send_zero_copy`.
+    pub unsafe fn send_zero_copy(
         &mut self,
-        connection: Connection,
-        send: &TagSend,
-        payload: &[u8],
-    ) -> Result<Outcome> {
-        let fill = |room: &mut [u8]| room.copy_from_slice(payload);
-        self.send_tagged(
-            connection.0 as usize,
-            TagHeader::eager(send.tag, send.immediate),
-            (payload.len(), fill),
-            send.token,
-        )
-    }
-
-    fn send_packed(
-        &mut self,
-        connection: Connection,
-        send: &TagSend,
-        packer: Packer<'_>,
-    ) -> Result<Outcome> {
-        let payload = (packer.length(), |room: &mut [u8]| packer.pack(room));
-        self.send_tagged(
-            connection.0 as usize,
-            TagHeader::eager(send.tag, send.immediate),
-            payload,
-            send.token,
-        )
-    }
-
-    unsafe fn send_zero_copy(
-        &mut self,
-        connection: Connection,
+        slot: usize,
         send: &TagSend,
         pieces: &[TagPiece],
     ) -> Result<Outcome> {
-        if pieces.is_empty() {
-            return self.send_short(connection, send, &[]);
-        }
-        let slot = connection.0 as usize;
         self.check_tagged(slot)?;
         let (entry, ..) = self.piece(only(pieces)?, MAX_MESSAGE)?;
-        if !self.admits(slot, true)? {
+        if !self.admits(slot, true) {
             return Ok(Outcome::Busy);
         }
         let (header, immediate) = TagHeader::eager(send.tag, send.immediate);
@@ -245,42 +207,14 @@ impl TagOffload for VerbsTransport {
         Ok(Outcome::Pending)
     }
 
-    unsafe fn send_rendezvous(
-        &mut self,
-        connection: Connection,
-        send: &TagSend,
-        header: &[u8],
-        payload: &TagPiece,
-    ) -> Result<Outcome> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.send_rts(
-                connection.0 as usize,
-                (send.tag, send.token),
-                header,
-                payload,
-            )
-        }
-    }
-
-    fn send_request(
-        &mut self,
-        connection: Connection,
-        send: &TagSend,
-        header: &[u8],
-    ) -> Result<Outcome> {
+    pub fn send_request(&mut self, slot: usize, send: &TagSend, header: &[u8]) -> Result<Outcome> {
         within(header.len(), MAX_REQUEST, "a request")?;
         let fill = |room: &mut [u8]| room.copy_from_slice(header);
         let start = (TagHeader::new(IBV_TMH_EAGER, REQUEST, send.tag), None);
-        self.send_tagged(
-            connection.0 as usize,
-            start,
-            (header.len(), fill),
-            send.token,
-        )
+        self.send_tagged(slot, start, (header.len(), fill), send.token)
     }
 
-    fn cancel_rendezvous(&mut self, token: Token) {
+    pub fn cancel_rendezvous(&mut self, token: Token) {
         if let Ok(state) = tags(&mut self.mlx5)
             && let Some((&number, _)) = state
                 .rendezvous
@@ -295,36 +229,7 @@ impl TagOffload for VerbsTransport {
         }
     }
 
-    unsafe fn post(&mut self, receive: &TagReceive<'_>) -> Result<Outcome> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.list(
-                receive.receive,
-                (receive.tag, receive.mask),
-                only(receive.pieces)?,
-            )
-        }
-    }
-
-    fn cancel(&mut self, receive: Token, force: bool) -> Result<()> {
-        let state = tags(&mut self.mlx5)?;
-        state.counters.removals += u64::from(state.list.cancel(receive, force)?);
-        Ok(())
-    }
-
-    fn sync(&mut self) -> Result<()> {
-        let state = tags(&mut self.mlx5)?;
-        state.counters.syncs += u64::from(state.list.sync()?);
-        Ok(())
-    }
-
-    fn release(&mut self, descriptor: u64) {
-        if let Ok(state) = tags(&mut self.mlx5) {
-            state.release(descriptor);
-        }
-    }
-
-    fn tag_counters(&self) -> TagCounters {
+    pub fn tag_counters(&self) -> TagCounters {
         let tags = self.mlx5.as_ref().and_then(|mlx5| mlx5.tags.as_ref());
         tags.map_or(TagCounters::EMPTY, |tags| tags.counters)
     }

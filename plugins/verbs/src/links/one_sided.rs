@@ -4,10 +4,10 @@
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
 use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
 
-use super::{SINK, VerbsTransport};
+use super::link::{Link, Work};
+use super::{Links, SINK};
 use crate::atomics::Update;
 use crate::counters::Count;
-use crate::link::{Link, Work};
 use crate::memory::{read_back, remote_key};
 use crate::sys::*;
 use crate::wire::Wire;
@@ -19,13 +19,13 @@ pub struct Remote<'a> {
     pub key: &'a [u8],
 }
 
-impl VerbsTransport {
+impl Links {
     /// The local buffer is given by its address and its registration.
     ///
     /// # Safety
     /// The local buffer stays valid until the completion.
     #[inline]
-    pub(super) unsafe fn transfer(
+    pub unsafe fn transfer(
         &mut self,
         slot: usize,
         opcode: u32,
@@ -34,12 +34,12 @@ impl VerbsTransport {
         remote: Remote<'_>,
         token: Token,
     ) -> Result<Outcome> {
-        if !self.admits(slot, false)? {
+        if !self.admits(slot, false) {
             return Ok(Outcome::Busy);
         }
         let length = u32::try_from(bytes)
             .ok()
-            .filter(|&length| length <= self.port_attributes.max_msg_sz);
+            .filter(|&length| length <= self.paths.attributes.max_msg_sz);
         let length = length.ok_or_else(|| {
             Error::new(
                 Status::INVALID,
@@ -107,12 +107,12 @@ impl VerbsTransport {
         }
     }
 
-    pub(super) fn start_update(
+    pub fn start_update(
         &mut self,
         slot: usize,
         update: impl FnOnce(&Link) -> Result<Update>,
     ) -> Result<Outcome> {
-        if !self.admits(slot, false)? {
+        if !self.admits(slot, false) {
             return Ok(Outcome::Busy);
         }
         let update = update(&self.links[slot])?;

@@ -1,54 +1,37 @@
 //! What a new link gets: its queue pairs, its credits, and for a port's first, the buffers.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
 use std::time::Instant;
 
-use memlane_plugin_api::{Error, LogLevel, Result, Status};
-use rustix::io::Errno;
-use rustix::process::{Resource, geteuid, getrlimit};
+use memlane_plugin_api::{LogLevel, Result, Status};
 use zerocopy::FromZeros;
 
-use super::connecting::{FIRST_PAUSE, link_name};
 use super::initiators::dynamic;
+use super::link::{DEPTH, Link, Peer, State, Terms};
+use super::quota::Claim;
 use super::tag_calls::tags;
-use super::{BUFFER, FIRST_BUFFERS, SEND_BUFFERS, VerbsTransport, random};
-use crate::address::Mailbox;
-use crate::buffers::Buffers;
+use super::{BUFFER, Links, SEND_BUFFERS};
 use crate::counters::Count;
 use crate::credits::Credits;
-use crate::handshake::Terms;
-use crate::link::{DEPTH, Link, State};
-use crate::mlx5::Features;
 use crate::mlx5::dynamic::Route;
 use crate::mlx5::send_ring::{LINK_BLOCKS, SendRing};
 use crate::nic::QueuePair;
 use crate::sys::*;
 use crate::wire::Wire;
+use crate::{buffers, random};
 
-impl VerbsTransport {
-    /// Adds the buffers that a port in use should have, or as many as can be locked. Under a limit
-    /// they take a quarter of it at most, and leave the rest to the application's own.
+impl Links {
+    /// Adds the buffers that a port in use should have, or as many as can be locked.
     fn add_buffers(&mut self) -> Result<()> {
         let Some(wanted) = self.wanted_buffers.take() else {
             return Ok(());
         };
-        let limit = getrlimit(Resource::Memlock)
-            .current
-            .filter(|_| !geteuid().is_root());
-        let allowed = limit.map_or(usize::MAX, |bytes| bytes as usize / 4 / BUFFER);
-        let grow = |buffers: &mut Buffers, total: usize| {
-            let mut count = total.saturating_sub(FIRST_BUFFERS);
-            while count > 0 && buffers.grow(&self.device, count).is_err() {
-                count /= 4;
-            }
-            FIRST_BUFFERS as u32..buffers.count() as u32
-        };
-        self.free_buffers
-            .extend(grow(&mut self.send_buffers, SEND_BUFFERS.min(allowed / 4)));
-        let added = grow(&mut self.receive_buffers, wanted.min(allowed / 4 * 3));
+        let (allowed, device) = (buffers::allowance() / BUFFER, &self.device);
+        let added = (self.send_buffers).grow_towards(device, SEND_BUFFERS.min(allowed / 4));
+        self.free_buffers.extend(added);
+        let added = (self.receive_buffers).grow_towards(device, wanted.min(allowed / 4 * 3));
         if self.receive_buffers.count() < wanted {
-            let (port, count) = (self.port.name(), added.end);
+            let (port, count) = (&self.paths.name, added.end);
             let message = format_args!(
                 "{port} has {count} of {wanted} receive buffers, because RLIMIT_MEMLOCK is low"
             );
@@ -65,11 +48,8 @@ impl VerbsTransport {
                 max_inline_data: self.max_inline as u32,
                 ..ibv_qp_cap::ZERO
             };
-            let completions = self
-                .mlx5
-                .as_ref()
-                .map_or(&self.completions, |mlx5| &mlx5.completions);
-            match QueuePair::new(completions, Some(&self.receive_queue), cap) {
+            let completions = &self.completions;
+            match QueuePair::new(completions, completions, Some(&self.receive_queue), cap) {
                 // No query tells how much a NIC can inline.
                 Err(error)
                     if error.status() == Status::SYSTEM
@@ -83,11 +63,11 @@ impl VerbsTransport {
         }
     }
 
-    fn new_wire(&mut self, path: ibv_ah_attr, peer: &Mailbox, dynamic: bool) -> Result<Wire> {
-        if dynamic {
+    fn new_wire(&mut self, path: ibv_ah_attr, peer: &Peer) -> Result<Wire> {
+        if peer.by_initiators {
             return Route::new(&self.device, path).map(Wire::Dynamic);
         }
-        if let Some(wire) = self.matched_wire(Features::from_bits_truncate(peer.features))? {
+        if let Some(wire) = self.matched_wire(peer.features)? {
             return Ok(wire);
         }
         let pair = self.new_pair()?;
@@ -110,38 +90,55 @@ impl VerbsTransport {
     pub(super) fn share_credits(&mut self) {
         let capacity =
             tags(&mut self.mlx5).map_or(self.receive_buffers.count(), |tags| tags.capacity(BUFFER));
-        self.pool.resize(capacity, self.live);
+        self.pool.resize(capacity, self.links.len());
     }
 
-    /// With `by_initiators`, it has no queue pair of its own.
-    pub(super) fn new_link(
+    /// A new link, unless the quota has no room for it. With `is_offer`, this side asks first.
+    pub fn create(
         &mut self,
         path: ibv_ah_attr,
-        peer: &Mailbox,
-        state: State,
-        by_initiators: bool,
-    ) -> Result<usize> {
-        let process = match self.address.mailbox.process.watch(&peer.process) {
-            Err(Errno::SRCH) => {
-                return Err(Error::new(
-                    Status::PEER_FAILED,
-                    "the peer's process has ended",
-                ));
+        peer: &Peer,
+        (claim, is_offer): (Claim, bool),
+    ) -> Result<Option<usize>> {
+        if peer.is_exclusive {
+            return self.new_link(path, peer).map(Some);
+        }
+        let offers = (self.quota.slots().iter()).filter(|&&slot| {
+            self.links[slot].peer_name == 0 && self.links[slot].ending().is_none()
+        });
+        if !self.quota.admits(claim, is_offer.then(|| offers.count())) {
+            if claim == Claim::Earned {
+                self.make_room_for_later();
             }
-            // Without it, keepalives still find the death.
-            watched => watched.unwrap_or_default(),
-        };
-        let wire = self.new_wire(path, peer, by_initiators)?;
+            return Ok(None);
+        }
+        match self.new_link(path, peer) {
+            Ok(slot) => {
+                self.quota.add(slot);
+                Ok(Some(slot))
+            }
+            Err(error) if self.quota.note_shortage() => {
+                let message = format_args!("{} keeps fewer connections: {error}", self.paths.name);
+                self.plugin.host.log(LogLevel::INFO, message);
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn new_link(&mut self, path: ibv_ah_attr, peer: &Peer) -> Result<usize> {
+        let (wire, by_initiators) = (self.new_wire(path, peer)?, peer.by_initiators);
         self.add_buffers()?;
         let initial = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
         wire.modify(IBV_QPS_INIT, initial, &self.attributes())?;
         let (slot, numbers) = (self.links.vacant_key(), wire.numbers());
         self.next_serial = self.next_serial.wrapping_add(1).max(1);
         let mut terms = Terms {
+            name: ((slot as u64) << 32 | u64::from(self.next_serial)).into(),
             queue_pair: numbers[0].unwrap_or(0).into(),
             receiver: numbers[1].unwrap_or(0).into(),
             first_packet: (u32::from_ne_bytes(random()?) >> 8).into(),
-            mtu: self.port_attributes.active_mtu as u8,
+            mtu: self.paths.attributes.active_mtu as u8,
             reads: self.device.limits.max_qp_rd_atom.min(16) as u8,
             // To a tag-matching queue, a label of zeroes says that a message has no tag.
             labelled: matches!(wire, Wire::Dynamic(_) | Wire::Matched(_)).into(),
@@ -150,38 +147,33 @@ impl VerbsTransport {
             ..Terms::new_zeroed()
         };
         if let Some(dynamic) = dynamic(&mut self.mlx5).filter(|_| by_initiators) {
-            (terms.dynamic, terms.label) = (1, link_name(slot, self.next_serial).into());
+            (terms.dynamic, terms.label) = (1, terms.name);
             dynamic.admit(&self.device, slot, &mut terms)?;
-        }
-        if let Some(process) = &process {
-            self.poller.add(process.as_fd(), slot as u64)?;
         }
         self.by_number
             .extend(numbers.into_iter().flatten().map(|number| (number, slot)));
-        self.live += 1;
-        self.share_credits();
-        let mut credits = Credits::default();
-        terms.credits = (credits.grant(&mut self.pool) as u16).into();
         self.links.insert(Link {
             terms,
             wire,
             label: None,
-            state,
-            cookie: None,
-            unconfirmed: false,
+            state: State::New,
+            riders: [None, None],
+            is_exclusive: peer.is_exclusive,
+            is_retiring: false,
+            said_last: None,
+            heard_last: false,
+            refuses_reads: false,
+            has_parted: false,
+            used: Instant::now(),
             serial: self.next_serial,
             path,
-            peer_tag: peer.tag.get(),
-            peer_mailbox: peer.queue_pair.get(),
+            peer_tag: peer.tag,
+            peer_name: 0,
             peer_status: Rdma {
                 remote_addr: 0,
                 rkey: 0,
             },
-            name: link_name(slot, self.next_serial),
-            secret: self.address.secret,
-            is_answered: false,
-            process,
-            credits,
+            credits: Credits::default(),
             // Most of thousands of peers never have much outstanding.
             work: VecDeque::with_capacity(if by_initiators { 0 } else { DEPTH }),
             retired: 0,
@@ -193,11 +185,14 @@ impl VerbsTransport {
             burst: (0, 0),
             busy: false,
             listed: false,
-            owes_greeting: false,
+            owes_greeting: [false; 2],
             owes_keepalive: false,
         });
+        self.share_credits();
+        let link = &mut self.links[slot];
+        link.terms.credits = (link.credits.grant(&mut self.pool) as u16).into();
         self.counters.add(Count::Connections, 1);
-        self.check_by(Instant::now() + FIRST_PAUSE);
+        self.check_by(self.next_keepalive);
         Ok(slot)
     }
 }

@@ -2,8 +2,8 @@
 
 use memlane_plugin_api::{Error, Status};
 
-use super::VerbsTransport;
-use crate::link::Work;
+use super::Links;
+use super::link::Work;
 use crate::mlx5::Mlx5;
 use crate::mlx5::dynamic::{CLOSING, Dynamic, Use};
 use crate::sys::*;
@@ -14,7 +14,7 @@ pub fn dynamic(mlx5: &mut Option<Box<Mlx5>>) -> Option<&mut Dynamic> {
     mlx5.as_deref_mut()?.dynamic.as_mut()
 }
 
-impl VerbsTransport {
+impl Links {
     /// Whether the link has something to post on. If not, it waits its turn.
     #[inline]
     pub(super) fn has_turn(&mut self, slot: usize) -> bool {
@@ -103,7 +103,7 @@ impl VerbsTransport {
 
     /// While the transport closes, no link is buried, so this revives the initiators of those that
     /// fail. Call it when the completion queue is empty.
-    pub(super) fn reclaim_initiators(&mut self) {
+    pub fn reclaim_initiators(&mut self) {
         let Some(dynamic) = dynamic(&mut self.mlx5) else {
             return;
         };

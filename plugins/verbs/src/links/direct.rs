@@ -2,39 +2,35 @@
 
 use memlane_plugin_api::{Error, Result, Status};
 
-use super::{
-    BUFFER, MAX_MESSAGE, NOTICE_BUDGET, VerbsTransport, WORK_BUDGET, polling::AT_ONCE, random,
-};
+use super::link::{LABEL, common_attributes};
+use super::{BUFFER, Links, MAX_MESSAGE, polling::AT_ONCE};
 use crate::buffers::Class;
-use crate::link::{LABEL, common_attributes};
 use crate::mlx5::completion_ring::{CompletionRing, Cqe};
 use crate::mlx5::dynamic::{Dynamic, Use};
 use crate::mlx5::receive_ring::ReceiveRing;
 use crate::mlx5::send_ring::{LINK_BLOCKS, Registers, SendRing};
 use crate::mlx5::tags::{self, Tags};
 use crate::mlx5::{Features, Mlx5};
-use crate::nic::{Completions, TagPair};
-use crate::poller;
+use crate::nic::TagPair;
+use crate::random;
 use crate::report::Report;
 use crate::sys::mlx5::*;
 use crate::sys::*;
 use crate::wire::{Matched, Wire};
 
-/// Handshakes go through the library, which is asked at housekeeping and in one round of this many.
-const DATAGRAMS_EVERY: u64 = 16;
+/// The most completions that `receives` buffers can give.
+pub fn most_arrivals(matches_tags: bool, receives: usize) -> usize {
+    match matches_tags {
+        true => Tags::most_packets(receives * MAX_MESSAGE) + tags::COMPLETIONS,
+        false => receives,
+    }
+}
 
-impl VerbsTransport {
+impl Links {
     /// Takes the rings over. Nothing has been posted to the shared queue, which gets `receives`.
     pub(super) fn take_over(&mut self, receives: usize) -> Result<()> {
         let matches = self.features.contains(Features::TAGS);
-        let arrivals = if matches {
-            Tags::most_packets(receives * MAX_MESSAGE) + tags::COMPLETIONS
-        } else {
-            receives
-        };
-        self.most_completions = arrivals + WORK_BUDGET + NOTICE_BUDGET;
-        let completions = Completions::new(&self.device, self.most_completions)?;
-        self.poller.add(completions.fd(), poller::RING)?;
+        let completions = &self.completions;
         // SAFETY: both queues are unused, and the transport keeps them as long as their rings.
         let (ring, receive_ring) = unsafe {
             (
@@ -44,15 +40,15 @@ impl VerbsTransport {
         };
         let mut registers = Registers::default();
         let attributes = ibv_qp_attr {
-            ah_attr: self.path(&self.gids[0], self.gids[0].value, &self.address.mailbox),
-            path_mtu: self.port_attributes.active_mtu,
+            ah_attr: self.paths.to_itself(),
+            path_mtu: self.paths.attributes.active_mtu,
             max_rd_atomic: 1,
             ..self.attributes()
         };
         let dynamic = self.features.contains(Features::DC).then(|| {
             Dynamic::new(
                 &self.device,
-                (&completions, &self.receive_queue),
+                (completions, &self.receive_queue),
                 &mut registers,
                 ibv_qp_attr {
                     max_rd_atomic: self.device.limits.max_qp_init_rd_atom.min(16) as u8,
@@ -79,7 +75,6 @@ impl VerbsTransport {
             posted: vec![0; receive_ring.count()].into(),
             receives: receive_ring,
             ring,
-            completions,
             registers,
         }));
         Ok(())
@@ -92,8 +87,8 @@ impl VerbsTransport {
             _ => IBV_ACCESS_REMOTE_ATOMIC,
         };
         ibv_qp_attr {
-            port_num: self.port.number,
-            pkey_index: self.partition_index,
+            port_num: self.paths.port,
+            pkey_index: self.paths.partition_index,
             qp_access_flags: IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics,
             ..common_attributes(&self.plugin.settings)
         }
@@ -164,12 +159,6 @@ impl VerbsTransport {
             mlx5.ring.release();
         }
         count += self.pass_initiators_on();
-        if self.datagrams_due || self.polled_count > 0 || self.round.is_multiple_of(DATAGRAMS_EVERY)
-        {
-            let datagrams = self.poll_library(events)?;
-            self.datagrams_due = datagrams > 0;
-            count += datagrams;
-        }
         if count > 0 {
             self.send_notices();
         }

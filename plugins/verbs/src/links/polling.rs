@@ -2,20 +2,22 @@
 
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
+use std::time::Instant;
 
-use memlane_plugin_api::{Connection, Error, Result, Status, Token};
+use memlane_plugin_api::{Connection, Cookie, Error, Result, Status, Token};
 
-use super::{BUFFER, VerbsTransport};
+use super::ending::{STALL, closed};
+use super::link::{Seat, Stage, State, Work};
+use super::{BUFFER, Links, News};
 use crate::buffers::Class;
 use crate::credits::Notice;
-use crate::link::{State, Work};
 use crate::report::Report;
 use crate::sys::*;
 use crate::wire::Wire;
 
 pub const AT_ONCE: usize = 32;
 
-impl VerbsTransport {
+impl Links {
     #[inline]
     pub(super) fn report_owed(&mut self, events: &mut impl Report) -> u32 {
         let count = self.owed.len();
@@ -63,7 +65,6 @@ impl VerbsTransport {
                         self.sent(slot, &completion, number, events.as_deref_mut());
                     }
                 }
-                _ => self.datagram(&completion, events.is_some()),
             }
         }
         // The buffers go back before the credits that stand for them.
@@ -128,19 +129,35 @@ impl VerbsTransport {
         self.fail(slot, Error::new(Status::PEER_FAILED, cause));
     }
 
-    /// Tells the host of a link whose first message this is.
+    /// The peer has sent to a seat. Returns its rider's cookie.
     #[inline]
-    pub(super) fn greet(&mut self, slot: usize, events: Option<&mut impl Report>) {
-        let link = &mut self.links[slot];
-        if link.unconfirmed
-            && let Some(events) = events
-        {
-            link.unconfirmed = false;
-            link.cookie = Some(events.accepted(Connection(slot as u64)));
-            if matches!(link.state, State::Answered(_)) {
-                link.state = State::Open;
-            }
+    pub(super) fn greet(&mut self, seat: Seat, events: Option<&mut impl Report>) -> Option<Cookie> {
+        match &self.links[seat.link()].riders[seat.index()] {
+            Some(rider) if rider.stage == Stage::Riding && !rider.is_unannounced => rider.cookie,
+            _ => self.greet_first(seat, events),
         }
+    }
+
+    #[cold]
+    fn greet_first(&mut self, seat: Seat, events: Option<&mut impl Report>) -> Option<Cookie> {
+        let link = &mut self.links[seat.link()];
+        let rider = link.riders[seat.index()].as_mut();
+        let Some(rider) = rider.filter(|rider| rider.stage != Stage::Offered) else {
+            self.not_a_message(seat.link(), &ibv_wc::ZERO);
+            return None;
+        };
+        if std::mem::take(&mut rider.is_unannounced) {
+            rider.cookie = events.map(|events| events.accepted(Connection(rider.channel as u64)));
+        }
+        rider.stage = Stage::Riding;
+        let cookie = rider.cookie;
+        self.news.push_back(News::Greeted(rider.channel, cookie));
+        link.open();
+        link.used = Instant::now();
+        if link.is_retiring {
+            self.list_for_notice(seat.link());
+        }
+        cookie
     }
 
     /// The peer has used a credit.
@@ -171,17 +188,32 @@ impl VerbsTransport {
         if bytes.len() > super::MAX_MESSAGE {
             return self.not_a_message(slot, &ibv_wc::ZERO);
         }
-        self.greet(slot, events.as_deref_mut());
+        let notice = immediate.map(Notice::unpack);
+        let seat = Seat::new(slot, notice.is_some_and(|notice| notice.second));
         if !bytes.is_empty() {
-            if let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) {
+            let cookie = self.greet(seat, events.as_deref_mut());
+            if let (Some(cookie), Some(events)) = (cookie, events.as_deref_mut()) {
                 events.message(cookie, bytes);
+            }
+            let link = &mut self.links[slot];
+            link.used = self.now;
+            if let Some(rider) = &mut link.riders[seat.index()] {
+                rider.arrived = rider.arrived.wrapping_add(1);
             }
             self.take_credit(slot);
         }
-        if let Some(notice) = immediate.map(Notice::unpack) {
+        if let Some(notice) = notice {
             let link = &mut self.links[slot];
             link.credits.available = link.credits.available.saturating_add(notice.granted);
             link.credits.release(notice.returned, &mut self.pool);
+            if notice.greeting {
+                self.greet(seat, events);
+            }
+            if notice.last {
+                self.links[slot].heard_last = true;
+                self.links[slot].open();
+                self.start_retiring(slot);
+            }
             if notice.farewell {
                 self.take_farewell(slot);
             }
@@ -190,40 +222,80 @@ impl VerbsTransport {
 
     /// Sends the notices that are due. Those without room stay listed, or wait for an initiator.
     #[inline]
-    pub(super) fn send_notices(&mut self) {
+    pub fn send_notices(&mut self) {
         let mut index = 0;
         while let Some(&slot) = self.listed.get(index) {
+            let mut stays = false;
             if self.admits_notice(slot) {
-                let link = &mut self.links[slot];
-                if let State::Closing { said_farewell, .. } = &mut link.state {
-                    *said_farewell = true;
-                    self.send_notice(Notice {
-                        farewell: true,
-                        ..Notice::default()
-                    });
-                } else {
-                    let granted = link.credits.grant(&mut self.pool);
-                    let keepalive = std::mem::take(&mut link.owes_keepalive);
-                    if std::mem::take(&mut link.owes_greeting) || granted > 0 {
-                        self.send_notice(Notice {
-                            granted,
-                            ..Notice::default()
-                        });
-                    } else if keepalive {
-                        self.keep_alive(slot);
-                    }
+                match self.send_next_notice(slot) {
+                    Some(is_done) => stays = !is_done,
+                    None => continue,
                 }
             } else if let Wire::Dynamic(route) = &mut self.links[slot].wire
                 && route.waiting
             {
                 route.owes_notice = true;
-            } else if self.links[slot].is_sending() {
-                index += 1;
-                continue;
+            } else {
+                stays = self.links[slot].is_sending();
             }
-            self.links[slot].listed = false;
-            self.listed.swap_remove(index);
+            if stays {
+                index += 1;
+            } else {
+                self.links[slot].listed = false;
+                self.listed.swap_remove(index);
+            }
         }
+    }
+
+    /// Returns whether the link owes nothing more, or none if it has another to send at once.
+    fn send_next_notice(&mut self, slot: usize) -> Option<bool> {
+        let (link, mut notice) = (&mut self.links[slot], Notice::default());
+        if let Some(seat) = link.owes_greeting.iter().position(|&owes| owes) {
+            link.owes_greeting[seat] = false;
+            (notice.greeting, notice.second) = (true, seat == 1);
+            self.send_notice(notice);
+            return None;
+        }
+        if let State::Closing { said_farewell, .. } = &mut link.state {
+            (*said_farewell, notice.farewell) = (true, true);
+            self.send_notice(notice);
+        } else if link.is_retiring {
+            return Some(self.step_down(slot));
+        } else {
+            notice.granted = link.credits.grant(&mut self.pool);
+            let keepalive = std::mem::take(&mut link.owes_keepalive);
+            if notice.granted > 0 {
+                self.send_notice(notice);
+            } else if keepalive {
+                self.keep_alive(slot);
+            }
+        }
+        Some(true)
+    }
+
+    /// Takes a link that is being given up a step further. False while it waits for a completion.
+    #[cold]
+    fn step_down(&mut self, slot: usize) -> bool {
+        let link = &mut self.links[slot];
+        if !link.work.is_empty() {
+            if link.work.len() <= link.unsignalled as usize {
+                self.send_keepalive();
+            }
+            return false;
+        }
+        if link.said_last.is_none() {
+            let now = Instant::now();
+            link.said_last = Some(now);
+            self.check_by(now + STALL);
+            self.send_notice(Notice {
+                last: true,
+                ..Notice::default()
+            });
+            return false;
+        }
+        // The queue pair is not stopped, since the NIC may not have acknowledged the peer's last.
+        _ = link.heard_last && self.wind_down(slot, closed());
+        true
     }
 
     /// A completion also stands for the unsignalled requests before it.
@@ -265,10 +337,12 @@ impl VerbsTransport {
         };
         link.retired = link.retired.wrapping_add(1);
         self.outstanding -= 1;
-        let closed = || Error::new(Status::CANCELLED, "the connection was closed");
         let (token, result) = match work {
             Work::Nothing => return,
-            Work::Farewell => return self.fail(slot, closed()),
+            Work::Farewell => {
+                link.has_parted |= error.is_none();
+                return self.fail(slot, closed());
+            }
             Work::Message(token, buffer) => {
                 self.free_buffers.extend(buffer);
                 if token == Token::NONE {
@@ -340,7 +414,7 @@ impl VerbsTransport {
 
         let cause = match completion.status {
             // The port's own event may not have been read yet.
-            _ if !self.port_is_active() => format!("the port {} is down", self.port.name()),
+            _ if !self.port_is_active() => format!("the port {} is down", self.paths.name),
             IBV_WC_RETRY_EXC_ERR => "the peer's NIC gave no answer within MEMLANE_PEER_TIMEOUT; the peer has ended or the link is cut".into(),
             IBV_WC_REM_ACCESS_ERR => "the peer's NIC refused a key; the memory is no longer registered, or the peer has disconnected".into(),
             IBV_WC_LOC_PROT_ERR => "a local buffer is not registered for this transfer".into(),

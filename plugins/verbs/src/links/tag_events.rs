@@ -6,9 +6,9 @@ use memlane_plugin_api::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::link::{LABEL, Seat};
 use super::tag_calls::tags;
-use super::{BUFFER, VerbsTransport};
-use crate::link::LABEL;
+use super::{BUFFER, Links};
 use crate::memory::Key;
 use crate::mlx5::completion_ring::Cqe;
 use crate::mlx5::tag_header::{EAGER, REQUEST, RendezvousHeader, TagHeader};
@@ -38,7 +38,7 @@ fn is_request(header: &TagHeader, immediate: Option<u32>) -> bool {
     header.opcode == IBV_TMH_EAGER && header.word == REQUEST && immediate.is_none()
 }
 
-impl VerbsTransport {
+impl Links {
     pub(super) fn tag_event(&mut self, cqe: &Cqe, events: Option<&mut impl Report>) -> Result<()> {
         let slot = self.by_number.get(&cqe.pair()).copied();
         if !matches!(
@@ -113,7 +113,7 @@ impl VerbsTransport {
                     event::CONSUMED_BY_HEADERS | event::CONSUMED_AND_FILLED_BY_HEADERS
                 );
                 if let Some(slot) = slot {
-                    self.greet(slot, events.as_deref_mut());
+                    self.greet(Seat::new(slot, false), events.as_deref_mut());
                     self.take_credit(slot);
                 }
                 match (events.as_deref_mut(), slot) {
@@ -157,7 +157,7 @@ impl VerbsTransport {
         let Some(events) = events.filter(|_| receive != Token::NONE) else {
             return Ok(());
         };
-        let peer = slot.and_then(|slot| Some((slot, self.links[slot].cookie?)));
+        let peer = slot.and_then(|slot| Some((slot, self.links[slot].cookie()?)));
         let Some((slot, cookie)) = peer.filter(|_| what != event::ABANDONED && length <= room)
         else {
             events.tag_completed(
@@ -296,7 +296,7 @@ impl VerbsTransport {
                 && !(piece.last && is_request(&header, piece.immediate))
             {
                 (*partial, piece.bytes) = (Partial::Eager(header, 0), payload);
-                self.greet(slot, events.as_deref_mut());
+                self.greet(Seat::new(slot, false), events.as_deref_mut());
                 self.take_credit(slot);
             }
         }
@@ -304,7 +304,7 @@ impl VerbsTransport {
             if piece.last && piece.immediate.is_none() && header.word != EAGER {
                 return None;
             }
-            let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) else {
+            let (Some(cookie), Some(events)) = (self.links[slot].cookie(), events) else {
                 return Some(false);
             };
             tags(&mut self.mlx5).ok()?.counters.unexpected_eager += u64::from(first);
@@ -362,9 +362,9 @@ impl VerbsTransport {
         if header.opcode != IBV_TMH_RNDV && !is_request(&header, piece.immediate) {
             return None;
         }
-        self.greet(slot, events.as_deref_mut());
+        self.greet(Seat::new(slot, false), events.as_deref_mut());
         self.take_credit(slot);
-        let (Some(cookie), Some(events)) = (self.links[slot].cookie, events) else {
+        let (Some(cookie), Some(events)) = (self.links[slot].cookie(), events) else {
             return Some(false);
         };
         let kept = self.hand_over(

@@ -6,12 +6,12 @@ use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
 use zerocopy::IntoBytes;
 
 use super::initiators::dynamic;
-use super::{MAX_MESSAGE, NOTICE_BUDGET, VerbsTransport, WORK_BUDGET};
+use super::link::{DEPTH, LABEL, Seat, State, Work};
+use super::{Links, NOTICE_BUDGET, WORK_BUDGET};
 use crate::batch::BATCH;
 use crate::buffers::Class;
 use crate::counters::Count;
 use crate::credits::Notice;
-use crate::link::{DEPTH, LABEL, State, Work};
 use crate::mlx5::tag_header::TagHeader;
 use crate::sys::*;
 use crate::wire::Wire;
@@ -27,8 +27,9 @@ const KEPT: usize = 8;
 /// What a message starts with.
 #[derive(Clone, Copy)]
 pub enum Frame {
-    /// Its link's label, if that has one. Its immediate data can carry credits.
-    Plain,
+    /// Its link's label, if that has one. Its immediate data can carry credits, and says if it is
+    /// for the second seat.
+    Plain(bool),
     /// With the host's immediate data.
     Tagged(TagHeader, Option<u32>),
 }
@@ -42,25 +43,18 @@ fn gather(mut room: &mut [u8], pieces: &[IoSlice<'_>]) {
     }
 }
 
-impl VerbsTransport {
+impl Links {
     /// Whether the host's next request can be queued now. A `message` needs a credit.
     #[inline]
-    pub(super) fn admits(&mut self, slot: usize, message: bool) -> Result<bool> {
+    pub(super) fn admits(&mut self, slot: usize, message: bool) -> bool {
         self.switch_to(slot);
-        let unknown = || Error::new(Status::INVALID, "there is no such verbs connection");
-        let link = self
-            .links
-            .get(slot)
-            .filter(|link| link.cookie.is_some())
-            .ok_or_else(unknown)?;
-        match &link.state {
-            State::Open => Ok(link.work.len() < DEPTH - KEPT
-                && self.outstanding < WORK_BUDGET
-                && (!message || link.credits.available > 0)
-                && self.has_turn(slot)),
-            State::Failed(error) => Err(error.clone()),
-            _ => Ok(false),
-        }
+        let link = &mut self.links[slot];
+        link.used = self.now;
+        matches!(link.state, State::Open)
+            && link.work.len() < DEPTH - KEPT
+            && self.outstanding < WORK_BUDGET
+            && (!message || link.credits.available > 0)
+            && self.has_turn(slot)
     }
 
     #[inline]
@@ -163,27 +157,19 @@ impl VerbsTransport {
         unsafe { ring.post(&mut self.batch, vector) }
     }
 
+    /// The pieces have `length` bytes, from 1 to `MAX_MESSAGE`.
     #[inline]
-    pub(super) fn send_message(
+    pub fn send_message(
         &mut self,
-        slot: usize,
-        pieces: &[IoSlice<'_>],
+        seat: Seat,
+        (pieces, length): (&[IoSlice<'_>], usize),
         deferrable: bool,
         token: Token,
-    ) -> Result<Outcome> {
-        let length = pieces.iter().map(|piece| piece.len()).sum();
-        if !(1..=MAX_MESSAGE).contains(&length) {
-            let message = format!("a verbs message has 1 to {MAX_MESSAGE} bytes, not {length}");
-            return Err(Error::new(Status::INVALID, message));
-        }
-        self.queue_message(
-            slot,
-            Frame::Plain,
-            length,
-            |room| gather(room, pieces),
-            deferrable,
-            token,
-        )
+    ) -> Outcome {
+        let (frame, fill) = (Frame::Plain(seat.index() == 1), |room: &mut [u8]| {
+            gather(room, pieces)
+        });
+        self.queue_message(seat.link(), frame, length, fill, deferrable, token)
     }
 
     /// `fill` writes the payload, which has `length` bytes and at most `MAX_MESSAGE`.
@@ -196,15 +182,15 @@ impl VerbsTransport {
         fill: impl FnOnce(&mut [u8]),
         deferrable: bool,
         token: Token,
-    ) -> Result<Outcome> {
-        if !self.admits(slot, true)? {
-            return Ok(Outcome::Busy);
+    ) -> Outcome {
+        if !self.admits(slot, true) {
+            return Outcome::Busy;
         }
         let label = self.links[slot].label.map(u64::to_le_bytes);
         let header = match (&frame, &label) {
             (Frame::Tagged(header, _), _) => header.as_bytes(),
-            (Frame::Plain, Some(label)) => label,
-            (Frame::Plain, None) => &[],
+            (Frame::Plain(_), Some(label)) => label,
+            (Frame::Plain(_), None) => &[],
         };
         let total = header.len() + length;
         let (room, entry, flags, buffer) = if total <= self.max_inline {
@@ -217,7 +203,7 @@ impl VerbsTransport {
             (room, entry, IBV_SEND_INLINE, None)
         } else {
             let Some(buffer) = self.free_buffers.pop() else {
-                return Ok(Outcome::Busy);
+                return Outcome::Busy;
             };
             let entry = self.send_buffers.entry(buffer, total);
             // SAFETY: a free buffer is not the NIC's.
@@ -246,11 +232,12 @@ impl VerbsTransport {
         let wait = deferrable && link.burst.1 > PROMPT;
         let immediate = match frame {
             Frame::Tagged(_, immediate) => immediate,
-            Frame::Plain => match link.credits.grant(&mut self.pool) {
-                0 => None,
+            Frame::Plain(second) => match link.credits.grant(&mut self.pool) {
+                0 if !second => None,
                 granted => Some(
                     Notice {
                         granted,
+                        second,
                         ..Notice::default()
                     }
                     .pack(),
@@ -266,7 +253,7 @@ impl VerbsTransport {
         if !wait || self.batch.count == BATCH {
             self.flush();
         }
-        Ok(Outcome::Pending)
+        Outcome::Pending
     }
 
     /// Whether a notice or a keepalive can be queued now. If not, a completion is on its way.
@@ -282,10 +269,10 @@ impl VerbsTransport {
 
     /// Sends an empty message, which needs no credit. Call `admits_notice` first.
     pub(super) fn send_notice(&mut self, notice: Notice) {
-        let (mut flags, work) = if notice.farewell {
-            (IBV_SEND_SIGNALED, Work::Farewell)
-        } else {
-            (0, Work::Nothing)
+        let mut flags = IBV_SEND_SIGNALED * u32::from(notice.farewell || notice.last);
+        let work = match notice.farewell {
+            true => Work::Farewell,
+            false => Work::Nothing,
         };
         let mut entry = ibv_sge::ZERO;
         if let Some(label) = self.links[self.batch.link].label {

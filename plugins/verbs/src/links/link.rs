@@ -1,4 +1,5 @@
-//! One reliable connection: its queue pair, its state and the work that the NIC has not finished.
+//! One reliable connection: its queue pair, its state, its riders and the work that the NIC has not
+//! finished.
 //!
 //! A link never ends at once. Its queue pair is stopped, the completion queue is drained of what
 //! had arrived, and only after the queue pair is destroyed does unfinished work fail. So no buffer
@@ -8,13 +9,14 @@
 //! completion queue. Hence no end of a link, on either side, loses a send that succeeded.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, Result, Token};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::credits::Credits;
-use crate::handshake::{Packet, Terms};
+use crate::mlx5::Features;
 use crate::settings::Settings;
 use crate::sys::*;
 use crate::wire::Wire;
@@ -28,22 +30,91 @@ pub const SETTLING: Duration = Duration::from_millis(10);
 /// Seven would mean for ever to some drivers.
 const RETRIES: u8 = 6;
 
-/// A request that is repeated until it is answered.
-pub struct Dial {
-    pub packet: Packet,
-    /// The peer's `Presence` can be seen from here.
-    pub is_near: bool,
-    pub next_try: Instant,
-    pub pause: Duration,
-    pub deadline: Instant,
+/// One side's half of a link.
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct Terms {
+    /// No other link of its transport has had it. It is not zero.
+    pub name: U64,
+    pub queue_pair: U32,
+    pub first_packet: U32,
+    pub mtu: u8,
+    /// How many reads and atomics it serves at a time.
+    pub reads: u8,
+    pub credits: U16,
+    /// Non-zero if each message to it must start with `label`.
+    pub labelled: u8,
+    pub label: U64,
+    /// If both match tags, the queue pair to send to; the other is the one that it sends from.
+    pub receiver: U32,
+    /// Non-zero if `queue_pair` is a dynamically connected target, with this key.
+    pub dynamic: u8,
+    pub target_key: U64,
+    /// A word of host memory that the peer may always read.
+    pub status_word: U64,
+    pub status_key: U32,
+}
+
+/// What a link needs to know of the transport at its other end.
+pub struct Peer {
+    pub tag: u64,
+    pub features: Features,
+    pub mtu: u8,
+    /// A link to it has no queue pair of its own.
+    pub by_initiators: bool,
+    /// Each channel to it has a link to itself, for all its life and outside the quota. The NIC's
+    /// tag matching needs that, and under `by_initiators` it costs nothing.
+    pub is_exclusive: bool,
+}
+
+/// One of a link's two places for a channel. Two workers that dial each other take one each.
+#[derive(Clone, Copy)]
+pub struct Seat(u32);
+
+impl Seat {
+    #[inline]
+    pub fn new(link: usize, is_second: bool) -> Self {
+        Self((link as u32) << 1 | u32::from(is_second))
+    }
+
+    #[inline]
+    pub fn link(self) -> usize {
+        self.0 as usize >> 1
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize & 1
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The peer cannot send to this seat yet.
+    Offered,
+    /// The peer may send to it, but is not known to have taken its own.
+    Accepted,
+    Riding,
+}
+
+/// A channel in its seat.
+pub struct Rider {
+    pub channel: usize,
+    pub stage: Stage,
+    /// As in the channel. Its first message announces it, even if the link is ending by then.
+    pub cookie: Option<Cookie>,
+    pub is_unannounced: bool,
+    /// It has closed, and waits for the link's end.
+    pub is_done: bool,
+    /// The messages that the channel has yet to count.
+    pub arrived: u32,
 }
 
 pub enum State {
-    Dialing(Box<Dial>),
-    /// A request is answered; the dialer has until then to confirm.
-    Answered(Instant),
+    /// The peer's half is not known to be ready.
+    New,
     Open,
-    /// The host has disconnected or shut it down. It ends when the peer acknowledges the farewell.
+    /// All its riders have closed. It ends when the peer acknowledges the farewell.
     Closing {
         deadline: Instant,
         /// The link's `retired` when the deadline was set.
@@ -52,8 +123,6 @@ pub enum State {
     },
     /// It is destroyed at that time.
     Ending(Instant, Error),
-    /// The host has been told, and has yet to disconnect.
-    Failed(Error),
 }
 
 /// What a work request holds until it completes.
@@ -87,25 +156,26 @@ pub struct Link {
     /// What the peer has asked each message to start with.
     pub label: Option<u64>,
     pub state: State,
-    /// Set while the host knows the connection and wants its events.
-    pub cookie: Option<Cookie>,
-    /// This side answered, and the host has not heard of it. Its first message changes that, even
-    /// if the link is ending by then.
-    pub unconfirmed: bool,
+    pub riders: [Option<Rider>; 2],
+    pub is_exclusive: bool,
+    /// It is being given up, and takes no new work.
+    pub is_retiring: bool,
+    /// When this side said that it had posted its last, and whether the peer has said so.
+    pub said_last: Option<Instant>,
+    pub heard_last: bool,
+    pub refuses_reads: bool,
+    /// A farewell has been heard or acknowledged.
+    pub has_parted: bool,
+    /// When a rider last used it, roughly.
+    pub used: Instant,
     /// Tells it from earlier links in the same slot.
     pub serial: u32,
     pub path: ibv_ah_attr,
     pub terms: Terms,
     pub peer_tag: u64,
-    /// The number of the peer's datagram queue pair.
-    pub peer_mailbox: u32,
+    /// That of the peer's terms; zero until it is joined.
+    pub peer_name: u64,
     pub peer_status: Rdma,
-    /// The dialer's name for it, and the listener's secret.
-    pub name: u64,
-    pub secret: [u8; 16],
-    /// This side is the listener.
-    pub is_answered: bool,
-    pub process: Option<OwnedFd>,
     pub credits: Credits,
     /// Oldest first; the oldest has the number `retired`.
     pub work: VecDeque<Work>,
@@ -126,8 +196,8 @@ pub struct Link {
     pub busy: bool,
     /// It is in the list of links that owe their peer a notice.
     pub listed: bool,
-    /// What it owes besides credits: its first message, and a keepalive.
-    pub owes_greeting: bool,
+    /// What it owes besides credits: each rider's first message, and a keepalive.
+    pub owes_greeting: [bool; 2],
     pub owes_keepalive: bool,
 }
 
@@ -136,7 +206,7 @@ impl Link {
     pub fn join(&mut self, peer: &Terms, own_reads: u8, port: ibv_qp_attr) -> Result<()> {
         let attributes = ibv_qp_attr {
             ah_attr: self.path,
-            path_mtu: self.terms.mtu.min(peer.mtu).into(),
+            path_mtu: self.terms.mtu.min(peer.mtu).max(1).into(),
             dest_qp_num: peer.queue_pair.get() & 0xff_ffff,
             rq_psn: peer.first_packet.get() & 0xff_ffff,
             sq_psn: self.terms.first_packet.get(),
@@ -145,6 +215,7 @@ impl Link {
             ..port
         };
         self.wire.join(peer, &attributes)?;
+        self.peer_name = peer.name.get();
         self.label = (peer.labelled != 0).then_some(peer.label.get());
         self.peer_status = Rdma {
             remote_addr: peer.status_word.get(),
@@ -153,6 +224,23 @@ impl Link {
         self.packet_size = 128 << attributes.path_mtu;
         self.credits.available = peer.credits.get().into();
         Ok(())
+    }
+
+    /// The peer's half is ready.
+    #[inline]
+    pub fn open(&mut self) {
+        if matches!(self.state, State::New) {
+            self.state = State::Open;
+        }
+    }
+
+    pub fn takes_riders(&self) -> bool {
+        matches!(self.state, State::New | State::Open) && !self.is_retiring
+    }
+
+    /// That of the only rider of a link that matches tags.
+    pub fn cookie(&self) -> Option<Cookie> {
+        self.riders[0].as_ref()?.cookie
     }
 
     /// Why it is ending, if it is.

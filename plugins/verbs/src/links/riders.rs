@@ -1,0 +1,189 @@
+//! The channels on a link, and how a link is given up while they go on. Each side finishes its own
+//! work and then says that it has posted its last, so nothing is on its way when the link ends.
+
+use std::time::{Duration, Instant};
+
+use memlane_plugin_api::{Error, Result, Status};
+
+use super::Links;
+use super::link::{Peer, Rider, Seat, Stage, State, Terms};
+use super::quota::TICK;
+use crate::counters::Count;
+use crate::paths;
+use crate::sys::ibv_ah_attr;
+
+/// A link that was used more lately is not given up for one that is only earned.
+const IDLE: Duration = Duration::from_secs(1);
+
+fn unused() -> Error {
+    Error::new(Status::PEER_FAILED, "the peer has ended the connection")
+}
+
+impl Links {
+    /// Whether the rider can post.
+    #[inline]
+    pub fn carries(&self, seat: Seat) -> bool {
+        let link = &self.links[seat.link()];
+        !link.is_retiring
+            && (link.riders[seat.index()].as_ref()).is_some_and(|one| one.stage == Stage::Riding)
+    }
+
+    /// The seat is taken.
+    pub fn rider(&mut self, seat: Seat) -> &mut Rider {
+        let rider = self.links[seat.link()].riders[seat.index()].as_mut();
+        rider.expect("a channel keeps its seat until it has left")
+    }
+
+    pub fn stage(&self, seat: Seat) -> Stage {
+        let rider = self.links[seat.link()].riders[seat.index()].as_ref();
+        rider.map_or(Stage::Offered, |rider| rider.stage)
+    }
+
+    pub fn is_done(&self, seat: Seat) -> bool {
+        (self.links[seat.link()].riders[seat.index()].as_ref()).is_some_and(|rider| rider.is_done)
+    }
+
+    /// Whether a farewell has gone one way or the other.
+    pub fn has_parted(&self, seat: Seat) -> bool {
+        self.links[seat.link()].has_parted
+    }
+
+    /// This side's half of the link, and the name of the peer's; zero until they are joined.
+    pub fn terms(&self, seat: Seat) -> (Terms, u64) {
+        let link = &self.links[seat.link()];
+        (link.terms, link.peer_name)
+    }
+
+    /// The newest link to the peer on that path, if channels can share it.
+    pub fn shared_with(&self, peer: &Peer, path: &ibv_ah_attr) -> Option<usize> {
+        let mut slots = self.quota.slots().iter().rev().copied();
+        slots.find(|&slot| {
+            let link = &self.links[slot];
+            (link.peer_tag, paths::name_of(&link.path)) == (peer.tag, paths::name_of(path))
+                && link.takes_riders()
+                && !peer.is_exclusive
+        })
+    }
+
+    pub fn is_free(&self, seat: Seat) -> bool {
+        self.links[seat.link()].riders[seat.index()].is_none()
+    }
+
+    /// Whether the link can be the other half of the peer's link `name`, which is joined to `joined`.
+    pub fn fits(&self, seat: Seat, name: u64, joined: u64) -> bool {
+        let link = &self.links[seat.link()];
+        link.takes_riders()
+            && name != 0
+            && [0, name].contains(&link.peer_name)
+            && [0, link.terms.name.get()].contains(&joined)
+    }
+
+    pub fn board(&mut self, seat: Seat, rider: Rider) {
+        match &mut self.links[seat.link()].riders[seat.index()] {
+            Some(known) => known.stage = rider.stage,
+            free => *free = Some(rider),
+        }
+    }
+
+    /// Joins the link to the peer's half, unless it is joined. A failure ends it.
+    pub fn join(&mut self, seat: Seat, peer: &Terms) -> Result<()> {
+        let reads = self.device.limits.max_qp_init_rd_atom.min(16) as u8;
+        let attributes = self.attributes();
+        let link = &mut self.links[seat.link()];
+        if link.peer_name != 0 {
+            return Ok(());
+        }
+        (link.join(peer, reads, attributes))
+            .inspect_err(|error| self.fail(seat.link(), error.clone()))
+    }
+
+    /// The peer has taken its seat. It learns from any message that this side has too.
+    pub fn greet_peer(&mut self, seat: Seat) {
+        let link = &mut self.links[seat.link()];
+        link.open();
+        (link.owes_greeting[seat.index()], link.used) = (true, Instant::now());
+        self.rider(seat).stage = Stage::Riding;
+        self.list_for_notice(seat.link());
+    }
+
+    /// Frees a seat that was never used. If it was, the link ends instead, and this is false.
+    pub fn leave(&mut self, seat: Seat) -> bool {
+        let is_unused = self.stage(seat) != Stage::Riding;
+        if is_unused {
+            self.links[seat.link()].riders[seat.index()] = None;
+            self.review(seat.link());
+        } else {
+            self.fail(seat.link(), unused());
+        }
+        is_unused
+    }
+
+    /// The rider has closed, so the peer must not read its buffers any more. The link is of no use
+    /// to another rider after that.
+    pub fn refuse_reads(&mut self, seat: Seat) {
+        let slot = seat.link();
+        self.close_door(slot, self.links[slot].ending().is_some());
+        let link = &mut self.links[slot];
+        if link.ending().is_none() && !std::mem::replace(&mut link.refuses_reads, true) {
+            if let Err(error) = link.wire.refuse_reads() {
+                self.fail(slot, error);
+            } else if !link.is_exclusive {
+                self.start_retiring(slot);
+            }
+        }
+    }
+
+    /// The rider has closed, and has nothing more to send.
+    pub fn finish_with(&mut self, seat: Seat) {
+        self.rider(seat).is_done = true;
+        self.review(seat.link());
+    }
+
+    fn review(&mut self, slot: usize) {
+        if (self.links[slot].riders.iter().flatten()).all(|rider| rider.is_done) {
+            self.shut_down(slot);
+        }
+    }
+
+    pub(super) fn start_retiring(&mut self, slot: usize) {
+        self.links[slot].is_retiring = true;
+        self.list_for_notice(slot);
+        self.check_by(Instant::now());
+    }
+
+    /// Gives up the least recently used link, if it has been idle for that long.
+    fn give_up_one(&mut self, idle: Duration, now: Instant) -> bool {
+        let links = (self.quota.slots().iter()).map(|&slot| (slot, &self.links[slot]));
+        let oldest = links
+            .filter(|(_, link)| {
+                matches!(link.state, State::Open) && !link.is_retiring && link.used + idle <= now
+            })
+            .min_by_key(|(_, link)| (link.is_transferring(), link.used));
+        oldest.map(|(slot, _)| slot).is_some_and(|slot| {
+            self.counters.add(Count::GivenUp, 1);
+            self.start_retiring(slot);
+            true
+        })
+    }
+
+    fn leaving(&self) -> usize {
+        let slots = self.quota.slots().iter();
+        slots
+            .filter(|&&slot| !self.links[slot].takes_riders())
+            .count()
+    }
+
+    /// Gives links up for that many channels that need one.
+    pub fn make_room(&mut self, waiting: usize, now: Instant) {
+        let (excess, is_urgent) = self.quota.excess(waiting, self.leaving(), now);
+        let idle = if is_urgent { Duration::ZERO } else { TICK };
+        _ = (0..excess).all(|_| self.give_up_one(idle, now));
+    }
+
+    /// Has an idle link go, so that a channel that has earned one finds room the next time.
+    pub(super) fn make_room_for_later(&mut self) {
+        if self.quota.is_full() && self.leaving() == 0 {
+            self.give_up_one(IDLE, Instant::now());
+        }
+    }
+}
