@@ -172,6 +172,13 @@ fn try_out(mpi: &Mpi, name: &str, findings: &mut Findings) -> Result<()> {
         );
         findings.warn("shared memory", &detail, ONE_NETWORK);
     }
+    for denial in outcome.told("denied") {
+        findings.warn(
+            "single copy",
+            &format!("under {name}, {denial}, so large messages between them are copied twice, or fail in the MPI"),
+            "run the ranks of a node in one user and PID namespace, with kernel.yama.ptrace_scope=0",
+        );
+    }
     if outcome.has_failed(name, findings) {
         return Ok(());
     }
@@ -182,13 +189,6 @@ fn try_out(mpi: &Mpi, name: &str, findings: &mut Findings) -> Result<()> {
             &format!("two ranks share this node, but MPI_COMM_TYPE_SHARED has {size}, so programs may pick the same GPU"),
             "unset MPIR_CVAR_NOLOCAL and MPIR_CVAR_NUM_CLIQUES, and give the ranks of a node one host name",
         ),
-    }
-    for denial in outcome.told("denied") {
-        findings.warn(
-            "single copy",
-            &format!("under {name}, {denial}, so large messages between them are copied twice"),
-            "run the ranks of a node in one user and PID namespace, with kernel.yama.ptrace_scope=0",
-        );
     }
     let mut scope = "";
     if mpi.family == Family::Mpich && outcome.lanes().is_empty() {

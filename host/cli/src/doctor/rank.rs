@@ -106,10 +106,6 @@ pub fn run(library: &Path) -> Result<()> {
     let pattern =
         |rank: c_int| Vec::from_iter((0..SIZE).map(|at| (at % 251) as u8 + 1 + rank as u8));
     let (other, mine) = (1 - rank, pattern(rank));
-    ensure!(
-        mpi.exchange(other, &mine)? == pattern(other),
-        "a message has arrived with wrong bytes"
-    );
 
     let place = [u64::from(std::process::id()), mine.as_ptr() as u64].map(u64::to_ne_bytes);
     let theirs = mpi.exchange(other, place.as_flattened())?;
@@ -128,8 +124,11 @@ pub fn run(library: &Path) -> Result<()> {
             format!("rank {rank} may not read rank {other}: {error}"),
         )?,
     }
-    // The other may still be reading.
-    mpi.exchange(other, &[0])?;
+    // It comes last, since a denial ends some MPIs here. It also waits for the other's read.
+    ensure!(
+        mpi.exchange(other, &mine)? == pattern(other),
+        "a message has arrived with wrong bytes"
+    );
     // SAFETY: that is its type.
     unsafe { call!(mpi, MPI_Finalize()) };
     tell("done", rank)

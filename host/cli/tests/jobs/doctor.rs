@@ -65,7 +65,8 @@ fn it_sees_what_ranks_lose_in_namespaces_of_their_own() {
     symlink(real.join("mpichversion"), node.path("mpichversion")).unwrap();
     let doctor = |apart| {
         let mut doctor = node.memlane("doctor", &node.path(""));
-        doctor.env("APART", apart);
+        // MPICH would abort at its own single copy.
+        doctor.envs([("APART", apart), ("MPIR_CVAR_CH4_CMA_ENABLE", "0")]);
         doctor
     };
     assert_finds(
