@@ -1,7 +1,6 @@
 //! Keeps a job from printing one warning thousands of times, and remembers the last messages for
 //! `memlane inspect`. Nothing here waits for a lock, which a fork may have left taken.
 
-use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -17,6 +16,8 @@ const MOST_ALIKE: u32 = 5;
 const SMALL_JOB: u32 = 16;
 const SHAPES: usize = 64;
 const REMEMBERED: usize = 32;
+/// A message that is remembered is cut to this.
+const LONGEST: usize = 512;
 
 /// Equal for messages that differ only in their words with digits, as those about two peers do. Never zero.
 pub(super) fn shape(text: &str) -> u64 {
@@ -84,26 +85,60 @@ pub(super) fn judge(shape: u64) -> Verdict {
     }
 }
 
-/// The last message of each shape, with how many there were.
-static RECENT: Mutex<VecDeque<(u64, u64, String)>> = Mutex::new(VecDeque::new());
+/// The last message of a shape. It takes no heap, which would outlast the last context.
+#[derive(Clone, Copy)]
+struct Recent {
+    shape: u64,
+    /// How many there were. Zero while the place is free.
+    count: u64,
+    length: usize,
+    text: [u8; LONGEST],
+}
+
+/// The newest first.
+static RECENT: Mutex<[Recent; REMEMBERED]> = Mutex::new(
+    [Recent {
+        shape: 0,
+        count: 0,
+        length: 0,
+        text: [0; LONGEST],
+    }; REMEMBERED],
+);
 
 pub(super) fn remember(shape: u64, text: &str) {
     let Ok(mut recent) = RECENT.try_lock() else {
         return;
     };
-    let known = recent.iter().position(|entry| entry.0 == shape);
-    let before = (known.and_then(|place| recent.remove(place))).map_or(0, |entry| entry.1);
-    if recent.len() == REMEMBERED {
-        recent.pop_front();
-    }
-    recent.push_back((shape, before + 1, text.into()));
+    let is_for_it = |entry: &Recent| entry.shape == shape || entry.count == 0;
+    let place = recent.iter().position(is_for_it).unwrap_or(REMEMBERED - 1);
+    recent[..=place].rotate_right(1);
+    let (entry, length) = (&mut recent[0], text.len().min(LONGEST));
+    entry.count = if entry.shape == shape {
+        entry.count + 1
+    } else {
+        1
+    };
+    (entry.shape, entry.length) = (shape, length);
+    entry.text[..length].copy_from_slice(&text.as_bytes()[..length]);
 }
 
-/// The remembered messages, each with how many were like it.
+/// The remembered messages, the oldest first, each with how many were like it.
 pub(crate) fn recent() -> Vec<(u64, String)> {
-    let recent = RECENT.try_lock().into_iter();
-    let copy = |(_, count, text): &(u64, u64, String)| (*count, text.clone());
-    (recent.flat_map(|recent| Vec::from_iter(recent.iter().map(copy)))).collect()
+    let Ok(recent) = RECENT.try_lock() else {
+        return Vec::new();
+    };
+    let copy = |it: &Recent| {
+        (
+            it.count,
+            String::from_utf8_lossy(&it.text[..it.length]).into(),
+        )
+    };
+    recent
+        .iter()
+        .rev()
+        .filter(|it| it.count > 0)
+        .map(copy)
+        .collect()
 }
 
 #[cfg(test)]
