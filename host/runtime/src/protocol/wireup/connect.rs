@@ -52,14 +52,18 @@ fn insert_peer(core: &mut Core, address: Address, epoch: u32) -> PeerId {
 }
 
 impl Wireup {
+    fn note_contact(&mut self, core: &Core, peer: &Address) {
+        let is_far = peer.contents().node != core.address.contents().node;
+        if let Some(warning) = self.unused_network.take_if(|_| is_far) {
+            crate::discovery::networks::warn_once(&warning);
+        }
+    }
+
     fn add_peer(&mut self, core: &mut Core, address: Address, epoch: u32) -> Result<PeerId> {
         core.check_endpoint_limit(core.peers.len() - self.closed_peers)?;
         let worker = address.contents().worker;
         let id = insert_peer(core, address, epoch);
         self.by_worker.insert(worker, id);
-        if let Some(warning) = self.unused_network.take_if(|_| !core.peers[id].same_node) {
-            crate::discovery::networks::warn_once(&warning);
-        }
         Ok(id)
     }
 
@@ -165,6 +169,7 @@ impl Wireup {
             None => hello.epoch >= self.epochs.next(&worker),
         };
         if is_new {
+            self.note_contact(core, &address);
             if let Some(old) = known {
                 let cause = format!("peer {} has closed this endpoint", address.name());
                 self.start_dying(core, old, Error::new(ErrorKind::PeerFailed, cause));
@@ -202,6 +207,7 @@ impl Engine {
             }
             return Ok(Endpoint(known));
         }
+        wireup.note_contact(core, address);
         let paths = Paths::find(&core.lane_info, &mut self.lanes, address.contents());
         if paths.reachable.is_empty() {
             return Err(unreachable(core, address, &paths));
