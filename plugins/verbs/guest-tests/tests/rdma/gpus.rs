@@ -211,13 +211,24 @@ fn exchange(context: &Context, mut group: Group) -> (HaloMethod, bool) {
 #[test]
 #[ignore = "rig: rdma-vm"]
 fn device_halos_are_put_by_the_nic_where_it_has_their_buffers_and_its_writes_are_seen() {
+    let cases = [
+        (true, false, HaloMethod::Put),
+        (false, false, HaloMethod::Staged),
+        (true, true, HaloMethod::Staged),
+    ];
+    check_halos(false, &cases);
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn device_halos_on_streams_are_put_by_the_nic_if_the_gpu_orders_its_writes() {
+    check_halos(true, &[(true, true, HaloMethod::Put)]);
+}
+
+/// A process asks a GPU only once whether it orders a NIC's writes.
+fn check_halos(is_ordered: bool, cases: &[(bool, bool, HaloMethod)]) {
     Emulator::cuda().isolate(|control| {
-        for (dmabuf, on_streams, is_ordered, expected) in [
-            (true, false, false, HaloMethod::Put),
-            (false, false, false, HaloMethod::Staged),
-            (true, true, false, HaloMethod::Staged),
-            (true, true, true, HaloMethod::Put),
-        ] {
+        for &(dmabuf, on_streams, expected) in cases {
             nic().dmabuf = dmabuf;
             control.set("RDMA_ORDERING", u8::from(is_ordered));
             let streams = on_streams.to_string();
