@@ -108,19 +108,28 @@ impl Endpoint {
         let sent = self.backlog.sent.take();
         // The peer's failure ends them too.
         (self.peer.get()).inspect(|&peer| _ = self.worker.core(|core| core.recall(peer, &sent)));
-        self.share().await_operations(join, Instant::now());
+        self.share()
+            .await_operations(join, (usize::MAX, Duration::ZERO, Instant::now()));
     }
 
-    fn await_operations(self: Rc<Self>, join: Option<Rc<Join>>, since: Instant) {
-        if !self.has_operations() {
+    /// `seen` were pending at the `last` look, and none had ended for the time `idle`.
+    fn await_operations(
+        self: Rc<Self>,
+        join: Option<Rc<Join>>,
+        (seen, idle, last): (usize, Duration, Instant),
+    ) {
+        let left = self.backlog.sends.get() + self.backlog.accesses.get();
+        if left == 0 {
             return join.map_or((), |join| join.leave(Ok(())));
         }
-        let worker = self.worker;
+        let (worker, now) = (self.worker, Instant::now());
+        // This side's own pauses are not the peer's fault.
+        let idle = (idle + (now - last).min(LINGER / 10)) * u32::from(left >= seen);
         // Nothing less takes a buffer back from a peer that does not answer.
-        if let Some(peer) = self.peer.get().filter(|_| since.elapsed() > LINGER) {
+        if let Some(peer) = self.peer.get().filter(|_| idle > LINGER) {
             worker.cut_off(peer, Status(UCS_ERR_CONNECTION_RESET));
         }
-        worker.later(move |_| self.await_operations(join, since));
+        worker.later(move |_| self.await_operations(join, (left, idle, now)));
     }
 
     fn counter(&self, is_send: bool) -> &Cell<usize> {

@@ -6,7 +6,10 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, socket_with};
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{
+    AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, connect, listen, socket_with,
+};
 
 use crate::identity::Launch;
 
@@ -51,16 +54,26 @@ pub(crate) fn speaks_for_the_job() -> bool {
     large_job().is_none_or(|launch| launch.rank == 0)
 }
 
-/// Takes a name that only one process of the node can have, until it ends. The socket never listens.
+/// Takes a name that only one process of the node can have, until it ends. Anyone may take such a
+/// name, so only a holder of the same user counts. Nothing is ever accepted or read.
 fn is_first_on_the_node(job: u64, shape: u64) -> bool {
     let user = rustix::process::geteuid().as_raw();
     let name = format!("memlane-warning-{user}-{job:x}-{shape:x}");
-    let taken = SocketAddrUnix::new_abstract_name(name.as_bytes()).and_then(|address| {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+    let has_fellow = SocketAddrUnix::new_abstract_name(name.as_bytes()).and_then(|address| {
+        let (family, flags) = (
+            AddressFamily::UNIX,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        );
         let socket = socket_with(family, SocketType::STREAM, flags, None)?;
-        bind(&socket, &address).map(|()| std::mem::forget(socket))
+        if bind(&socket, &address) == Err(Errno::ADDRINUSE) {
+            connect(&socket, &address)?;
+            return Ok(socket_peercred(&socket)?.uid.as_raw() == user);
+        }
+        listen(&socket, 4096)?;
+        std::mem::forget(socket);
+        Ok(false)
     });
-    taken != Err(Errno::ADDRINUSE)
+    has_fellow != Ok(true)
 }
 
 pub(super) fn judge(shape: u64) -> Verdict {

@@ -76,6 +76,15 @@ fn never_block(fd: BorrowedFd<'_>) -> Result<()> {
     rustix::io::ioctl_fionbio(fd, true).map_err(|error| Error::system("set up RDMA events", error))
 }
 
+/// With that, a forked child has a hole wherever memory is registered.
+pub fn needs_fork_protection() -> bool {
+    let ask = sys::functions()
+        .ok()
+        .and_then(|it| it.ibv_is_fork_initialized);
+    // SAFETY: it takes nothing.
+    ask.is_none_or(|ask| unsafe { ask() } != IBV_FORK_UNNEEDED)
+}
+
 pub struct DeviceList(&'static Functions, *mut Opaque, usize);
 
 impl DeviceList {
@@ -88,10 +97,7 @@ impl DeviceList {
         let list = unsafe {
             // Before Linux 5.12, a fork would take registered pages away from the parent.
             FORK.call_once(|| {
-                if functions
-                    .ibv_is_fork_initialized
-                    .is_none_or(|ask| ask() != IBV_FORK_UNNEEDED)
-                {
+                if needs_fork_protection() {
                     (functions.ibv_fork_init)();
                 }
             });

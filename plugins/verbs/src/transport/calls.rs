@@ -103,13 +103,16 @@ impl Transport for VerbsTransport {
         };
         let follows =
             TRANSPORT_FOLLOWS_MAPPINGS * u64::from(self.links.registrations.always_pages());
+        // A child would lack the pages of heap and stack that a send had once used.
+        let keeps = TRANSPORT_KEEP_REGISTERED
+            * u64::from(follows != 0 || !crate::nic::needs_fork_protection());
         let gid = &self.channels.paths.gids[0];
         TransportInfo {
             flags: TRANSPORT_ONE_SIDED
                 | TRANSPORT_REGISTER_LOCAL
                 | TRANSPORT_DEVICE_MEMORY
                 | TRANSPORT_OPTIONAL_HINT
-                | TRANSPORT_KEEP_REGISTERED
+                | keeps
                 | follows,
             lane: Name::new("verbs"),
             device: Name::new(&self.port.name()),

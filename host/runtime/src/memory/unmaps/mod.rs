@@ -59,11 +59,12 @@ fn ioctl(fd: &OwnedFd, request: u64, argument: &mut [u64; 4]) -> std::io::Result
 }
 
 /// Before Linux 5.12 a fork either takes pinned pages from the parent, or leaves holes in the child.
-fn copies_pinned_pages_on_fork() -> bool {
+/// Before 5.15, `is_settled` can miss the second of two unmappings that overlap in time.
+fn is_kernel_fit() -> bool {
     let name = rustix::system::uname();
     let release = name.release().to_string_lossy();
     let mut numbers = (release.split(|c: char| !c.is_ascii_digit())).map(|part| part.parse().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5_u32), Some(12))
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5_u32), Some(15))
 }
 
 impl Monitor {
@@ -86,8 +87,8 @@ impl Monitor {
     }
 
     fn start() -> std::io::Result<&'static Self> {
-        if !copies_pinned_pages_on_fork() {
-            return Err(std::io::Error::other("this takes Linux 5.12"));
+        if !is_kernel_fit() {
+            return Err(std::io::Error::other("this takes Linux 5.15"));
         }
         let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
         // SAFETY: the call takes only flags, and the descriptor is new.

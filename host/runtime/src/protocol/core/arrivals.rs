@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use slotmap::SlotMap;
 
-use super::{Completion, Core, Endpoint, PeerId, charge, violation, window_charge};
+use super::{Completion, Core, Endpoint, Notice, PeerId, charge, violation, window_charge};
 use crate::memory::buffer::copy_bytes;
 use crate::wire::control::Method;
 use crate::wire::frame::{BodyKind, Class, Envelope, MAX_HEADER, MessageFrame, SelfContained};
@@ -409,8 +409,19 @@ impl Core {
         (self.arrivals.held.remove(message.0)).ok_or_else(unknown_message)
     }
 
+    /// Those that are held, and the whole ones that wait for their handlers' turn.
     pub(in crate::protocol) fn all_held(&mut self) -> impl Iterator<Item = &mut Arrival> {
-        self.arrivals.held.values_mut()
+        let noticed = self
+            .notices
+            .as_mut_slice()
+            .iter_mut()
+            .filter_map(|notice| match notice {
+                Notice::Active(arrival) if arrival.envelope.withheld_header().is_none() => {
+                    Some(arrival)
+                }
+                _ => None,
+            });
+        self.arrivals.held.values_mut().chain(noticed)
     }
 
     pub(in crate::protocol) fn held_count(&self) -> usize {

@@ -41,6 +41,14 @@ pub struct Registered {
     _user: Option<Arc<()>>,
 }
 
+impl Core {
+    /// For after a send that has failed, whose receiver may yet try the key of its RTS.
+    #[cold]
+    pub(in crate::protocol) fn forget_host_keys(&mut self, lanes: &mut Lanes) {
+        self.registrations.host.clear(lanes);
+    }
+}
+
 impl Registered {
     pub fn end(self, lanes: &mut Lanes) {
         if self.is_own {

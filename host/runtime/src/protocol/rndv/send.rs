@@ -321,7 +321,11 @@ impl Rndv {
         {
             self.held_by_windows -= usize::from(send.is_small);
             send.stop_withholding(core);
+            let is_revoked = send.message.error.is_some() && !send.rts.registered.is_empty();
             send.rts.end(lanes);
+            if is_revoked {
+                core.forget_host_keys(lanes);
+            }
             core.end_outgoing(send.message);
         }
     }
