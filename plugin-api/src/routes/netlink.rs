@@ -52,8 +52,9 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
 impl Netlink {
     pub fn open() -> Result<Self> {
         let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-        Ok(Self {
-            socket: net::socket_with(family, SocketType::RAW, flags, None)?,
+        // With `?`, a debug build would share that with the runtime; see `rustix` in the workspace's manifest.
+        net::socket_with(family, SocketType::RAW, flags, None).map(|socket| Self {
+            socket,
             buffer: vec![0; DATAGRAM],
         })
     }

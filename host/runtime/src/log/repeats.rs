@@ -66,7 +66,11 @@ fn is_first_on_the_node(job: u64, shape: u64) -> bool {
         );
         let socket = socket_with(family, SocketType::STREAM, flags, None)?;
         if bind(&socket, &address) == Err(Errno::ADDRINUSE) {
-            connect(&socket, &address)?;
+            // Its holder may be just about to listen.
+            if connect(&socket, &address).is_err() {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                connect(&socket, &address)?;
+            }
             return Ok(socket_peercred(&socket)?.uid.as_raw() == user);
         }
         listen(&socket, 4096)?;
