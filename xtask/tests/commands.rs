@@ -40,11 +40,13 @@ fn the_demo_shows_plugins_and_verified_transfers() {
 }
 
 #[test]
-#[ignore = "rig: ucx"]
+#[ignore = "rig: ucx, openmpi, network-tools, root"]
 fn the_benchmark_runs_each_kind_of_program() {
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/bench.json");
     let rows = [
+        "mpi_reversed_8",
         "tag_lat_64k",
+        "denied_tag_bw_1m",
         "touched_1m",
         "match_masked_4096",
         "start_up",
@@ -63,12 +65,22 @@ fn the_benchmark_runs_each_kind_of_program() {
         );
         let [ours, theirs, ratio] =
             [&row["median"], &ucx["median"], &ucx["ratio"]].map(|value| value.as_f64().unwrap());
-        assert!(row["name"] == name && ucx["name"] == "UCX", "{row}");
-        assert!((ours * ratio / theirs - 1.0).abs() < 1e-6, "{row}");
+        let rival = ucx["name"].as_str().unwrap();
+        assert!(row["name"] == name && rival.ends_with("UCX"), "{row}");
+        let shown = if row["unit"] == "us" {
+            theirs / ours
+        } else {
+            ours / theirs
+        };
+        assert!((shown / ratio - 1.0).abs() < 1e-6, "{row}");
+        assert!(
+            row["cache_line_seconds"][0][2].as_f64() > Some(0.0),
+            "{row}"
+        );
     }
     let picture = fs::read_to_string(file.replace(".json", ".svg")).unwrap();
-    // A point for Memlane, UCX and the limit, on both charts.
-    assert_eq!(picture.matches("<circle").count(), 6, "{picture}");
+    // A point for Memlane and for UCX, on both charts.
+    assert_eq!(picture.matches("<circle").count(), 4, "{picture}");
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -1,8 +1,10 @@
 //! `cargo xtask bench`: the installed Memlane beside UCX and the machine's limit, in alternating
 //! rounds on two pinned cores. A missed target is shown, and is not an error; a failed run is.
 
+mod client;
 mod mpi;
 mod plot;
+mod process;
 mod report;
 mod rows;
 mod runner;
@@ -17,7 +19,7 @@ use serde_json::json;
 
 use crate::{install, workspace};
 use report::Outcome;
-use rows::{Row, Unit};
+use rows::{Row, Run, Unit};
 use runner::Runner;
 
 #[derive(clap::Args)]
@@ -31,10 +33,10 @@ pub struct Args {
     #[arg(long)]
     list: bool,
     /// How often each program runs in each row.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Roughly how long each run measures.
-    #[arg(long, default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     milliseconds: u32,
     /// The two CPUs [default: the first two that are allowed and share no core]
     #[arg(long, value_name = "CPU,CPU", value_delimiter = ',')]
@@ -118,17 +120,23 @@ fn measure<'a>(runner: &mut Runner, row: &'a Row, rounds: u32) -> Result<Outcome
     let mut runs: Vec<_> = [row.run].into_iter().chain(rivals).enumerate().collect();
     let mut samples = vec![Vec::new(); runs.len()];
     // Memory and instructions do not vary.
-    for _ in 0..if matches!(row.unit, Unit::Bytes | Unit::Instructions) {
-        1
-    } else {
-        rounds
-    } {
+    let is_timed = !matches!(row.unit, Unit::Bytes | Unit::Instructions);
+    let mut line_times = Vec::new();
+    for _ in 0..if is_timed { rounds } else { 1 } {
+        let mut times = Vec::new();
         for &(index, run) in &runs {
-            samples[index].push(runner.measure(run)?);
+            times.extend(is_timed.then(|| runner.line_time()).transpose()?);
+            samples[index].push(runner.measure(run, row.single_copy)?);
         }
+        times.extend(is_timed.then(|| runner.line_time()).transpose()?);
+        line_times.push(times);
         runs.reverse();
     }
-    Ok(Outcome { row, samples })
+    Ok(Outcome {
+        row,
+        samples,
+        line_times,
+    })
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -146,6 +154,7 @@ pub fn run(args: Args) -> Result<()> {
         false => install::locally(&args.profile),
     };
     let mut runner = Runner::new(prefix?, folder, cpus, f64::from(args.milliseconds) / 1e3);
+    runner.prepare(Run::Limit("line", 8))?;
     for row in &rows {
         runner.prepare(row.run)?;
         row.rivals
@@ -169,7 +178,9 @@ pub fn run(args: Args) -> Result<()> {
         .iter()
         .for_each(|(name, value)| println!("{name}={value}"));
     println!(
-        "A ratio over 1 is in Memlane's favour.\n\n{}",
+        "A ratio over 1 is in Memlane's favour. Near and far are the rounds in which a cache line \
+         always took less, or always more, than {:.0} ns.\n\n{}",
+        report::FAR * 1e9,
         report::heading()
     );
     let (mut results, mut failed) = (Vec::new(), Vec::new());
@@ -180,7 +191,7 @@ pub fn run(args: Args) -> Result<()> {
                 results.push(outcome);
             }
             Err(error) => {
-                println!("{:24}failed: {error:#}", row.name);
+                println!("{:28}failed: {error:#}", row.name);
                 failed.push(row.name.as_str());
             }
         }

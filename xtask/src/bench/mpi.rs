@@ -5,18 +5,10 @@ use std::process::Command;
 
 use super::rows::Transport;
 
-/// The variables with which libfabric, and so Open MPI, takes the provider installed in `prefix`.
-pub fn choose_provider(command: &mut Command, prefix: &Path) {
-    command
-        .env("FI_PROVIDER_PATH", prefix.join("lib/libfabric"))
-        .env("FI_PROVIDER", "memlane");
-}
-
-/// Completes `mpirun`, so that each rank runs `words` on its CPU.
+/// Completes a command that ends in `mpirun`, so that each rank runs `words` on its CPU.
 pub fn launch(
     mpirun: &mut Command,
     transport: Transport,
-    prefix: &Path,
     cpus: [usize; 2],
     program: &Path,
     words: &[String],
@@ -34,17 +26,14 @@ pub fn launch(
     ]);
     let choice = match transport {
         Transport::Ucx => {
-            "pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self -x UCX_TLS=sm,self"
+            "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self"
         }
-        Transport::OwnSharedMemory => "pml ob1 --mca btl sm,self",
-        Transport::Memlane => {
-            choose_provider(mpirun, prefix);
-            "pml cm --mca mtl ofi --mca btl self"
-        }
+        Transport::OwnSharedMemory => "--mca pml ob1 --mca btl sm,self",
+        Transport::Memlane | Transport::Provider => "",
     };
     mpirun
-        .args(["--bind-to", "none", "--mca"])
-        .args(choice.split(' '));
+        .args(["--bind-to", "none"])
+        .args(choice.split_whitespace());
     for (rank, cpu) in cpus.into_iter().enumerate() {
         mpirun.args((rank > 0).then_some(":"));
         mpirun

@@ -1,4 +1,4 @@
-//! The sweep as a picture: Memlane, UCX and the limit against the size.
+//! The sweep as a picture: Memlane and UCX against the size.
 
 use anyhow::Result;
 use memlane_plot::Series;
@@ -11,10 +11,10 @@ pub fn svg(title: &str, outcomes: &[Outcome<'_>]) -> Result<Option<String>> {
     let lines = |name: &str| {
         let series = |(index, label): (usize, &str)| {
             let point = |outcome: &Outcome<'_>| match outcome.row.run {
-                Run::Perf(test, _)
+                Run::Perftest(_, test)
                     if test.name == name && outcome.row.name.starts_with("sweep") =>
                 {
-                    (index < outcome.samples.len()).then(|| (test.size, outcome.median(index)))
+                    Some((test.size, outcome.median(index)))
                 }
                 _ => None,
             };
@@ -23,12 +23,7 @@ pub fn svg(title: &str, outcomes: &[Outcome<'_>]) -> Result<Option<String>> {
                 points: outcomes.iter().filter_map(point).collect(),
             }
         };
-        Vec::from_iter(
-            ["Memlane", "UCX 1.22", "Limit probe"]
-                .into_iter()
-                .enumerate()
-                .map(series),
-        )
+        Vec::from_iter(["Memlane", "UCX 1.22"].into_iter().enumerate().map(series))
     };
     let (latency, bandwidth) = (lines("tag_lat"), lines("tag_bw"));
     let charts = match (latency[0].points.is_empty(), bandwidth[0].points.is_empty()) {

@@ -9,6 +9,17 @@ pub struct Outcome<'a> {
     pub row: &'a Row,
     /// Memlane's samples, then each rival's; one for each round.
     pub samples: Vec<Vec<f64>>,
+    /// For each round, the seconds that a cache line took before and after each run.
+    pub line_times: Vec<Vec<f64>>,
+}
+
+/// Cores that take longer than this for a cache line share no cache.
+pub const FAR: f64 = 140e-9;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Placement {
+    Near,
+    Far,
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {
@@ -58,8 +69,8 @@ fn verdict(is_met: bool) -> &'static str {
 
 pub fn heading() -> String {
     format!(
-        "{:24}{:>12}  {:14}{:>12}{:>8}  {:14}Wanted",
-        "Row", "Memlane", "Against", "", "Ratio", "Range"
+        "{:28}{:>12}  {:14}{:>12}{:>8}  {:14}{:12}{:12}Wanted",
+        "Row", "Memlane", "Against", "", "Ratio", "Range", "Near", "Far"
     )
 }
 
@@ -74,6 +85,15 @@ impl Outcome<'_> {
             .iter()
             .zip(&self.samples[0])
             .map(|(theirs, ours)| theirs / ours)
+    }
+
+    /// The median ratio of the rounds that kept to one placement, and their number.
+    fn placed(&self, rival: usize, placement: Placement) -> Option<(f64, usize)> {
+        let fits = |&time: &f64| (time > FAR) == (placement == Placement::Far);
+        let rounds = self.ratios(rival).zip(&self.line_times);
+        let kept = rounds.filter(|(_, times)| !times.is_empty() && times.iter().all(fits));
+        let ratios = Vec::from_iter(kept.map(|(ratio, _)| ratio));
+        (!ratios.is_empty()).then(|| (median(ratios.iter().copied()), ratios.len()))
     }
 
     /// The median of what Memlane's figure exceeded the rival's by, in each round.
@@ -120,15 +140,21 @@ impl Outcome<'_> {
                 unit.show(self.median(1 + index)),
                 format!("{low:.2}-{high:.2}"),
             );
+            let [near, far] = [Placement::Near, Placement::Far].map(|placement| {
+                let placed = self.placed(index, placement);
+                placed.map_or(String::new(), |(ratio, rounds)| {
+                    format!("{ratio:.2} ({rounds})")
+                })
+            });
             lines.push(format!(
-                "{:14}{theirs:>12}{ratio:8.2}  {range:14}{}",
+                "{:14}{theirs:>12}{ratio:8.2}  {range:14}{near:12}{far:12}{}",
                 rival.label,
                 wanted.unwrap_or_default()
             ));
         }
         lines.extend(at_most.map(|most| {
             format!(
-                "{:14}{:>12}{:24}{}",
+                "{:14}{:>12}{:48}{}",
                 "at most",
                 unit.show(most),
                 "",
@@ -137,9 +163,9 @@ impl Outcome<'_> {
         }));
         let lines: Vec<_> = lines.iter().map(|line| line.trim_end()).collect();
         format!(
-            "{name:24}{:>12}  {}",
+            "{name:28}{:>12}  {}",
             unit.show(self.median(0)),
-            lines.join(&format!("\n{:38}", ""))
+            lines.join(&format!("\n{:42}", ""))
         )
     }
 
@@ -160,11 +186,17 @@ impl Outcome<'_> {
         };
         let against = rivals.iter().enumerate().map(|(index, rival)| {
             let ratio = median(self.ratios(index));
+            let placed = |placement| {
+                let placed = self.placed(index, placement);
+                placed.map(|(ratio, rounds)| json!({"ratio": ratio, "rounds": rounds}))
+            };
             json!({
                 "name": rival.label,
                 "median": unit.convert(self.median(1 + index)),
                 "samples": samples(1 + index),
                 "ratio": ratio,
+                "near": placed(Placement::Near),
+                "far": placed(Placement::Far),
                 "wanted": rival.wanted,
                 "added": rival.may_add.map(|_| unit.convert(self.added(index))),
                 "may_add": rival.may_add.map(|most| unit.convert(most)),
@@ -176,6 +208,7 @@ impl Outcome<'_> {
             "unit": unit.name(),
             "median": unit.convert(self.median(0)),
             "samples": samples(0),
+            "cache_line_seconds": self.line_times,
             "at_most": at_most.map(|most| unit.convert(most)),
             "against": Value::from_iter(against),
         })
@@ -187,7 +220,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ratio_is_the_median_of_each_rounds_own() {
+    fn the_ratio_is_the_median_of_each_rounds_own_and_placements_are_kept_apart() {
         let mut row = super::super::rows::standard().remove(0);
         row.rivals.truncate(1);
         row.rivals[0].wanted = Some(1.0);
@@ -195,9 +228,14 @@ mod tests {
         let outcome = Outcome {
             row: &row,
             samples: vec![vec![1.0, 4.0, 5.0], vec![2.0, 3.0, 10.0]],
+            line_times: [[70e-9, 80e-9], [220e-9, 210e-9], [220e-9, 70e-9]]
+                .map(Vec::from)
+                .into(),
         };
         let rival = &outcome.to_json()["against"][0];
         assert!(rival["ratio"] == 2.0 && rival["met"] == true, "{rival}");
+        assert_eq!(rival["near"], json!({"ratio": 2.0, "rounds": 1}));
+        assert_eq!(rival["far"], json!({"ratio": 0.75, "rounds": 1}));
     }
 
     #[test]
@@ -213,6 +251,7 @@ mod tests {
             let outcome = Outcome {
                 row: &row,
                 samples: samples.to_vec(),
+                line_times: Vec::new(),
             };
             assert!(outcome.lines().ends_with(wanted), "{}", outcome.lines());
         }

@@ -1,24 +1,29 @@
 //! Turns a `Run` into processes, and their output into a figure. Programs and rigs are made on
-//! first use, and all traffic stays on loopback.
+//! first use.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::net::TcpListener;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use memlane_emulator::Emulator;
 use serde_json::Value;
 
+use super::client::Client;
 use super::mpi;
-use super::rows::{Lane, Library, Run, Test};
+use super::process::{isolated, limit, limited, stdout};
+use super::rows::{Lane, Library, Run, Test, Transport};
 use crate::{emulate, rigs, workspace};
 
-/// Seconds after which a run counts as hung.
-const TIME_LIMIT: &str = "60";
+/// Both sides of `ucx_perftest`. Its arguments are the two CPUs, and then the client's own.
+const PERFTEST_PAIR: &str = r#"
+"$0" -p 13337 -c "$2" >/dev/null &
+until grep -q ':3419 00000000:0000 0A' /proc/net/tcp; do sleep 0.002; done
+cpu=$1; shift 2
+"$0" 127.0.0.1 -p 13337 -f -v -c "$cpu" "$@" && wait $!
+"#;
 
 pub struct Runner {
     /// The installed tree.
@@ -30,31 +35,6 @@ pub struct Runner {
     built: BTreeSet<&'static str>,
     cuda: Option<BTreeMap<OsString, OsString>>,
     rigs: BTreeMap<&'static str, PathBuf>,
-}
-
-fn limited(program: impl AsRef<Path>) -> Command {
-    let mut command = Command::new("timeout");
-    command
-        .args(["--foreground", "--signal=KILL", TIME_LIMIT])
-        .arg(program.as_ref());
-    command
-        .envs([("MEMLANE_NET_DEVICES", "lo"), ("UCX_NET_DEVICES", "lo")])
-        .stdin(Stdio::null());
-    command
-}
-
-fn stdout(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {command:?}"))?;
-    let [text, errors] =
-        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    ensure!(
-        output.status.success(),
-        "{command:?} ended with {}\n{text}{errors}",
-        output.status
-    );
-    Ok(text.into())
 }
 
 /// The least of the numbers that the lines start with.
@@ -86,9 +66,8 @@ fn ucx_seconds(output: &str) -> Option<f64> {
     })
 }
 
-fn is_listening(port: u16) -> bool {
-    let sockets = fs::read_to_string("/proc/net/tcp").unwrap_or_default();
-    sockets.contains(&format!(":{port:04X} 00000000:0000 0A"))
+fn probes() -> PathBuf {
+    workspace::root().join("xtask/src/bench/probes")
 }
 
 impl Runner {
@@ -109,57 +88,95 @@ impl Runner {
         match run {
             Run::Perf(..) => {}
             Run::PerfBesideCuda(_) => _ = self.cuda()?,
-            Run::UcxPerftest(_) => _ = self.rig("ucx")?,
+            Run::Perftest(..) => _ = (self.rig("ucx")?, self.rig("network-tools")?),
+            Run::Nixl(..) => _ = (self.rig("ucx-python")?, self.rig("network-tools")?),
             _ => _ = self.probe(run)?,
         }
         Ok(())
     }
 
-    pub fn measure(&mut self, run: Run) -> Result<f64> {
-        let (what, number) = match run {
-            Run::Perf(test, more) => return self.perf(test, more, BTreeMap::new()),
-            Run::PerfBesideCuda(test) => {
-                return self.cuda().and_then(|cuda| self.perf(test, &[], cuda));
-            }
-            Run::UcxPerftest(test) => return self.ucx_perftest(test),
+    /// The seconds that a cache line takes between the two CPUs, where they are now.
+    pub fn line_time(&mut self) -> Result<f64> {
+        let mut command = limited(self.probe(Run::Limit("line", 8))?);
+        best(&stdout(command.args([
+            &self.cpu_list(),
+            "0.002",
+            "line",
+            "8",
+        ]))?)
+    }
+
+    pub fn measure(&mut self, run: Run, single_copy: bool) -> Result<f64> {
+        let words =
+            |what: &str, number: u64| [self.seconds.to_string(), what.into(), number.to_string()];
+        match run {
+            Run::Perf(test, more) => self.perf(test, more, BTreeMap::new()),
+            Run::PerfBesideCuda(test) => self.cuda().and_then(|cuda| self.perf(test, &[], cuda)),
             Run::Instructions(library, style, size) => {
-                return self
-                    .probe(run)
-                    .and_then(|program| self.instructions(&program, library, style, size));
+                let program = self.probe(run)?;
+                self.instructions(&program, library, style, size)
             }
-            Run::Workload(_, what, number)
-            | Run::Limit(what, number)
-            | Run::Mpi(_, _, what, number) => (what, number),
-        };
-        let (program, words) = (
-            self.probe(run)?,
-            [self.seconds.to_string(), what.into(), number.to_string()],
-        );
-        let mut command;
-        if let Run::Mpi(transport, ..) = run {
-            command = limited(self.rig("openmpi")?.join("bin/mpirun"));
-            mpi::launch(
-                &mut command,
-                transport,
-                &self.prefix,
-                self.cpus,
-                &program,
-                &words,
-            );
-        } else {
-            command = limited(program);
-            command.arg(self.cpu_list()).args(words);
-            match run {
-                Run::Workload(Library::LaneOnProvider | Library::Provider, ..) => {
+            Run::Perftest(library, test) => {
+                let mut client = self.isolated_client(library, test.lane, single_copy)?;
+                client.command.args(["sh", "-c", PERFTEST_PAIR]);
+                (client
+                    .command
+                    .arg(self.rig("ucx")?.join("bin/ucx_perftest")))
+                .args(self.cpus.map(|cpu| cpu.to_string()))
+                .args(self.test_arguments(test));
+                let output = client.output()?;
+                ucx_seconds(&output).with_context(|| format!("there is no figure in {output:?}"))
+            }
+            Run::Nixl(library, blocks) => {
+                let mut client = self.isolated_client(library, Lane::Shm, single_copy)?;
+                (client.command.args(["python3", "-B"]))
+                    .arg(probes().join("nixl_read.py"))
+                    .args([
+                        self.cpu_list(),
+                        self.seconds.to_string(),
+                        blocks.to_string(),
+                    ])
+                    .env("PYTHONPATH", self.rig("ucx-python")?);
+                best(&client.output()?)
+            }
+            Run::Mpi(transport, _, what, number) => {
+                let (words, program) = (words(what, number), self.probe(run)?);
+                let via = match transport {
+                    Transport::Memlane => Some("ucp"),
+                    Transport::Provider => Some("libfabric"),
+                    Transport::Ucx | Transport::OwnSharedMemory => None,
+                };
+                let mut client = Client::new(limit(), &self.prefix, via, Lane::Shm, single_copy);
+                client.command.arg(self.rig("openmpi")?.join("bin/mpirun"));
+                mpi::launch(&mut client.command, transport, self.cpus, &program, &words);
+                best(&client.output()?)
+            }
+            Run::Workload(_, what, number) | Run::Limit(what, number) => {
+                let (words, mut command) = (words(what, number), limited(self.probe(run)?));
+                command.arg(self.cpu_list()).args(words);
+                if let Run::Workload(Library::LaneOnProvider | Library::Provider, ..) = run {
                     command.env("LD_LIBRARY_PATH", self.rig("mpich")?.join("lib"));
                     command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
                     command.env("MEMLANE_TRANSPORTS", "libfabric");
                     command.env("MEMLANE_LIBFABRIC_PROVIDER", "tcp");
+                } else {
+                    command.env("FI_PROVIDER_PATH", self.prefix.join("lib/libfabric"));
+                    command.env("FI_PROVIDER", "memlane");
                 }
-                _ => mpi::choose_provider(&mut command, &self.prefix),
+                best(&stdout(&mut command)?)
             }
         }
-        best(&stdout(&mut command)?)
+    }
+
+    fn isolated_client(
+        &mut self,
+        library: Library,
+        lane: Lane,
+        single_copy: bool,
+    ) -> Result<Client> {
+        let command = isolated(&self.rig("network-tools")?.join("bin/ip"));
+        let via = (library == Library::DropIn).then_some("ucp");
+        Ok(Client::new(command, &self.prefix, via, lane, single_copy))
     }
 
     fn cpu_list(&self) -> String {
@@ -196,10 +213,7 @@ impl Runner {
             .args(self.test_arguments(test))
             .args(more)
             .envs(environment);
-        let lane = if test.lane == Lane::Tcp { "tcp" } else { "shm" };
-        if test.lane == Lane::Tcp {
-            command.env("MEMLANE_TRANSPORTS", lane);
-        }
+        let lane = test.lane.name();
         let row: Value = serde_json::from_str(&stdout(&mut command)?)?;
         let is_right = |used: &Value| used.as_str().is_some_and(|used| used.starts_with(lane));
         let lanes = row["lanes"].as_array().filter(|lanes| !lanes.is_empty());
@@ -211,41 +225,6 @@ impl Runner {
             / row["messages_per_s"]
                 .as_f64()
                 .context("`memlane perf` gave no rate")?)
-    }
-
-    fn ucx_perftest(&mut self, test: Test) -> Result<f64> {
-        let program = self.rig("ucx")?.join("bin/ucx_perftest");
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let side = |mut command: Command, cpu: usize| {
-            command
-                .args(["-p", &port.to_string(), "-c", &cpu.to_string()])
-                .env("UCX_NET_DEVICES", "lo");
-            command.envs((test.lane == Lane::Tcp).then_some(("UCX_TLS", "tcp")));
-            command
-        };
-        // The server is ended below, so it needs no time limit of its own.
-        let mut server = side(Command::new(&program), self.cpus[1])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()?;
-        let deadline = Instant::now() + Duration::from_secs(10);
-        while !is_listening(port) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-        let mut client = limited(&program);
-        client
-            .args(["127.0.0.1", "-f", "-v"])
-            .args(self.test_arguments(test));
-        let output = stdout(&mut side(client, self.cpus[0]));
-        // It removes its shared memory if it is given a moment.
-        let deadline = Instant::now() + Duration::from_secs(1);
-        while server.try_wait()?.is_none() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-        server.kill()?;
-        server.wait()?;
-        let output = output?;
-        ucx_seconds(&output).with_context(|| format!("there is no figure in {output:?}"))
     }
 
     /// The environment in which the CUDA plugin loads.
@@ -333,6 +312,7 @@ impl Runner {
                 "workloads",
                 vec![(self.rig("ucx")?, "ucp"), (self.rig("ucx")?, "ucs")],
             ),
+            Run::Mpi(_, "mpi", ..) => ("mpi", "mpi", vec![(self.rig("openmpi")?, "mpi")]),
             Run::Mpi(_, name, ..) => (name, name, vec![(self.rig("openmpi")?, "mpi"), memlane]),
             Run::Instructions(Library::Ucx | Library::DropIn, ..) => (
                 "steps_ucx",
@@ -345,7 +325,7 @@ impl Runner {
         let program = self.folder.join(name);
         if self.built.insert(name) {
             let mut cc = Command::new("cc");
-            cc.current_dir(workspace::root().join("xtask/src/bench/probes"));
+            cc.current_dir(probes());
             cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-o"])
                 .arg(&program);
             cc.args([format!("{source}.c"), format!("-DLIBRARY=\"{name}.h\"")]);

@@ -4,6 +4,7 @@
  *
  * latency   half a round trip
  * stream    one message of a window of 64 that is answered once, as in osu_bw
+ * reversed  one of 4,096 messages, which come in the reverse order of their receives
  * exchange  one round in which both ranks pack a message, swap it and unpack it
  *
  * Rank 0 prints the seconds that this takes. */
@@ -13,7 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WINDOW = 64, TAG = 7, PAGE = 4096 };
+enum { WINDOW = 64, POSTED = 4096, TAG = 7, PAGE = 4096 };
 
 static int rank, size;
 static char *outgoing, *incoming, *field, *ghosts;
@@ -51,6 +52,18 @@ static void stream(long iterations) {
         if (rank) MPI_Send(NULL, 0, MPI_BYTE, 0, TAG, MPI_COMM_WORLD);
         else MPI_Recv(NULL, 0, MPI_BYTE, 1, TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     }
+}
+
+static void reversed(long iterations) {
+    static MPI_Request requests[POSTED];
+    static MPI_Status statuses[POSTED];
+    for (long i = 0; i < iterations; i++) {
+        for (int j = 0; rank && j < POSTED; j++) MPI_Irecv(incoming, size, MPI_BYTE, 0, j, MPI_COMM_WORLD, &requests[j]);
+        MPI_Barrier(MPI_COMM_WORLD);
+        for (int j = POSTED; !rank && j--;) MPI_Isend(outgoing, size, MPI_BYTE, 1, j, MPI_COMM_WORLD, &requests[j]);
+        MPI_Waitall(POSTED, requests, statuses);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
 }
 
 static void exchange(long iterations) {
@@ -101,6 +114,7 @@ int main(int argc, char **argv) {
     double seconds = atof(argv[1]), each = 0;
     if (!strcmp(argv[2], "latency")) each = timed(latency, seconds) / 2;
     else if (!strcmp(argv[2], "stream")) each = timed(stream, seconds) / WINDOW;
+    else if (!strcmp(argv[2], "reversed")) each = timed(reversed, seconds) / POSTED;
     else if (!strcmp(argv[2], "exchange")) each = timed(exchange, seconds);
     else check(false, "reading the workload");
     if (rank == 0) printf("%g\n", each);
