@@ -74,4 +74,4 @@ macro_rules! properties {
     )*};
 }
 
-properties!(addresses frames handshake keys manifests ring settings);
+properties!(addresses fabrics frames handshake keys manifests reports ring settings);

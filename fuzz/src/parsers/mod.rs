@@ -3,10 +3,12 @@
 //! parsers of that kind.
 
 pub mod addresses;
+pub mod fabrics;
 pub mod frames;
 pub mod handshake;
 pub mod keys;
 pub mod manifests;
+pub mod reports;
 pub mod ring;
 pub mod settings;
 

@@ -38,7 +38,7 @@
 #include <stdint.h>
 
 #define MEMLANE_VERSION_MAJOR 1
-#define MEMLANE_VERSION_MINOR 0
+#define MEMLANE_VERSION_MINOR 1
 #define MEMLANE_VERSION_PATCH 0
 
 // Worker flag: any number of threads may use it at once.

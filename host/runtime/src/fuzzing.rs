@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use memlane_plugin_api::loader::Manifest;
 
 use crate::config::{Settings, Sources};
+use crate::inspect::Report;
 use crate::wire::frame::{Class, Frame, MessageFrame, SelfContained};
 use crate::wire::key::{PackedKey, RailKey, RemoteBuffer, Share};
 use crate::wire::password::{self, Greeter};
@@ -134,4 +135,21 @@ pub fn defaults(manifest: &Manifest) {
         let default = setting.kind.normalise(&setting.default).unwrap();
         assert_eq!(value.to_str().unwrap(), default);
     }
+}
+
+/// An input for [`Report::from_bytes`].
+pub fn report_seed() -> Vec<u8> {
+    let report = Report {
+        serial: 1,
+        doorbell: (3, 4),
+        process: Default::default(),
+        job: Some(5),
+        worker: "worker".into(),
+        context: 0,
+        lanes: vec!["shm".into()],
+        counters: [("lane.shm.bytes".into(), 8)].into(),
+        notes: vec!["note".into()],
+        state: Default::default(),
+    };
+    crate::wire::sealed::seal(crate::inspect::MAGIC, &report)
 }

@@ -7,6 +7,8 @@
 
 mod devices;
 mod endpoint;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod gpus;
 mod link;
 mod presence;

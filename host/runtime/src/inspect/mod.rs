@@ -20,7 +20,7 @@ use crate::wire::sealed;
 
 /// The name of the `memfd`.
 pub const FILE: &str = "memlane-inspect";
-const MAGIC: &[u8; 4] = b"MLin";
+pub(crate) const MAGIC: &[u8; 4] = b"MLin";
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {

@@ -11,7 +11,7 @@ mod ending;
 mod linking;
 mod opening;
 pub mod packet;
-mod stream;
+pub mod stream;
 mod timers;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
