@@ -52,9 +52,8 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
 impl Netlink {
     pub fn open() -> Result<Self> {
         let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-        // With `?`, a debug build would share that with the runtime; see `rustix` in the workspace's manifest.
-        net::socket_with(family, SocketType::RAW, flags, None).map(|socket| Self {
-            socket,
+        Ok(Self {
+            socket: net::socket_with(family, SocketType::RAW, flags, None)?,
             buffer: vec![0; DATAGRAM],
         })
     }
