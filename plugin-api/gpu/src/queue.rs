@@ -35,6 +35,8 @@ pub struct Queue<D: Driver> {
 impl<D: Driver> Copier for Gpu<D> {
     type Queue = Queue<D>;
 
+    const BATCHES: bool = true;
+
     fn copier_info(&self) -> CopierInfo {
         CopierInfo {
             flags: COPIER_ROWS | COPIER_FLAGS,
@@ -209,8 +211,6 @@ impl<D: Driver> Queue<D> {
 // SAFETY: a copy is counted only once the stream has passed a signal behind it, and an error is
 // reported only after the stream has stopped.
 unsafe impl<D: Driver> CopyQueue for Queue<D> {
-    const BATCHES: bool = true;
-
     unsafe fn copy(&mut self, params: &CopyParams) -> Result<bool> {
         // SAFETY: the caller keeps the buffers valid.
         unsafe { self.copy_batch(slice::from_ref(params)) }.map(|()| false)

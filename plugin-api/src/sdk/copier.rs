@@ -18,6 +18,9 @@ pub trait Copier: Plugin {
     /// Whether it implements `attach` and `detach`.
     const ATTACHES: bool = false;
 
+    /// Whether its queues implement `copy_batch`.
+    const BATCHES: bool = false;
+
     /// See [`CopierTable::info`].
     fn copier_info(&self) -> CopierInfo;
 
@@ -44,9 +47,6 @@ pub trait Copier: Plugin {
 /// # Safety
 /// A copy touches only its own buffers, and not after it was reported as ended.
 pub unsafe trait CopyQueue: Send + 'static {
-    /// Whether it implements `copy_batch`.
-    const BATCHES: bool = false;
-
     /// See [`CopierTable::copy`]. True if the copy is already done.
     ///
     /// # Safety
@@ -82,7 +82,7 @@ pub const fn table<P: Copier, C: Plugin + std::borrow::Borrow<P>>() -> CopierTab
         poll: Some(poll::<P::Queue>),
         attach: offered(P::ATTACHES, attach::<P>),
         detach: offered(P::ATTACHES, detach::<P>),
-        copy_batch: offered(P::Queue::BATCHES, copy_batch::<P::Queue>),
+        copy_batch: offered(P::BATCHES, copy_batch::<P::Queue>),
         ..CopierTable::EMPTY
     }
 }

@@ -130,7 +130,7 @@ export_plugin! {
         "network=/sys/class/infiniband",
         "setting=gid_index text - The GID to use on every port; by default, a RoCE v2 GID on the peer's subnet.",
         "setting=service_level integer 0 The service level, 0 to 15.",
-        "setting=traffic_class text - The traffic class, 0 to 255, which on RoCE v2 is four times the DSCP; by default, the one that is set up for the port.",
+        "setting=traffic_class integer -1 The traffic class, 0 to 255, which on RoCE v2 is four times the DSCP; with -1, the one that is set up for the port.",
         "setting=partition_key text - The partition key, such as 0x8001; by default, the port's first with full membership.",
         "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
         "setting=connections integer 64 The most reliable connections that a worker keeps on each port. Its other peers get datagrams.",

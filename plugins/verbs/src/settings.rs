@@ -53,7 +53,10 @@ impl Settings {
             devices: host.list("net_devices")?,
             gid_index: optional("gid_index", 0..=255)?.map(|index| index as u8),
             service_level: required("service_level", 0..=15)? as u8,
-            traffic_class: optional("traffic_class", 0..=255)?.map(|class| class as u8),
+            traffic_class: match host.text("traffic_class")?.as_str() {
+                "-1" => None,
+                text => number("traffic_class", text, 0..=255)?.map(|class| class as u8),
+            },
             partition_key: optional("partition_key", 1..=0xffff)?.map(|key| key as u16),
             receive_buffers: required("receive_buffers", 32..=32768)? as usize,
             connections: required("connections", 1..=4096)? as usize,
