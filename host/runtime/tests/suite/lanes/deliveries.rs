@@ -117,7 +117,8 @@ fn a_receivers_close_loses_no_completed_send(rank: &mut Rank, mut peer: Endpoint
         rank.succeeds(closing.unwrap());
         if rank.index == 1 {
             let completed = rank.hear_number();
-            assert!(completed > 0);
+            // On some of libfabric's providers, a send completes only with its receiver's progress.
+            assert!(completed > 0 || rank.lane == Lane::Chosen);
             receive_in_order(rank, completed);
             rank.until(|worker| !format!("{worker:?}").contains("endpoints"));
             while let Some((failed_send, _)) = rank.claim(Filter::ANY).unwrap() {
