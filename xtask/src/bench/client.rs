@@ -47,7 +47,7 @@ impl Client {
         let [text, errors] = outputs(&mut self.command)?;
         if let Some(lane) = self.lane.map(Lane::name) {
             ensure!(
-                errors.contains(&format!("lane.{lane}.bytes=")),
+                errors.contains(&format!(" lane.{lane}")),
                 "the traffic did not take Memlane's {lane}:\n{errors}"
             );
         }

@@ -30,7 +30,7 @@ struct Traits {
     blocked: String,
     /// Where the functions that others patch are, and their first instructions.
     functions: Vec<(usize, [u8; 32])>,
-    threads: usize,
+    threads: Vec<String>,
 }
 
 fn traits() -> Traits {
@@ -47,6 +47,8 @@ fn traits() -> Traits {
         (address as usize, *address.cast())
     };
     let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+    let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).unwrap();
+    let tasks = fs::read_dir("/proc/self/task").unwrap();
     Traits {
         handlers: (1..=libc::SIGRTMAX()).map(handler).collect(),
         blocked: status
@@ -54,7 +56,7 @@ fn traits() -> Traits {
             .filter(|line| line.starts_with("SigBlk"))
             .collect(),
         functions: PATCHED.map(function).into(),
-        threads: fs::read_dir("/proc/self/task").unwrap().count(),
+        threads: tasks.map(|task| name(task.unwrap())).collect(),
     }
 }
 
@@ -76,7 +78,13 @@ fn note_the_process() {
 
 fn no_signal_function_or_thread_is_touched(rank: &mut Rank, peer: Endpoint) {
     rank.exercise(peer);
-    assert_eq!(traits(), BEFORE.get().unwrap().0);
+    let mut after = traits();
+    if rank.lane == Lane::Verbs {
+        // One answers for busy workers, and the other watches the memory that stays registered.
+        let is_needed = |name: &str| matches!(name.trim(), "memlane-verbs" | "memlane-unmaps");
+        after.threads.retain(|name| !is_needed(name));
+    }
+    assert_eq!(after, BEFORE.get().unwrap().0);
     rank.barrier();
     if rank.index == 1 {
         unsafe { libc::_exit(0) }
