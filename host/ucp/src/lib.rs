@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `sys`, `status` | UCX's structs, constants and codes |
 //! | `config`, `variables` | `UCX_` variables, as Memlane's settings |
-//! | `context`, `worker`, `wakeup` | Contexts and workers; threads; progress; sleeping |
+//! | `context`, `worker`, `lock`, `wakeup` | Contexts and workers; threads; progress; sleeping |
 //! | `request`, `datatype` | What every operation has: its request, its callback and its buffer |
 //! | `endpoint`, `peers`, `listener`, `flush` | Endpoints, their pairing, and their ends |
 //! | `tag`, `active`, `stream` | The three kinds of message |
@@ -27,6 +27,7 @@ mod flush;
 mod inbound;
 mod legacy;
 mod listener;
+mod lock;
 mod memory;
 mod peers;
 mod report;

@@ -33,6 +33,23 @@ pub enum Kind {
     Fetch64,
 }
 
+impl Kind {
+    /// Gives the client the old value, if it is a fetch.
+    ///
+    /// # Safety
+    /// `reply` is then a writable integer of its width.
+    #[inline]
+    pub unsafe fn store(self, reply: *mut u8, old: u64) {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Fetch32 => unsafe { reply.cast::<u32>().write_unaligned(old as u32) },
+            // SAFETY: the same.
+            Self::Fetch64 => unsafe { reply.cast::<u64>().write_unaligned(old) },
+            _ => {}
+        }
+    }
+}
+
 /// Only `status` is read without entering the worker, and after it `info`.
 #[repr(C)]
 pub struct Header {
@@ -447,12 +464,9 @@ impl Handle {
         let (sender_tag, length) = message.map_or((0, 0), |it| (it.tag, it.length));
         header.info.set(ucp_tag_recv_info_t { sender_tag, length });
         let (reply, kind) = (header.reply.get(), header.kind.get());
-        match (kind, &outcome) {
+        if let Ok(old) = outcome {
             // SAFETY: the client keeps the integer valid until the request ends.
-            (Kind::Fetch32, Ok(old)) => unsafe { reply.cast::<u32>().write_unaligned(*old as u32) },
-            // SAFETY: the same.
-            (Kind::Fetch64, Ok(old)) => unsafe { reply.cast::<u64>().write_unaligned(*old) },
-            _ => {}
+            unsafe { kind.store(reply, old) };
         }
         let endpoint = self.take_endpoint();
         endpoint

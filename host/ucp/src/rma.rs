@@ -44,13 +44,16 @@ unsafe fn post(
         return Ok(Ok(Request::done()));
     }
     let (key, address) = aim(endpoint, key, address)?;
-    // SAFETY: the caller's promise.
-    Ok(endpoint.worker.core(|core| unsafe {
-        match way {
-            Way::Out => core.post_put(key, address, buffer),
-            Way::In => core.post_get(key, address, buffer),
-        }
-    }))
+    Ok(endpoint.worker.core(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        |core| unsafe {
+            match way {
+                Way::Out => core.post_put(key, address, buffer),
+                Way::In => core.post_get(key, address, buffer),
+            }
+        },
+    ))
 }
 
 #[inline(always)]
@@ -220,6 +223,15 @@ pub extern "C" fn ucp_atomic_op_nbx(
             Some(_) => (fetch, core.post_fetch_atomic(key, address, atomic)),
             None => (Kind::Access, core.post_atomic(key, address, atomic)),
         });
+        // On mapped memory it has ended already, and so needs no request.
+        if let Some(reply) = reply.filter(|_| !param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
+            && let Some(outcome) = endpoint.worker.test(&started)
+        {
+            let old = outcome.map_err(|error| endpoint.status_of(error))?.value;
+            // SAFETY: the client has an integer of that width there, which the CPU can use.
+            unsafe { kind.store(reply, old) };
+            return Ok(StatusPtr::DONE);
+        }
         endpoint.follow(param, kind, started)
     })
 }

@@ -13,7 +13,25 @@ use crate::sys::*;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Status(pub i8);
 
-pub type Result<T> = std::result::Result<T, Status>;
+pub type Result<T, E = Status> = std::result::Result<T, E>;
+
+/// A status as a whole word. Beside one byte, a larger result's fields are copied in pieces that stall.
+#[derive(Clone, Copy)]
+pub struct WideStatus(isize);
+
+impl From<Status> for WideStatus {
+    #[inline]
+    fn from(status: Status) -> Self {
+        Self(status.0.into())
+    }
+}
+
+impl From<WideStatus> for Status {
+    #[inline]
+    fn from(status: WideStatus) -> Self {
+        Self(status.0 as i8)
+    }
+}
 
 impl Status {
     pub const OK: Self = Self(UCS_OK);
@@ -117,8 +135,14 @@ silent!((), u32, u64);
 /// Runs the body of an entry.
 #[inline(always)]
 pub fn guard<T: Answer>(body: impl FnOnce() -> Result<T>) -> T {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(result) => result.unwrap_or_else(T::from_status),
+    // A `Result` would leave `catch_unwind` through memory, by a load that is wider than its store.
+    // That waits for every earlier store, and so for a send's cache miss in the peer's ring.
+    let body = AssertUnwindSafe(
+        #[inline(always)]
+        || body().unwrap_or_else(T::from_status),
+    );
+    match catch_unwind(body) {
+        Ok(answer) => answer,
         Err(payload) => {
             // Dropping it could panic again.
             std::mem::forget(payload);

@@ -167,7 +167,7 @@ extern "C" fn receive(
         // SAFETY: they are the client's.
         unsafe {
             let buffer = param.buffer(buffer, count, Way::In);
-            let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
+            let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status.into()))?;
             Ok(post_receive(
                 (worker, handle),
                 Filter::tag(tag).mask(mask),
@@ -236,7 +236,7 @@ pub fn receive_held(
     // SAFETY: they are the client's, which keeps the buffer valid until the request ends.
     let started = unsafe {
         let buffer = param.buffer(address, count, Way::In);
-        let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status))?;
+        let buffer = buffer.inspect_err(|&status| handle.abandon(worker, status.into()))?;
         worker.core(|core| core.post_receive_message(message, buffer))
     };
     Ok(follow_receive((worker, handle), param, started))

@@ -12,10 +12,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use memlane::{Address, Completion, Request, Waker};
-use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use slab::Slab;
 
 use crate::active::{Active, MAX_HEADER};
@@ -24,15 +22,13 @@ use crate::context::{Context, share};
 use crate::flush::Flushes;
 use crate::inbound::Inbound;
 use crate::listener::Listeners;
+use crate::lock::{Guard, Lock};
 use crate::peers::Peers;
 use crate::request::{Handle, Pool};
 use crate::status::{Result, Status, guard, invalid, status};
 use crate::stream::Streams;
 use crate::sys::*;
 use crate::wakeup::Wakeup;
-
-/// How long a call on the context waits for a worker that another thread is in.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 pub type Outcome = memlane::Result<Completion>;
 type Continuation = Box<dyn FnOnce(&Worker, Outcome)>;
@@ -47,7 +43,7 @@ pub struct Worker {
     /// The runtime's worker, which this one owns.
     core: NonNull<c_void>,
     pub pool: Pool,
-    pub lock: Option<ReentrantMutex<()>>,
+    pub lock: Option<Lock>,
     /// Results that were taken from the completion queue outside progress.
     early: RefCell<VecDeque<(u64, Outcome)>>,
     /// What follows the results that are due.
@@ -92,7 +88,7 @@ impl std::ops::Deref for Owner {
     }
 }
 
-pub type Entered<'a> = Option<ReentrantMutexGuard<'a, ()>>;
+pub type Entered<'a> = Option<Guard<'a>>;
 
 impl Worker {
     pub fn owner(&self) -> Owner {
@@ -114,7 +110,7 @@ impl Worker {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn enter_guarded(&self) -> Entered<'_> {
         let entered = self.enter_quietly();
         self.disarm();
@@ -124,20 +120,18 @@ impl Worker {
     /// For a call that starts nothing.
     #[inline(always)]
     pub fn enter_quietly(&self) -> Entered<'_> {
-        self.lock.as_ref().map(Self::take_lock)
-    }
-
-    #[inline(never)]
-    fn take_lock(lock: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
-        lock.lock()
+        self.lock.as_ref().map(Lock::enter)
     }
 
     /// Enters it for a call on its context, if that can be done in time.
     pub fn visit(&self, visit: impl FnOnce(&Self)) {
-        let entered = self.lock.as_ref().map(|lock| lock.try_lock_for(PATIENCE));
-        if !matches!(entered, Some(None)) {
+        let visit = || {
             self.disarm();
             visit(self);
+        };
+        match &self.lock {
+            Some(lock) => lock.visit(visit),
+            None => visit(),
         }
     }
 
@@ -166,6 +160,7 @@ impl Worker {
     }
 
     /// The result of a request, if it has ended already. Otherwise it is still to be given away.
+    #[inline]
     pub fn test(&self, request: &memlane::Result<Request>) -> Option<Outcome> {
         match request {
             Ok(request) => self.core(|core| core.test(*request)),
@@ -359,7 +354,7 @@ extern "C" fn ucp_worker_create(
             waker: core.waker()?,
             core: ManuallyDrop::new(core).as_raw(),
             pool: Pool::new(context.slots),
-            lock: is_shared.then(ReentrantMutex::default),
+            lock: is_shared.then(|| Lock::new(thread_mode != UCS_THREAD_MODE_MULTI)),
             early: RefCell::default(),
             chores: RefCell::default(),
             watches: RefCell::default(),

@@ -131,7 +131,7 @@ impl Worker {
     ///
     /// # Safety
     /// As for [`post_send`](Self::post_send).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_put(
         &mut self,
         key: &RemoteKey,
@@ -173,7 +173,7 @@ impl Worker {
     ///
     /// # Safety
     /// As for [`post_receive`](Self::post_receive).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_get(
         &mut self,
         key: &RemoteKey,

@@ -7,6 +7,9 @@ use crate::protocol::eager;
 use crate::protocol::engine::Engine;
 use crate::wire::frame::{Envelope, MessageFrame};
 
+/// A busy lane is tried again whenever this many more sends have queued for it.
+const SENDS_PER_RETRY: usize = 32;
+
 /// The message as one frame, if it can be that as it lies.
 ///
 /// # Safety
@@ -99,6 +102,10 @@ impl Engine {
         let id = (view.outbox).send(&mut view.core, &mut self.lanes, &mut view.rndv, message);
         if view.outbox.is_waiting(id) {
             view.core.requests.slot(request).stage = Stage::Queued(id);
+            // A sender that never waits would queue all the rest of a burst, while its receiver idles.
+            if (view.core.peers[to.0].outbox.entries.len()).is_multiple_of(SENDS_PER_RETRY) {
+                view.core.tasks.retry_blocked();
+            }
         }
         self.run_due_tasks();
         Ok(self.view.core.requests.unless_done(request))
