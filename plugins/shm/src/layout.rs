@@ -142,6 +142,11 @@ impl Cells for Channel {
     }
 
     #[inline]
+    fn prefetch_for_store(&self, position: u64) {
+        crate::cpu::prefetch_for_store(self.at(offset_of::<Self>(position)));
+    }
+
+    #[inline]
     fn load_consumed(&self, order: Ordering) -> u64 {
         self.consumed.0.load(order)
     }

@@ -55,6 +55,8 @@ pub trait Cells {
     fn store(&self, position: u64, word: u64, order: Ordering);
     /// Stores zero to the first word of `count` cells, which is at least one.
     fn clear(&self, position: u64, count: usize);
+    /// A hint.
+    fn prefetch_for_store(&self, _position: u64) {}
     /// The consumer's published position.
     fn load_consumed(&self, order: Ordering) -> u64;
     fn store_consumed(&self, position: u64, order: Ordering);
@@ -164,26 +166,17 @@ impl Producer {
         (end <= self.limit).then_some(offset_of::<C>(self.position) + padding_for(length))
     }
 
-    /// Gets ownership of the next cell's line, which the consumer polls, for a record like the last
-    /// that follows at once. Its prefetcher has taken back the lines after that, so the first few are
-    /// asked for again.
+    /// Asks for the next cell's line, which the consumer polls, for a record like the last that follows at
+    /// once. Its prefetcher has taken back the lines after that, so the first few are asked for again.
+    ///
+    /// A store would hold up all that the caller stores on its way to that record, until the line is there.
     #[inline]
     pub fn own_next_lines<C: Cells>(&self, cells: &C) {
-        if self.last_length <= ONE_CELL {
-            cells.store(self.position, 0, Relaxed);
-        } else if self.last_length <= SHORT {
-            cells.clear(self.position, 2);
-        } else {
-            let (mut position, end) = (self.position, self.position + AGAIN * STEP);
-            let end = end.min(self.owned_until);
-            while {
-                cells.store(position, 0, Relaxed);
-                position += STEP;
-                position < end
-            } {}
+        cells.prefetch_for_store(self.position);
+        if self.last_length > ONE_CELL {
+            let lines = (size_for(self.last_length) / STEP).min(AGAIN);
+            (1..lines).for_each(|line| cells.prefetch_for_store(self.position + line * STEP));
         }
-        // A payload may reach the same cells through the mirror.
-        compiler_fence(Ordering::SeqCst);
     }
 
     /// `own_lines` outside a burst, for a record of two cells that starts at `position`.
