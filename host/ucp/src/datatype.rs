@@ -236,7 +236,12 @@ impl Param {
     /// # Safety
     /// They are the arguments of a client's call.
     #[inline(always)]
-    pub unsafe fn buffer(self, address: *const u8, count: usize, way: Way) -> Result<Buffer, WideStatus> {
+    pub unsafe fn buffer(
+        self,
+        address: *const u8,
+        count: usize,
+        way: Way,
+    ) -> Result<Buffer, WideStatus> {
         const DESCRIBED: u32 =
             UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH;
         if !self.has(DESCRIBED) {
@@ -261,7 +266,12 @@ impl Param {
     /// # Safety
     /// As for `buffer`.
     #[inline(never)]
-    unsafe fn shaped_buffer(self, address: *const u8, count: usize, way: Way) -> Result<Buffer, WideStatus> {
+    unsafe fn shaped_buffer(
+        self,
+        address: *const u8,
+        count: usize,
+        way: Way,
+    ) -> Result<Buffer, WideStatus> {
         // SAFETY: the caller's promise.
         let data = unsafe { Data::new(self.datatype(), address, count, way) }?;
         Ok(data.part(0, data.length).map_err(Status::from)?)

@@ -80,7 +80,7 @@ pub fn all() -> Vec<Row> {
         perftest(shm("tag_bw", 8), 1.3),
         perftest(shm("ucp_am_lat", 8), 1.0),
         perftest(shm("tag_lat", 64 * KIB), 2.0),
-        perftest(shm("tag_bw", MIB), 2.0).limit("private", MIB, None),
+        perftest(shm("tag_bw", MIB), 2.0).limit("mapped", MIB, None),
         perftest(shm("ucp_put_lat", 8), 0.95),
         perftest(shm("ucp_put_bw", 8), 0.95),
         perftest(shm("ucp_put_bw", MIB), 0.95),

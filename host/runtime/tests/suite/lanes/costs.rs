@@ -193,6 +193,30 @@ fn callbacks_queued_results_and_active_messages_make_no_allocation() {
     process::run("two workers", Lane::Shm.command(entry));
 }
 
+#[test]
+fn a_burst_that_has_filled_the_ring_moves_on_while_it_is_still_being_posted() {
+    const FIRST: u64 = 1500;
+    const ALL: u64 = FIRST + 100;
+    let entry = |_| {
+        let (mut from, mut to, peer) = cases::two_workers();
+        (0..ROUNDS).for_each(|round| batch_between(&mut from, &mut to, peer, round));
+        let mut next = 0;
+        for (tags, has_caught_up) in [(0..FIRST, false), (FIRST..ALL, true)] {
+            let end = tags.end;
+            for tag in tags {
+                let _ = from.start_send(peer, tag, vec![0; 8], SendOptions::new());
+            }
+            while to.progress() > 0 {}
+            while to.probe(Filter::ANY).unwrap().is_some() {
+                assert_eq!(to.receive(Filter::ANY, &mut [0; 8]).unwrap().tag, next);
+                next += 1;
+            }
+            assert_eq!(next == end, has_caught_up, "{next} of {end} have come");
+        }
+    };
+    process::run("two workers", Lane::Shm.command(entry));
+}
+
 /// The asks that the sender finds afterwards are stale, and must not touch a later message's buffer.
 fn a_split_receive_completes_while_its_sender_makes_no_call(rank: &mut Rank, peer: Endpoint) {
     rank.settle(peer);
