@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 use std::time::{Duration, Instant};
 
+use memlane::{Error, ErrorKind};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
@@ -127,8 +128,12 @@ impl Biased {
         };
         self.is_wanted.store(true, SeqCst);
         let _wish = Wish(&self.is_wanted);
-        if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-            return;
+        if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
+            let message = format!(
+                "membarrier is no longer allowed ({error}), so new remote keys do without the NICs of serialised \
+                 workers; allow it, or forbid it before the workers are made"
+            );
+            return Error::new(ErrorKind::Unsupported, message).log_warning();
         }
         // Pairs with the store that ends a `Holding`.
         while self.holder.load(Acquire) != 0 {

@@ -14,6 +14,7 @@
 //! The producer gets ownership of free cells' cache lines early, by one store to each cell.
 //! The misses of adjacent stores overlap, while those within a copy, or of separate messages,
 //! are waited for nearly one by one. A prefetch would not do: some CPUs ignore one of a shared line.
+//! Only the lines of a reply are prefetched, where a store would cost more than it gains.
 
 #[cfg(test)]
 pub mod tests;
