@@ -13,9 +13,8 @@ mod run;
 mod text;
 mod tune;
 
-use std::fmt;
-use std::io::{self, Write};
 use std::process::ExitCode;
+use std::{fmt, io};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -90,7 +89,7 @@ fn main() -> ExitCode {
             return ExitCode::SUCCESS;
         }
         let line = text::printable(&format!("{error:#}"));
-        let _ = writeln!(io::stderr(), "memlane: {line}");
+        text::report(format_args!("memlane: {line}"));
         let kind = error.downcast_ref().map(memlane::Error::kind);
         let is_usage = error.is::<Usage>() || kind == Some(memlane::ErrorKind::BadSetting);
         ExitCode::from(if is_usage { 2 } else { 1 })

@@ -1,7 +1,7 @@
 //! Output for people. Text from a peer, a plugin or a path never controls the terminal.
 
-use std::env;
 use std::io::{self, Write};
+use std::{env, fmt};
 
 use memlane_plugin_api::loader::is_unprintable;
 pub use memlane_plugin_api::loader::printable;
@@ -17,6 +17,11 @@ pub fn json(encoded: &str) -> String {
         }
     }
     text
+}
+
+/// Prints a line on standard error in one write, since the ranks of a job share that stream.
+pub fn report(line: fmt::Arguments<'_>) {
+    _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// Like `Parser::parse`, whose complaints would repeat a file's name as it is.

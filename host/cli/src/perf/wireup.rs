@@ -15,6 +15,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::control::Control;
 use crate::Usage;
+use crate::text::report;
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";
 /// Scripts start both sides at once, so a refused client tries again for this long.
@@ -38,7 +39,8 @@ pub fn accept(address: Option<IpAddr>, port: u16) -> Result<Control> {
         None => TcpListener::bind(&everywhere.map(|ip: IpAddr| (ip, port).into())[..]),
     };
     let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
-    eprintln!("Waiting for a client on {}", listener.local_addr()?);
+    let address = listener.local_addr()?;
+    report(format_args!("Waiting for a client on {address}"));
     over_tcp(listener.accept()?.0)
 }
 

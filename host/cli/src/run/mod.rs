@@ -6,14 +6,14 @@ pub mod detect;
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind, Write};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 
-use crate::text::printable;
+use crate::text::{printable, report};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Via {
@@ -127,7 +127,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (program, arguments) = (&args.command[0], &args.command[1..]);
     let error = Command::new(program).args(arguments).envs(changes.0).exec();
     let program = printable(&program.to_string_lossy());
-    writeln!(io::stderr(), "memlane: cannot run {program}: {error}")?;
+    report(format_args!("memlane: cannot run {program}: {error}"));
     // As a shell does.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
         127

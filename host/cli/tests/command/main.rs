@@ -5,7 +5,10 @@ mod info;
 mod perf;
 mod tune;
 
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 use std::process::{Command, Output};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -65,4 +68,23 @@ fn assert_fails(output: Output, code: i32, cause: &str) {
         errors.lines().count() == 1 && errors.contains(cause),
         "{errors}"
     );
+}
+
+#[test]
+fn a_line_on_standard_error_is_one_write_so_that_ranks_do_not_mix_theirs() {
+    for (words, start) in [
+        ("perf --bind 127.0.0.1 -p 0", "Waiting for a client on 127."),
+        ("perf --pair -c 999,999", "memlane: "),
+    ] {
+        let (ours, theirs) = UnixDatagram::pair().unwrap();
+        ours.set_read_timeout(Some(Duration::from_secs(60)))
+            .unwrap();
+        let mut child = (untimed(words).stderr(OwnedFd::from(theirs)).spawn()).unwrap();
+        let mut bytes = [0; 4096];
+        let length = ours.recv(&mut bytes);
+        child.kill().unwrap();
+        child.wait().unwrap();
+        let line = String::from_utf8_lossy(&bytes[..length.unwrap()]);
+        assert!(line.starts_with(start) && line.ends_with('\n'), "{line:?}");
+    }
 }

@@ -12,6 +12,7 @@ use memlane_plugin_api::abi::{Entry, Growable, HostTable, LogLevel, Name, Status
 use memlane_plugin_api::loader::{Manifest, Tables, read_note, read_tables};
 
 use super::case::{Checked, Stop, broken, require};
+use crate::text::report;
 
 /// Calls an entry that the table is known to have.
 macro_rules! call {
@@ -185,7 +186,7 @@ unsafe extern "C" fn log(_: *mut c_void, level: LogLevel, message: *const c_char
     if level <= LogLevel::WARN {
         // SAFETY: the plugin passes a C string.
         let message = unsafe { text(message) };
-        eprintln!("the plugin logs: {}", message.escape_debug());
+        report(format_args!("the plugin logs: {}", message.escape_debug()));
     }
 }
 
