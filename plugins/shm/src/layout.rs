@@ -142,8 +142,9 @@ impl Cells for Channel {
     }
 
     #[inline]
-    fn prefetch_for_store(&self, position: u64) {
-        crate::cpu::prefetch_for_store(self.at(offset_of::<Self>(position)));
+    fn prefetch_for_store(&self, position: u64, cells: Range<usize>) {
+        let start = offset_of::<Self>(position);
+        cells.for_each(|cell| crate::cpu::prefetch_for_store(self.at(start + cell * CELL)));
     }
 
     #[inline]

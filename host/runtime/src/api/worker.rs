@@ -21,6 +21,7 @@ use crate::fork::{ChildHook, Origin};
 use crate::log::log;
 use crate::memory::reserve::check_memory;
 use crate::plugin::SELF_LANE;
+use crate::plugin::port::Next;
 use crate::plugin::transport::Transport;
 use crate::protocol::{Endpoint, EndpointEvent, Engine, Notice, Request, Setup};
 use crate::raw_box::RawBox;
@@ -325,18 +326,19 @@ impl Worker {
     #[inline(always)]
     pub fn progress_inline(&mut self) -> usize {
         // The first poll is outside the loop, where it needs fewer registers.
-        let mut lanes = self.0.engine.busy_lanes();
-        self.0.calls_to_clock -= 1;
-        let polled = if lanes == 0 {
-            Err(0)
-        } else {
-            self.poll_next(&mut lanes)
+        let lanes = match self.pull(None) {
+            Next::Message((), goes_on) => self.busy_lanes(goes_on),
+            other => {
+                let lanes = self.busy_lanes(matches!(other, Next::NeedsProgress));
+                return self.apart(|worker| worker.finish_progress(lanes, 0));
+            }
         };
-        if let Err(count) = polled {
-            return self.apart(|worker| worker.finish_progress(lanes, count));
-        }
-        if self.0.calls_to_clock <= 0 || lanes != 0 || self.0.engine.needs_attention() {
+        if lanes != 0 || self.0.engine.needs_attention() {
             return self.apart(|worker| worker.finish_progress(lanes, 1));
+        }
+        self.0.calls_to_clock -= 1;
+        if self.0.calls_to_clock < 0 {
+            return self.apart(|worker| worker.finish_progress(0, 1));
         }
         1 + self.run_completions()
     }
@@ -349,7 +351,8 @@ impl Worker {
             count += self.poll(lanes);
         }
         count += self.0.engine.progress_if_due();
-        if self.0.calls_to_clock <= 0 || count == 0 {
+        self.0.calls_to_clock -= 1;
+        if self.0.calls_to_clock < 0 || count == 0 {
             count += self.look_at_clock();
         }
         match self.has_callbacks() {
@@ -363,17 +366,32 @@ impl Worker {
     fn poll(&mut self, mut lanes: u64) -> usize {
         let mut count = 0;
         while lanes != 0 {
-            count += self.poll_next(&mut lanes).err().unwrap_or(1);
+            let lane = lanes.trailing_zeros() as usize;
+            match self.pull(Some(lane)) {
+                Next::Message((), true) => {
+                    count += 1;
+                    continue;
+                }
+                Next::Message((), false) => count += 1,
+                Next::Nothing => {}
+                Next::NeedsProgress => count += self.0.engine.drain(lane),
+            }
+            lanes &= lanes - 1;
         }
         count
     }
 
-    /// `Engine::poll_next`, and the handler of the message if that can run.
+    #[inline]
+    fn busy_lanes(&self, with_first: bool) -> u64 {
+        self.0.engine.core().ports.busy(with_first)
+    }
+
+    /// `Engine::pull`, and the handler of the message if that can run.
     #[inline(always)]
-    fn poll_next(&mut self, lanes: &mut u64) -> std::result::Result<(), usize> {
+    fn pull(&mut self, lane: Option<usize>) -> Next<()> {
         let (inner, mut room, mut ready) = (&mut **self.0, MaybeUninit::uninit(), None);
-        inner.engine.poll_next(
-            lanes,
+        let next = inner.engine.pull(
+            lane,
             #[inline(always)]
             |message| {
                 let handler = inner.handlers.get(message.handler);
@@ -383,12 +401,12 @@ impl Worker {
                 );
                 ready.is_some()
             },
-        )?;
+        );
         if let Some(handler) = ready {
             // SAFETY: it was just looked up, no callback is running, and `copy` has filled the room.
             unsafe { self.call_handler(handler, room.assume_init_mut()) };
         }
-        Ok(())
+        next
     }
 
     /// Calls a method on another value of the worker, so that this one can stay in a register.
@@ -427,7 +445,7 @@ impl Worker {
     /// out all that would lengthen the time between two polls, or after the one that finds something.
     pub(super) fn poll_closely(&mut self) -> usize {
         for _ in 0..CLOSE_POLLS {
-            let count = self.poll(self.0.engine.busy_lanes()) + self.0.engine.progress_if_due();
+            let count = self.poll(self.busy_lanes(true)) + self.0.engine.progress_if_due();
             if count > 0 {
                 return count + self.run_callbacks();
             }

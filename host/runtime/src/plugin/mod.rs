@@ -5,6 +5,7 @@ pub(crate) mod instance;
 mod loopback;
 pub(crate) mod memory;
 pub(crate) mod offload;
+pub(crate) mod port;
 pub(crate) mod sharing;
 pub(crate) mod transport;
 

@@ -4,7 +4,6 @@ use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 use std::io::IoSlice;
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
@@ -16,6 +15,7 @@ use smallvec::SmallVec;
 
 use super::instance::Instance;
 use super::offload::TagEvents;
+use super::port::Port;
 use super::{not_offered, required};
 use crate::{Error, ErrorKind, Result};
 
@@ -32,29 +32,6 @@ pub trait Events: TagEvents {
     fn panic(&mut self) -> &mut Option<Box<dyn Any + Send>>;
 }
 
-/// A message that a lane has lent.
-pub struct Pulled<'a> {
-    pub cookie: Cookie,
-    message: IoVec,
-    lane: PhantomData<&'a [u8]>,
-}
-
-impl<'a> Pulled<'a> {
-    #[inline]
-    pub fn bytes(&self) -> &'a [u8] {
-        // SAFETY: the lane lends them until its next call, which the borrow prevents.
-        unsafe { std::slice::from_raw_parts(self.message.base, self.message.length) }
-    }
-}
-
-/// What [`Transport::next_message`] finds.
-pub enum Next<'a> {
-    /// With whether the lane's round ends with it.
-    Message(&'a Pulled<'a>, bool),
-    Nothing,
-    NeedsProgress,
-}
-
 /// Memory that is registered with one transport.
 #[derive(Clone, Debug)]
 pub struct Registration {
@@ -62,65 +39,10 @@ pub struct Registration {
     pub key: SmallVec<[u8; 16]>,
 }
 
-/// The entries that every small message takes. Those that the plugin lacks do nothing, as do all once
-/// it is closed, so that no call needs a test.
-#[derive(Clone, Copy)]
-struct Entries {
-    raw: *mut c_void,
-    reserve: unsafe extern "C" fn(*mut c_void, Connection, usize) -> *mut u8,
-    commit: unsafe extern "C" fn(*mut c_void, Connection, usize) -> Status,
-    progress: unsafe extern "C" fn(*mut c_void, u32, *const EventTable, *mut c_void) -> i32,
-    next_message: unsafe extern "C" fn(*mut c_void, *mut Cookie, *mut IoVec) -> Status,
-}
-
-impl Entries {
-    const NONE: Self = {
-        extern "C" fn reserve(_: *mut c_void, _: Connection, _: usize) -> *mut u8 {
-            ptr::null_mut()
-        }
-        extern "C" fn commit(_: *mut c_void, _: Connection, _: usize) -> Status {
-            Status::UNSUPPORTED
-        }
-        extern "C" fn progress(
-            _: *mut c_void,
-            _: u32,
-            _: *const EventTable,
-            _: *mut c_void,
-        ) -> i32 {
-            0
-        }
-        extern "C" fn next_message(_: *mut c_void, _: *mut Cookie, _: *mut IoVec) -> Status {
-            Status::UNSUPPORTED
-        }
-        Self {
-            raw: ptr::null_mut(),
-            reserve,
-            commit,
-            progress,
-            next_message,
-        }
-    };
-
-    fn new(raw: *mut c_void, table: &TransportTable) -> Self {
-        let in_place = table.reserve.zip(table.commit);
-        let (reserve, commit) = in_place.unwrap_or((Self::NONE.reserve, Self::NONE.commit));
-        Self {
-            raw,
-            reserve,
-            commit,
-            progress: required(table.progress),
-            next_message: table.next_message.unwrap_or(Self::NONE.next_message),
-        }
-    }
-}
-
 pub struct Transport {
     /// Once it is closed, every call gives the cause.
     raw: Result<*mut c_void>,
-    entries: Entries,
-    /// The messages and payload bytes that were written in place and are not counted elsewhere yet. A
-    /// send has this at hand.
-    pub written: [usize; 2],
+    pub port: Port,
     table: TransportTable,
     pub(super) instance: Arc<Instance>,
     pub(super) tag_table: Option<Box<TagOffloadTable>>,
@@ -151,8 +73,7 @@ impl Transport {
             tag_table: (!tag_table.is_null())
                 .then(|| Box::new(unsafe { TagOffloadTable::read_known(tag_table) })),
             raw: Ok(raw),
-            entries: Entries::new(raw, &table),
-            written: [0; 2],
+            port: Port::open(raw, &table),
             table,
             instance: instance.clone(),
         };
@@ -204,7 +125,8 @@ impl Transport {
     /// Closes the device after it failed. Nothing touches the buffers of its operations any more.
     pub fn close(&mut self, cause: Error) {
         if let Ok(raw) = self.raw {
-            (self.raw, self.entries) = (Err(cause), Entries::NONE);
+            self.raw = Err(cause);
+            self.port.close();
             // SAFETY: the handle is open, and is forgotten above.
             unsafe { required(self.table.close)(raw) }
         }
@@ -221,8 +143,13 @@ impl Transport {
             Status::OK => Ok(Outcome::Done),
             Status::PENDING => Ok(Outcome::Pending),
             Status::BUSY => Ok(Outcome::Busy),
-            _ => Err(self.instance.error(status)),
+            _ => Err(self.error(status)),
         }
+    }
+
+    /// The cause of the status that its last call gave.
+    pub fn error(&self, status: Status) -> Error {
+        self.instance.error(status)
     }
 
     pub fn address(&mut self) -> Result<Vec<u8>> {
@@ -295,55 +222,16 @@ impl Transport {
         })
     }
 
-    /// Lets `fill` write all `length` bytes of a message straight into the lane. `None` if it has no
-    /// room or no such call.
-    #[inline(always)]
-    pub fn send_in_place(
-        &mut self,
-        connection: Connection,
-        length: usize,
-        fill: impl FnOnce(*mut u8),
-    ) -> Option<Result<()>> {
-        let entries = &self.entries;
-        // SAFETY: the handle is open, or else the entries do nothing. Room that is not null holds
-        // `length` bytes for this side alone until `commit`, which is the next call.
-        unsafe {
-            let room = (entries.reserve)(entries.raw, connection, length);
-            if room.is_null() {
-                return None;
-            }
-            fill(room);
-            let status = (entries.commit)(entries.raw, connection, length);
-            Some(self.instance.check(status))
-        }
-    }
-
-    /// The message stays described in `room`, so that its taker need not keep that in registers.
-    #[inline(always)]
-    pub fn next_message<'a>(&'a mut self, room: &'a mut MaybeUninit<Pulled<'a>>) -> Next<'a> {
-        let (entries, out) = (&self.entries, room.as_mut_ptr());
-        // SAFETY: the handle is open, or else the entry does nothing. With these two statuses it has
-        // written both outputs.
-        unsafe {
-            let (cookie, message) = (&raw mut (*out).cookie, &raw mut (*out).message);
-            match (entries.next_message)(entries.raw, cookie, message) {
-                status @ (Status::OK | Status::PENDING) => {
-                    Next::Message(room.assume_init_ref(), status == Status::OK)
-                }
-                Status::NOT_FOUND => Next::Nothing,
-                _ => Next::NeedsProgress,
-            }
-        }
-    }
-
     /// Returns how many things happened. An error means that the whole device has failed.
     #[inline(always)]
     pub fn progress<E: Events>(&mut self, housekeeping: bool, events: &mut E) -> Result<u32> {
         let flags = u32::from(housekeeping) * PROGRESS_HOUSEKEEPING;
-        let (Entries { raw, progress, .. }, context) = (self.entries, ptr::from_mut(events).cast());
-        // SAFETY: the handle is open, or else the entry does nothing. The table's callbacks expect
-        // exactly this context.
-        let count = unsafe { progress(raw, flags, &Sink::<E>::TABLE, context) };
+        let (&Ok(raw), context) = (&self.raw, ptr::from_mut(events).cast()) else {
+            return Ok(0);
+        };
+        // SAFETY: the handle is open, and the table's callbacks expect exactly this context.
+        let count =
+            unsafe { required(self.table.progress)(raw, flags, &Sink::<E>::TABLE, context) };
         match (u32::try_from(count), events.panic()) {
             (Ok(count), None) => Ok(count),
             (_, panic) => Err(self.progress_failed(count, panic)),

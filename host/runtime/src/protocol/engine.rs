@@ -19,7 +19,8 @@ use super::tag::Tag;
 use super::tag::offload::Offload;
 use super::wireup::{self, Wireup};
 use crate::memory::buffer::Buffer;
-use crate::plugin::transport::{Next, Transport};
+use crate::plugin::port::Next;
+use crate::plugin::transport::Transport;
 use crate::route::Lane;
 use crate::wire::address::Entry;
 use crate::{Error, Result};
@@ -98,12 +99,11 @@ impl Engine {
         }
         let offload = Offload::new(setup.devices, &mut info, &mut lanes);
         Ok(Self {
-            lanes,
             costly_lanes: (info.iter().enumerate())
                 .map(|(at, lane)| u64::from(lane.info.overhead_ns >= KERNEL_OVERHEAD_NS) << at)
                 .sum(),
             view: View {
-                core: Core::new(info, entries, setup)?,
+                core: Core::new(&lanes, info, entries, setup)?,
                 wireup: Wireup::default(),
                 outbox: Outbox::default(),
                 rndv: Rndv::default(),
@@ -112,6 +112,7 @@ impl Engine {
                 rma: Rma::default(),
                 panic: None,
             },
+            lanes,
         })
     }
 
@@ -148,42 +149,34 @@ impl Engine {
         ]
     }
 
-    /// A bit for each lane that has connections.
-    #[inline]
-    pub fn busy_lanes(&self) -> u64 {
-        self.view.core.busy_lanes
-    }
-
-    /// Takes one message from the lowest of `lanes`, and takes that out if its round has ended. `take` may
-    /// take an active message whose handler could run now. Without a message to take, the round ends with
-    /// whatever the lane has, and the error is the number of things that happened.
+    /// Takes one message from a lane, or else from the first busy one. `take` may take an active message
+    /// whose handler could run now.
     #[inline(always)]
-    pub fn poll_next(
+    pub fn pull(
         &mut self,
-        lanes: &mut u64,
+        lane: Option<usize>,
         take: impl FnOnce(Borrowed<'_>) -> bool,
-    ) -> std::result::Result<(), usize> {
-        let (lane, others) = (lanes.trailing_zeros() as usize, *lanes & (*lanes - 1));
-        let (mut room, transport) = (MaybeUninit::uninit(), self.lanes.get_mut(lane));
+    ) -> Next<()> {
+        let (mut room, ports) = (MaybeUninit::uninit(), &self.view.core.ports);
         // A handler may have stopped the worker, which leaves it no lanes.
-        match transport.map_or(Next::Nothing, |transport| transport.next_message(&mut room)) {
-            Next::Message(pulled, is_last) => {
-                *lanes = if is_last { others } else { *lanes };
+        let port = lane.map_or(ports.first_busy(), |lane| ports.of(lane));
+        match port.next_message(&mut self.lanes, &mut room) {
+            Next::Message(pulled, goes_on) => {
                 if !self.view.try_dispatch(pulled.cookie, pulled.bytes(), take) {
                     self.view.dispatch_pulled(pulled);
                 }
-                Ok(())
+                Next::Message((), goes_on)
             }
-            Next::Nothing => {
-                *lanes = others;
-                Err(0)
-            }
-            Next::NeedsProgress => {
-                *lanes = others;
-                let polled = self.poll_lane(lane, false);
-                Err(polled.unwrap_or_else(|error| self.poll_failed(error)) as usize)
-            }
+            Next::Nothing => Next::Nothing,
+            Next::NeedsProgress => Next::NeedsProgress,
         }
+    }
+
+    /// Takes whatever a lane has. Returns how many things happened.
+    #[inline]
+    pub fn drain(&mut self, lane: usize) -> usize {
+        let polled = self.poll_lane(lane, false);
+        polled.unwrap_or_else(|error| self.poll_failed(error)) as usize
     }
 
     /// Whether `progress_if_due` has something to do, or the application something to hear of.
@@ -205,7 +198,9 @@ impl Engine {
     #[inline]
     pub fn is_cheap_to_poll(&self) -> bool {
         let core = self.core();
-        core.busy_lanes & self.costly_lanes == 0 && !core.tasks.is_gated() && core.copies.is_idle()
+        core.ports.busy(true) & self.costly_lanes == 0
+            && !core.tasks.is_gated()
+            && core.copies.is_idle()
     }
 
     #[inline(never)]
@@ -263,8 +258,8 @@ impl Engine {
     }
 
     pub fn publish_counters(&mut self) {
-        for (lane, transport) in self.lanes.iter_mut().enumerate() {
-            (self.view.core.counts).add_eager(lane, std::mem::take(&mut transport.written));
+        for (lane, transport) in self.lanes.iter().enumerate() {
+            (self.view.core.counts).add_eager(lane, transport.port.take_counts());
         }
         self.view.core.counts.publish();
         self.view.tag.offload.publish();
@@ -285,10 +280,9 @@ impl Engine {
     }
 
     pub(super) fn poll_busy_lanes(&mut self) -> usize {
-        let (mut lanes, mut count) = (self.view.core.busy_lanes, 0);
+        let (mut lanes, mut count) = (self.view.core.ports.busy(true), 0);
         while lanes != 0 {
-            let polled = self.poll_lane(lanes.trailing_zeros() as usize, false);
-            count += polled.unwrap_or_else(|error| self.poll_failed(error)) as usize;
+            count += self.drain(lanes.trailing_zeros() as usize);
             lanes &= lanes - 1;
         }
         count
@@ -297,7 +291,7 @@ impl Engine {
     pub(super) fn poll_all_lanes(&mut self) -> usize {
         let (mut count, mut stirred) = (0, 0);
         if self.view.core.is_paused() {
-            self.view.core.busy_lanes = 0;
+            self.view.core.ports.set_busy(0);
             return 0;
         }
         for lane in 0..self.lanes.len() {
@@ -309,8 +303,8 @@ impl Engine {
             );
         }
         let core = &mut self.view.core;
-        core.busy_lanes =
-            (core.links.values()).fold(stirred, |busy, link| busy | 1 << link.path.lane);
+        let busy = (core.links.values()).fold(stirred, |busy, link| busy | 1 << link.path.lane);
+        core.ports.set_busy(busy);
         count
     }
 

@@ -19,6 +19,7 @@
 #[cfg(test)]
 pub mod tests;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use std::sync::atomic::compiler_fence;
 
@@ -34,7 +35,7 @@ pub const SHORT: usize = ONE_CELL + CELL;
 /// How far ahead a burst gets ownership of cache lines.
 const AHEAD: u64 = 64 * STEP;
 /// How many lines a consumer that polls takes back.
-const AGAIN: u64 = 8;
+const AGAIN: usize = 8;
 /// The lines of a payload this long are not asked for early: two do not fit the ring, and its copy
 /// overlaps its own misses.
 const LONG: usize = 30 << 10;
@@ -56,8 +57,8 @@ pub trait Cells {
     fn store(&self, position: u64, word: u64, order: Ordering);
     /// Stores zero to the first word of `count` cells, which is at least one.
     fn clear(&self, position: u64, count: usize);
-    /// A hint.
-    fn prefetch_for_store(&self, _position: u64) {}
+    /// A hint about these of the cells from a position on.
+    fn prefetch_for_store(&self, _position: u64, _cells: Range<usize>) {}
     /// The consumer's published position.
     fn load_consumed(&self, order: Ordering) -> u64;
     fn store_consumed(&self, position: u64, order: Ordering);
@@ -173,10 +174,16 @@ impl Producer {
     /// A store would hold up all that the caller stores on its way to that record, until the line is there.
     #[inline]
     pub fn own_next_lines<C: Cells>(&self, cells: &C) {
-        cells.prefetch_for_store(self.position);
+        let own = |lines: Range<usize>| cells.prefetch_for_store(self.position, lines);
+        own(0..1);
         if self.last_length > ONE_CELL {
-            let lines = (size_for(self.last_length) / STEP).min(AGAIN);
-            (1..lines).for_each(|line| cells.prefetch_for_store(self.position + line * STEP));
+            own(1..2);
+            if self.last_length > SHORT {
+                own(2..4);
+                if self.last_length > SHORT + 2 * CELL {
+                    own(4..AGAIN);
+                }
+            }
         }
     }
 
@@ -358,7 +365,7 @@ impl Consumer {
         (record.inspect(|&record| self.advance(record))).map_or(Next::Other, Next::Taken)
     }
 
-    /// Publishing costs the producer a cache miss, so it waits for an eighth of the ring.
+    /// Publishing costs the producer a cache miss, so it waits for a quarter of the ring.
     #[inline]
     pub fn should_publish(&self) -> bool {
         self.position >= self.publish_at
@@ -366,7 +373,7 @@ impl Consumer {
 
     #[inline]
     pub fn publish<C: Cells>(&mut self, cells: &C) {
-        self.publish_at = self.position + (C::BYTES / 8) as u64;
+        self.publish_at = self.position + (C::BYTES / 4) as u64;
         // Pairs with the load in `Producer::refresh`.
         cells.store_consumed(self.position, Release);
     }

@@ -95,6 +95,7 @@ impl Am {
             && !core.tasks.has_work()
             && self.0.is_empty()
             && let Some(peer) = core.peers.get_mut(id)
+            && peer.credits.has_room(charged)
             && peer.credits.can_consume_quietly(charged)
             && take(message)
         {

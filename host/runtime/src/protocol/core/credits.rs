@@ -135,11 +135,16 @@ impl Credits {
         self.window = window;
     }
 
-    /// Whether the peer may send a message with this charge, and no credit would go back once that is
-    /// consumed.
+    /// Whether the peer may send a message with this charge.
+    #[inline]
+    pub fn has_room(&self, charged: u64) -> bool {
+        charged as i64 <= self.room
+    }
+
+    /// Whether no credit would go back once such a message is consumed.
     #[inline]
     pub fn can_consume_quietly(&self, charged: u64) -> bool {
-        charged as i64 <= self.room && charged as i64 <= self.until_return
+        charged as i64 <= self.until_return
     }
 
     /// For a message that was not kept, after `can_consume_quietly`.
@@ -148,10 +153,9 @@ impl Credits {
         self.until_return -= charged as i64;
     }
 
-    /// Whether the peer may send a message with this charge.
     #[inline]
     pub fn check_room(&self, charged: u64) -> Result<()> {
-        match charged as i64 <= self.room {
+        match self.has_room(charged) {
             true => Ok(()),
             false => Err(violation("it sent more than its window allows")),
         }

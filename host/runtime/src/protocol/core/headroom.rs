@@ -193,7 +193,7 @@ impl Core {
             self.check_arrivals();
         }
         if self.is_paused() {
-            self.busy_lanes = 0;
+            self.ports.set_busy(0);
         }
     }
 

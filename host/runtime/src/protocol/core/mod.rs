@@ -13,6 +13,7 @@ mod limits;
 mod outgoing;
 mod peers;
 mod pending;
+mod ports;
 mod registrations;
 mod requests;
 mod tasks;
@@ -36,6 +37,7 @@ pub use self::peers::{
     Endpoint, EndpointEvent, Link, LinkId, Peer, PeerId, closed_endpoint, violation,
 };
 pub use self::pending::Pending;
+use self::ports::Ports;
 use self::registrations::Registrations;
 pub use self::registrations::{Registered, Rights};
 pub use self::requests::{
@@ -83,8 +85,7 @@ pub struct Core {
     pub(super) copies: Copies<Waiter>,
     /// By lane, what it can do and what that costs.
     pub lane_info: Vec<Lane>,
-    /// A bit for each lane that has connections or did something at the last housekeeping.
-    pub(super) busy_lanes: u64,
+    pub ports: Ports,
     /// The lane whose callbacks are running.
     pub(super) polled_lane: usize,
     pub(super) tokens: Tokens,
@@ -120,6 +121,7 @@ pub struct Core {
 
 impl Core {
     pub(super) fn new(
+        lanes: &Lanes,
         lane_info: Vec<Lane>,
         entries: Vec<Entry>,
         setup: &Setup<'_>,
@@ -130,7 +132,7 @@ impl Core {
             copies: Copies::new(devices.clone(), true),
             counts: Counts::new(&devices.counters, &lane_info),
             lane_info,
-            busy_lanes: 0,
+            ports: Ports::new(lanes.iter().map(|lane| lane.port.clone()).collect()),
             polled_lane: 0,
             tokens: Tokens::default(),
             gpu_distances: GpuDistances::default(),

@@ -6,6 +6,7 @@ use memlane_plugin_api::Connection;
 
 use super::credits::Credits;
 use super::{Core, Waiter};
+use crate::plugin::port::Port;
 use crate::protocol::{eager, outbox, rma, rndv, tag, wireup};
 use crate::route::{Path, Thresholds};
 use crate::wire::address::Address;
@@ -35,11 +36,11 @@ pub enum EndpointEvent {
 }
 
 /// The way to a peer. It is chosen at the first frame and then stays, which keeps frames in order.
-#[derive(Default)]
 pub struct Route {
     pub link: Option<LinkId>,
     /// Those of `link`.
     pub lane: usize,
+    pub port: Port,
     pub connection: u64,
     pub thresholds: Thresholds,
     /// The paths for matched payload, and those that serve when a rail is far or has failed.
@@ -111,7 +112,15 @@ impl Core {
     ) -> PeerId {
         self.peers.insert(Peer {
             is_clear: false,
-            route: Route::default(),
+            route: Route {
+                link: None,
+                lane: 0,
+                port: self.ports.closed().clone(),
+                connection: 0,
+                thresholds: Thresholds::default(),
+                rails: Vec::new(),
+                crossings: Vec::new(),
+            },
             credits: Credits::new(address.contents().window, self.budget.window()),
             same_node: address.contents().node == self.address.contents().node,
             has_stalled: false,

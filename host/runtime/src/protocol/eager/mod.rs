@@ -6,29 +6,27 @@ mod fragments;
 
 use std::io::IoSlice;
 
-use memlane_plugin_api::{Connection, Outcome};
+use memlane_plugin_api::{Connection, Outcome, Status};
 
 pub use self::fragments::{
     Assembled, PeerState, detach, fail, fragment_arrived, send_fragments, start,
 };
 use super::core::{
-    Core, Lanes, LinkId, Peer, PeerId, Request, RequestId, Requests, Stage, Waiter, charge,
+    Core, Lanes, Peer, PeerId, Request, RequestId, Requests, Stage, Waiter, charge,
     tagged_completion,
 };
 use super::tag::offload;
 use crate::memory::buffer::{Buffer, copy_bytes};
-use crate::plugin::transport::Transport;
 use crate::wire::frame::{Class, MessageFrame, PREFIX};
-use crate::{Error, Result};
 
-/// Writes a frame straight into the peer's lane. `None` if that takes none now, or never does.
+/// Writes a frame straight into the peer's lane, as `Port::send_in_place` does.
 #[inline(always)]
-fn write(lane: &mut Transport, peer: &Peer, frame: MessageFrame<'_>) -> Option<Result<()>> {
+fn write(lanes: &mut Lanes, peer: &Peer, frame: MessageFrame<'_>) -> Result<(), Option<Status>> {
     let (header, body, start) = (frame.header, frame.body, frame.envelope.prefix_length());
     let [first, word, extra, request_id] = frame.envelope.prefix(header.len());
-    lane.send_in_place(
-        Connection(peer.route.connection),
-        start + frame.size(),
+    peer.route.port.send_in_place(
+        lanes,
+        (Connection(peer.route.connection), start + frame.size()),
         #[inline(always)]
         // SAFETY: the room holds the prefix, the header and the body.
         move |room| unsafe {
@@ -46,8 +44,11 @@ fn write(lane: &mut Transport, peer: &Peer, frame: MessageFrame<'_>) -> Option<R
 }
 
 #[cold]
-fn write_failed(core: &mut Core, link: Option<LinkId>, error: Error) {
-    link.inspect(|&link| core.call_failed(link, error));
+fn write_failed(core: &mut Core, lanes: &Lanes, id: PeerId, status: Status) {
+    let route = &core.peers[id].route;
+    if let Some(link) = route.link {
+        core.call_failed(link, lanes[route.lane].error(status));
+    }
 }
 
 /// Has the lane gather a frame from its pieces.
@@ -88,13 +89,10 @@ pub fn send(
 ) -> Outcome {
     let peer = &core.peers[id];
     let is_possible = peer.route.thresholds.in_place_end > 0;
-    match is_possible
-        .then(|| write(&mut lanes[peer.route.lane], peer, *frame))
-        .flatten()
-    {
+    match is_possible.then(|| write(lanes, peer, *frame)) {
         Some(Ok(())) => return Outcome::Done,
-        Some(Err(error)) => write_failed(core, peer.route.link, error),
-        None => {}
+        Some(Err(Some(status))) => write_failed(core, lanes, id, status),
+        _ => {}
     }
     gather(core, lanes, id, frame, waiter)
 }
@@ -122,32 +120,30 @@ pub fn write_now(core: &mut Core, lanes: &mut Lanes, id: PeerId, frame: MessageF
     if !is_next(peer, size, peer.route.thresholds.in_place_end) {
         return false;
     }
-    let Some(lane) = lanes.get_mut(peer.route.lane) else {
-        return false;
-    };
     // Before the calls, so that less has to outlast them.
     peer.credits.spend(charge(size));
-    lane.written[0] += 1;
-    let error = match write(lane, peer, frame) {
-        Some(Ok(())) => {
-            lane.written[1] += frame.body.len();
-            return true;
-        }
-        Some(Err(error)) => Some(error),
-        None => None,
+    peer.route.port.count(1, frame.body.len() as isize);
+    let Err(status) = write(lanes, peer, frame) else {
+        return true;
     };
-    not_written(core, lanes, id, size, error);
+    not_written(core, lanes, id, (size, frame.body.len()), status);
     false
 }
 
 #[cold]
 #[inline(never)]
-fn not_written(core: &mut Core, lanes: &mut Lanes, id: PeerId, size: usize, error: Option<Error>) {
+fn not_written(
+    core: &mut Core,
+    lanes: &Lanes,
+    id: PeerId,
+    (size, length): (usize, usize),
+    status: Option<Status>,
+) {
     let peer = &mut core.peers[id];
-    lanes[peer.route.lane].written[0] -= 1;
+    peer.route.port.count(-1, -(length as isize));
     peer.credits.refund(charge(size));
-    if let (link, Some(error)) = (peer.route.link, error) {
-        write_failed(core, link, error);
+    if let Some(status) = status {
+        write_failed(core, lanes, id, status);
     }
 }
 

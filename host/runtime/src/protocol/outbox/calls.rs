@@ -76,6 +76,7 @@ impl Engine {
 
     /// # Safety
     /// As for `send`.
+    #[cold]
     #[inline(never)]
     unsafe fn send_with_request(
         &mut self,

@@ -86,7 +86,7 @@ impl Tag {
         let Some(peer) = core.peers.get_mut(id) else {
             return false;
         };
-        if !peer.credits.can_consume_quietly(charge(length)) || self.offload.is_on() {
+        if !peer.credits.has_room(charge(length)) || self.offload.is_on() {
             return false;
         }
         // A loop over more would take the registers that the rest needs.
@@ -94,17 +94,19 @@ impl Tag {
             .posted
             .find_near::<2>(label(id, &message.frame().envelope))
         {
-            Near::Found(entry) => eager::complete(
-                &mut core.requests,
-                entry.get().1,
-                (id, || message.frame()),
-                #[inline(always)]
-                || {
-                    peer.credits.consume_quietly(charge(length));
-                    core.counts.received[Method::Eager as usize].add(length);
-                    entry.remove();
-                },
-            ),
+            Near::Found(entry) if peer.credits.can_consume_quietly(charge(length)) => {
+                eager::complete(
+                    &mut core.requests,
+                    entry.get().1,
+                    (id, || message.frame()),
+                    #[inline(always)]
+                    || {
+                        peer.credits.consume_quietly(charge(length));
+                        core.counts.received[Method::Eager as usize].add(length);
+                        entry.remove();
+                    },
+                )
+            }
             Near::Absent => {
                 let Some(vacancy) = self.unexpected.vacancy() else {
                     return false;
@@ -116,7 +118,7 @@ impl Tag {
                 vacancy.fill((label(id, &arrival.envelope), arrival));
                 true
             }
-            Near::Unknown => false,
+            Near::Found(_) | Near::Unknown => false,
         }
     }
 

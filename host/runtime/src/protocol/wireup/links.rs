@@ -85,7 +85,7 @@ pub(super) fn open(
     if peer.life.contact == Contact::None {
         peer.life.contact = Contact::Linked;
     }
-    core.busy_lanes |= 1 << path.lane;
+    core.ports.add_busy(path.lane);
     core.wake_peer(id);
     Ok(link)
 }
@@ -93,7 +93,7 @@ pub(super) fn open(
 /// A connection from a lane's device to itself. It belongs to no peer and carries no frames.
 pub fn open_loopback(core: &mut Core, lanes: &mut Lanes, path: Path) -> Result<LinkId> {
     let address = &core.address.contents().entries[path.entry].address;
-    core.busy_lanes |= 1 << path.lane;
+    core.ports.add_busy(path.lane);
     core.links.try_insert_with_key(|link| {
         let connection = lanes[path.lane].connect(address, Cookie(link.to_raw()))?;
         Ok(new_link(None, path, connection, LinkLife::default()))
@@ -125,6 +125,7 @@ fn choose_route(core: &mut Core, lanes: &mut Lanes, id: PeerId) -> Option<LinkId
         core.limits.eager,
     );
     (route.link, route.lane, route.connection) = (Some(link), path.lane, connection.0);
+    route.port = core.ports.of(path.lane).clone();
     offload::ask(core, id);
     core.wake_peer(id);
     Some(link)
@@ -233,7 +234,7 @@ impl Wireup {
             lane: core.polled_lane,
             entry: 0,
         };
-        core.busy_lanes |= 1 << path.lane;
+        core.ports.add_busy(path.lane);
         // The lane may have more.
         (self.has_accepted, core.tasks.wants_housekeeping) = (true, true);
         (core.links).insert(new_link(None, path, connection, LinkLife::default()))
