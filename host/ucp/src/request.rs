@@ -562,10 +562,12 @@ impl Handle {
                 Ok(())
             })
         }
-        match &self.header().pool {
-            Some(worker) if worker.is_free() => self.give_back(worker, keeps_callback),
-            Some(worker) => under_lock(self, worker, keeps_callback),
-            None => {}
+        let Some(worker) = &self.header().pool else {
+            return;
+        };
+        match worker.lock.try_enter() {
+            Some(_held) => self.give_back(worker, keeps_callback),
+            None => under_lock(self, worker, keeps_callback),
         }
     }
 

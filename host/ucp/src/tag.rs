@@ -79,7 +79,7 @@ pub extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> StatusPtr {
-    if endpoint.worker.is_free()
+    if let Some(_held) = endpoint.worker.lock.try_enter()
         && let Some(to) = endpoint.target()
         && let Some(length) = param.plain_length(count)
     {
@@ -187,7 +187,7 @@ pub extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> StatusPtr {
-    if worker.is_free()
+    if let Some(_held) = worker.lock.try_enter()
         && let Some(length) = param.plain_length(count)
         && let Some(handle) = Handle::start_at_once(worker, param, Kind::Tagged)
     {

@@ -3,9 +3,7 @@
 //! Any use of the runtime's worker undoes its arming, while UCX's lasts. So a use wakes the sleeper,
 //! which then arms again.
 
-use std::cell::Cell;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
 
 use memlane::{Error, ErrorKind};
 use rustix::event::{PollFd, PollFlags, epoll, poll};
@@ -15,7 +13,6 @@ use crate::sys::*;
 use crate::worker::Worker;
 
 pub struct Wakeup {
-    is_armed: Cell<bool>,
     /// The runtime's descriptor, which lives as long as the worker.
     fd: RawFd,
     /// It was added to the client's own epoll set.
@@ -40,7 +37,6 @@ impl Wakeup {
             })?;
         }
         Ok(Self {
-            is_armed: Cell::new(false),
             fd: core.wakeup_fd().as_raw_fd(),
             is_external: external.is_some(),
         })
@@ -49,8 +45,7 @@ impl Wakeup {
 
 impl Worker {
     pub fn disarm(&self) {
-        if self.wakeup.is_armed.replace(false) {
-            self.is_guarded.store(self.lock.is_some(), Relaxed);
+        if self.lock.disarm() {
             self.waker.wake();
         }
     }
@@ -61,10 +56,7 @@ impl Worker {
         self.collect(None);
         let is_armed = self.core(|core| core.arm()) && !self.has_chores();
         match is_armed {
-            true => {
-                self.wakeup.is_armed.set(true);
-                self.is_guarded.store(true, Relaxed);
-            }
+            true => self.lock.arm(),
             // This call may have taken a wake that was meant for another thread.
             false => self.disarm(),
         }

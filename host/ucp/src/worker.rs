@@ -11,7 +11,6 @@ use std::hash::{DefaultHasher, Hasher};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memlane::{Address, Completion, Request, Waker};
 use slab::Slab;
@@ -22,7 +21,7 @@ use crate::context::{Context, share};
 use crate::flush::Flushes;
 use crate::inbound::Inbound;
 use crate::listener::Listeners;
-use crate::lock::{Guard, Lock};
+use crate::lock::{Entered, Lock, Mode};
 use crate::peers::Peers;
 use crate::request::{Handle, Pool};
 use crate::status::{Result, Status, guard, invalid, status};
@@ -37,13 +36,11 @@ type Watch = Box<dyn Fn(&Worker) -> bool>;
 
 /// Whoever uses a cell has entered the worker.
 pub struct Worker {
-    /// Entering takes more than nothing: there is a lock, or the worker is armed. It orders nothing.
-    pub is_guarded: AtomicBool,
     has_chores: Cell<bool>,
     /// The runtime's worker, which this one owns.
     core: NonNull<c_void>,
     pub pool: Pool,
-    pub lock: Option<Lock>,
+    pub lock: Lock,
     /// Results that were taken from the completion queue outside progress.
     early: RefCell<VecDeque<(u64, Outcome)>>,
     /// What follows the results that are due.
@@ -88,51 +85,38 @@ impl std::ops::Deref for Owner {
     }
 }
 
-pub type Entered<'a> = Option<Guard<'a>>;
-
 impl Worker {
     pub fn owner(&self) -> Owner {
         Owner(self.into())
     }
 
-    /// Whether it counts as entered already.
-    #[inline(always)]
-    pub fn is_free(&self) -> bool {
-        !self.is_guarded.load(Relaxed)
-    }
-
     /// For a call that may leave work, which a sleeper must then wake for.
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
-        match self.is_guarded.load(Relaxed) {
-            true => self.enter_guarded(),
-            false => None,
+        match self.lock.try_enter() {
+            Some(held) => held.into(),
+            None => self.enter_slowly(),
         }
     }
 
-    #[inline]
-    fn enter_guarded(&self) -> Entered<'_> {
+    #[inline(never)]
+    fn enter_slowly(&self) -> Entered<'_> {
         let entered = self.enter_quietly();
         self.disarm();
         entered
     }
 
     /// For a call that starts nothing.
-    #[inline(always)]
     pub fn enter_quietly(&self) -> Entered<'_> {
-        self.lock.as_ref().map(Lock::enter)
+        self.lock.enter()
     }
 
     /// Enters it for a call on its context, if that can be done in time.
     pub fn visit(&self, visit: impl FnOnce(&Self)) {
-        let visit = || {
+        self.lock.visit(|| {
             self.disarm();
             visit(self);
-        };
-        match &self.lock {
-            Some(lock) => lock.visit(visit),
-            None => visit(),
-        }
+        });
     }
 
     /// Uses the runtime's worker. `body` calls neither this nor the client.
@@ -345,16 +329,19 @@ extern "C" fn ucp_worker_create(
         let name = field!(params.name, UCP_WORKER_PARAM_FIELD_NAME).and_then(Text::get);
         let client_id = field!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID);
         // A client that serialises its threads does not count calls on the context, which visit workers.
-        let is_shared = thread_mode != UCS_THREAD_MODE_SINGLE || context.is_shared;
+        let mode = match thread_mode {
+            UCS_THREAD_MODE_MULTI => Mode::Multiple,
+            UCS_THREAD_MODE_SINGLE if !context.is_shared => Mode::Single,
+            _ => Mode::Serialised,
+        };
         let mut core = context.core.worker()?;
         let worker = Arc::new(Worker {
-            is_guarded: AtomicBool::new(is_shared),
             has_chores: Cell::new(false),
             wakeup: Wakeup::new(&core, &params)?,
             waker: core.waker()?,
             core: ManuallyDrop::new(core).as_raw(),
             pool: Pool::new(context.slots),
-            lock: is_shared.then(|| Lock::new(thread_mode != UCS_THREAD_MODE_MULTI)),
+            lock: Lock::new(mode),
             early: RefCell::default(),
             chores: RefCell::default(),
             watches: RefCell::default(),
@@ -400,9 +387,9 @@ extern "C" fn ucp_worker_destroy(worker: *const Worker) {
 extern "C" fn ucp_worker_progress(worker: &Worker) -> u32 {
     guard(
         #[inline(always)]
-        || match worker.is_free() {
-            true => Ok(worker.progress_entered() as u32),
-            false => Ok(worker.progress() as u32),
+        || match worker.lock.try_enter() {
+            Some(_held) => Ok(worker.progress_entered() as u32),
+            None => Ok(worker.progress() as u32),
         },
     )
 }

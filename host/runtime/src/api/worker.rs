@@ -328,10 +328,10 @@ impl Worker {
         // The first poll is outside the loop, where it needs fewer registers.
         let lanes = match self.pull(None) {
             Next::Message((), goes_on) => self.busy_lanes(goes_on),
-            other => {
-                let lanes = self.busy_lanes(matches!(other, Next::NeedsProgress));
-                return self.apart(|worker| worker.finish_progress(lanes, 0));
+            Next::Nothing => {
+                return self.apart(|worker| worker.finish_progress(worker.busy_lanes(false), 0));
             }
+            Next::NeedsProgress => return self.apart(Self::drain_first_lane),
         };
         if lanes != 0 || self.0.engine.needs_attention() {
             return self.apart(|worker| worker.finish_progress(lanes, 1));
@@ -341,6 +341,17 @@ impl Worker {
             return self.apart(|worker| worker.finish_progress(0, 1));
         }
         1 + self.run_completions()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn drain_first_lane(&mut self) -> usize {
+        let (first, others) = (
+            self.busy_lanes(true).trailing_zeros(),
+            self.busy_lanes(false),
+        );
+        let count = self.0.engine.drain(first as usize);
+        self.finish_progress(others, count)
     }
 
     /// The rest of a progress in which `count` things have happened, and `lanes` are still to be polled.
