@@ -10,7 +10,7 @@ use crate::doorbell::{Doorbell, RingFlags, RoomRequest};
 use crate::ring::{CELL, Cells, Record, offset_of};
 use crate::segment::Shared;
 
-pub const VERSION: u64 = 5;
+pub const VERSION: u64 = 6;
 
 /// A multiple of every page size.
 const RING_BYTES: usize = 64 << 10;
@@ -67,7 +67,7 @@ pub struct ControlSegment {
     pub doorbell: Doorbell,
     pub registrations: [Registration; REGISTRATIONS],
     /// Chunks of large messages on their way out.
-    pub slots: [Bytes<SLOT_BYTES>; SLOTS],
+    pub slots: Bytes<{ SLOTS * SLOT_BYTES }>,
 }
 
 // SAFETY: both hold only atomics and bytes in `UnsafeCell`s.

@@ -222,8 +222,10 @@ impl Link {
         self.producer.commit(channel, kind, length);
         if channel.flags.needs_doorbell() {
             self.ring_doorbell();
-        } else if self.producer.lacks_lines(length, is_burst) {
-            self.producer.own_lines(channel, length, is_burst);
+        } else if is_burst {
+            self.producer.forgo_lines(channel, length);
+        } else if self.producer.lacks_lines(length, false) {
+            self.producer.own_lines(channel, length, false);
         }
     }
 

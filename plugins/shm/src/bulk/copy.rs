@@ -19,28 +19,6 @@ pub unsafe fn copy(source: *const u8, target: *mut u8, length: usize, past_cache
     }
 }
 
-/// Copies into memory that another core has read. It first gets ownership of each block's cache
-/// lines, as `ring` does.
-///
-/// # Safety
-/// As for `copy`.
-#[inline]
-pub unsafe fn copy_to_shared(source: *const u8, target: *mut u8, length: usize) {
-    const BLOCK: usize = 8 << 10;
-    for start in (0..length).step_by(BLOCK) {
-        let end = length.min(start + BLOCK);
-        // SAFETY: the block lies in both ranges.
-        unsafe {
-            (start..end)
-                .step_by(64)
-                .for_each(|at| target.add(at).write_volatile(0));
-            target
-                .add(start)
-                .copy_from_nonoverlapping(source.add(start), end - start);
-        }
-    }
-}
-
 /// # Safety
 /// As for `copy`, on a CPU that has AVX.
 #[cfg(target_arch = "x86_64")]

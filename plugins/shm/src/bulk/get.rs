@@ -13,7 +13,7 @@ use super::records::{Ask, INLINE, Job, Piece};
 use super::steal::Work;
 use super::{Bulk, copy};
 use crate::clock::{self, MICROSECOND, Nanos};
-use crate::layout::{JOBS, SLOT_BYTES};
+use crate::layout::{JOBS, SLOT_BYTES, SLOTS};
 use crate::link::{Link, peer_gone, violation};
 use crate::sharing::Window;
 
@@ -145,15 +145,18 @@ impl Link {
         inline: &[u8],
         bulk: &mut Bulk,
     ) -> Result<()> {
-        let source = match piece.slot {
+        let source = match piece.place {
             INLINE => (piece.length == inline.len() as u64).then_some(inline.as_ptr()),
-            _ if piece.length > SLOT_BYTES as u64 => None,
-            slot => self
-                .peer_control()
-                .and_then(|control| control.slots.get(slot as usize))
-                .map(|slot| slot.as_ptr().cast_const()),
+            place if place.saturating_add(piece.length) > (SLOTS * SLOT_BYTES) as u64 => None,
+            place => (self.peer_control()).map(|control| {
+                control
+                    .slots
+                    .as_ptr()
+                    .wrapping_add(place as usize)
+                    .cast_const()
+            }),
         };
-        let source = source.ok_or_else(|| violation("a chunk lies outside its slot"))?;
+        let source = source.ok_or_else(|| violation("a chunk lies outside the slots"))?;
         self.gets.unfreed += piece.length as usize;
         if let Some(get) = self.account_piece(&piece)? {
             // SAFETY: both ranges were checked, and the buffer is valid until the completion.

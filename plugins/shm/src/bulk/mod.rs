@@ -17,6 +17,7 @@ pub mod method;
 mod read;
 mod records;
 pub mod serve;
+mod slots;
 mod start;
 pub mod steal;
 pub mod views;
@@ -27,11 +28,11 @@ use zerocopy::FromBytes;
 
 use self::keys::Keys;
 pub use self::keys::MappedKey;
+use self::slots::FreeSlots;
 use self::views::Views;
 
 use self::records::{ASK, CHUNK, REFUSED, WROTE, parse};
 use crate::Shm;
-use crate::layout::SLOTS;
 use crate::link::{Stage, violation};
 use crate::ring::Record;
 use crate::sharing::Window;
@@ -41,7 +42,7 @@ use crate::transport::ShmTransport;
 pub struct Bulk {
     pub keys: Keys,
     pub views: Views,
-    free_slots: Vec<usize>,
+    free_slots: FreeSlots,
     mapped_bytes: u64,
     pipelined_bytes: u64,
     single_copy_bytes: u64,
@@ -53,7 +54,7 @@ impl Bulk {
     pub fn new() -> Self {
         Self {
             keys: Keys::default(),
-            free_slots: (0..SLOTS).rev().collect(),
+            free_slots: FreeSlots::new(),
             views: Views::default(),
             mapped_bytes: 0,
             pipelined_bytes: 0,

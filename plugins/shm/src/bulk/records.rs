@@ -60,7 +60,8 @@ pub struct Piece {
     pub job: Job,
     pub offset: u64,
     pub length: u64,
-    pub slot: u64,
+    /// Where its bytes are among those of the owner's slots, or `INLINE`.
+    pub place: u64,
 }
 
 /// A copy of the record, and the bytes after it.

@@ -34,8 +34,9 @@ struct Serve {
 
 pub struct Serving {
     jobs: VecDeque<Serve>,
-    /// Slots that the peer has yet to read, each with the ring position after its record.
-    slots: VecDeque<(u64, usize)>,
+    /// For each slot that the peer has yet to read: the ring position after its record, and the place
+    /// and length of its chunk.
+    slots: VecDeque<(u64, usize, usize)>,
     single_copy: bool,
     /// The last turn ended for lack of room or slots.
     is_stuck: bool,
@@ -62,8 +63,9 @@ impl Serving {
     /// The link is closed, so the peer discards whatever it still reads from the slots.
     pub fn stop(&mut self, bulk: &mut Bulk) {
         self.jobs.clear();
-        bulk.free_slots
-            .extend(self.slots.drain(..).map(|(_, slot)| slot));
+        for (_, place, length) in self.slots.drain(..) {
+            bulk.free_slots.give_back(place, length);
+        }
     }
 }
 
@@ -99,17 +101,17 @@ impl Link {
         if !self.serving.slots.is_empty()
             && (self.serving.slots.len() >= SLOTS_PER_LINK
                 || self.serving.jobs.is_empty()
-                || bulk.free_slots.is_empty())
+                || bulk.free_slots.len() == 0)
         {
             self.refresh();
         }
-        while let Some(&(_, slot)) = self
+        while let Some(&(_, place, length)) = self
             .serving
             .slots
             .front()
-            .filter(|(end, _)| *end <= self.producer.consumed())
+            .filter(|(end, ..)| *end <= self.producer.consumed())
         {
-            bulk.free_slots.push(slot);
+            bulk.free_slots.give_back(place, length);
             self.serving.slots.pop_front();
         }
         let mut count = 0;
@@ -181,40 +183,33 @@ impl Link {
             serve.taken = taken.bytes;
         }
         let (offset, length) = (serve.taken.start, serve.taken.len().min(chunk));
-        let (source, slot) = (
-            (ask.address as usize + offset) as *const u8,
-            bulk.free_slots.last().copied().filter(|_| slots > 0),
-        );
+        let source = (ask.address as usize + offset) as *const u8;
+        let place = (slots > 0)
+            .then(|| bulk.free_slots.take(length, control))
+            .flatten();
         let piece = Piece {
             job: ask.job,
             offset: offset as u64,
             length: length as u64,
-            slot: slot.map_or(INLINE, |slot| slot as u64),
+            place: place.map_or(INLINE, |place| place as u64),
         };
         // SAFETY: the range is registered, so it is valid, and a free slot is this side's alone.
         let inline = unsafe {
-            match slot {
-                Some(slot) => {
-                    let target = control.slots[slot].as_ptr();
-                    if ask.past_cache != 0 {
-                        copy::copy(source, target, length, true)
-                    } else {
-                        copy::copy_to_shared(source, target, length)
-                    }
+            match place {
+                Some(place) => {
+                    let target = control.slots.as_ptr().add(place);
+                    copy::copy(source, target, length, ask.past_cache != 0);
                     &[]
                 }
                 None => std::slice::from_raw_parts(source, length),
             }
         };
         if !self.send_record(CHUNK, &piece, inline) {
+            place.inspect(|&place| bulk.free_slots.give_back(place, length));
             return Step::Stuck;
         }
-        if let Some(slot) = slot {
-            bulk.free_slots.pop();
-            self.serving
-                .slots
-                .push_back((self.producer.position(), slot));
-        }
+        let end = self.producer.position();
+        (self.serving.slots).extend(place.map(|place| (end, place, length)));
         serve.taken.start += length;
         Step::Sent
     }
@@ -265,7 +260,7 @@ impl Link {
                     job: ask.job,
                     offset: range.start as u64,
                     length: range.len() as u64,
-                    slot: 0,
+                    place: 0,
                 },
                 &[],
             );
