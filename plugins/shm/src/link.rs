@@ -223,7 +223,7 @@ impl Link {
         if channel.flags.needs_doorbell() {
             self.ring_doorbell();
         } else if is_burst {
-            self.producer.forgo_lines(channel, length);
+            self.producer.prefetch_lines(channel, length);
         } else if self.producer.lacks_lines(length, false) {
             self.producer.own_lines(channel, length, false);
         }

@@ -14,7 +14,8 @@
 //! The producer gets ownership of free cells' cache lines early, by one store to each cell.
 //! The misses of adjacent stores overlap, while those within a copy, or of separate messages,
 //! are waited for nearly one by one. A prefetch would not do: some CPUs ignore one of a shared line.
-//! Only the lines of a reply are prefetched, where a store would cost more than it gains.
+//! Only the lines of a reply, and of a burst of long records, are prefetched: there a store would
+//! cost more than it gains.
 
 #[cfg(test)]
 pub mod tests;
@@ -233,6 +234,14 @@ impl Producer {
             self.refresh(cells);
         }
         self.owned_until = self.owned_until.max(end.min(self.limit));
+    }
+
+    /// `forgo_lines` in a burst, which also starts the misses of the record after the next.
+    pub fn prefetch_lines<C: Cells>(&mut self, cells: &C, length: usize) {
+        self.forgo_lines(cells, length);
+        let start = self.position + size_for(length);
+        let bytes = (self.owned_until.saturating_sub(start)).min(AHEAD);
+        cells.prefetch_for_store(start, 0..(bytes / STEP) as usize);
     }
 
     /// Publishes the reserved record. `kind` is not 0.

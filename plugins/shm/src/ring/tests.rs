@@ -64,7 +64,7 @@ impl<const N: usize> Model<N> {
             3 => producer.own_lines(self, length, false),
             6 => producer.own_lines(self, length, true),
             5 => producer.own_next_lines(self),
-            _ => {}
+            _ => producer.prefetch_lines(self, length),
         }
         true
     }
