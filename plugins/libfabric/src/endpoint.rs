@@ -3,6 +3,7 @@
 
 use std::alloc::{self, Layout};
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::ptr::{self, null_mut};
 
 use memlane_plugin_api::vendor::Codes;
@@ -10,7 +11,7 @@ use memlane_plugin_api::{Error, Region, Result, Status};
 use slab::Slab;
 
 use crate::devices::{Device, Info};
-use crate::providers::Profile;
+use crate::providers::{self, Profile};
 use crate::sys::*;
 use crate::{gpus, wire};
 
@@ -111,8 +112,25 @@ fn made<T>(
     }
 }
 
+fn needs_locked(cause: Error, length: usize) -> Error {
+    let message = format!("{cause}; `ulimit -l` must leave {length} bytes more to lock");
+    Error::new(cause.status(), message)
+}
+
 impl Endpoint {
     pub fn open(device: &Device) -> Result<Self> {
+        let alias = providers::shared_queue_name(&device.provider, &device.name);
+        match Self::open_as(device, alias) {
+            // Not every NIC has shared receive queues.
+            Err(error) if alias.is_some() && error.status() != Status::NO_MEMORY => {
+                Self::open_as(device, None)
+            }
+            result => result,
+        }
+    }
+
+    /// `alias` stands for the provider's name.
+    fn open_as(device: &Device, alias: Option<&CStr>) -> Result<Self> {
         let library = device.info.1;
         let mut this = Self {
             // SAFETY: a device's entry is valid.
@@ -136,14 +154,22 @@ impl Endpoint {
         (cq.0.format, cq.0.size) = (FI_CQ_FORMAT_MSG, crate::slots::MAX_SLOTS);
         let (av, cq) = (&raw mut av, &raw mut cq);
         // SAFETY: these are the calls of libfabric's headers, each on objects that were just opened.
-        // After a failure, dropping closes those.
+        // After a failure, dropping closes those. The alias leaves `info` before that is freed.
         unsafe {
+            let under_alias = |call: &dyn Fn() -> i32| {
+                let name = &raw mut (*(*info).fabric_attr).prov_name;
+                let Some(alias) = alias else { return call() };
+                let own = name.replace(alias.as_ptr());
+                let code = call();
+                *name = own;
+                code
+            };
             (*av).0.r#type = (*(*info).domain_attr).av_type;
             this.fabric = made(library, "fi_fabric", |out| {
                 (library.fi_fabric)((*info).fabric_attr, out, 0)
             })?;
             this.domain = made(library, "fi_domain", |out| {
-                ((*(*this.fabric).ops).domain)(this.fabric, info, out, 0)
+                under_alias(&|| ((*(*this.fabric).ops).domain)(this.fabric, info, out, 0))
             })?;
             let (domain, ops) = (this.domain, (*this.domain).ops);
             this.av = made(library, "fi_av_open", |out| {
@@ -153,11 +179,22 @@ impl Endpoint {
                 ((*ops).cq_open)(domain, cq.cast(), out, 0)
             })?;
             this.ep = made(library, "fi_endpoint", |out| {
-                ((*ops).endpoint)(domain, info, out, 0)
+                under_alias(&|| ((*ops).endpoint)(domain, info, out, 0))
             })?;
             this.check("fi_ep_bind", bind(this.ep, this.av, 0))?;
             this.check("fi_ep_bind", bind(this.ep, this.cq, FI_SEND | FI_RECV))?;
-            this.check("fi_enable", enable(this.ep))?;
+            match -enable(this.ep) {
+                // `ofi_rxm` has freed its buffer pools, and a close would free them again.
+                code @ 1.. if device.provider.ends_with("ofi_rxm") => {
+                    (this.ep, this.has_refused) = (null_mut(), true);
+                    let cause = library.failure("fi_enable", code);
+                    return Err(match code {
+                        FI_ENOMEM => needs_locked(cause, providers::SHARED_QUEUE_BYTES),
+                        _ => cause,
+                    });
+                }
+                code => this.check("fi_enable", code)?,
+            }
             let name = this.name.as_mut_ptr();
             let code = ((*(*this.ep).cm).getname)(this.ep.cast(), name, &mut length);
             this.check("fi_getname", code)?;
@@ -246,9 +283,7 @@ impl Endpoint {
             let registered = self.register(&Region::host(start as u64, length as u64), access);
             let registered = registered.map_err(|error| {
                 alloc::dealloc(start, layout);
-                let message =
-                    format!("{error}; `ulimit -l` must leave {length} bytes more to lock");
-                Error::new(error.status(), message)
+                needs_locked(error, length)
             })?;
             self.allocations.push((start, layout));
             Ok((start, registered))

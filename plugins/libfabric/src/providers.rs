@@ -1,5 +1,6 @@
 //! What `fi_getinfo` does not say about a provider. One that is not known is trusted with nothing.
 
+use std::ffi::CStr;
 use std::time::Duration;
 
 use crate::sys::{FI_MR_PROV_KEY, OFI_MR_NOCACHE};
@@ -8,6 +9,8 @@ use crate::sys::{FI_MR_PROV_KEY, OFI_MR_NOCACHE};
 pub const SOCKET_WINDOW: usize = 32 << 10;
 /// How long a send that lies in a socket waits for an acknowledgement from an active peer.
 pub const SOCKET_GRACE: Duration = Duration::from_millis(1);
+/// What `ofi_rxm` registers by default for a shared receive queue, rounded up.
+pub const SHARED_QUEUE_BYTES: usize = 68 << 20;
 
 /// Where a message is when the provider completes its send.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +31,9 @@ pub struct Profile {
     /// Registration modes that it offers, and that are not to be used.
     pub unwanted_modes: i32,
     pub registration_flags: u64,
-    /// Whether closing its endpoint must wait until the peers have stopped sending.
+    /// It crashes if a connection ends, on either side's wish, while a frame of that lies unread:
+    /// `ofi_rxm` frees the queue pair, and then posts the frame's buffer to it again. It does not
+    /// where its connections share a receive queue.
     pub needs_quiet: bool,
     pub latency_ns: u64,
 }
@@ -50,6 +55,15 @@ fn is_iwarp(domain: &str) -> bool {
     kind.is_ok_and(|kind| kind.trim_end().ends_with(" RNIC"))
 }
 
+/// The name under which a domain's provider gives its connections one receive queue, if it should.
+///
+/// `ofi_rxm` does so if its name mentions `tcp`, even to exclude it. The only other way is
+/// `FI_OFI_RXM_USE_SRX`, which takes precedence, and which a library cannot safely set. A shared
+/// queue has no flow control, and iWARP ends a connection whose frame finds no buffer.
+pub fn shared_queue_name(provider: &str, domain: &str) -> Option<&'static CStr> {
+    (provider == "verbs;ofi_rxm" && !is_iwarp(domain)).then_some(c"verbs;^tcp;ofi_rxm")
+}
+
 /// `name` is as `fi_getinfo` reports it.
 pub fn profile(name: &str) -> Profile {
     let row = |carried, is_one_sided, latency_ns| Profile {
@@ -68,7 +82,6 @@ pub fn profile(name: &str) -> Profile {
         },
         "verbs;ofi_rxm" => Profile {
             registration_flags: OFI_MR_NOCACHE,
-            // In 2.6, it reposts a receive that completes during the close to a freed queue pair.
             needs_quiet: true,
             ..row(Carried::ToPeer, true, 4000)
         },

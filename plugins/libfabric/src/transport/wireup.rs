@@ -93,6 +93,10 @@ impl FabricTransport {
 
     pub(super) fn call(&mut self, address: &[u8], cookie: Cookie) -> Result<u64> {
         self.catch_up(None);
+        if self.profile.needs_quiet {
+            // To start a connection, the provider first closes those that have ended.
+            self.drain(1, None);
+        }
         let (address, contact) = self.parse(address)?;
         let hello = self.add_link(&contact)?;
         let (id, body) = (
