@@ -4,6 +4,7 @@
 use std::alloc::{self, Layout};
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::mem::MaybeUninit;
 use std::ptr::{self, null_mut};
 
 use memlane_plugin_api::vendor::Codes;
@@ -47,8 +48,8 @@ pub struct Registered {
     pub origin: u64,
 }
 
-pub enum Polled {
-    Entries(usize),
+pub enum Polled<'a> {
+    Entries(&'a [fi_cq_msg_entry]),
     /// An operation's context, and why it failed.
     Failure(usize, Error),
 }
@@ -356,21 +357,31 @@ impl Endpoint {
 
     /// Lets the provider make progress, and reads completions.
     #[inline]
-    pub fn poll(&mut self, entries: &mut [fi_cq_msg_entry]) -> Result<Polled> {
+    pub fn poll<'a>(&mut self, room: &'a mut [MaybeUninit<fi_cq_msg_entry>]) -> Result<Polled<'a>> {
         self.check_open()?;
+        let start = room.as_mut_ptr().cast();
         // SAFETY: the queue is open, and has this format.
-        let count =
-            unsafe { ((*(*self.cq).ops).read)(self.cq, entries.as_mut_ptr(), entries.len()) };
+        let count = unsafe { ((*(*self.cq).ops).read)(self.cq, start, room.len()) };
         match -(count as i32) {
-            ..=0 => return Ok(Polled::Entries(count as usize)),
-            FI_EAGAIN => return Ok(Polled::Entries(0)),
-            FI_EAVAIL => {}
-            code => return Err(self.info.1.failure("fi_cq_read", code)),
+            FI_EAGAIN => Ok(Polled::Entries(&[])),
+            ..=0 => {
+                // SAFETY: the provider has written that many entries to `room`.
+                let entries = unsafe { std::slice::from_raw_parts(start, count as usize) };
+                Ok(Polled::Entries(entries))
+            }
+            code => self.read_failure(code),
+        }
+    }
+
+    #[cold]
+    fn read_failure(&mut self, code: i32) -> Result<Polled<'static>> {
+        if code != FI_EAVAIL {
+            return Err(self.info.1.failure("fi_cq_read", code));
         }
         let mut entry = Padded::<fi_cq_err_entry>::default();
         // SAFETY: the queue is open, and the entry has room for every release's.
         if unsafe { ((*(*self.cq).ops).readerr)(self.cq, (&raw mut entry).cast(), 0) } != 1 {
-            return Ok(Polled::Entries(0));
+            return Ok(Polled::Entries(&[]));
         }
         let cause = self.info.1.failure("an operation", entry.0.err);
         Ok(Polled::Failure(entry.0.op_context, cause))

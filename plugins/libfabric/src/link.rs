@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use memlane_plugin_api::{Cookie, Error, Result, Token};
 
-use crate::wire::{Header, Hello};
+use crate::wire::{ACK_NOW, Header, Hello};
 
 /// The most unacknowledged frames before a message must wait. It bounds what a provider buffers.
 pub const WINDOW: usize = 64;
+/// How many idle polls an acknowledgement waits for a frame to ride on.
+const ACK_PATIENCE: u32 = 8;
 
 /// The results that the host is owed.
 pub type Ended = VecDeque<(Token, Result<()>)>;
@@ -22,6 +24,15 @@ pub struct Sent {
     pub is_trusted: bool,
     /// From when it does.
     pub sure_at: Option<Instant>,
+}
+
+impl Sent {
+    #[inline]
+    fn report(&self, result: Result<()>, ended: &mut Ended) {
+        if self.token != Token::NONE {
+            ended.push_back((self.token, result));
+        }
+    }
 }
 
 /// Why a connection broke, which decides whether its transfers can still move bytes.
@@ -114,32 +125,53 @@ impl Link {
     #[inline]
     pub fn acknowledge(&mut self, ack: u16, ended: &mut Ended) {
         let count = usize::from(ack.wrapping_sub(self.first));
-        if count <= self.sent.len() {
-            self.settle(count, Ok(()), ended);
-            let bytes: usize = self.sent.drain(..count).map(|sent| sent.length).sum();
-            self.sent_bytes -= bytes;
-            (self.first, self.settled) = (ack, self.settled - count);
+        if count > self.sent.len() {
+            return;
         }
+        for _ in 0..count {
+            let Some(sent) = self.sent.pop_front() else {
+                break;
+            };
+            self.sent_bytes -= sent.length;
+            match self.settled {
+                0 => sent.report(Ok(()), ended),
+                _ => self.settled -= 1,
+            }
+        }
+        self.first = ack;
     }
 
     /// Completes the sends that are sure by now. They go in order, so that an exit leaves no gap.
     #[inline]
     pub fn settle_sure(&mut self, now: Instant, ended: &mut Ended) {
-        let is_sure = |sent: &&Sent| sent.sure_at.is_some_and(|time| time <= now);
-        let count = self.sent.range(self.settled..).take_while(is_sure).count();
-        self.settle(self.settled + count, Ok(()), ended);
-    }
-
-    /// Gives the host the result of the first `count` frames, as far as it lacks one.
-    #[inline]
-    pub fn settle(&mut self, count: usize, result: Result<()>, ended: &mut Ended) {
-        while self.settled < count {
-            let token = self.sent[self.settled].token;
-            if token != Token::NONE {
-                ended.push_back((token, result.clone()));
-            }
+        while let Some(sent) = self.sent.get(self.settled)
+            && sent.sure_at.is_some_and(|time| time <= now)
+        {
+            sent.report(Ok(()), ended);
             self.settled += 1;
         }
+    }
+
+    /// Fails the sends of which the host has no result yet.
+    pub fn fail_sends(&mut self, cause: &Error, ended: &mut Ended) {
+        (self.sent.range(self.settled..)).for_each(|sent| sent.report(Err(cause.clone()), ended));
+        self.settled = self.sent.len();
+    }
+
+    /// How many delivered frames the peer has yet to be told of.
+    #[inline]
+    pub fn owed_acks(&self) -> usize {
+        match self.doom {
+            None => usize::from(self.delivered.wrapping_sub(self.acknowledged)),
+            Some(_) => 0,
+        }
+    }
+
+    /// Whether an acknowledgement can wait no longer for a frame to ride on.
+    #[inline]
+    pub fn is_ack_due(&self) -> bool {
+        let is_wanted = self.wishes & ACK_NOW != 0 || self.idle_polls >= ACK_PATIENCE;
+        self.owed_acks() >= if is_wanted { 1 } else { WINDOW / 2 }
     }
 
     pub fn owes_results(&self) -> bool {

@@ -211,7 +211,6 @@ c_structs! {
         mr_iov: *const iovec, iov_count: usize, access: u64, offset: u64, requested_key: u64,
         context: usize, auth_key_size: usize, auth_key: usize, iface: i32, device: u64,
     }
-    #[derive(Clone, Copy, Default)]
     fi_cq_msg_entry { op_context: usize, flags: u64, len: usize }
     #[derive(Default)]
     fi_cq_err_entry {

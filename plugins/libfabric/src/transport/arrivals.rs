@@ -1,6 +1,7 @@
 //! Handles completions, and puts each connection's frames in order. Nothing here posts anything
 //! but receives, so it can run inside any call.
 
+use std::mem::MaybeUninit;
 use std::time::Instant;
 
 use memlane_plugin_api::{Error, Events, Result};
@@ -11,7 +12,7 @@ use crate::endpoint::{Local, Operation, Polled};
 use crate::link::{Fate, WINDOW};
 use crate::providers::{Carried, SOCKET_GRACE};
 use crate::slots::Work;
-use crate::sys::{FI_ADDR_UNSPEC, fi_cq_msg_entry};
+use crate::sys::FI_ADDR_UNSPEC;
 use crate::wire::{self, ACK_NOW, ACK_SOON, Header, Hello};
 
 const BATCH: usize = 16;
@@ -36,25 +37,24 @@ impl FabricTransport {
     /// Handles a batch of completions, and returns how many there were.
     #[inline]
     pub(super) fn poll(&mut self, mut events: Option<&mut Events<'_>>) -> u32 {
-        let has_sockets = self.profile.carried == Carried::ToSocket;
-        let mut entries = [fi_cq_msg_entry::default(); BATCH];
-        let before = self.now;
-        let polled = self
-            .post_receives()
-            .and_then(|()| self.endpoint.poll(&mut entries));
-        if has_sockets {
-            self.now = Instant::now();
-        }
-        match polled {
-            Ok(Polled::Entries(0)) => {
-                self.drained_at = before;
+        let mut room = [const { MaybeUninit::uninit() }; BATCH];
+        let posted = match self.unposted.is_empty() {
+            true => Ok(()),
+            false => self.post_receives(),
+        };
+        match posted.and_then(|()| self.endpoint.poll(&mut room)) {
+            Ok(Polled::Entries([])) => {
+                if self.profile.carried == Carried::ToSocket {
+                    self.drained_at = std::mem::replace(&mut self.now, Instant::now());
+                }
                 0
             }
-            Ok(Polled::Entries(count)) => {
-                for entry in &entries[..count] {
+            Ok(Polled::Entries(entries)) => {
+                self.is_now_stale = true;
+                for entry in entries {
                     self.complete(entry.op_context, Ok(entry.len), events.as_deref_mut());
                 }
-                count as u32
+                entries.len() as u32
             }
             Ok(Polled::Failure(context, cause)) => {
                 self.complete(context, Err(cause), None);
@@ -81,6 +81,7 @@ impl FabricTransport {
                 break;
             }
         }
+        self.now = Instant::now();
         self.drained_at = self.now;
     }
 
@@ -88,9 +89,8 @@ impl FabricTransport {
     #[inline]
     pub(super) fn catch_up(&mut self, events: Option<&mut Events<'_>>) {
         if self.profile.carried == Carried::ToSocket {
-            // Inside `progress`, the poll has just read the clock.
-            let now = events.as_ref().map_or_else(Instant::now, |_| self.now);
-            if now - self.drained_at > SOCKET_GRACE / 2 {
+            self.now = Instant::now();
+            if self.now > self.drained_at + const { SOCKET_GRACE.checked_div(2).unwrap() } {
                 self.drain(2, events);
             }
         }
@@ -101,23 +101,25 @@ impl FabricTransport {
         let Some(slot) = self.slots.find(context) else {
             return;
         };
+        if !matches!(self.slots.work[slot].1, Work::Receive) {
+            return self.finished(slot, result.map(drop));
+        }
+        let Local(start, length, _) = self.slots.buffer(slot, result.unwrap_or(0));
+        // SAFETY: the provider has written these bytes, and gets the slot back only later.
+        self.arrived(unsafe { std::slice::from_raw_parts(start, length) }, events);
+        self.unposted.push(slot);
+    }
+
+    /// Takes the completion of anything but a receive.
+    fn finished(&mut self, slot: usize, result: Result<()>) {
         let (id, work) = self.slots.work[slot];
         match work {
             Work::Free => return,
-            Work::Receive => {
-                let Local(start, length, _) =
-                    self.slots.buffer(slot, *result.as_ref().unwrap_or(&0));
-                // SAFETY: the provider has written these bytes, and gets the slot back only later.
-                self.arrived(unsafe { std::slice::from_raw_parts(start, length) }, events);
-                return self.unposted.push(slot);
-            }
             _ if find(&mut self.links, id).is_none() => return self.slots.give_back(slot),
             Work::Abandoned => return self.slots.give_back(slot),
             _ => self.activate(id),
         }
-        let result = result
-            .map(drop)
-            .map_err(|cause| peer_failed(cause.message()));
+        let result = result.map_err(|cause| peer_failed(cause.message()));
         if let Err(cause) = &result {
             self.doom(id, Fate::Broken, cause.clone());
         }

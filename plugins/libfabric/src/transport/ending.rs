@@ -2,12 +2,11 @@
 //! process and their presence, and anywhere by a read of their status word that fails or gets no
 //! answer.
 
-use std::io::IoSlice;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use memlane_plugin_api::{Error, Events, Status, Token};
+use memlane_plugin_api::{Error, Events, Status};
 use rustix::event::{Timespec, epoll};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
@@ -56,7 +55,7 @@ impl FabricTransport {
         }
         let cause = Error::new(Status::CANCELLED, "the connection was closed");
         link.settle_sure(self.now, &mut self.ended);
-        link.settle(link.sent.len(), Err(cause.clone()), &mut self.ended);
+        link.fail_sends(&cause, &mut self.ended);
         if link.remote.is_none() && !link.queue.is_empty() {
             // The call has not left, so there is nobody to tell.
             return self.doom(id, Fate::Broken, cause);
@@ -72,7 +71,7 @@ impl FabricTransport {
         let running = <[U32]>::ref_from_bytes(running).ok()?;
         self.keep_leases(id, |lease| running.contains(&lease));
         let patience = LINGER * u32::from(flags & wire::DRAINING != 0);
-        self.links[index(id)].fin_deadline = Some(self.now + patience);
+        self.links[index(id)].fin_deadline = Some(Instant::now() + patience);
         self.cancel_transfers(id, &closed_by_peer(), false);
         Some(())
     }
@@ -93,7 +92,7 @@ impl FabricTransport {
     fn report_end(&mut self, id: u64, cause: Error) {
         let link = &mut self.links[index(id)];
         link.settle_sure(self.now, &mut self.ended);
-        link.settle(link.sent.len(), Err(cause.clone()), &mut self.ended);
+        link.fail_sends(&cause, &mut self.ended);
         if !std::mem::replace(&mut link.is_reported, true) {
             self.notices.push_back(Notice::Failed(id, cause));
         }
@@ -139,7 +138,7 @@ impl FabricTransport {
         link.is_reset = true;
         if fate != Fate::Dead && link.remote.is_some() {
             let doom = link.doom.take();
-            let _ = self.enqueue(id, wire::RESET, 0, &[IoSlice::new(&[])], Token::NONE);
+            let _ = self.enqueue(id, wire::RESET, 0, &[]);
             self.flush(id);
             let link = &mut self.links[index(id)];
             link.doom = doom;
@@ -233,8 +232,7 @@ impl FabricTransport {
             && let Ok(slot) = self.slots.take(&mut self.endpoint, id, Work::Keepalive)
         {
             link.has_keepalive = true;
-            link.queue.push_back(slot);
-            self.activate(id);
+            self.queue(id, slot);
         }
     }
 

@@ -79,9 +79,12 @@ pub struct FabricTransport {
     /// Why the endpoint was closed.
     failure: Option<Error>,
     is_closing: bool,
-    /// As of the last housekeeping, or over sockets the last poll.
+    /// As of the last housekeeping. Over sockets also of the last empty poll, write or completed
+    /// send; a frame's arrival does not wait for the clock.
     now: Instant,
-    /// When the provider last had nothing more to report.
+    /// Whether `now` may be from before the completions that are being handled.
+    is_now_stale: bool,
+    /// Over sockets, a time since which the provider has once had nothing more to report.
     drained_at: Instant,
     scanned_at: Instant,
     probed_at: Instant,
@@ -153,13 +156,34 @@ impl FabricTransport {
         }
     }
 
+    /// Has a slot posted after those that already wait on its link.
+    fn queue(&mut self, id: u64, slot: usize) {
+        self.links[index(id)].queue.push_back(slot);
+        self.activate(id);
+    }
+
     /// Tells the host what it has not heard yet, and returns how much that was.
     #[inline]
     fn report(&mut self, events: &mut Events<'_>) -> u32 {
         let count = self.ended.len() + self.notices.len();
+        if !self.ended.is_empty() {
+            self.report_results(events);
+        }
+        if !self.notices.is_empty() {
+            self.report_notices(events);
+        }
+        count as u32
+    }
+
+    #[inline(never)]
+    fn report_results(&mut self, events: &mut Events<'_>) {
         while let Some((token, result)) = self.ended.pop_front() {
             events.completed(token, result.as_ref().map(|()| 0));
         }
+    }
+
+    #[cold]
+    fn report_notices(&mut self, events: &mut Events<'_>) {
         while let Some(notice) = self.notices.pop_front() {
             let (Notice::Accepted(id) | Notice::Message(id, _) | Notice::Failed(id, _)) = notice;
             let Some(link) = find(&mut self.links, id) else {
@@ -179,7 +203,6 @@ impl FabricTransport {
                 }
             }
         }
-        count as u32
     }
 }
 
@@ -234,6 +257,7 @@ impl Transport for FabricTransport {
             failure: None,
             is_closing: false,
             now,
+            is_now_stale: false,
             drained_at: now,
             scanned_at: now,
             probed_at: now,
@@ -283,8 +307,11 @@ impl Transport for FabricTransport {
         if !self.has_room(connection)? {
             return Ok(Outcome::Busy);
         }
-        self.enqueue(connection.0, wire::DATA, 0, pieces, token)?;
-        self.flush(connection.0);
+        let id = connection.0;
+        let slot = self.frame(id, wire::DATA, 0, pieces, token)?;
+        if !self.post(id, slot) {
+            self.queue(id, slot);
+        }
         Ok(Outcome::Pending)
     }
 
@@ -294,9 +321,8 @@ impl Transport for FabricTransport {
             self.housekeep(Some(events));
         }
         if !self.active.is_empty() {
-            self.catch_up(Some(events));
             count += self.report(events);
-            self.attend(count == 0);
+            self.attend(count == 0, Some(events));
         }
         count += self.report(events);
         // The provider reports nothing while it moves a long transfer, and a sleep would stop it.

@@ -83,8 +83,7 @@ impl FabricTransport {
             }
             let is_idle = self.poll(None) == 0;
             self.housekeep(None);
-            self.catch_up(None);
-            self.attend(is_idle);
+            self.attend(is_idle, None);
             if is_idle {
                 std::thread::sleep(Duration::from_micros(50));
             }
@@ -139,8 +138,7 @@ impl FabricTransport {
             let transfer = (slot as u32).into();
             self.control(id, wire::ASK, 0, Ask { transfer, key }.as_bytes());
         } else {
-            self.links[index(id)].queue.push_back(slot);
-            self.activate(id);
+            self.queue(id, slot);
         }
         self.flush(id);
         Ok(Outcome::Pending)
@@ -153,7 +151,7 @@ impl FabricTransport {
             U32::read_from_prefix(body).ok()?,
         );
         let slot = number.get() as usize;
-        self.transferred_at = Some(self.now);
+        self.transferred_at = Some(Instant::now());
         match (kind, self.slots.work.get_mut(slot)) {
             // The peer gives its transfer up when the connection's end reaches it.
             (wire::ASK, _) if !link.is_open() => {}

@@ -1,10 +1,9 @@
 //! Makes connections. A caller proves that it holds the target's address, and all later frames
 //! carry the receiver's random id for the connection.
 
-use std::io::IoSlice;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use memlane_plugin_api::{Cookie, Error, LogLevel, Result, Status, Token};
+use memlane_plugin_api::{Cookie, Error, LogLevel, Result, Status};
 use rustix::event::epoll;
 use rustix::io::Errno;
 use zerocopy::little_endian::U64;
@@ -104,8 +103,7 @@ impl FabricTransport {
             [hello.as_bytes(), &self.contact()].concat(),
         );
         let proof = wire::proof(&address.secret, &body);
-        let pieces = [proof.as_bytes(), &body].map(IoSlice::new);
-        (self.enqueue(id, wire::CONNECT, 0, &pieces, Token::NONE))
+        (self.enqueue(id, wire::CONNECT, 0, &[proof.as_bytes(), &body].concat()))
             .inspect_err(|_| self.remove_link(id))?;
         self.links[index(id)].cookie = Some(cookie);
         self.flush(id);
