@@ -10,6 +10,12 @@ enum { CONSUMED, ARMED };
 enum { INDEX_MASK = 0xffffff };
 
 static LIST_HEAD(, completions) queues;
+bool rings_taken;
+
+struct channel {
+    struct ibv_comp_channel ibv;
+    LIST_HEAD(, completions) queues;
+};
 
 static struct completions *queue_of(struct ibv_cq *cq) {
     return OUTER(cq, struct completions, ibv);
@@ -25,7 +31,7 @@ struct completions *find_completions(uint32_t number) {
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context) {
     LOCKED;
-    struct ibv_comp_channel *channel = NEW(struct ibv_comp_channel);
+    struct ibv_comp_channel *channel = &NEW(struct channel)->ibv;
     channel->context = context;
     channel->fd = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
     context_of(context)->objects++;
@@ -54,8 +60,10 @@ EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, vo
     queue->number = ++made;
     STAILQ_INIT(&queue->entries);
     LIST_INSERT_HEAD(&queues, queue, link);
-    if (channel)
+    if (channel) {
         channel->refcnt++;
+        LIST_INSERT_HEAD(&OUTER(channel, struct channel, ibv)->queues, queue, in_channel);
+    }
     context_of(context)->objects++;
     return &queue->ibv;
 }
@@ -69,8 +77,10 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *cq) {
         munmap(queue->ring, (size_t)queue->capacity * queue->entry_size);
         munmap(queue->doorbell, PAGE);
     }
-    if (cq->channel)
+    if (cq->channel) {
         cq->channel->refcnt--;
+        LIST_REMOVE(queue, in_channel);
+    }
     LIST_REMOVE(queue, link);
     context_of(cq->context)->objects--;
     free(queue);
@@ -105,6 +115,8 @@ static void take_doorbell(struct completions *queue) {
 }
 
 bool watch_completions(void) {
+    if (!rings_taken)
+        return false;
     bool any = false;
     struct completions *queue;
     LIST_FOREACH(queue, &queues, link)
@@ -120,8 +132,8 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq
         LOCKED;
         watch_completions();
         struct completions *queue;
-        LIST_FOREACH(queue, &queues, link)
-            if (queue->ibv.channel == channel && queue->taken != queue->events) {
+        LIST_FOREACH(queue, &OUTER(channel, struct channel, ibv)->queues, in_channel)
+            if (queue->taken != queue->events) {
                 queue->taken++;
                 *cq = &queue->ibv;
                 *user = queue->ibv.cq_context;
@@ -269,7 +281,7 @@ void describe_completions(struct ibv_cq *cq, struct mlx5dv_cq *out) {
     struct completions *queue = queue_of(cq);
     if (!queue->ring) {
         RULE(!queue->waiting, "software takes over a completion queue that is in use");
-        context_of(cq->context)->has_rings = true;
+        context_of(cq->context)->has_rings = rings_taken = true;
         queue->entry_size = atoi(getenv("MLX5_CQE_SIZE") ?: "64");
         queue->ring = pages((size_t)queue->capacity * queue->entry_size);
         queue->doorbell = pages(PAGE);

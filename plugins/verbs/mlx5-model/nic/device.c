@@ -107,10 +107,6 @@ EXPORT void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
 EXPORT const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
 
-EXPORT int ibv_fork_init(void) { return 0; }
-
-EXPORT enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
-
 EXPORT const char *ibv_wc_status_str(enum ibv_wc_status status) {
     return status == IBV_WC_REM_INV_REQ_ERR ? "remote invalid request error"
            : status == IBV_WC_LOC_LEN_ERR   ? "local length error"

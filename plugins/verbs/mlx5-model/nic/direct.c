@@ -12,7 +12,7 @@ EXPORT bool mlx5dv_is_supported(struct ibv_device *device) {
 static void describe_pair(struct pair *pair, struct mlx5dv_qp *out) {
     RULE(pair->transport != TARGET && !pair->posted, "software takes over a pair that is in use");
     if (!pair->direct) {
-        pair->direct = true;
+        pair->direct = rings_taken = true;
         pair->ring = pages(pair->blocks * BLOCK);
         pair->doorbell = pages(PAGE);
         pair->record = zeroes(2 * sizeof *pair->record);
@@ -169,6 +169,8 @@ static bool take_doorbell(struct pair *pair, uint64_t *half) {
 
 /* Whether there is any doorbell to watch. */
 bool watch_doorbells(bool *rang) {
+    if (!rings_taken)
+        return false;
     bool any = false;
     struct pair *pair;
     LIST_FOREACH(pair, &pairs, link)

@@ -5,7 +5,7 @@
 
 #undef ibv_reg_mr
 
-enum { NIC_BYTES = 128 << 10, BUCKETS = 1024, LOCAL = 0x11, REMOTE = 0x77, FIRST_KEY = 0x1000 };
+enum { NIC_BYTES = 128 << 10, BUCKETS = 1 << 18, LOCAL = 0x11, REMOTE = 0x77, FIRST_KEY = 0x1000 };
 
 struct nic_memory {
     struct ibv_dm ibv;
@@ -39,6 +39,32 @@ static struct region *new_region(struct ibv_pd *pd, uint64_t first, void *bytes,
     return region;
 }
 
+static bool protecting;
+
+EXPORT int ibv_fork_init(void) {
+    LOCKED;
+    protecting = lacks("fork");
+    return 0;
+}
+
+EXPORT enum ibv_fork_status ibv_is_fork_initialized(void) {
+    LOCKED;
+    return protecting ? IBV_FORK_ENABLED : lacks("fork") ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED;
+}
+
+static void advise(const struct region *region, int advice) {
+    size_t before = (uintptr_t)region->bytes % getpagesize();
+    madvise(region->bytes - before, before + region->ibv.length, advice);
+}
+
+/* Under fork protection, a child gets no page that a region touches. */
+static void withhold_regions(void) {
+    struct region *region;
+    for (int bucket = 0; bucket < BUCKETS; bucket++)
+        LIST_FOREACH(region, &regions[bucket], link)
+            advise(region, MADV_DONTFORK);
+}
+
 EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access) {
     if (!length || access & IBV_ACCESS_ON_DEMAND)
         return refuse(length ? EOPNOTSUPP : EINVAL);
@@ -48,7 +74,11 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
     if (madvise((char *)address - before, before + length, advice))
         return refuse(EFAULT);
     LOCKED;
-    return &new_region(pd, (uintptr_t)address, address, length, access)->ibv;
+    RULE(protecting || !lacks("fork"), "memory is registered without fork protection");
+    struct region *region = new_region(pd, (uintptr_t)address, address, length, access);
+    if (protecting)
+        withhold_regions();
+    return &region->ibv;
 }
 
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
@@ -57,6 +87,10 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
     land_writes(region);
     count("readable bytes", region->access & IBV_ACCESS_REMOTE_READ ? -mr->length : 0);
     LIST_REMOVE(region, link);
+    if (protecting) {
+        advise(region, MADV_DOFORK);
+        withhold_regions();
+    }
     if (region->memory)
         region->memory->users--;
     adopt(mr->pd, -1);

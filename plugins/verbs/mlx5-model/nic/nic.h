@@ -95,7 +95,7 @@ struct completion {
 
 struct completions {
     struct ibv_cq ibv;
-    LIST_ENTRY(completions) link;
+    LIST_ENTRY(completions) link, in_channel;
     int users;
     uint32_t number, capacity, waiting, events, taken, acknowledged;
     bool armed;
@@ -226,6 +226,8 @@ void push_writes(const struct device *, const void *place);
 void land_writes(const struct region *);
 
 /* completions.c */
+/* Until software has taken a ring over, there is no doorbell to look for. */
+extern bool rings_taken;
 void offer_completions(struct ibv_context_ops *);
 void complete(struct completions *, struct completion);
 void forget_completions(struct completions *, struct pair *);
@@ -270,6 +272,7 @@ bool watch_doorbells(bool *rang);
 
 /* responder.c */
 void take_request(struct packet *);
+void take_datagram(struct packet *);
 bool serve(bool *worked);
 
 /* tags.c */
@@ -280,7 +283,7 @@ enum verdict match(struct pair *, struct packet *);
 /* wire.c */
 uint32_t join_fabric(void);
 void wake_nic(void);
-void transmit(uint32_t pair, const struct packet *);
+void transmit(uint32_t pair, struct packet *);
 uint64_t now(void);
 
 #pragma GCC visibility pop

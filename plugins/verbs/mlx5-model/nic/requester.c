@@ -142,7 +142,10 @@ void submit(struct pair *pair, struct work *work) {
         send_packets(pair);
 }
 
+static bool has_deadlines;
+
 static void fall_silent(struct pair *pair) {
+    has_deadlines = true;
     pair->deadline = pair->deadline ?: now() + SILENCE_NS;
     wake_nic();
 }
@@ -155,14 +158,16 @@ void process_gone(uint32_t process) {
 }
 
 bool watch_deadlines(void) {
-    bool any = false;
+    if (!has_deadlines)
+        return false;
+    has_deadlines = false;
     struct pair *pair;
     LIST_FOREACH(pair, &pairs, link)
         if (pair->deadline && pair->deadline <= now())
             fail_pair(pair, IBV_WC_RETRY_EXC_ERR);
         else
-            any |= pair->deadline != 0;
-    return any;
+            has_deadlines |= pair->deadline != 0;
+    return has_deadlines;
 }
 
 void take_answer(const struct packet *answer) {

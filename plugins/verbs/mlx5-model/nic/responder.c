@@ -153,6 +153,9 @@ static enum verdict judge(struct packet *packet, struct packet *answer) {
     return verdict;
 }
 
+/* It never waits, and gets no answer. */
+void take_datagram(struct packet *packet) { judge(packet, NULL); }
+
 /* Gives each sender's oldest packets a turn. True if some are left. */
 bool serve(bool *worked) {
     static struct packet *answer;

@@ -65,9 +65,12 @@ static bool try_send(const struct peer *peer, const struct packet *packet) {
            || errno != EAGAIN;
 }
 
-void transmit(uint32_t pair, const struct packet *packet) {
+void transmit(uint32_t pair, struct packet *packet) {
     uint32_t process = pair >> PAIR_BITS;
     RULE(process && process < PROCESSES, "no queue pair has ever had the number %#x", pair);
+    /* No fabric keeps datagrams in a queue without end, as the way through the socket would. */
+    if (process == own && packet->transport == DATAGRAM)
+        return take_datagram(packet);
     struct peer *peer = &peers[process];
     if (peer->state == UNKNOWN) {
         struct sockaddr_un address = address_of(process);

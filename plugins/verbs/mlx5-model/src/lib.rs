@@ -73,6 +73,7 @@ impl Nic {
     }
 
     /// Takes away some of `direct`, `blueflame`, `dc`, `memory`, `tags`, `strides` and `firmware`.
+    /// Without `fork`, its kernel is one before 5.12, which needs the library's fork protection.
     pub fn lacks(self, features: &str) -> Self {
         self.env("MLX5_MODEL_LACKS", features)
     }
@@ -130,6 +131,7 @@ impl Nic {
                     output.status.success() && text.contains(FINISHED),
                     "with {name}: {text}"
                 );
+                eprint!("{text}");
             }
         }
     }
