@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::ports::Kind;
 
 /// The version of addresses, keys, datagrams and notices.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 
 /// Where a process runs. A part that cannot be read is zero, and then matches nothing.
 #[repr(C)]

@@ -89,10 +89,10 @@ impl Wire {
         self.modify(IBV_QPS_RTS, SENDING, attributes)
     }
 
-    /// Keeps the peer from starting or confirming a get, while what this side has posted goes out.
-    pub fn refuse_reads(&self) -> Result<()> {
+    /// Sets what the peer may do to memory from now on. What this side has posted still goes out.
+    pub fn allow(&self, access: u32) -> Result<()> {
         let attributes = ibv_qp_attr {
-            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
+            qp_access_flags: access,
             ..ibv_qp_attr::ZERO
         };
         match self {

@@ -123,7 +123,15 @@ impl Links {
         while !self.links[slot].work.is_empty() {
             let link = &self.links[slot];
             // These end with the read that follows them.
-            let is_behind = matches!(link.work[0], Work::Put(_) | Work::Atomic(..));
+            let is_behind = matches!(
+                link.work[0],
+                Work::Put(_)
+                    | Work::Atomic(..)
+                    | Work::DoorRead {
+                        is_behind: true,
+                        ..
+                    }
+            );
             let number = link.retired.wrapping_sub(is_behind.into());
             let refused = culprit == Some((number, IBV_WC_REM_ACCESS_ERR));
             let refusal = refused.then(|| Error::new(Status::ACCESS, error.message()));

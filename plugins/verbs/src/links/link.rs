@@ -133,14 +133,22 @@ pub enum Work {
     /// The read behind a put's write, which pushes the bytes into the peer's memory.
     Put(Token),
     /// A read that the peer's NIC checks and serves in one step.
-    Get(Token),
+    Get(Token, Seat),
     /// A read that the peer's NIC may go on serving after its host has disconnected and reused the
     /// memory. It counts only if the NIC still grants another read afterwards.
     UnconfirmedGet {
         token: Token,
+        seat: Seat,
         source: Rdma,
         /// It takes several packets.
         long: bool,
+    },
+    /// A read of the peer's doors, which confirms a get on a shared link.
+    DoorRead {
+        token: Token,
+        seat: Seat,
+        /// The get is the request before it.
+        is_behind: bool,
     },
     /// A read of the peer's status word, which confirms that get or else is a keepalive.
     StatusRead(Option<Token>),
@@ -157,13 +165,14 @@ pub struct Link {
     pub label: Option<u64>,
     pub state: State,
     pub riders: [Option<Rider>; 2],
+    /// Whether each seat has ever had one.
+    pub was_taken: [bool; 2],
     pub is_exclusive: bool,
     /// It is being given up, and takes no new work.
     pub is_retiring: bool,
     /// When this side said that it had posted its last, and whether the peer has said so.
     pub said_last: Option<Instant>,
     pub heard_last: bool,
-    pub refuses_reads: bool,
     /// A farewell has been heard or acknowledged.
     pub has_parted: bool,
     /// When a rider last used it, roughly.
@@ -234,6 +243,12 @@ impl Link {
         }
     }
 
+    /// Whether the peer may go on serving the reads of a channel that it has closed.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.was_taken == [true; 2]
+    }
+
     pub fn takes_riders(&self) -> bool {
         matches!(self.state, State::New | State::Open) && !self.is_retiring
     }
@@ -256,7 +271,7 @@ impl Link {
         self.work.iter().any(|work| {
             matches!(
                 work,
-                Work::Put(_) | Work::Get(_) | Work::UnconfirmedGet { .. }
+                Work::Put(_) | Work::Get(..) | Work::UnconfirmedGet { .. } | Work::DoorRead { .. }
             )
         })
     }

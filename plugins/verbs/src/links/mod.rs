@@ -2,6 +2,7 @@
 //! their channels only as riders.
 
 mod direct;
+mod doors;
 mod ending;
 mod housekeeping;
 mod initiators;
@@ -77,8 +78,8 @@ pub struct Links {
     completions: Arc<Completions>,
     receive_buffers: Buffers,
     send_buffers: Buffers,
-    /// The status word of every link that has a queue pair of its own. Its value means nothing.
-    status_word: Buffers,
+    /// By their slots, those of the links that have a queue pair of their own.
+    status_words: Buffers,
     pub registrations: Registrations,
     device: Arc<Device>,
 
@@ -143,7 +144,7 @@ impl Links {
             completions: Completions::new(device, most_completions)?,
             receive_buffers: Buffers::new(device, BUFFER, FIRST_BUFFERS)?,
             send_buffers: Buffers::new(device, BUFFER, FIRST_BUFFERS)?,
-            status_word: Buffers::readable(device, 8, 1)?,
+            status_words: Buffers::readable(device, doors::WORD, doors::WORDS_AT_ONCE)?,
             registrations: Registrations::new(device.clone(), plugin.settings.paging, tag),
             device: device.clone(),
             plugin: plugin.clone(),

@@ -4,7 +4,7 @@
 use memlane_plugin_api::abi::{ACCESS_REMOTE_READ, ACCESS_REMOTE_WRITE};
 use memlane_plugin_api::{Error, Outcome, Result, Status, Token};
 
-use super::link::{Link, Work};
+use super::link::{Link, Seat, Work};
 use super::{Links, SINK};
 use crate::atomics::Update;
 use crate::counters::Count;
@@ -27,13 +27,14 @@ impl Links {
     #[inline]
     pub unsafe fn transfer(
         &mut self,
-        slot: usize,
+        seat: Seat,
         opcode: u32,
         (local, registration): (u64, u64),
         bytes: usize,
         remote: Remote<'_>,
         token: Token,
     ) -> Result<Outcome> {
+        let slot = seat.link();
         if !self.admits(slot, false) {
             return Ok(Outcome::Busy);
         }
@@ -75,11 +76,16 @@ impl Links {
             link.long_gets += u32::from(long);
             Work::UnconfirmedGet {
                 token,
+                seat,
                 source,
                 long,
             }
+        } else if link.is_shared() {
+            self.push(opcode, entry, 0, Work::Nothing).wr.rdma = source;
+            self.read_doors(seat, token, true);
+            return Ok(Outcome::Pending);
         } else {
-            Work::Get(token)
+            Work::Get(token, seat)
         };
         self.push(opcode, entry, IBV_SEND_SIGNALED, work).wr.rdma = source;
         self.flush();
@@ -96,14 +102,17 @@ impl Links {
         self.flush();
     }
 
-    /// Reads one byte more, which a peer that has disconnected refuses. The link has room, as it has
-    /// just retired the get.
-    pub(super) fn confirm_get(&mut self, slot: usize, token: Token, source: Rdma) {
+    /// Asks whether the peer has disconnected, or reads one byte more of `source`, which it would
+    /// then refuse. The link has room, as it has just retired the get.
+    pub(super) fn confirm_get(&mut self, seat: Seat, token: Token, source: Option<Rdma>) {
+        let slot = seat.link();
         self.switch_to(slot);
         if self.read_status(slot, Work::StatusRead(Some(token))) {
             self.flush();
+        } else if let Some(source) = source.filter(|_| !self.links[slot].is_shared()) {
+            self.read_byte(source, Work::Get(token, seat));
         } else {
-            self.read_byte(source, Work::Get(token));
+            self.read_doors(seat, token, false);
         }
     }
 

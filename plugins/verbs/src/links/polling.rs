@@ -362,15 +362,30 @@ impl Links {
                 return;
             }
             Work::Put(token) => (token, error.cloned().map_or(Ok(0), Err)),
-            Work::Get(token) => (token, error.or(link.ending()).cloned().map_or(Ok(0), Err)),
+            // The other seat was taken while it was under way.
+            Work::Get(token, seat) if link.is_shared() => {
+                if error.is_none() && link.is_sending() {
+                    return self.confirm_get(seat, token, None);
+                }
+                (
+                    token,
+                    Err(error.or(link.ending()).cloned().unwrap_or_else(closed)),
+                )
+            }
+            Work::Get(token, _) => (token, error.or(link.ending()).cloned().map_or(Ok(0), Err)),
+            Work::DoorRead { token, seat, .. } => {
+                let known = error.or(link.ending()).cloned();
+                (token, known.map_or_else(|| self.door_is_open(seat), Err))
+            }
             Work::UnconfirmedGet {
                 token,
+                seat,
                 source,
                 long,
             } => {
                 link.long_gets -= u32::from(long);
                 if error.is_none() && link.is_sending() {
-                    return self.confirm_get(slot, token, source);
+                    return self.confirm_get(seat, token, Some(source));
                 }
                 (
                     token,

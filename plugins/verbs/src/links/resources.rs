@@ -142,13 +142,14 @@ impl Links {
             reads: self.device.limits.max_qp_rd_atom.min(16) as u8,
             // To a tag-matching queue, a label of zeroes says that a message has no tag.
             labelled: matches!(wire, Wire::Dynamic(_) | Wire::Matched(_)).into(),
-            status_word: self.status_word.entry(0, 8).addr.into(),
-            status_key: self.status_word.remote_key(0).into(),
             ..Terms::new_zeroed()
         };
         if let Some(dynamic) = dynamic(&mut self.mlx5).filter(|_| by_initiators) {
             (terms.dynamic, terms.label) = (1, terms.name);
             dynamic.admit(&self.device, slot, &mut terms)?;
+        } else {
+            let doors = self.open_doors(slot)?;
+            (terms.status_word, terms.status_key) = (doors.remote_addr.into(), doors.rkey.into());
         }
         self.by_number
             .extend(numbers.into_iter().flatten().map(|number| (number, slot)));
@@ -158,11 +159,11 @@ impl Links {
             label: None,
             state: State::New,
             riders: [None, None],
+            was_taken: [false; 2],
             is_exclusive: peer.is_exclusive,
             is_retiring: false,
             said_last: None,
             heard_last: false,
-            refuses_reads: false,
             has_parted: false,
             used: Instant::now(),
             serial: self.next_serial,

@@ -10,7 +10,7 @@ use super::link::{Peer, Rider, Seat, Stage, State, Terms};
 use super::quota::TICK;
 use crate::counters::Count;
 use crate::paths;
-use crate::sys::ibv_ah_attr;
+use crate::sys::{IBV_ACCESS_REMOTE_WRITE, ibv_ah_attr};
 
 /// A link that was used more lately is not given up for one that is only earned.
 const IDLE: Duration = Duration::from_secs(1);
@@ -79,7 +79,9 @@ impl Links {
     }
 
     pub fn board(&mut self, seat: Seat, rider: Rider) {
-        match &mut self.links[seat.link()].riders[seat.index()] {
+        let link = &mut self.links[seat.link()];
+        link.was_taken[seat.index()] = true;
+        match &mut link.riders[seat.index()] {
             Some(known) => known.stage = rider.stage,
             free => *free = Some(rider),
         }
@@ -118,18 +120,27 @@ impl Links {
         is_unused
     }
 
-    /// The rider has closed, so the peer must not read its buffers any more. The link is of no use
-    /// to another rider after that.
+    /// The rider has closed, so no get of the peer's may succeed on its channel any more. The link
+    /// is given up, which ends that channel and leaves the other to go on.
     pub fn refuse_reads(&mut self, seat: Seat) {
         let slot = seat.link();
         self.close_door(slot, self.links[slot].ending().is_some());
-        let link = &mut self.links[slot];
-        if link.ending().is_none() && !std::mem::replace(&mut link.refuses_reads, true) {
-            if let Err(error) = link.wire.refuse_reads() {
-                self.fail(slot, error);
-            } else if !link.is_exclusive {
-                self.start_retiring(slot);
-            }
+        let link = &self.links[slot];
+        if link.ending().is_some() {
+            return;
+        }
+        // Past `Offered`, the peer has taken the other seat too, and so reads the doors.
+        let other = link.riders[1 - seat.index()].as_ref();
+        let is_shared = other.is_some_and(|other| other.stage != Stage::Offered);
+        // Also without a change, the NIC's command outlasts the short reads that it has begun.
+        let access = match is_shared && self.shut_door(seat) {
+            true => self.attributes().qp_access_flags,
+            false => IBV_ACCESS_REMOTE_WRITE,
+        };
+        if let Err(error) = self.links[slot].wire.allow(access) {
+            self.fail(slot, error);
+        } else if !self.links[slot].is_exclusive {
+            self.start_retiring(slot);
         }
     }
 

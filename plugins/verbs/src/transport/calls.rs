@@ -54,14 +54,8 @@ impl VerbsTransport {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            self.links.transfer(
-                seat.link(),
-                opcode,
-                local,
-                transfer.length,
-                remote,
-                transfer.token,
-            )
+            self.links
+                .transfer(seat, opcode, local, transfer.length, remote, transfer.token)
         }
     }
 }

@@ -15,6 +15,7 @@ use super::VerbsTransport;
 use crate::Verbs;
 use crate::atomics::Update;
 use crate::links::MAX_MESSAGE;
+use crate::links::link::Seat;
 use crate::links::one_sided::Remote;
 use crate::mlx5::Features;
 use crate::mlx5::tag_header::TagHeader;
@@ -279,9 +280,14 @@ impl Trial {
             };
             // SAFETY: as above.
             self.start(what, |transport, slot| unsafe {
-                transport
-                    .links
-                    .transfer(slot, opcode, (local, registration), SIZE, remote, TOKEN)
+                transport.links.transfer(
+                    Seat::new(slot, false),
+                    opcode,
+                    (local, registration),
+                    SIZE,
+                    remote,
+                    TOKEN,
+                )
             })?;
             self.complete(what)?;
             self.check_room(SIZE, what)?;
