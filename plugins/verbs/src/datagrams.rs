@@ -114,6 +114,11 @@ impl Datagrams {
         self.size
     }
 
+    /// How many datagrams can wait for this side.
+    pub fn receives(&self) -> usize {
+        self.receive_buffers.count()
+    }
+
     /// Adds the buffers that it should have in use, within `bytes` and as far as they can be locked.
     pub fn grow(&mut self, bytes: usize) {
         let allowed = bytes / (ROUTE_HEADER + self.size);

@@ -73,7 +73,7 @@ pub fn datagrams(bytes: &[u8]) -> bool {
             assert_eq!(header.sequence, taken);
             taken += 1;
         }
-        while let Some((kind, ..)) = stream.next() {
+        while let Some((kind, ..)) = stream.next(true) {
             stream.transmitted(kind);
         }
         true

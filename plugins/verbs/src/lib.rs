@@ -135,7 +135,7 @@ export_plugin! {
         "setting=receive_buffers integer 1024 The number of 8 KiB buffers that all peers of a worker share on each port.",
         "setting=connections integer 64 The most reliable connections that a worker keeps on each port. Its other peers get datagrams.",
         "setting=on_demand_paging choice:auto|always|never auto When memory is registered without pinning it; auto is for managed memory and when pinning fails.",
-        "setting=connect_timeout duration 300s How long a peer without a reliable connection may be stopped or out of reach. It may be busy for any time.",
+        "setting=connect_timeout duration 300s How long a first contact may get no answer, and a peer on this node without a reliable connection may be stopped. A peer may be busy for any time.",
         "setting=mlx5 list - Features of ConnectX NICs to use, none of which has run on hardware yet: direct, dc, memory, tags.",
         "setting=dc_initiators integer 8 With the feature dc, the number of peers to which a worker can be sending at once on each port.",
     ],

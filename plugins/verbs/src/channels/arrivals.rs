@@ -46,7 +46,8 @@ impl Channels {
             return self.accept(links, name, &Open::read_from_bytes(body).ok()?);
         };
         let channel = &mut self.channels[slot];
-        (channel.was_heard, channel.unanswered) = (true, 0);
+        (channel.is_reached, channel.heard_at, channel.unanswered) = (true, Some(links.now), 0);
+        channel.owes_probe = false;
         match kind {
             Kind::Destroyed => self.lose_peer(links, slot, worker_destroyed()),
             Kind::Alive | Kind::Ping | Kind::EndSeen => {}
@@ -70,7 +71,11 @@ impl Channels {
         let channel = &mut self.channels[slot];
         match kind {
             Kind::Ack => {}
-            Kind::Gap => (links.counters).add(Count::Retransmissions, channel.stream.go_back()),
+            Kind::Gap => {
+                let lost = channel.stream.go_back();
+                self.pacing.settled(&mut channel.charge, lost);
+                links.counters.add(Count::Retransmissions, lost);
+            }
             Kind::Probe => channel.stream.owe_ack(),
             Kind::End => {
                 let seen = Header::new(channel.name, Kind::EndSeen, channel.stream.expected());
@@ -157,6 +162,8 @@ impl Channels {
             }
         }
         if self.backlog < before {
+            self.pacing
+                .settled(&mut channel.charge, before - self.backlog);
             channel.resend_at = None;
             if let State::Closing(deadline) = &mut channel.state {
                 *deadline = Instant::now() + STALL;

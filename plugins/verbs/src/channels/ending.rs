@@ -155,7 +155,7 @@ impl Channels {
         self.by_name.remove(&channel.name);
         let failure = Error::new(Status::PEER_FAILED, error.message());
         (channel.state, channel.is_ready) = (State::Failed(Box::new(failure.clone())), false);
-        (channel.parts, channel.offer) = (Vec::new(), None);
+        (channel.parts, channel.offer, channel.is_held) = (Vec::new(), None, false);
         if let Some(process) = channel.process.take() {
             self.poller.remove(&process);
         }

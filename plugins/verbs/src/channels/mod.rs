@@ -10,6 +10,7 @@ mod ended;
 mod ending;
 mod linking;
 mod opening;
+mod pacing;
 pub mod packet;
 pub mod stream;
 mod timers;
@@ -25,8 +26,10 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use self::ended::Ended;
+use self::pacing::{Charge, Pacing};
 use self::packet::{Header, Kind, Offer};
 use self::stream::{Packet, Stream};
+use self::timers::Jitter;
 use crate::Verbs;
 use crate::address::Address;
 use crate::counters::Count;
@@ -92,13 +95,18 @@ struct Channel {
 
     resend_at: Option<Instant>,
     probe_at: Instant,
-    /// Whether the peer was heard since the last probe, and how many probes it has not answered.
-    was_heard: bool,
+    /// The peer, or its port just before, has answered. So it is not on another fabric.
+    is_reached: bool,
+    /// When the peer was last heard since the last probe, and how many probes it has not answered.
+    heard_at: Option<Instant>,
     unanswered: u8,
+    owes_probe: bool,
     /// Its entry in `alarms`.
     alarm: Option<Instant>,
-    /// It is in `ready`.
+    /// It is in `ready`, and among those that `pacing` holds.
     is_ready: bool,
+    is_held: bool,
+    charge: Charge,
 }
 
 pub struct Channels {
@@ -114,6 +122,7 @@ pub struct Channels {
 
     /// Those that may have a datagram to send.
     ready: VecDeque<usize>,
+    pacing: Pacing,
     /// The sum of their backlogs.
     backlog: usize,
     /// Those that wait for room for a link: to answer an offer, and to make one.
@@ -125,7 +134,7 @@ pub struct Channels {
     heard: HashMap<PathName, Instant>,
     /// The datagram that is being read.
     arrival: Vec<u8>,
-    jitter: u64,
+    jitter: Jitter,
     has_grown: bool,
     is_closing: bool,
     /// Why no connection can be made now.
@@ -149,12 +158,13 @@ impl Channels {
             ended: Ended::default(),
             datagrams,
             poller,
-            jitter: address.mailbox.tag.get() | 1,
+            jitter: Jitter::new(address.mailbox.tag.get()),
             address,
             paths,
             presence,
             plugin: plugin.clone(),
             ready: VecDeque::new(),
+            pacing: Pacing::default(),
             backlog: 0,
             queues: Default::default(),
             alarms: BTreeSet::new(),
@@ -262,23 +272,54 @@ impl Channels {
     /// Sends what the ready channels may. Acknowledgements are never delayed, since the host may
     /// not call again for long.
     fn transmit(&mut self, links: &mut Links) {
+        self.pacing.renew();
+        while let Some(slot) = (self.pacing).release(self.datagrams.receives(), &mut self.jitter) {
+            if let Some(channel) = self.channels.get_mut(slot)
+                && std::mem::take(&mut channel.is_held)
+                && !self.take_turn(links, slot)
+            {
+                return self.make_ready(slot);
+            }
+        }
         while let Some(&slot) = self.ready.front() {
-            if let Some(channel) = self.channels.get_mut(slot).filter(|one| one.is_ready) {
-                channel.count_arrivals(links);
-                while let Some((kind, sequence, body)) = channel.stream.next() {
-                    let mut header = Header::new(channel.name, kind, channel.stream.expected());
-                    (header.sequence, header.is_deaf) = (sequence.into(), channel.is_deaf().into());
-                    if !(self.datagrams).send(&channel.target, header.as_bytes(), body) {
-                        return self.retry_in(Duration::from_millis(1));
-                    }
-                    channel.stream.transmitted(kind);
-                    links.counters.add(Count::Datagrams, 1);
+            if self.channels.get(slot).is_some_and(|one| one.is_ready) {
+                if !self.take_turn(links, slot) {
+                    return;
                 }
-                channel.is_ready = false;
-                self.start_resend_timer(slot);
+                self.channels[slot].is_ready = false;
             }
             self.ready.pop_front();
         }
+    }
+
+    /// Sends what one channel may. False if the send buffers have run out.
+    fn take_turn(&mut self, links: &mut Links, slot: usize) -> bool {
+        let buffers = self.datagrams.receives();
+        if self.channels[slot].owes_probe && self.pacing.has_room(buffers) {
+            self.send_probe(slot);
+        }
+        let channel = &mut self.channels[slot];
+        channel.count_arrivals(links);
+        while let Some((kind, sequence, body)) = channel.stream.next(self.pacing.has_room(buffers))
+        {
+            let mut header = Header::new(channel.name, kind, channel.stream.expected());
+            (header.sequence, header.is_deaf) = (sequence.into(), channel.is_deaf().into());
+            if !(self.datagrams).send(&channel.target, header.as_bytes(), body) {
+                self.retry_in(Duration::from_millis(1));
+                return false;
+            }
+            if kind < Kind::Ack {
+                self.pacing.sent(&mut channel.charge);
+            }
+            channel.stream.transmitted(kind);
+            links.counters.add(Count::Datagrams, 1);
+        }
+        let has_more = channel.owes_probe || channel.stream.next(true).is_some();
+        if has_more && !std::mem::replace(&mut channel.is_held, true) {
+            self.pacing.hold(slot);
+        }
+        self.start_resend_timer(slot);
+        true
     }
 }
 

@@ -51,7 +51,8 @@ impl Channels {
         };
         let heard = self.heard.get(&paths::name_of(&path));
         if offer.is_none() && heard.is_some_and(|heard| heard.elapsed() < LATELY) {
-            self.channels[slot].state = State::Open;
+            let channel = &mut self.channels[slot];
+            (channel.state, channel.is_reached) = (State::Open, true);
         }
         let open = Open {
             sender: self.address.mailbox,
@@ -90,7 +91,7 @@ impl Channels {
         };
         let slot = made.inspect_err(note).ok()?;
         let channel = &mut self.channels[slot];
-        (channel.state, channel.is_unannounced) = (State::Open, true);
+        (channel.state, channel.is_unannounced, channel.is_reached) = (State::Open, true, true);
         channel.stream.receive(0);
         self.note_heard(slot);
         self.take_offer(links, slot, &open.offer);
@@ -159,10 +160,14 @@ impl Channels {
             traffic: (now, 0, 0),
             resend_at: None,
             probe_at: now + self.idle_time(),
-            was_heard: false,
+            is_reached: false,
+            heard_at: None,
             unanswered: 0,
+            owes_probe: false,
             alarm: None,
             is_ready: false,
+            is_held: false,
+            charge: Default::default(),
         });
         self.set_alarm(slot);
         Ok(slot)

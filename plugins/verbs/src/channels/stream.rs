@@ -101,9 +101,10 @@ impl Stream {
     }
 
     /// The next datagram to send, with its number and body. `transmitted` must follow if it leaves.
-    pub fn next(&self) -> Option<(Kind, u32, &[u8])> {
+    /// Without `has_room`, it is at most an acknowledgement.
+    pub fn next(&self, has_room: bool) -> Option<(Kind, u32, &[u8])> {
         let packet = (self.unacknowledged.get(self.flying.into()))
-            .filter(|_| self.flying < self.window && self.owed != Some(Kind::Gap));
+            .filter(|_| has_room && self.flying < self.window && self.owed != Some(Kind::Gap));
         match packet {
             Some(Packet { kind, body, .. }) => {
                 Some((*kind, self.first.wrapping_add(self.flying.into()), body))
@@ -202,7 +203,7 @@ mod tests {
                         (sent, by_link) = (sent + 1, by_link + 1);
                     }
                     1 => {
-                        if let Some((kind, number, body)) = sender.next() {
+                        if let Some((kind, number, body)) = sender.next(random(4) > 0) {
                             let copies = [0, 2, 1, 1, 1][random(5)];
                             out.extend(vec![(number, body.to_vec()); copies]);
                             sender.transmitted(kind);
@@ -216,7 +217,7 @@ mod tests {
                         }
                     }
                     4 => {
-                        if let Some((kind, ..)) = receiver.next() {
+                        if let Some((kind, ..)) = receiver.next(false) {
                             back.extend((random(5) > 0).then_some((kind, receiver.expected())));
                             receiver.transmitted(kind);
                         }

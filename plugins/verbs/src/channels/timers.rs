@@ -8,20 +8,53 @@ use zerocopy::IntoBytes;
 use super::ending::worker_destroyed;
 use super::packet::{Header, Kind, Ping};
 use super::stream::pause;
-use super::{Channels, State};
+use super::{Channel, Channels, State};
 use crate::counters::Count;
 use crate::datagrams::Target;
 use crate::links::Links;
 use crate::links::link::{SETTLING, Stage};
 use crate::report::Report;
+use crate::settings::Settings;
 
-/// A peer is dead when so many probes in a row, spread over `connect_timeout`, have had no answer.
+/// A peer is dead when so many probes in a row, spread over its `patience`, have had no answer.
 /// Counting them keeps this side's own absence from being held against it.
 const PROBES: u8 = 16;
 /// After so many time-outs, about 150 ms, the peer is probed at once.
 const SUSPICIOUS: u8 = 4;
 /// The most channels that one call attends to.
 const AT_ONCE: usize = 1024;
+
+/// Random numbers that keep workers out of step.
+pub struct Jitter(u64);
+
+impl Jitter {
+    pub fn new(seed: u64) -> Self {
+        Self(seed | 1)
+    }
+
+    pub fn next(&mut self) -> u32 {
+        self.0 ^= self.0 << 13;
+        self.0 ^= self.0 >> 7;
+        self.0 ^= self.0 << 17;
+        (self.0 >> 32) as u32
+    }
+}
+
+impl Channel {
+    /// How long the peer and its responder may both be silent, and the cause after that. A stopped
+    /// process is silent too, so one whose end would be seen on this node gets the longer time.
+    fn patience(&self, settings: &Settings) -> (Duration, &'static str) {
+        if self.is_reached
+            && self.process.is_none()
+            && settings.peer_timeout <= settings.connect_timeout
+        {
+            let cause = "the peer did not answer within MEMLANE_PEER_TIMEOUT; it has ended, is stopped, or the link is cut";
+            return (settings.peer_timeout, cause);
+        }
+        let cause = "the peer did not answer within MEMLANE_VERBS_CONNECT_TIMEOUT; it has ended, is stopped, or is on another fabric";
+        (settings.connect_timeout, cause)
+    }
+}
 
 impl Channels {
     /// How long an idle peer is left alone.
@@ -31,10 +64,7 @@ impl Channels {
     }
 
     fn random(&mut self) -> u8 {
-        self.jitter ^= self.jitter << 13;
-        self.jitter ^= self.jitter >> 7;
-        self.jitter ^= self.jitter << 17;
-        (self.jitter >> 32) as u8
+        self.jitter.next() as u8
     }
 
     pub(super) fn start_resend_timer(&mut self, slot: usize) {
@@ -72,7 +102,12 @@ impl Channels {
 
     pub fn next_check(&self) -> Option<Instant> {
         let first = self.alarms.first().map(|first| first.0);
-        let times = [first, self.retry_at, self.ended.next_repeat()];
+        let times = [
+            first,
+            self.retry_at,
+            self.ended.next_repeat(),
+            self.pacing.next_check(),
+        ];
         times.into_iter().flatten().min()
     }
 
@@ -142,7 +177,7 @@ impl Channels {
             channel.stream.time_out();
             links.counters.add(Count::Retransmissions, 1);
             if channel.stream.timeouts() == SUSPICIOUS {
-                (channel.probe_at, channel.was_heard) = (now, false);
+                (channel.probe_at, channel.heard_at) = (now, None);
             }
             self.make_ready(slot);
         }
@@ -153,15 +188,19 @@ impl Channels {
     }
 
     fn probe(&mut self, links: &mut Links, slot: usize, now: Instant) -> u32 {
-        let idle_time = self.idle_time() * (384 + u32::from(self.random())) / 512;
+        // Many peers of one busy worker must not ask its responder in step.
+        let random = u32::from(self.random());
+        let idle_time = self.idle_time() * (384 + random) / 512;
         let channel = &mut self.channels[slot];
         // A link's keepalives need nothing of the peer's process.
         let is_riding = (channel.seat).is_some_and(|seat| links.stage(seat) == Stage::Riding);
-        if std::mem::take(&mut channel.was_heard) || is_riding {
-            (channel.probe_at, channel.unanswered) = (now + idle_time, 0);
+        let heard_at = is_riding.then_some(now).or(channel.heard_at.take());
+        if let Some(next) = (heard_at.map(|then| then + idle_time)).filter(|&next| next > now) {
+            (channel.probe_at, channel.unanswered) = (next, 0);
             return 0;
         }
-        channel.probe_at = now + self.plugin.settings.connect_timeout / PROBES.into();
+        let (patience, cause) = channel.patience(&self.plugin.settings);
+        channel.probe_at = now + patience / PROBES.into() * (1024 + random) / 1024;
         if channel.is_near
             && (self.presence.as_ref()).is_some_and(|own| own.misses(channel.peer.tag))
         {
@@ -171,11 +210,18 @@ impl Channels {
         }
         if channel.unanswered == PROBES {
             self.datagrams.forget(&channel.target.route);
-            let cause = "the peer did not answer within MEMLANE_VERBS_CONNECT_TIMEOUT; it has ended, is stopped, or is on another fabric";
             self.end(slot, Error::new(Status::PEER_FAILED, cause));
             return 1;
         }
-        channel.unanswered += 1;
+        channel.owes_probe = true;
+        self.make_ready(slot);
+        0
+    }
+
+    /// Sends the probe that a channel owes. It counts as unanswered only from now on.
+    pub(super) fn send_probe(&mut self, slot: usize) {
+        let channel = &mut self.channels[slot];
+        (channel.owes_probe, channel.unanswered) = (false, channel.unanswered + 1);
         // The worker is asked too, since only it knows whether the channel has ended.
         let probe = Header::new(channel.name, Kind::Probe, channel.stream.expected());
         self.datagrams.send(&channel.target, probe.as_bytes(), &[]);
@@ -187,6 +233,7 @@ impl Channels {
         let header = Header::new(channel.name, Kind::Ping, 0);
         let responder = Target { route, queue_pair };
         (self.datagrams).send(&responder, header.as_bytes(), ping.as_bytes());
-        0
+        // Both may answer.
+        (0..2).for_each(|_| self.pacing.sent(&mut channel.charge));
     }
 }

@@ -79,7 +79,7 @@ fn a_stopped_peer_is_alive_and_a_killed_one_is_noticed_although_its_child_lives(
 #[ignore = "rig: rdma-vm"]
 fn a_peer_without_a_link_on_another_node_may_be_busy_but_not_dead() {
     let mut remote = Remote::start("another node");
-    let settings = [("connections", "1"), ("connect_timeout", "1000000000")];
+    let settings = [("connections", "1"), ("peer_timeout", "1000000000")];
     let mut node = Node::open(None, &settings).unwrap();
     let out = node.connect(&remote.1);
     node.sleep_until(|seen| seen.messages == [b"after the fork"]);
@@ -90,6 +90,23 @@ fn a_peer_without_a_link_on_another_node_may_be_busy_but_not_dead() {
     remote.0.kill().unwrap();
     node.sleep_until(|seen| !seen.failed.is_empty());
     assert_eq!(node.seen.completed, [(1, Status::PEER_FAILED)]);
+    assert!(node.seen.failed[0].contains("MEMLANE_PEER_TIMEOUT"));
+}
+
+#[test]
+#[ignore = "rig: rdma-vm"]
+fn a_peer_without_a_link_on_this_node_may_be_stopped_beyond_the_peer_timeout() {
+    let mut remote = Remote::start("this node");
+    let settings = [("connections", "1"), ("peer_timeout", "400000000")];
+    let mut node = Node::open(None, &settings).unwrap();
+    node.connect(&remote.1);
+    node.sleep_until(|seen| seen.messages == [b"after the fork"]);
+    kill_process(Pid::from_child(&remote.0), Signal::STOP).unwrap();
+    let start = Instant::now();
+    until(|| node.progress() >= 0 && start.elapsed() > Duration::from_secs(2));
+    assert_eq!((node.seen.failed.len(), node.count("connections")), (0, 0));
+    remote.0.kill().unwrap();
+    node.sleep_until(|seen| !seen.failed.is_empty());
 }
 
 #[test]

@@ -138,6 +138,121 @@ fn workers_that_dial_each_other_share_one_link_and_either_connection_outlives_th
 
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
+fn closing_one_connection_of_a_link_fails_its_gets_and_none_of_the_others() {
+    Nic::new().isolate(|| {
+        let cases = ["", "direct"].map(|wire| [(wire, 100), (wire, 50_000)]);
+        for ((wire, length), closed) in cases.concat().into_iter().flat_map(|it| [(it, 0), (it, 1)])
+        {
+            let [mut a, mut b] = [(); 2].map(|()| node(wire, QUIET));
+            let (first, second) = (join(&mut a, &mut b), join(&mut b, &mut a));
+            let (at_a, at_b) = ([first.0, second.1], [first.1, second.0]);
+            let (source, mut target) = (pattern(1, length), vec![0; length]);
+            let ((id, _), (_, key)) = (b.register(&target), a.register(&source));
+            for on in at_b {
+                assert_eq!(get(&mut b, on, &mut target, &source, &key), Status::OK);
+            }
+            assert_eq!(b.count("connections"), 1);
+
+            // The reader has heard nothing of it when it starts both.
+            a.disconnect(at_a[closed]);
+            let (mut void, open) = (vec![0; length], at_b[1 - closed]);
+            let void_id = b.register(&void).0;
+            target.fill(0);
+            for (on, local) in [
+                (at_b[closed], (&mut *void, void_id)),
+                (open, (&mut *target, id)),
+            ] {
+                assert_eq!(start_get(&b, on, local, (&source, &key)), Status::PENDING);
+            }
+            b.sleep_until(|seen| seen.completed.len() == 2);
+            assert_eq!(
+                b.seen.completed,
+                [(1, Status::PEER_FAILED), (1, Status::OK)]
+            );
+            assert!(target == source);
+
+            run(&mut a, &mut b, |_, b| !b.seen.failed.is_empty());
+            send(&mut b, &mut a, open, b"still here");
+            run(&mut a, &mut b, |a, _| a.seen.messages == [b"still here"]);
+            assert_eq!((a.seen.failed.len(), b.seen.failed.len()), (0, 1));
+        }
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_stale_key_on_a_shared_link_is_named_as_the_cause() {
+    Nic::new().isolate(|| {
+        let [mut a, mut b] = [(); 2].map(|()| node("", QUIET));
+        let ((out, _), _) = (join(&mut a, &mut b), join(&mut b, &mut a));
+        let (source, mut target) = (pattern(1, 100), vec![0; 100]);
+        let (stale, key) = b.register(&source);
+        b.deregister(stale);
+        assert_eq!(get(&mut a, out, &mut target, &source, &key), Status::ACCESS);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_peer_without_a_link_may_be_busy_beyond_the_peer_timeout_but_not_silent() {
+    Nic::new().isolate(|| {
+        let settings = [("connections", "1"), ("peer_timeout", "500000000")];
+        let [mut a, mut b] = [(); 2].map(|()| node("", &settings));
+        let ((out, _), start) = (join(&mut a, &mut b), Instant::now());
+        assert_eq!(a.send(out, b"unread", 1), Status::PENDING);
+        until(|| a.progress() >= 0 && start.elapsed() > Duration::from_millis(1500));
+        assert_eq!((a.seen.failed.len(), a.count("connections")), (0, 0));
+        lose(100);
+        let start = Instant::now();
+        a.sleep_until(|seen| !seen.failed.is_empty());
+        assert!(start.elapsed() < Duration::from_secs(10));
+        assert!(a.seen.failed[0].contains("MEMLANE_PEER_TIMEOUT"));
+        assert_eq!(a.seen.completed, [(1, Status::PEER_FAILED)]);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_first_contact_that_gets_no_answer_outlasts_the_peer_timeout() {
+    Nic::new().isolate(|| {
+        let settings = [("connections", "1"), ("peer_timeout", "200000000")];
+        let [mut a, mut b] = [(); 2].map(|()| node("", &settings));
+        lose(100);
+        let (out, start) = (a.connect(&b.address()), Instant::now());
+        until(|| a.progress() >= 0 && start.elapsed() > Duration::from_secs(1));
+        assert_eq!(a.seen.failed, [""; 0]);
+        lose(0);
+        send(&mut a, &mut b, out, b"at last");
+        run(&mut a, &mut b, |_, b| b.seen.messages == [b"at last"]);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_burst_to_many_busy_peers_is_paced_and_keeps_nothing_from_another() {
+    const PEERS: usize = 300;
+    Nic::new().isolate(|| {
+        let settings = [QUIET[0], ("connections", "1"), ("receive_buffers", "32")];
+        let [mut centre, mut busy, mut other] = [(); 3].map(|()| node("", &settings));
+        let (address, start) = (busy.address(), Instant::now());
+        (0..PEERS).for_each(|_| _ = centre.connect(&address));
+        centre.progress();
+        // Half as many as it has buffers, in each 10 ms.
+        let most = 16 * (1 + start.elapsed().as_millis() as u64 / 10);
+        assert!((16..=most).contains(&centre.count("datagrams")));
+        let (out, _) = join(&mut centre, &mut other);
+        send(&mut centre, &mut other, out, b"through");
+        run(&mut centre, &mut other, |_, it| {
+            it.seen.messages == [b"through"]
+        });
+        run(&mut centre, &mut busy, |_, it| {
+            it.seen.accepted.len() == PEERS
+        });
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
 fn traffic_earns_a_link_and_a_port_that_has_just_answered_gets_messages_at_once() {
     Nic::new().isolate(|| {
         let [mut a, mut b, mut c] = [(); 3].map(|()| capped("", "1"));
