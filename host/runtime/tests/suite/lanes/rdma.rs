@@ -171,13 +171,14 @@ fn an_offer_opens_only_its_message_unless_peers_may_read_the_handle() {
     });
 }
 
-/// `TEST_WORKERS` sets their number. The figures are printed.
+/// `TEST_WORKERS` sets their number, and `TEST_LOSS` the loss in per cent. The figures are printed.
 #[test]
 #[ignore = "rig: verbs, mlx5-commands"]
 fn an_all_to_all_that_loses_datagrams_keeps_to_the_cap_of_queue_pairs() {
     const CAP: i64 = 4;
     Nic::new().isolate(|| {
-        lose(2);
+        let loss = std::env::var("TEST_LOSS").map_or(2, |text| text.parse().unwrap());
+        lose(loss);
         let mut config = Config::new();
         config
             .set("transports", "verbs")
@@ -189,6 +190,7 @@ fn an_all_to_all_that_loses_datagrams_keeps_to_the_cap_of_queue_pairs() {
         let before = crate::harness::counting::heap();
         // The second is a rendezvous, which most peers must do without a link.
         for size in [8, 9000] {
+            let start = Instant::now();
             all.exchange(size, || {
                 most = [
                     most[0].max(count("queue pairs")),
@@ -196,7 +198,9 @@ fn an_all_to_all_that_loses_datagrams_keeps_to_the_cap_of_queue_pairs() {
                 ];
             });
             eprintln!(
-                "{size} bytes: {most:?} for {workers} workers; heap {before:?} to {:?}",
+                "{size} bytes: {:.1?}, {most:?} for {workers} workers; {:?}; heap {before:?} to {:?}",
+                start.elapsed(),
+                ["verbs.messages", "verbs.datagrams", "verbs.retransmissions"].map(|name| all.count(name)),
                 crate::harness::counting::heap()
             );
         }
@@ -207,7 +211,7 @@ fn an_all_to_all_that_loses_datagrams_keeps_to_the_cap_of_queue_pairs() {
             "{most:?}"
         );
         assert!(count("address handles") <= workers + 1);
-        assert!(all.count("verbs.retransmissions") > 0);
+        assert!(loss == 0 || all.count("verbs.retransmissions") > 0);
     });
 }
 
@@ -279,5 +283,101 @@ fn peers_on_the_node_take_at_most_four_descriptors_and_those_on_the_nic_none() {
                 open()
             );
         }
+    });
+}
+
+/// The payload that the worker has sent or fetched by the NIC.
+fn on_nic(worker: &mut Worker) -> u64 {
+    worker.counters()[&format!("lane.verbs/{INFINIBAND}.bytes")]
+}
+
+/// Sends `bytes` from `a`, and checks what `b` receives.
+fn carry(a: &mut Worker, b: &mut Worker, peer: Endpoint, bytes: &[u8]) {
+    let (mut room, message) = (
+        vec![0; bytes.len()],
+        Buffer::new(bytes.as_ptr(), bytes.len()),
+    );
+    let sent = unsafe { a.post_send(peer, 1, message, SendOptions::new()) };
+    let received =
+        unsafe { b.post_receive(Filter::tag(1), Buffer::new(room.as_mut_ptr(), room.len())) };
+    wait(b, a, received).unwrap();
+    wait(a, b, sent).unwrap();
+    same(&room, bytes);
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_send_that_fails_leaves_its_buffer_closed_to_peers() {
+    const SIZE: usize = 1 << 20;
+    Nic::new().isolate(|| {
+        let (mut a, mut b, peer) = pair(INFINIBAND, &[]);
+        let (bytes, before) = (pattern(1, SIZE), count("readable bytes"));
+        carry(&mut a, &mut b, peer, &bytes);
+        assert_eq!(
+            count("readable bytes"),
+            before + SIZE as i64,
+            "none is kept"
+        );
+        // The peer gets the key, and never receives.
+        let message = Buffer::new(bytes.as_ptr(), SIZE);
+        let sent = unsafe { a.post_send(peer, 2, message, SendOptions::new()) };
+        carry(&mut a, &mut b, peer, b"behind it");
+        a.force_close(peer).unwrap();
+        fails(wait(&mut a, &mut b, sent), ErrorKind::Cancelled);
+        assert_eq!(count("readable bytes"), before);
+    });
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn a_child_has_the_pages_of_a_sent_buffer_also_under_fork_protection() {
+    const SIZE: usize = 1 << 20;
+    for nic in [Nic::new(), Nic::new().lacks("fork")] {
+        nic.isolate(|| {
+            let (mut a, mut b, peer) = pair(INFINIBAND, &[]);
+            let (bytes, copy, mut status) = (pattern(1, SIZE), pattern(1, SIZE), -1);
+            carry(&mut a, &mut b, peer, &bytes);
+            assert_eq!(on_nic(&mut b), SIZE as u64);
+            // SAFETY: the child only reads memory and exits.
+            unsafe {
+                match libc::fork() {
+                    0 => libc::_exit((bytes != copy).into()),
+                    child => assert_eq!(libc::waitpid(child, &mut status, 0), child),
+                }
+            }
+            assert_eq!(status, 0, "the child's wait status");
+        });
+    }
+}
+
+#[test]
+#[ignore = "rig: verbs, mlx5-commands"]
+fn after_a_fall_to_tcp_the_nic_gets_the_payload_back_and_the_next_endpoints_envelopes() {
+    Nic::new().isolate(|| {
+        lose(100);
+        let settings = [
+            ("transports", "verbs,tcp"),
+            ("verbs.connect_timeout", "400ms"),
+        ];
+        let (mut a, mut b, peer) = pair(&format!("{INFINIBAND},lo"), &settings);
+        let (bytes, start) = (pattern(1, 1 << 20), Instant::now());
+        carry(&mut a, &mut b, peer, &bytes);
+        assert_eq!(on_nic(&mut b), 0);
+        lose(0);
+        while on_nic(&mut b) == 0 {
+            carry(&mut a, &mut b, peer, &bytes);
+            assert!(start.elapsed() < PATIENCE, "the NIC is not tried again");
+        }
+        let by_nic = |a: &mut Worker, b: &mut Worker, peer| {
+            let before = on_nic(a);
+            carry(a, b, peer, &bytes[..3000]);
+            on_nic(a) - before >= 3000
+        };
+        // One lane for all of an endpoint's envelopes is what keeps them in order.
+        assert!(!by_nic(&mut a, &mut b, peer));
+        let closed = a.close(peer);
+        wait(&mut a, &mut b, closed).unwrap();
+        let peer = a.connect(b.address()).unwrap();
+        assert!(by_nic(&mut a, &mut b, peer));
     });
 }
