@@ -295,8 +295,10 @@ impl Channels {
     /// Sends what one channel may. False if the send buffers have run out.
     fn take_turn(&mut self, links: &mut Links, slot: usize) -> bool {
         let buffers = self.datagrams.receives();
-        if self.channels[slot].owes_probe && self.pacing.has_room(buffers) {
-            self.send_probe(slot);
+        if self.channels[slot].owes_probe && self.pacing.has_room(buffers) && !self.send_probe(slot)
+        {
+            self.retry_in(Duration::from_millis(1));
+            return false;
         }
         let channel = &mut self.channels[slot];
         channel.count_arrivals(links);

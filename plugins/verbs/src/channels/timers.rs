@@ -218,10 +218,9 @@ impl Channels {
         0
     }
 
-    /// Sends the probe that a channel owes. It counts as unanswered only from now on.
-    pub(super) fn send_probe(&mut self, slot: usize) {
+    /// Sends the probe that a channel owes. It counts as unanswered only once it has left.
+    pub(super) fn send_probe(&mut self, slot: usize) -> bool {
         let channel = &mut self.channels[slot];
-        (channel.owes_probe, channel.unanswered) = (false, channel.unanswered + 1);
         // The worker is asked too, since only it knows whether the channel has ended.
         let probe = Header::new(channel.name, Kind::Probe, channel.stream.expected());
         self.datagrams.send(&channel.target, probe.as_bytes(), &[]);
@@ -232,8 +231,12 @@ impl Channels {
         };
         let header = Header::new(channel.name, Kind::Ping, 0);
         let responder = Target { route, queue_pair };
-        (self.datagrams).send(&responder, header.as_bytes(), ping.as_bytes());
+        if !(self.datagrams).send(&responder, header.as_bytes(), ping.as_bytes()) {
+            return false;
+        }
+        (channel.owes_probe, channel.unanswered) = (false, channel.unanswered + 1);
         // Both may answer.
         (0..2).for_each(|_| self.pacing.sent(&mut channel.charge));
+        true
     }
 }

@@ -104,11 +104,11 @@ fn instructions() -> Vec<Row> {
         }
     };
     let own = [
-        ("polled", 590.0),
-        ("callback", 640.0),
-        ("unexpected", 630.0),
-        ("second", 600.0),
-        ("active", 500.0),
+        ("polled", 569.0),
+        ("callback", 615.0),
+        ("unexpected", 610.0),
+        ("second", 580.0),
+        ("active", 475.0),
     ];
     let drop_in = ["polled", "callback", "unexpected"].map(|style| (style, None));
     (own.map(|(style, bound)| (style, Some(bound))).into_iter())
