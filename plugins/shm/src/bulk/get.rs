@@ -10,6 +10,7 @@ use super::keys::not_covered;
 use super::method::{Chooser, Method, Traffic};
 use super::read::Source;
 use super::records::{Ask, INLINE, Job, Piece};
+use super::slots::map_pages;
 use super::steal::Work;
 use super::{Bulk, copy};
 use crate::clock::{self, MICROSECOND, Nanos};
@@ -75,6 +76,7 @@ pub struct Gets {
     last_end: Option<Nanos>,
     /// The bytes in the owner's slots that were read, but are not published as free.
     unfreed: usize,
+    has_mapped_slots: bool,
 }
 
 impl Gets {
@@ -89,6 +91,7 @@ impl Gets {
             quiet_since: None,
             last_end: None,
             unfreed: 0,
+            has_mapped_slots: false,
         }
     }
 
@@ -145,6 +148,9 @@ impl Link {
         inline: &[u8],
         bulk: &mut Bulk,
     ) -> Result<()> {
+        if piece.place != INLINE && !std::mem::replace(&mut self.gets.has_mapped_slots, true) {
+            self.peer_control().inspect(|control| map_pages(control));
+        }
         let source = match piece.place {
             INLINE => (piece.length == inline.len() as u64).then_some(inline.as_ptr()),
             place if place.saturating_add(piece.length) > (SLOTS * SLOT_BYTES) as u64 => None,

@@ -3,10 +3,11 @@
 //! its real traffic, keeps to the fastest, and tries the others now and then.
 //!
 //! Gets that overlap blur each other's timing, and a method inherits the caches of the one before
-//! it. So a class changes method only when its earlier gets have ended, and leaves the first get
+//! it. So a class changes method only when its earlier gets have ended, and leaves the first gets
 //! after a change out.
 
 use crate::clock::Nanos;
+use crate::layout::{SLOT_BYTES, SLOTS};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Method {
@@ -72,7 +73,8 @@ struct Class {
     in_flight: u32,
     /// The method of the gets in flight.
     running: Method,
-    is_warm: bool,
+    /// How many more of its gets are not timed.
+    warm_up: usize,
     /// The sample so far: gets, bytes and nanoseconds.
     sample: (usize, u64, u64),
 }
@@ -92,6 +94,15 @@ impl Method {
             .iter()
             .position(|&known| known == name)
             .map(|index| METHODS[index])
+    }
+
+    /// The gets until it runs on the caches that it has left itself. A pipeline needs several turns of
+    /// all slots for that: after one, it still takes nearly twice its usual time.
+    fn warm_up(self, length: usize) -> usize {
+        match self {
+            Self::Pipeline => (4 * SLOTS * SLOT_BYTES / length).clamp(1, 2 * SLOTS),
+            _ => 1,
+        }
     }
 
     fn is_possible(self, length: usize, single_copy: bool, traffic: Traffic) -> bool {
@@ -132,6 +143,7 @@ impl Chooser {
             // A program that sends only a few messages gets the method that is never far behind.
             let class = Class {
                 method: self.traffic.single_copy(),
+                warm_up: Method::default().warm_up(length),
                 ..Class::default()
             };
             self.classes = vec![class; 32];
@@ -145,14 +157,14 @@ impl Chooser {
             if class.in_flight > 0 {
                 return None;
             }
-            (class.running, class.is_warm, class.sample) = (class.method, false, (0, 0, 0));
+            (class.running, class.sample) = (class.method, (0, 0, 0));
+            class.warm_up = class.method.warm_up(length);
         }
         // A trial takes no more gets than it needs.
         let is_trial = class.wait[class.method as usize] != 0;
         if is_trial
             && class.in_flight > 0
-            && class.in_flight as usize + class.sample.0
-                >= sample_gets(length) + usize::from(!class.is_warm)
+            && class.in_flight as usize + class.sample.0 >= sample_gets(length) + class.warm_up
         {
             return None;
         }
@@ -166,11 +178,13 @@ impl Chooser {
             return;
         };
         class.in_flight -= 1;
-        let Some(time) = time.filter(|_| {
-            std::mem::replace(&mut class.is_warm, true) && class.running == class.method
-        }) else {
+        let Some(time) = time.filter(|_| class.running == class.method) else {
             return;
         };
+        if let Some(left) = class.warm_up.checked_sub(1) {
+            class.warm_up = left;
+            return;
+        }
         let (gets, bytes, nanoseconds) = class.sample;
         class.sample = (
             gets + 1,
@@ -302,9 +316,30 @@ mod tests {
         run(&mut chooser, 50_000, 1, true, Method::Split);
         let methods = run(&mut chooser, 100_000, 1, true, Method::Split);
         for loser in [Method::Pipeline, Method::Stream, Method::Read] {
-            let gets = methods.iter().filter(|&&method| method == loser).count();
-            assert!((1..100).contains(&gets), "{loser:?}: {gets}");
+            let trials = methods
+                .chunk_by(Method::eq)
+                .filter(|run| run[0] == loser)
+                .count();
+            assert!((1..8).contains(&trials), "{loser:?}: {trials}");
         }
+        let on_trial = methods.iter().filter(|&&method| method != Method::Split);
+        assert!(on_trial.count() < methods.len() / RETRY as usize);
+    }
+
+    #[test]
+    fn a_pipeline_is_not_judged_by_its_first_turns_of_the_slots() {
+        let (mut chooser, mut in_a_row) = (Chooser::new(None, Traffic::OneWay), 0);
+        for _ in 0..500 {
+            let is_pipeline = chooser.start(1 << 16, true) == Some(Method::Pipeline);
+            in_a_row = if is_pipeline { in_a_row + 1 } else { 0 };
+            let time = match in_a_row {
+                0 => 5000,
+                1..48 => 6500,
+                _ => 3500,
+            };
+            chooser.ended(1 << 16, Some(time));
+        }
+        assert!(in_a_row > 100, "{in_a_row}");
     }
 
     #[test]

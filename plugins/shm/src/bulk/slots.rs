@@ -8,6 +8,14 @@ use std::collections::VecDeque;
 use crate::layout::{ControlSegment, SLOT_BYTES, SLOTS};
 use crate::ring::CELL;
 
+/// Has the page faults of a worker's slots now. That is in a method's first get, which is not timed.
+pub fn map_pages(control: &ControlSegment) {
+    for page in (0..SLOTS * SLOT_BYTES).step_by(4096) {
+        // SAFETY: it lies in the slots, whose bytes are valid whatever is being written to them.
+        unsafe { control.slots.as_ptr().add(page).read_volatile() };
+    }
+}
+
 pub struct FreeSlots {
     /// For each, the place of its next chunk among the bytes of all.
     places: VecDeque<usize>,
@@ -29,9 +37,7 @@ impl FreeSlots {
     /// Takes a slot, and returns the place in it for a chunk of at most `SLOT_BYTES`.
     pub fn take(&mut self, length: usize, control: &ControlSegment) -> Option<usize> {
         if !std::mem::replace(&mut self.is_touched, true) {
-            // Their page faults fall into the first get, which is not timed.
-            // SAFETY: no slot has been taken yet, so all are this side's alone.
-            unsafe { control.slots.as_ptr().write_bytes(0, SLOTS * SLOT_BYTES) };
+            map_pages(control);
         }
         let place = self.places.pop_front()?;
         let used = place % SLOT_BYTES;
