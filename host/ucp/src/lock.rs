@@ -70,7 +70,7 @@ impl Drop for Holding<'_> {
     }
 }
 
-/// The thread pointer, which is what `pthread_self` gives for a call's price.
+/// The thread pointer, which unlike `pthread_self` takes no call.
 #[inline]
 fn this_thread() -> usize {
     let pointer: usize;

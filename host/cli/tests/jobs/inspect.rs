@@ -81,7 +81,8 @@ fn sleeping_ranks_tell_what_they_wait_for_and_only_their_cycle_is_named() {
 #[ignore = "rig: root, network-tools"]
 fn an_age_counts_from_before_a_sleep_and_a_silent_process_is_called_outside_or_stopped() {
     let mut node = Node::new();
-    node.start_ring(&["receive", "compute"], &[]);
+    // As the rank's parent, `nsenter` would stop when that does, and so outlast the node.
+    node.start_ring(&["receive", "timeout 180 compute"], &[]);
     let is_waiting = || {
         succeed(
             node.command("sh")

@@ -107,8 +107,11 @@ struct Rank<'a> {
 }
 
 pub fn run(args: &Args, seed: u64) {
-    panic::set_hook(Box::new(|fault| {
+    let patience = args.patience();
+    panic::set_hook(Box::new(move |fault| {
         Report::Fault(fault.to_string()).send();
+        // The supervisor ends it first. Otherwise a peer's report of its loss could overtake this one.
+        thread::sleep(patience);
         process::exit(1);
     }));
     let (sender, orders) = mpsc::channel();
