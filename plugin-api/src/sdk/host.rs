@@ -117,6 +117,16 @@ impl Host {
         self.parsed(name).map(Duration::from_nanos)
     }
 
+    /// The value of a `duration` setting for which zero means no limit, such as `peer_timeout`. That,
+    /// and anything longer, is a year, so the result can be added to an `Instant`.
+    pub fn timeout(&self, name: &str) -> Result<Duration> {
+        const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+        Ok(match self.duration(name)? {
+            Duration::ZERO => A_YEAR,
+            time => time.min(A_YEAR),
+        })
+    }
+
     /// The items of a `list` setting.
     pub fn list(&self, name: &str) -> Result<Vec<String>> {
         Ok(self

@@ -44,13 +44,11 @@ impl Libfabric {
 
 impl Plugin for Libfabric {
     fn open(host: Host) -> Result<Self> {
-        // Zero means never.
-        let limit = |time: Duration| if time.is_zero() { Duration::MAX } else { time };
         Ok(Self {
             devices: devices::find(&host.text("provider")?)?,
             net_devices: host.list("net_devices")?,
-            peer_timeout: limit(host.duration("peer_timeout")?),
-            silence_timeout: limit(host.duration("silence_timeout")?),
+            peer_timeout: host.timeout("peer_timeout")?,
+            silence_timeout: host.timeout("silence_timeout")?,
             host,
         })
     }

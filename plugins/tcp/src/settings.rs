@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use memlane_plugin_api::{Error, Host, Result, Status};
 
-/// Stands for "never" without overflowing an `Instant`.
+/// A longer linger could overflow an `Instant`.
 const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub struct Settings {
@@ -22,10 +22,7 @@ impl Settings {
         Ok(Self {
             devices: host.list("net_devices")?,
             ports: port_range(&host.text("port_range")?)?,
-            peer_timeout: match host.duration("peer_timeout")? {
-                Duration::ZERO => A_YEAR,
-                timeout => timeout.min(A_YEAR),
-            },
+            peer_timeout: host.timeout("peer_timeout")?,
             linger: host.duration("linger")?.min(A_YEAR),
         })
     }

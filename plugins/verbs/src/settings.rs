@@ -8,9 +8,6 @@ use memlane_plugin_api::{Error, Host, Result, Status};
 use crate::mlx5::Features;
 use crate::ports::Port;
 
-/// Stands for "never" without overflowing an `Instant`.
-const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Paging {
     #[default]
@@ -40,15 +37,6 @@ impl Settings {
     pub fn read(host: &Host) -> Result<Self> {
         let optional = |name, range| number(name, &host.text(name)?, range);
         let required = |name, range| optional(name, range).map(Option::unwrap_or_default);
-        let timeout = |name| {
-            host.duration(name).map(|time| {
-                if time.is_zero() {
-                    A_YEAR
-                } else {
-                    time.min(A_YEAR)
-                }
-            })
-        };
         Ok(Self {
             devices: host.list("net_devices")?,
             gid_index: optional("gid_index", 0..=255)?.map(|index| index as u8),
@@ -65,8 +53,8 @@ impl Settings {
                 "never" => Paging::Never,
                 _ => Paging::Auto,
             },
-            peer_timeout: timeout("peer_timeout")?,
-            connect_timeout: timeout("connect_timeout")?,
+            peer_timeout: host.timeout("peer_timeout")?,
+            connect_timeout: host.timeout("connect_timeout")?,
             mlx5: Features::parse(&host.list("mlx5")?)?,
             initiators: required("dc_initiators", 1..=256)? as usize,
         })
