@@ -82,7 +82,7 @@ fn boot(script: &str, seconds: u32) -> Result<Option<i32>> {
     let mut command = String::new();
     for (name, value) in env::vars_os() {
         let name = name.to_string_lossy();
-        if ["PATH", "HOME"].contains(&&*name)
+        if ["PATH", "HOME", "TEST_FILTER"].contains(&&*name)
             || name.starts_with("MEMLANE_")
             || (name.starts_with("TEST_RIG_") && name != "TEST_RIG_CACHE")
             || name.starts_with("RUST_")
