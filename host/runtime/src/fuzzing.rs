@@ -8,7 +8,7 @@ use memlane_plugin_api::loader::Manifest;
 use crate::config::{Settings, Sources};
 use crate::inspect::Report;
 use crate::wire::frame::{Class, Frame, MessageFrame, SelfContained};
-use crate::wire::key::{PackedKey, RailKey, RemoteBuffer, Share};
+use crate::wire::key::{PackedKey, RemoteBuffer, Share};
 use crate::wire::password::{self, Greeter};
 use crate::{Config, Error, Result};
 
@@ -67,10 +67,7 @@ pub fn rts(bytes: &[u8]) -> bool {
 /// Inputs for [`packed_key`] and [`rts`]: a valid key, with every optional part added.
 pub fn key_seeds(valid: &[u8]) -> [Vec<u8>; 2] {
     let mut key = PackedKey::best_for([0; 16], valid).unwrap();
-    key.buffer.keys.push(RailKey {
-        entry: 2,
-        key: vec![7; 40].into(),
-    });
+    key.buffer.keys.push(2, &[7; 40]);
     key.buffer.share = Some(Box::new(Share {
         lane: "shm".into(),
         identity: 1,

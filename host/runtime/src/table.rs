@@ -1,6 +1,7 @@
 //! A table whose keys tell a stale entry, for those that every message looks into. A look-up is one
 //! bounds check and one comparison, half of what `SlotMap` takes.
 
+use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
@@ -51,10 +52,7 @@ impl<K: Key, T> Table<K, T> {
     /// Lets the compiler build a large value in its place.
     #[inline]
     pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> K {
-        let (key, entry) = self.vacancy();
-        entry.value.write(make());
-        entry.key = key.into();
-        self.free.pop();
+        let Ok(key) = self.try_insert_with_key(|_| Ok::<T, Infallible>(make()));
         key
     }
 

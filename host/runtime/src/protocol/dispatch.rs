@@ -106,7 +106,7 @@ impl View {
                         .match_start(peer, Some(envelope).filter(is_tagged)?)
                 })
             }
-            Class::Tagged => self.tag.arrived(core, rndv, peer, *frame),
+            Class::Tagged => self.tag.arrived(core, rndv, peer, frame),
             Class::Active => am::arrived(core, peer, *frame),
             Class::Put => rma::put_arrived(core, rndv, peer, frame),
             Class::Reply => rma::reply_arrived(core, rndv, peer, frame),

@@ -163,6 +163,11 @@ pub enum Method {
     Stream,
 }
 
+impl Method {
+    /// In the order of their numbers.
+    pub const ALL: [Self; 4] = [Self::Eager, Self::Mapped, Self::Rails, Self::Stream];
+}
+
 /// An error on its way to the peer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {

@@ -12,7 +12,7 @@
 
 use serde::Serialize;
 
-use super::control::{Control, Fault};
+use super::control::{Control, Fault, Method};
 
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 1024;
@@ -32,6 +32,7 @@ const CONTROL: u8 = 6;
 const HELLO: u8 = 7;
 const GOODBYE: u8 = 8;
 const FRAGMENT: u8 = 9;
+const FIN: u8 = 10;
 
 // The fields of a message frame's first word.
 const KIND: u64 = 0xff;
@@ -357,6 +358,7 @@ pub enum Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
+    #[inline]
     pub fn parse(frame: &'a [u8]) -> Option<Self> {
         match frame {
             [FRAGMENT, _, _, _, _, _, _, _, bytes @ ..] => Some(Self::Fragment(bytes)),
@@ -367,7 +369,11 @@ impl<'a> Frame<'a> {
                     bytes,
                 })
             }
-            [CONTROL, rest @ ..] => postcard::from_bytes(rest).ok().map(Self::Control),
+            [FIN, method, _, _, _, _, _, _, id @ ..] => Some(Self::Control(Control::Fin {
+                request_id: u64::from_le_bytes(id.try_into().ok()?),
+                result: Ok(*Method::ALL.get(usize::from(*method))?),
+            })),
+            [CONTROL, rest @ ..] => decode_control(rest).map(Self::Control),
             [GOODBYE] => Some(Self::Goodbye),
             [HELLO, super::VERSION, last, bytes @ ..] => Some(Self::Hello {
                 last: *last != 0,
@@ -376,6 +382,16 @@ impl<'a> Frame<'a> {
             _ => None,
         }
     }
+}
+
+#[inline(never)]
+fn decode_control(bytes: &[u8]) -> Option<Control> {
+    postcard::from_bytes(bytes).ok()
+}
+
+/// A FIN without a fault. Every rendezvous waits for one, so it is laid out by hand too.
+pub fn fin_frame(request_id: u64, method: Method) -> [u8; 16] {
+    (u128::from(FIN) | (method as u128) << 8 | u128::from(request_id) << 64).to_le_bytes()
 }
 
 pub fn data_prefix(part: u64) -> [u8; DATA_PREFIX] {

@@ -9,13 +9,15 @@ use super::sealed;
 use crate::Result;
 
 const MAGIC: &[u8; 4] = b"MLky";
+/// The bytes of an address and a length in a frame.
+const RANGE: usize = 16;
 
 /// A range of the owner's memory, and every way to reach it besides asking the owner.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RemoteBuffer {
     pub address: u64,
     pub length: u64,
-    pub keys: SmallVec<[RailKey; 1]>,
+    pub keys: RailKeys,
     pub share: Option<Box<Share>>,
     /// In an RTS, if the owner's GPU can write the range to where the receiver asks.
     #[serde(skip)]
@@ -31,14 +33,57 @@ pub struct Writer {
 }
 
 /// What follows the keys in a frame, unless both are absent.
-type Trailer = (Option<Box<Share>>, Option<Writer>);
+#[inline(never)]
+fn decode_trailer(bytes: &[u8]) -> Option<(Option<Box<Share>>, Option<Writer>)> {
+    postcard::from_bytes(bytes).ok()
+}
 
-/// The key of a registration on one device.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RailKey {
-    /// The device's place in the owner's address.
-    pub entry: u16,
-    pub key: SmallVec<[u8; 16]>,
+/// The keys of a range's registrations, each under its device's place in the owner's address. They stay as
+/// they travel: a byte for that entry, a byte for the length, and then the key.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RailKeys(SmallVec<[u8; 24]>);
+
+/// The first key's entry and bytes, and what follows it.
+#[inline]
+fn split_key(bytes: &[u8]) -> Option<((u16, &[u8]), &[u8])> {
+    let (&[entry, length], rest) = bytes.split_first_chunk()?;
+    let (key, rest) = rest.split_at_checked(length.into())?;
+    Some(((entry.into(), key), rest))
+}
+
+impl RailKeys {
+    pub fn push(&mut self, entry: u16, key: &[u8]) {
+        self.0.extend_from_slice(&[entry as u8, key.len() as u8]);
+        self.0.extend_from_slice(key);
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (u16, &[u8])> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let key;
+            (key, rest) = split_key(rest)?;
+            Some(key)
+        })
+    }
+
+    #[inline]
+    pub fn get(&self, entry: usize) -> Option<&[u8]> {
+        let mut keys = self.iter();
+        Some(keys.find(|&(known, _)| usize::from(known) == entry)?.1)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl<'a> FromIterator<(u16, &'a [u8])> for RailKeys {
+    fn from_iter<I: IntoIterator<Item = (u16, &'a [u8])>>(keys: I) -> Self {
+        let mut all = Self::default();
+        (keys.into_iter()).for_each(|(entry, key)| all.push(entry, key));
+        all
+    }
 }
 
 /// An exported allocation.
@@ -90,62 +135,77 @@ impl PackedKey {
 }
 
 impl RemoteBuffer {
-    /// Its form in a frame, where the time to read it counts: address and length in eight bytes each,
-    /// the number of keys, each key's entry, length and bytes, and then the trailer.
+    /// Replaces the contents of `out` by its form in a frame.
+    #[cfg(any(test, fuzzing))]
     pub fn encode(&self, out: &mut Vec<u8>) {
+        let trailer = (self.share.as_deref(), self.writer);
+        Self::encode_from((self.address, self.length), self.keys.iter(), trailer, out)
+    }
+
+    /// The same for one that is given by its fields. The time to read it counts, so it is address and
+    /// length in eight bytes each, the number of keys, the keys, and then the trailer.
+    #[inline]
+    pub fn encode_from<'a>(
+        (address, length): (u64, u64),
+        keys: impl IntoIterator<Item = (u16, &'a [u8])>,
+        trailer: (Option<&Share>, Option<Writer>),
+        out: &mut Vec<u8>,
+    ) {
+        let mut start = [0; RANGE + 1];
+        start[..RANGE]
+            .copy_from_slice(&(u128::from(length) << 64 | u128::from(address)).to_le_bytes());
         out.clear();
-        out.extend_from_slice(
-            &(u128::from(self.length) << 64 | u128::from(self.address)).to_le_bytes(),
-        );
-        out.push(self.keys.len() as u8);
-        for RailKey { entry, key } in &self.keys {
-            out.extend_from_slice(&[*entry as u8, key.len() as u8]);
+        out.extend_from_slice(&start);
+        for (entry, key) in keys {
+            out[RANGE] += 1;
+            out.extend_from_slice(&[entry as u8, key.len() as u8]);
             out.extend_from_slice(key);
         }
-        if self.share.is_some() || self.writer.is_some() {
-            *out = postcard::to_extend(&(&self.share, self.writer), std::mem::take(out))
+        if !matches!(trailer, (None, None)) {
+            *out = postcard::to_extend(&trailer, std::mem::take(out))
                 .expect("plain data can be encoded");
         }
     }
 
     /// `None` if it is malformed.
+    #[cfg(any(test, fuzzing))]
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut keys = SmallVec::new();
-        let add = |entry, key: &[u8]| {
-            let key = SmallVec::from_slice(key);
-            keys.push(RailKey { entry, key })
-        };
-        let (address, length, (share, writer)) = Self::read(bytes, add)?;
-        Some(Self {
-            address,
-            length,
-            keys,
-            share,
-            writer,
-        })
+        let mut buffer = Self::default();
+        buffer.decode_from(bytes).map(|()| buffer)
+    }
+
+    /// Fills in an empty one, which stays empty if `bytes` are malformed.
+    #[inline]
+    pub fn decode_from(&mut self, bytes: &[u8]) -> Option<()> {
+        let (address, length, keys, trailer) = Self::split(bytes)?;
+        if !trailer.is_empty() {
+            (self.share, self.writer) = decode_trailer(trailer)?;
+        }
+        (self.address, self.length) = (address, length);
+        self.keys = RailKeys(SmallVec::from_slice(keys));
+        Some(())
     }
 
     /// The length of an encoded one, unless it is malformed.
     pub fn length_of(bytes: &[u8]) -> Option<u64> {
-        Self::read(bytes, |_, _| {}).map(|(_, length, _)| length)
+        let (_, length, _, trailer) = Self::split(bytes)?;
+        (trailer.is_empty() || decode_trailer(trailer).is_some()).then_some(length)
     }
 
-    fn read(bytes: &[u8], mut take_key: impl FnMut(u16, &[u8])) -> Option<(u64, u64, Trailer)> {
-        let (range, bytes) = bytes.split_first_chunk()?;
-        let (range, (&count, mut bytes)) = (u128::from_le_bytes(*range), bytes.split_first()?);
+    /// The address, the length, the keys and the trailer.
+    #[inline]
+    fn split(bytes: &[u8]) -> Option<(u64, u64, &[u8], &[u8])> {
+        let (range, bytes) = bytes.split_first_chunk::<RANGE>()?;
+        let (range, (&count, keys)) = (u128::from_le_bytes(*range), bytes.split_first()?);
         let (address, length) = (range as u64, (range >> 64) as u64);
         (address.checked_add(length)).filter(|_| length <= isize::MAX as u64)?;
-        for _ in 0..count {
-            let (&[entry, length], rest) = bytes.split_first_chunk()?;
-            let key;
-            (key, bytes) = rest.split_at_checked(length.into())?;
-            take_key(entry.into(), key);
-        }
-        let trailer = match bytes {
-            [] => (None, None),
-            _ => postcard::from_bytes(bytes).ok()?,
-        };
-        Some((address, length, trailer))
+        let trailer = (0..count).try_fold(keys, |rest, _| Some(split_key(rest)?.1))?;
+        Some((
+            address,
+            length,
+            &keys[..keys.len() - trailer.len()],
+            trailer,
+        ))
     }
 
     /// How many of the longest keys fit in `room` bytes, beside the longest share.

@@ -3,8 +3,9 @@
 use proptest::prelude::*;
 
 use super::address::{Address, Contents, Entry};
+use super::control::{Control, Method};
 use super::frame::*;
-use super::key::{PackedKey, RailKey, RemoteBuffer, Share};
+use super::key::{PackedKey, RemoteBuffer, Share};
 
 fn address() -> Address {
     with_part(40).unwrap()
@@ -72,7 +73,7 @@ fn a_newer_address_is_refused_with_both_versions() {
         Address::from_bytes(&bytes)
             .unwrap_err()
             .message()
-            .contains("wire version 9, and this library has 4")
+            .contains("wire version 9, and this library has 5")
     );
 }
 
@@ -106,14 +107,32 @@ proptest! {
     }
 
     #[test]
+    fn a_fin_survives_the_wire_and_no_other_length_or_method_passes_for_one(id: u64, method in prop::sample::select(&[Method::Eager, Method::Mapped, Method::Rails, Method::Stream][..]), unknown in 4u8..) {
+        let mut bytes = fin_frame(id, method);
+        let Some(Frame::Control(Control::Fin { request_id, result: Ok(found) })) = Frame::parse(&bytes) else {
+            panic!("{:?}", Frame::parse(&bytes));
+        };
+        prop_assert_eq!((request_id, found), (id, method));
+        let longer = [&bytes[..], &[0]].concat();
+        for end in (0..=longer.len()).filter(|&end| end != bytes.len()) {
+            prop_assert!(Frame::parse(&longer[..end]).is_none());
+        }
+        bytes[1] = unknown;
+        prop_assert!(Frame::parse(&bytes).is_none());
+    }
+
+    #[test]
     fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>, writer: Option<(u64, bool)>) {
         let buffer = RemoteBuffer {
             address: address.into(),
             length: length.into(),
-            keys: keys.into_iter().map(|(entry, key)| RailKey { entry, key: key.into() }).collect(),
+            keys: keys.iter().map(|(entry, key)| (*entry, &key[..])).collect(),
             share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, is_joined: true, handle })),
             writer: writer.map(|(process, is_on_device)| super::key::Writer { process, is_on_device }),
         };
+        for (entry, _) in &keys {
+            prop_assert_eq!(buffer.keys.get((*entry).into()), keys.iter().find(|key| key.0 == *entry).map(|key| &key.1[..]));
+        }
         let mut bytes = Vec::new();
         buffer.encode(&mut bytes);
         prop_assert_eq!(format!("{:?}", RemoteBuffer::decode(&bytes).unwrap()), format!("{buffer:?}"));

@@ -7,7 +7,7 @@ use memlane_plugin_api::Outcome;
 use super::{Core, Lanes, LinkId, PeerId, Waiter, closed_endpoint};
 use crate::Error;
 use crate::wire::control::Control;
-use crate::wire::frame::{CONTROL_PREFIX, encode};
+use crate::wire::frame::{CONTROL_PREFIX, encode, fin_frame};
 
 /// How a queue's turn on its lane ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -66,7 +66,31 @@ impl Core {
         outcome == Outcome::Done
     }
 
+    #[inline]
     pub(in crate::protocol) fn transmit_control(
+        &mut self,
+        lanes: &mut Lanes,
+        link: LinkId,
+        frame: &Control,
+        deferrable: bool,
+        waiter: Waiter,
+    ) -> Outcome {
+        match *frame {
+            Control::Fin {
+                request_id,
+                result: Ok(method),
+            } => self.transmit_short(
+                lanes,
+                link,
+                fin_frame(request_id, method),
+                deferrable,
+                waiter,
+            ),
+            _ => self.transmit_encoded(lanes, link, frame, deferrable, waiter),
+        }
+    }
+
+    fn transmit_encoded(
         &mut self,
         lanes: &mut Lanes,
         link: LinkId,

@@ -2,15 +2,17 @@
 
 use std::io::IoSlice;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use memlane_plugin_api::abi::SEND_DEFERRABLE;
 use memlane_plugin_api::{Outcome, Token};
-use slotmap::SlotMap;
 
 use super::{Core, LinkId, Task, Waiter};
 use crate::inspect::{Kind, Wait};
 use crate::plugin::transport::Transport;
 use crate::protocol::survey::{Sighting, Visitor};
+use crate::table::Table;
 use crate::{Error, ErrorKind, Result};
 
 /// A set of lanes is one word.
@@ -39,7 +41,7 @@ impl DerefMut for Lanes {
 
 /// The lanes' pending operations, each with its lane.
 #[derive(Default)]
-pub struct Tokens(SlotMap<TokenId, (usize, Waiter)>);
+pub struct Tokens(Table<TokenId, (usize, Waiter)>);
 
 impl Tokens {
     pub fn len(&self) -> usize {
@@ -66,7 +68,7 @@ impl Tokens {
         let token = (!matches!(waiter, Waiter::Nobody)).then(|| self.0.insert((lane, waiter)));
         let outcome = call(token.map_or(Token::NONE, |token| Token(token.to_raw())));
         if let Some(token) = token.filter(|_| !matches!(outcome, Ok(Outcome::Pending))) {
-            self.0.remove(token);
+            self.0.delete(token);
         }
         outcome
     }
@@ -94,6 +96,35 @@ impl Core {
         self.call_link(lanes, id, waiter, |transport, connection, token| {
             transport.send(connection, pieces, flags, token)
         })
+    }
+
+    /// `transmit`, but written in place if the lane has room for that.
+    #[inline]
+    pub(super) fn transmit_short<const LENGTH: usize>(
+        &mut self,
+        lanes: &mut Lanes,
+        id: LinkId,
+        frame: [u8; LENGTH],
+        deferrable: bool,
+        waiter: Waiter,
+    ) -> Outcome {
+        let link = &self.links[id];
+        if let Some(peer) = link.peer.filter(|_| !link.is_broken)
+            && let route = &self.peers[peer].route
+            && route.link == Some(id)
+        {
+            // The lane's look at whether the peer has closed must follow the reads of a mapped copy, whose
+            // FIN vouches for them. It pairs with the peer's fence between closing and reusing its buffers.
+            fence(Acquire);
+            // SAFETY: the room holds the frame.
+            let fill = |room: *mut u8| unsafe { room.cast::<[u8; LENGTH]>().write(frame) };
+            match (route.port).send_in_place(lanes, (link.connection, LENGTH), fill) {
+                Ok(()) => return Outcome::Done,
+                Err(Some(status)) => self.call_failed(id, lanes[link.path.lane].error(status)),
+                Err(None) => {}
+            }
+        }
+        self.transmit(lanes, id, &[IoSlice::new(&frame)], deferrable, waiter)
     }
 
     /// `transmit`, for any call that sends on a connection.
@@ -137,11 +168,11 @@ impl Core {
 
     /// Ends the pending operations of a lane that was closed.
     pub(in crate::protocol) fn fail_tokens(&mut self, lane: usize, error: &Error) {
-        self.tokens.0.retain(|_, &mut (owner, waiter)| {
-            if owner == lane {
-                self.tasks.push(Task::Ended(waiter, Err(error.clone())));
-            }
-            owner != lane
-        });
+        let tokens = self.tokens.0.iter();
+        let ended = tokens.filter(|(_, (owner, _))| *owner == lane);
+        for (token, waiter) in Vec::from_iter(ended.map(|(token, &(_, waiter))| (token, waiter))) {
+            self.tokens.0.delete(token);
+            self.tasks.push(Task::Ended(waiter, Err(error.clone())));
+        }
     }
 }

@@ -23,7 +23,7 @@ use crate::memory::devices::RETRY_AGE;
 use crate::memory::handles::{Backing, Region, RegionId, lies_in};
 use crate::memory::resident::Resident;
 use crate::memory::windows::window_around;
-use crate::plugin::transport::Registration;
+use crate::plugin::transport::{Registration, Transport};
 use crate::wire::key::Share;
 use crate::{Error, ErrorKind, Result};
 
@@ -55,6 +55,25 @@ impl Registered {
             lanes[self.lane].deregister(self.registration.id);
         }
     }
+}
+
+/// # Safety
+/// As for `Core::register`.
+#[inline(never)]
+unsafe fn register_on_device(
+    lane: &mut Transport,
+    (base, length): (u64, u64),
+    device: &Resident,
+    access: u32,
+) -> Result<Registration> {
+    let (range, _dmabuf) = device.plugin.prepare_dma(&Range {
+        base,
+        length,
+        ..device.region
+    })?;
+    // A vendor library behind the lane may call the GPU's driver.
+    // SAFETY: the caller's promise.
+    (device.plugin).inside(range.context, || unsafe { lane.register(&range, access) })
 }
 
 /// What a registration of a handle's memory is for.
@@ -400,6 +419,7 @@ impl Core {
     /// # Safety
     /// The range stays valid until it is deregistered. A registration that lets no peer write
     /// outlives it harmlessly, as does one of device memory.
+    #[inline]
     unsafe fn register(
         &mut self,
         lanes: &mut Lanes,
@@ -408,34 +428,35 @@ impl Core {
         device: Option<&Resident>,
         access: u32,
     ) -> Option<Registration> {
-        let register = |lanes: &mut Lanes| -> Result<Registration> {
-            let (range, _dmabuf) = match device {
-                Some(device) => device.plugin.prepare_dma(&Range {
-                    base,
-                    length,
-                    ..device.region
-                })?,
-                None => (Range::host(base, length), None),
-            };
+        loop {
             // SAFETY: the caller's promise.
-            let mut register = || unsafe { lanes[lane].register(&range, access) };
-            // A vendor library behind the lane may call the GPU's driver.
-            match device {
-                Some(device) => device.plugin.inside(range.context, register),
-                None => register(),
+            let made = unsafe {
+                match device {
+                    Some(device) => {
+                        register_on_device(&mut lanes[lane], (base, length), device, access)
+                    }
+                    None => lanes[lane].register(&Range::host(base, length), access),
+                }
+            };
+            match made {
+                Ok(registration) => return Some(registration),
+                Err(error) => self
+                    .make_room(lanes, lane, error, device.is_none())
+                    .then_some(())?,
             }
-        };
-        // Host memory that is kept may have used up what the process can lock.
-        let may_help = |error: &Error| error.kind() == ErrorKind::Limit && device.is_none();
-        register(lanes)
-            .or_else(
-                |error| match may_help(&error) && self.registrations.host.clear(lanes) {
-                    true => register(lanes),
-                    false => Err(error),
-                },
-            )
-            .inspect_err(|error| self.note_refusal(lane, error))
-            .ok()
+        }
+    }
+
+    /// Whether a registration that has failed is worth another try. Host memory that is kept may have used up
+    /// what the process can lock.
+    #[cold]
+    fn make_room(&mut self, lanes: &mut Lanes, lane: usize, error: Error, is_host: bool) -> bool {
+        let has_helped =
+            error.kind() == ErrorKind::Limit && is_host && self.registrations.host.clear(lanes);
+        if !has_helped {
+            self.note_refusal(lane, &error);
+        }
+        has_helped
     }
 
     /// A registration of an acquired region's memory. Each is tried once.

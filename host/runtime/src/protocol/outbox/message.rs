@@ -119,6 +119,8 @@ fn choose(core: &mut Core, queued: &Queued) -> Option<Choice> {
 
 impl Outbox {
     /// Sends a message to a peer that has not failed, now or in its turn.
+    // Inlined, so that the message is built in its place.
+    #[inline]
     pub fn send(
         &mut self,
         core: &mut Core,
@@ -137,6 +139,18 @@ impl Outbox {
         if is_gated {
             core.tasks.gate(Gated::Queued(id));
         }
+        self.push_or_queue(core, lanes, rndv, peer, id);
+        id
+    }
+
+    fn push_or_queue(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        rndv: &mut Rndv,
+        peer: PeerId,
+        id: QueuedId,
+    ) {
         let link = (core.peers[peer].route.link).filter(|_| core.peers[peer].is_clear());
         if link.is_none_or(|link| self.push_message(core, lanes, rndv, id, link) != Turn::Sent) {
             add(core, peer, Entry::Message(id));
@@ -144,7 +158,6 @@ impl Outbox {
                 self.stage(core, id);
             }
         }
-        id
     }
 
     /// Whether the message no longer waits for its stream.

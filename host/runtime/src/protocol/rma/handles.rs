@@ -6,7 +6,6 @@ use crate::memory::handles::{Applier, Backing, MemoryHandle, Region, RegionId, s
 use crate::protocol::core::{Request, Rights};
 use crate::protocol::engine::Engine;
 use crate::route::Lane;
-use crate::wire::key::RailKey;
 use crate::{Error, ErrorKind, Result, Waker};
 
 impl Engine {
@@ -97,10 +96,7 @@ impl Engine {
         for lane in 0..self.lanes.len() {
             let made = rights(&core.lane_info[lane])
                 .and_then(|rights| core.region_key(&mut self.lanes, lane, id, rights));
-            key.buffer.keys.extend(made.map(|registration| RailKey {
-                entry: lane as u16,
-                key: registration.key,
-            }));
+            made.inspect(|made| key.buffer.keys.push(lane as u16, &made.key));
         }
         core.release_region(Some(id));
         key.atomic_entry = self.one_sided().choose_applier(&region, &key.buffer.keys);

@@ -189,7 +189,7 @@ impl OneSided<'_> {
         else {
             return false;
         };
-        let has_key = |rail: &Path| keys.iter().any(|key| usize::from(key.entry) == rail.entry);
+        let has_key = |rail: &Path| keys.get(rail.entry).is_some();
         let rails = wireup::rails_near(self.core, key.endpoint.0, buffer.device(), has_key);
         rails.iter().any(|rail| {
             self.core.lane_info[rail.lane].is_one_sided()
@@ -198,11 +198,10 @@ impl OneSided<'_> {
     }
 
     fn issue_on_rails(&mut self, key: &RemoteKey, address: u64, buffer: Buffer, purpose: Purpose) {
-        let keys = key.rails.iter().flat_map(|keys| keys.iter().cloned());
         let remote = RemoteBuffer {
             address,
             length: buffer.length as u64,
-            keys: keys.collect(),
+            keys: key.rails.as_deref().cloned().unwrap_or_default(),
             ..RemoteBuffer::default()
         };
         // SAFETY: whoever queued the operation keeps its buffer valid until it ends.

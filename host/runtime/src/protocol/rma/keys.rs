@@ -12,7 +12,7 @@ use crate::protocol::core::{Endpoint, Fallback};
 use crate::protocol::engine::Engine;
 use crate::route::Lane;
 use crate::wire::address::{Address, ContextId};
-use crate::wire::key::{PackedKey, RailKey, RemoteBuffer};
+use crate::wire::key::{PackedKey, RailKeys, RemoteBuffer};
 use crate::{Error, Result};
 
 /// What it takes for another worker to open the same key.
@@ -58,9 +58,9 @@ pub struct RemoteKey {
     /// The way to host memory on this node that is not mapped.
     pub(super) process: Option<Arc<PeerProcess>>,
     /// The keys of one-sided lanes.
-    pub(super) rails: Option<Arc<[RailKey]>>,
+    pub(super) rails: Option<Arc<RailKeys>>,
     /// The keys of lanes with a streamed put.
-    pub(super) streams: Option<Arc<[RailKey]>>,
+    pub(super) streams: Option<Arc<RailKeys>>,
     /// The peer's device that does all atomics, if its CPU does not.
     pub(super) atomic_entry: Option<u16>,
 }
@@ -238,12 +238,12 @@ impl Engine {
         let is_packer = packed.worker == theirs.worker;
         let entries = peer.address.entries();
         let keys_for = |is_wanted: fn(&Lane) -> bool| {
-            let keys = packed.buffer.keys.iter().filter(|key| {
+            let keys = packed.buffer.keys.iter().filter(|&(entry, _)| {
                 let mut lanes = core.lane_info.iter().filter(|lane| is_wanted(lane));
-                let entry = entries.get(usize::from(key.entry));
+                let entry = entries.get(usize::from(entry));
                 entry.is_some_and(|entry| lanes.any(|lane| entry.lane == lane.name()))
             });
-            Some(keys.cloned().collect::<Arc<[_]>>()).filter(|keys| is_packer && !keys.is_empty())
+            Some(Arc::new(RailKeys::from_iter(keys))).filter(|keys| is_packer && !keys.is_empty())
         };
         let (rails, streams) = (keys_for(Lane::is_one_sided), keys_for(Lane::streams_puts));
         let (mut shift, mut slot) = (0, None);

@@ -20,7 +20,7 @@ use crate::protocol::core::{Completion, LinkId, PeerId, RequestId, Rights, Task,
 use crate::protocol::wireup;
 use crate::route::{Lane, Path};
 use crate::wire::control::AtomicFrame;
-use crate::wire::key::RailKey;
+use crate::wire::key::RailKeys;
 use crate::{Error, ErrorKind, Result};
 
 enum Origin {
@@ -60,11 +60,11 @@ fn unreachable_nic() -> Error {
 impl OneSided<'_> {
     /// Which of the lanes that have `keys` does the region's atomics, if one does. The first call by any
     /// worker decides.
-    pub(super) fn choose_applier(&self, region: &Region, keys: &[RailKey]) -> Option<u16> {
+    pub(super) fn choose_applier(&self, region: &Region, keys: &RailKeys) -> Option<u16> {
         let (settings, info) = (&self.core.devices.settings, &self.core.lane_info);
         let lanes = || {
             keys.iter()
-                .map(|key| (key.entry, &info[usize::from(key.entry)]))
+                .map(|(entry, _)| (entry, &info[usize::from(entry)]))
         };
         let is_able = |lane: &&Lane| {
             lane.has_atomics(true) && (lane.has_atomics(false) || !settings.flag("atomics32"))
@@ -109,10 +109,8 @@ impl OneSided<'_> {
         fetch: bool,
     ) {
         let peer = key.endpoint.0;
-        let mut keys = key.rails.iter().flat_map(|keys| keys.iter());
-        let key = keys
-            .find(|key| usize::from(key.entry) == path.entry)
-            .map(|key| key.key.clone());
+        let key = key.rails.as_ref().and_then(|keys| keys.get(path.entry));
+        let key = key.map(smallvec::SmallVec::from_slice);
         self.core.peers[peer].rma.outstanding += 1;
         let origin = Origin::Request(request, fetch);
         self.add_nic_atomic(NicAtomic {

@@ -18,7 +18,7 @@ use crate::protocol::core::{Core, Lanes, LinkId, PeerId, Turn, Waiter};
 use crate::protocol::outbox;
 use crate::wire::control::{AtomicFrame, Control};
 use crate::wire::frame::{Class, Envelope, MAX_PREFIX, PUSHED_CHANNEL};
-use crate::wire::key::RailKey;
+use crate::wire::key::RailKeys;
 use crate::{Error, Result};
 
 /// A streamed put goes in pieces of at most this size, between which control frames can pass.
@@ -30,7 +30,7 @@ pub struct PushId(u32);
 pub(super) struct Push {
     /// The target's region, and the address in it.
     target: (u64, u64),
-    keys: Option<Arc<[RailKey]>>,
+    keys: Option<Arc<RailKeys>>,
     buffer: Buffer,
     region: Option<RegionId>,
     signal: Option<AtomicFrame>,
@@ -45,10 +45,10 @@ pub(super) struct Push {
 }
 
 /// The key with which the link's lane can stream a put.
-fn stream_key<'a>(core: &Core, keys: Option<&'a [RailKey]>, link: LinkId) -> Option<&'a RailKey> {
+fn stream_key<'a>(core: &Core, keys: Option<&'a RailKeys>, link: LinkId) -> Option<&'a [u8]> {
     let path = core.links[link].path;
     let keys = keys.filter(|_| core.lane_info[path.lane].streams_puts())?;
-    keys.iter().find(|key| usize::from(key.entry) == path.entry)
+    keys.get(path.entry)
 }
 
 /// A long put is a rendezvous instead where only the lane's get goes straight between the buffers.
@@ -138,7 +138,7 @@ impl Push {
         if self.buffer.length < route.thresholds.whole_end || !self.buffer.is_contiguous() {
             return None;
         }
-        let key = &stream_key(core, self.keys.as_deref(), link)?.key;
+        let key = stream_key(core, self.keys.as_deref(), link)?;
         let left = (self.buffer.length - self.sent).min(LONGEST_PIECE) as u64;
         let length = left.min(core.lane_info[route.lane].info.max_transfer);
         let outcome = core.call_link(lanes, link, waiter, |lane, connection, token| {

@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::landing::Landing;
 use super::mapped::Mapping;
-use super::parts::Piece;
+use super::parts::Parts;
+use super::plan::Piece;
 use super::{DeliveryId, PartId, Rndv};
 use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
@@ -171,36 +172,26 @@ impl Rndv {
         buffer: Result<Buffer>,
         purpose: Purpose,
     ) -> &mut Delivery {
-        let (buffer, mut error) = match buffer {
-            Ok(buffer) => (buffer, None),
-            Err(error) => (Buffer::none(), Some(error)),
+        let (buffer, refusal) = match buffer {
+            Ok(buffer) => (buffer, Ok(())),
+            Err(error) => (Buffer::none(), Err(error)),
         };
         let done = completion(peer, &frame.envelope, length);
-        let mut remote = None;
+        // SAFETY: the caller's promise.
+        let delivery = unsafe { self.add(core, peer, buffer, purpose, done) };
+        delivery.request_id = frame.envelope.request_id();
+        delivery.note(refusal);
         match frame.envelope.kind() {
-            BodyKind::Rts if frame.envelope.request_id().is_none() => {
-                error = error.or(Some(super::recall::recalled()))
+            BodyKind::Rts if delivery.request_id.is_none() => {
+                delivery.note(Err(super::recall::recalled()))
             }
-            BodyKind::Rts => remote = RemoteBuffer::decode(frame.body),
+            BodyKind::Rts => _ = delivery.remote.decode_from(frame.body),
             BodyKind::Lost => {
                 let lost = frame.fault().map(Error::from);
-                error = error.or(Some(lost.unwrap_or_else(|| violation("a malformed fault"))));
+                delivery.note(Err(lost.unwrap_or_else(|| violation("a malformed fault"))));
             }
             _ => {}
         }
-        // SAFETY: the caller's promise.
-        let delivery = unsafe {
-            self.add(
-                core,
-                peer,
-                buffer,
-                purpose,
-                done,
-                remote.unwrap_or_default(),
-            )
-        };
-        delivery.request_id = frame.envelope.request_id();
-        delivery.note(error.map_or(Ok(()), Err));
         delivery
     }
 
@@ -220,7 +211,7 @@ impl Rndv {
             ..Completion::default()
         };
         // SAFETY: the caller's promise.
-        unsafe { self.add(core, peer, buffer, purpose, done, remote) };
+        unsafe { self.add(core, peer, buffer, purpose, done) }.remote = remote;
     }
 
     /// # Safety
@@ -233,7 +224,6 @@ impl Rndv {
         buffer: Buffer,
         purpose: Purpose,
         completion: Completion,
-        remote: RemoteBuffer,
     ) -> &mut Delivery {
         let (region, length) = (
             core.regions.acquire(&buffer),
@@ -248,7 +238,7 @@ impl Rndv {
             purpose,
             completion,
             arrival: None,
-            remote,
+            remote: RemoteBuffer::default(),
             request_id: None,
             method: None,
             todo: SmallVec::new(),
@@ -279,52 +269,36 @@ impl Rndv {
 
     /// Does whatever the delivery can do now.
     pub fn advance(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) {
-        let delivery = self.deliveries.get(id);
+        let (delivery, parts) = (self.deliveries.get_mut(id), &mut self.parts);
         let Some(delivery) = delivery.filter(|delivery| !delivery.is_finishing) else {
             return;
         };
         if delivery.error.is_none() && !delivery.is_parked && !delivery.is_covered() {
-            let moved = self.move_payload(core, lanes, id);
-            self.deliveries[id].note(moved);
+            let moved = delivery.move_payload(core, lanes, parts, id);
+            delivery.note(moved);
         }
-        if self.deliveries[id].error.is_some()
-            && !self.drop_pulls(core, id)
-            && !std::mem::replace(&mut self.deliveries[id].is_revoking, true)
+        if delivery.error.is_some()
+            && !delivery.drop_pulls(core, parts)
+            && !std::mem::replace(&mut delivery.is_revoking, true)
         {
             core.tasks.gate(Gated::Delivery(id));
         }
-        let delivery = &self.deliveries[id];
-        if delivery.holds == 0 && (delivery.error.is_some() || delivery.is_covered()) {
-            self.conclude(core, lanes, id);
+        if delivery.holds == 0
+            && (delivery.error.is_some() || delivery.is_covered())
+            && delivery.conclude(core, lanes, id)
+        {
+            self.fin_sent(core, id, Ok(()));
         }
-    }
-
-    fn move_payload(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) -> Result<()> {
-        let delivery = &mut self.deliveries[id];
-        if delivery.method.is_none() {
-            if !delivery.buffer.poll_ready()? {
-                delivery.is_parked = true;
-                core.tasks.gate(Gated::Delivery(id));
-                return Ok(());
-            }
-            delivery.method = Some(if delivery.arrival.is_some() || delivery.length == 0 {
-                delivery.copy_eager(core, id)?
-            } else {
-                delivery.start_rendezvous(core, lanes, id)?
-            });
-        }
-        self.issue_parts(core, lanes, id)
     }
 
     /// Whether the delivery no longer waits for its stream, or for the end of its sender's writes.
     pub fn poll_gated(&mut self, core: &mut Core, id: DeliveryId) -> bool {
-        let is_revoking = (self.deliveries.get(id)).is_some_and(|delivery| delivery.is_revoking);
-        if is_revoking && !self.drop_pulls(core, id) {
-            return false;
-        }
         let Some(delivery) = self.deliveries.get_mut(id) else {
             return true;
         };
+        if delivery.is_revoking && !delivery.drop_pulls(core, &mut self.parts) {
+            return false;
+        }
         match delivery.buffer.poll_ready() {
             Ok(false) => return false,
             ready => delivery.note(ready.map(drop)),
@@ -363,47 +337,6 @@ impl Rndv {
         delivery.holds -= 1;
         delivery.note(result);
         self.advance(core, lanes, id);
-    }
-
-    /// Lets go of everything but the buffer, and tells the sender.
-    fn conclude(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) {
-        let delivery = &mut self.deliveries[id];
-        (delivery.is_finishing, delivery.mapping) = (true, None);
-        core.copies.staging.give_back(delivery.staged.take());
-        let was_written =
-            !delivery.registered.is_empty() && !delivery.is_put() && delivery.error.is_none();
-        if let Some(device) = delivery.buffer.device().filter(|_| was_written) {
-            delivery.error = device.plugin.flush_dma(device.region.context).err();
-        }
-        let method = delivery.method.unwrap_or(Method::Eager);
-        if method != Method::Eager && delivery.error.is_none() {
-            let way = match delivery.is_put() {
-                true => &mut core.counts.sent,
-                false => &mut core.counts.received,
-            };
-            way[method as usize].add(delivery.length);
-            if let Some(peer) = core.peers.get_mut(delivery.peer) {
-                let total = &mut peer.credits.uncharged[usize::from(!delivery.is_put())];
-                *total = total.wrapping_add(delivery.length as u64);
-            }
-        }
-        if let Some(arrival) = delivery.arrival.take() {
-            core.discard(arrival);
-        }
-        while let Some(registered) = delivery.registered.pop() {
-            registered.end(lanes);
-        }
-        let is_told = delivery.request_id.is_none_or(|request_id| {
-            let result = (delivery.error.as_ref()).map_or(Ok(method), |error| Err(error.into()));
-            let fin = Control::Fin { request_id, result };
-            // The next task may be another FIN, which takes this one along. If not, the receive is
-            // pending until the progress that does.
-            let deferrable = core.tasks.is_due() && matches!(delivery.purpose, Purpose::Receive(_));
-            core.send_control(lanes, delivery.peer, fin, deferrable, Waiter::Fin(id))
-        });
-        if is_told {
-            self.fin_sent(core, id, Ok(()));
-        }
     }
 
     pub fn fin_sent(&mut self, core: &mut Core, id: DeliveryId, result: Result<()>) {
@@ -463,8 +396,66 @@ fn truncation(sent: usize, room: usize) -> Error {
     Error::new(ErrorKind::Truncated, message)
 }
 
-/// The ways to start.
+/// Its steps.
 impl Delivery {
+    fn move_payload(
+        &mut self,
+        core: &mut Core,
+        lanes: &mut Lanes,
+        parts: &mut Parts,
+        id: DeliveryId,
+    ) -> Result<()> {
+        if self.method.is_none() {
+            if !self.buffer.poll_ready()? {
+                self.is_parked = true;
+                core.tasks.gate(Gated::Delivery(id));
+                return Ok(());
+            }
+            self.method = Some(if self.arrival.is_some() || self.length == 0 {
+                self.copy_eager(core, id)?
+            } else {
+                self.start_rendezvous(core, lanes, id)?
+            });
+        }
+        self.issue_parts(core, lanes, parts, id)
+    }
+
+    /// Lets go of everything but the buffer, and tells the sender. False if that is still to come.
+    fn conclude(&mut self, core: &mut Core, lanes: &mut Lanes, id: DeliveryId) -> bool {
+        (self.is_finishing, self.mapping) = (true, None);
+        core.copies.staging.give_back(self.staged.take());
+        let was_written = !self.registered.is_empty() && !self.is_put() && self.error.is_none();
+        if let Some(device) = self.buffer.device().filter(|_| was_written) {
+            self.error = device.plugin.flush_dma(device.region.context).err();
+        }
+        let method = self.method.unwrap_or(Method::Eager);
+        if method != Method::Eager && self.error.is_none() {
+            let way = match self.is_put() {
+                true => &mut core.counts.sent,
+                false => &mut core.counts.received,
+            };
+            way[method as usize].add(self.length);
+            if let Some(peer) = core.peers.get_mut(self.peer) {
+                let total = &mut peer.credits.uncharged[usize::from(!self.is_put())];
+                *total = total.wrapping_add(self.length as u64);
+            }
+        }
+        if let Some(arrival) = self.arrival.take() {
+            core.discard(arrival);
+        }
+        while let Some(registered) = self.registered.pop() {
+            registered.end(lanes);
+        }
+        self.request_id.is_none_or(|request_id| {
+            let result = (self.error.as_ref()).map_or(Ok(method), |error| Err(error.into()));
+            let fin = Control::Fin { request_id, result };
+            // The next task may be another FIN, which takes this one along. If not, the receive is
+            // pending until the progress that does.
+            let deferrable = core.tasks.is_due() && matches!(self.purpose, Purpose::Receive(_));
+            core.send_control(lanes, self.peer, fin, deferrable, Waiter::Fin(id))
+        })
+    }
+
     #[inline(never)]
     fn copy_eager(&mut self, core: &mut Core, id: DeliveryId) -> Result<Method> {
         let payload = self.arrival.as_ref().and_then(Arrival::payload);

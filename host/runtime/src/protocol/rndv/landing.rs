@@ -7,8 +7,9 @@
 use std::ops::Range;
 
 use super::delivery::Delivery;
-use super::parts::{Next, Part};
-use super::{DeliveryId, PartId, Rndv, STAGED_PARTS, check_staging, chunk_size};
+use super::parts::Part;
+use super::plan::Next;
+use super::{PartId, Rndv, STAGED_PARTS, check_staging, chunk_size};
 use crate::Result;
 use crate::log::log;
 use crate::memory::buffer::Shape;
@@ -65,14 +66,10 @@ impl Delivery {
         }
     }
 
-    /// Makes a part of the start of `range`. `None` if this side lacks what a write needs.
+    /// `plan` for a write. `None`, with the part as it was, if this side lacks what a write needs.
     #[inline(never)]
-    pub(super) fn plan_write(
-        &mut self,
-        core: &mut Core,
-        id: DeliveryId,
-        range: Range<usize>,
-    ) -> Result<Option<Next>> {
+    pub(super) fn plan_write(&mut self, core: &mut Core, part: &mut Part) -> Result<Option<Next>> {
+        let range = part.range.clone();
         let device = self.buffer.device().map(|device| &**device);
         let (Some(writer), Some(sharing)) = (self.remote.writer, core.devices.host_sharing())
         else {
@@ -121,7 +118,6 @@ impl Delivery {
             core.copies.staging.give_back(staged);
             return Ok(None);
         };
-        core.peers[self.peer].rndv.staged_parts += 1;
         let frame = WriteFrame {
             request_id: self.request_id.unwrap_or_default(),
             part: 0,
@@ -132,13 +128,10 @@ impl Delivery {
             is_direct,
             permit: key,
         };
-        let part = Part {
-            staged,
-            permit: Some(permit),
-            is_bounded: true,
-            ..Part::new(id, range.start..range.start + length)
-        };
-        Ok(Some(Next::Write(part, Box::new(frame))))
+        (part.staged, part.permit) = (staged, Some(permit));
+        part.limit(length);
+        part.count_as_staged(core, self.peer);
+        Ok(Some(Next::Write(Box::new(frame))))
     }
 
     /// Has what is left come by the lane.

@@ -9,6 +9,7 @@
 //! | `write` | Ranges that the sender's GPU writes into the receiver's memory |
 //! | `delivery` | A matched payload's way into its buffer: a copy, a mapping, or parts |
 //! | `mapped` | Copies from a mapping of the sender's allocation |
+//! | `plan` | The way of a delivery's next part, and where it lands |
 //! | `parts` | Gets on the rails, and pulls |
 //! | `landing` | Parts that the sender is asked to write |
 //!
@@ -18,6 +19,7 @@ mod delivery;
 mod landing;
 mod mapped;
 mod parts;
+mod plan;
 mod recall;
 mod send;
 mod serve;
@@ -27,7 +29,7 @@ use std::collections::VecDeque;
 
 use self::delivery::Delivery;
 pub use self::delivery::Purpose;
-use self::parts::Part;
+use self::parts::Parts;
 pub use self::recall::recall_arrived;
 use self::send::Send;
 pub use self::send::{Body, Rts};
@@ -62,7 +64,7 @@ pub struct Rndv {
     /// The sends that would have been eager if their peers had had room.
     held_by_windows: usize,
     deliveries: Table<DeliveryId, Delivery>,
-    parts: Table<PartId, Part>,
+    parts: Parts,
 }
 
 #[derive(Default)]

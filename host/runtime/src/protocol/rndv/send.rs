@@ -4,7 +4,7 @@ use memlane_plugin_api::abi::ACCESS_REMOTE_READ;
 use memlane_plugin_api::{Outcome, Token};
 use smallvec::SmallVec;
 
-use super::parts::SMALLEST_STRIPE;
+use super::plan::SMALLEST_STRIPE;
 use super::{Rndv, SendId, write};
 use crate::inspect::Wait;
 use crate::protocol::core::{
@@ -15,7 +15,7 @@ use crate::protocol::tag::offload;
 use crate::protocol::{eager, wireup};
 use crate::wire::control::{Control, Fault, Method};
 use crate::wire::frame::{Envelope, MAX_PREFIX, MessageFrame};
-use crate::wire::key::{RailKey, RemoteBuffer};
+use crate::wire::key::RemoteBuffer;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Send {
@@ -79,20 +79,13 @@ impl Rts {
             return out.clone_from(&self.encoded);
         }
         let (device, length) = (buffer.device(), buffer.length as u64);
-        let mut remote = RemoteBuffer {
-            length,
-            ..RemoteBuffer::default()
-        };
-        if peer.same_node && !is_small {
-            remote.writer = write::writer_for(core, message);
-        }
+        let writer = (peer.same_node && !is_small).then(|| write::writer_for(core, message));
+        let writer = writer.flatten();
         if is_small || !buffer.is_contiguous() || buffer.is_empty() {
-            return remote.encode(out);
+            return RemoteBuffer::encode_from((0, length), [], (None, writer), out);
         }
-        remote.address = buffer.address;
-        if peer.same_node {
-            remote.share = core.share(message.peer, region, device);
-        }
+        let share = (peer.same_node).then(|| core.share(message.peer, region, device));
+        let (share, first) = (share.flatten(), self.registered.len());
         let rails = wireup::rails_near(core, message.peer, device, |_| true);
         for (known, rail) in (0..).zip(rails.iter().take(RemoteBuffer::keys_that_fit(room))) {
             // Each further registration has to pay for itself with its share of the message.
@@ -111,14 +104,16 @@ impl Rts {
                 }
             };
             if let Some(registered) = made {
-                remote.keys.push(RailKey {
-                    entry: rail.lane as u16,
-                    key: SmallVec::from_slice(&registered.registration.key),
-                });
                 self.registered.push(registered);
             }
         }
-        remote.encode(out);
+        let keys = self.registered[first..].iter();
+        RemoteBuffer::encode_from(
+            (buffer.address, length),
+            keys.map(|made| (made.lane as u16, &made.registration.key[..])),
+            (share.as_deref(), writer),
+            out,
+        );
     }
 }
 

@@ -53,23 +53,6 @@ fn deliver(core: &mut Core, rndv: &mut Rndv, request: RequestId, arrival: Arriva
     unsafe { rndv.deliver(core, arrival, Ok(buffer), Purpose::Receive(request)) };
 }
 
-#[cold]
-fn deliver_frame(
-    core: &mut Core,
-    rndv: &mut Rndv,
-    request: RequestId,
-    peer: PeerId,
-    frame: MessageFrame<'_>,
-    length: usize,
-) {
-    let (buffer, purpose) = (
-        core.requests.take_buffer(request),
-        Purpose::Receive(request),
-    );
-    // SAFETY: a receive's buffer is valid until its request completes.
-    unsafe { rndv.deliver_frame(core, (peer, &frame, length), Ok(buffer), purpose) };
-}
-
 impl Tag {
     pub fn new(offload: Offload) -> Self {
         Self {
@@ -133,12 +116,12 @@ impl Tag {
         core: &mut Core,
         rndv: &mut Rndv,
         peer: PeerId,
-        frame: MessageFrame<'_>,
+        frame: &MessageFrame<'_>,
     ) -> Result<()> {
         // Checked first, so that one peer's bad frame cannot cost a receive from any source.
-        let length = core.checked_length(peer, &frame)?;
+        let length = core.checked_length(peer, frame)?;
         if self.offload.is_on() && self.offload.defers(core, peer, frame.envelope)? {
-            let arrival = core.keep(peer, &frame, length);
+            let arrival = core.keep(peer, frame, length);
             self.offload.defer(core, arrival);
         } else {
             let request = self.posted.take(label(peer, &frame.envelope));
@@ -153,23 +136,30 @@ impl Tag {
         core: &mut Core,
         rndv: &mut Rndv,
         request: Option<RequestId>,
-        (peer, frame, length): (PeerId, MessageFrame<'_>, usize),
+        (peer, frame, length): (PeerId, &MessageFrame<'_>, usize),
     ) {
         match request {
             Some(request)
                 if eager::complete(
                     &mut core.requests,
                     request,
-                    (peer, || frame),
+                    (peer, || *frame),
                     || (),
                     |_, _| false,
                 ) =>
             {
                 core.consumed(peer, length)
             }
-            Some(request) => deliver_frame(core, rndv, request, peer, frame, length),
+            Some(request) => {
+                let (buffer, purpose) = (
+                    core.requests.take_buffer(request),
+                    Purpose::Receive(request),
+                );
+                // SAFETY: a receive's buffer is valid until its request completes.
+                unsafe { rndv.deliver_frame(core, (peer, frame, length), Ok(buffer), purpose) }
+            }
             None => {
-                let arrival = core.keep(peer, &frame, length);
+                let arrival = core.keep(peer, frame, length);
                 self.keep_unexpected(core, peer, frame.envelope, arrival)
             }
         }

@@ -1,7 +1,6 @@
 //! The NIC's events, and the tagged messages that pass it by.
 
 use memlane_plugin_api::{Cookie, TagFragment, TagReceived, TagRendezvous, Token};
-use smallvec::smallvec;
 
 use super::invitation::{Inward, Sender};
 use super::mirror::{Mirror, Stage};
@@ -16,7 +15,7 @@ use crate::protocol::tag::label;
 use crate::protocol::wireup;
 use crate::wire::control::Method;
 use crate::wire::frame::{BodyKind, Class, Envelope, MessageFrame};
-use crate::wire::key::{RailKey, RemoteBuffer};
+use crate::wire::key::RemoteBuffer;
 use crate::{Error, Result};
 
 /// An unexpected message that is coming in fragments.
@@ -43,17 +42,11 @@ fn frame_of<'a>(
 ) -> Result<MessageFrame<'a>> {
     let frame = match rendezvous.remote {
         Some(remote) => rendezvous.header.try_into().ok().map(|id| {
-            let keys = smallvec![RailKey {
-                entry: sender.entry,
-                key: remote.key.into()
-            }];
-            RemoteBuffer {
-                address: remote.address,
-                length: remote.length,
-                keys,
-                ..RemoteBuffer::default()
-            }
-            .encode(rts);
+            let (range, keys) = (
+                (remote.address, remote.length),
+                [(sender.entry, remote.key)],
+            );
+            RemoteBuffer::encode_from(range, keys, (None, None), rts);
             let envelope = Envelope::new(Class::Tagged, 0, tag, None).with_kind(BodyKind::Rts);
             MessageFrame {
                 envelope: envelope.with_request_id(Some(u64::from_le_bytes(id))),
@@ -292,7 +285,7 @@ impl View {
             &mut self.core,
             &mut self.rndv,
             request,
-            (peer, *frame, length),
+            (peer, frame, length),
         );
     }
 
