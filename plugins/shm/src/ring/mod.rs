@@ -8,8 +8,9 @@
 //! after that mirrors the ring.
 //!
 //! The consumer polls the cell after the last record, so that cell must never look ready by
-//! chance. Old headers carry old positions. Old payload could be anything, so the producer
-//! looks at the next cell before it publishes a record, and clears it if need be.
+//! chance. Old headers carry old positions. Old payload could be anything, so for a lap after any
+//! that may mislead, the producer looks at the next cell before it publishes a record, and clears it if
+//! need be. That look may be a cache miss, so a short record's payload is checked as it is written.
 //!
 //! The producer gets ownership of free cells' cache lines early, by one store to each cell.
 //! The misses of adjacent stores overlap, while those within a copy, or of separate messages,
@@ -127,7 +128,7 @@ pub struct Producer {
     /// A record that ends here or earlier fits, as does a short one that starts earlier. The two cells
     /// after either are free too, and may be cleared.
     limit: u64,
-    /// Cells before this position may start with old payload.
+    /// Cells before this position may start with old payload that looks like a header.
     dirty_until: u64,
     /// The end of the cells whose lines were last asked for. It is never past `limit`.
     owned_until: u64,
@@ -266,11 +267,15 @@ impl Producer {
         };
         debug_assert_eq!(size, size_for(length));
         let (start, end) = (self.position, self.position + size);
-        let next = cells.word(start, size);
-        if CELLS != 1 {
-            self.dirty_until = end + C::BYTES as u64;
+        // Every cell is written in every lap, so payload can mislead only in the next one.
+        let lap = C::BYTES as u64;
+        if CELLS == ANY
+            || CELLS == 2 && is_header(cells.word(start, STEP).load(Relaxed), start + STEP + lap)
+        {
+            self.dirty_until = end + lap;
         }
-        if (CELLS != 1 || end < self.dirty_until) && is_header(next.load(Relaxed), end) {
+        let next = cells.word(start, size);
+        if (CELLS == ANY || end < self.dirty_until) && is_header(next.load(Relaxed), end) {
             next.store(0, Relaxed);
         }
         self.position = end;

@@ -1,5 +1,5 @@
-//! The ring on a model in which every cell is two atomic words. Payload is hostile: it is the
-//! header that the consumer will expect in that cell one lap later.
+//! The ring on a model in which every cell is two atomic words. Most payload is hostile: it is the
+//! header that the consumer will expect in that cell one lap later. The rest is that of two laps later.
 
 use super::*;
 
@@ -40,10 +40,12 @@ impl<const N: usize> Model<N> {
         self.second[payload / CELL % N].store(serial, Relaxed);
         let start = producer.position();
         for inner in (start + STEP..start + size_for(length)).step_by(CELL) {
-            (self.word(inner, 0)).store(header(inner + Self::BYTES as u64, 7, 0), Relaxed);
+            let laps = 1 + u64::from(serial % 3 == 2);
+            (self.word(inner, 0)).store(header(inner + laps * Self::BYTES as u64, 7, 0), Relaxed);
         }
-        match size_for(length) {
-            STEP => producer.commit::<1, _>(self, 1, length),
+        match size_for(length) / STEP {
+            1 => producer.commit::<1, _>(self, 1, length),
+            2 => producer.commit::<2, _>(self, 1, length),
             _ => producer.commit::<ANY, _>(self, 1, length),
         };
         match serial % 7 {
@@ -95,11 +97,11 @@ impl<const N: usize> Model<N> {
 #[cfg(not(loom))]
 proptest::proptest! {
     #[test]
-    fn records_arrive_once_and_in_order(steps in proptest::collection::vec(proptest::option::of(0..=Model::<32>::MAX_PAYLOAD), 0..600)) {
+    fn records_arrive_once_and_in_order(longest in proptest::sample::select(&[SHORT, Model::<32>::MAX_PAYLOAD][..]), steps in proptest::collection::vec(proptest::option::of(0..=Model::<32>::MAX_PAYLOAD), 0..600)) {
         let (ring, mut producer, mut consumer) = (Model::<32>::default(), Producer::default(), Consumer::default());
         let mut in_flight = std::collections::VecDeque::new();
         for (serial, step) in (0..).zip(steps) {
-            match step {
+            match step.map(|length| length % (longest + 1)) {
                 Some(length) if ring.send(&mut producer, serial, length) => in_flight.push_back((serial, length)),
                 Some(_) => assert!(!in_flight.is_empty(), "an empty ring refused a record"),
                 None => assert_eq!(ring.receive(&mut consumer), in_flight.pop_front()),
