@@ -367,6 +367,7 @@ impl Core {
     ///
     /// # Safety
     /// As for that.
+    #[inline]
     pub(in crate::protocol) unsafe fn register_unkept(
         &mut self,
         lanes: &mut Lanes,
@@ -599,15 +600,21 @@ impl Core {
     }
 
     /// How a peer on this node can map the memory, if it can.
+    #[inline]
     pub(in crate::protocol) fn share(
         &mut self,
         peer: PeerId,
         region: Option<RegionId>,
         device: Option<&Arc<Resident>>,
     ) -> Option<Box<Share>> {
-        let Some(device) = device else {
-            return self.regions.get(region?).share.clone().map(Box::new);
-        };
+        match device {
+            Some(device) => self.share_device(peer, device),
+            None => self.regions.get(region?).share.clone().map(Box::new),
+        }
+    }
+
+    #[inline(never)]
+    fn share_device(&mut self, peer: PeerId, device: &Arc<Resident>) -> Option<Box<Share>> {
         // A mapping opens the whole allocation, to reads and writes.
         if self.regions.guards(device) {
             return None;

@@ -483,7 +483,11 @@ impl Requests {
     fn conclude(&mut self, id: RequestId, state: impl FnOnce() -> State) {
         let slot = self.get_mut(id).filter(|slot| !slot.is_done());
         let slot = slot.expect("a request completes once");
-        slot.state = state();
+        // All that the old state owns.
+        if let State::Pending(pending) = &mut slot.state {
+            pending.buffer.detail = None;
+        }
+        slot.set_state(state());
         if !matches!(slot.action, Action::Poll) {
             self.hand_over_any(id);
         }

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::memory::buffer::Buffer;
-use crate::protocol::core::{Endpoint, PeerId, Request, Stage, Waiter, charge};
+use crate::protocol::core::{Core, Endpoint, PeerId, Request, Stage, Waiter, charge};
 use crate::protocol::eager;
 use crate::protocol::engine::Engine;
 use crate::wire::frame::{Envelope, MessageFrame};
@@ -98,8 +98,9 @@ impl Engine {
         view.core.endpoint_status(to)?;
         view.core.check_request_limit()?;
         let request = view.core.requests.start(Stage::Running);
-        let message =
-            (view.core).start_outgoing(to.0, envelope, header, buffer, Waiter::Request(request));
+        let message = |core: &mut Core| {
+            core.start_outgoing(to.0, envelope, header, buffer, Waiter::Request(request))
+        };
         let id = (view.outbox).send(&mut view.core, &mut self.lanes, &mut view.rndv, message);
         if view.outbox.is_waiting(id) {
             view.core.requests.pending(request).stage = Stage::Queued(id);

@@ -119,38 +119,33 @@ fn choose(core: &mut Core, queued: &Queued) -> Option<Choice> {
 
 impl Outbox {
     /// Sends a message to a peer that has not failed, now or in its turn.
-    // Inlined, so that the message is built in its place.
+    /// It is made in its place.
     #[inline]
     pub fn send(
         &mut self,
         core: &mut Core,
         lanes: &mut Lanes,
         rndv: &mut Rndv,
-        message: Outgoing,
+        make: impl FnOnce(&mut Core) -> Outgoing,
     ) -> QueuedId {
-        let (peer, is_gated) = (message.peer, message.buffer.waits_for_stream());
         let id = self.messages.insert_with(|| Queued {
-            message,
-            phase: if is_gated { Phase::Gated } else { Phase::Ready },
+            message: make(core),
+            phase: Phase::Ready,
             is_held: false,
             staged: None,
             rts: Rts::default(),
         });
-        if is_gated {
-            core.tasks.gate(Gated::Queued(id));
-        }
-        self.push_or_queue(core, lanes, rndv, peer, id);
+        self.push_or_queue(core, lanes, rndv, id);
         id
     }
 
-    fn push_or_queue(
-        &mut self,
-        core: &mut Core,
-        lanes: &mut Lanes,
-        rndv: &mut Rndv,
-        peer: PeerId,
-        id: QueuedId,
-    ) {
+    fn push_or_queue(&mut self, core: &mut Core, lanes: &mut Lanes, rndv: &mut Rndv, id: QueuedId) {
+        let queued = &mut self.messages[id];
+        let peer = queued.peer();
+        if queued.message.buffer.waits_for_stream() {
+            queued.phase = Phase::Gated;
+            core.tasks.gate(Gated::Queued(id));
+        }
         let link = (core.peers[peer].route.link).filter(|_| core.peers[peer].is_clear());
         if link.is_none_or(|link| self.push_message(core, lanes, rndv, id, link) != Turn::Sent) {
             add(core, peer, Entry::Message(id));

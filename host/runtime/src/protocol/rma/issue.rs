@@ -7,7 +7,7 @@ use super::atomic::apply_atomic;
 use super::{OneSided, Operation, RemoteKey, TransferId, answers, push};
 use crate::Result;
 use crate::memory::buffer::Buffer;
-use crate::protocol::core::{Completion, RequestId, Stage, Waiter};
+use crate::protocol::core::{Completion, Core, RequestId, Stage, Waiter};
 use crate::protocol::rndv::Purpose;
 use crate::protocol::{outbox, wireup};
 use crate::route::Path;
@@ -112,7 +112,8 @@ impl OneSided<'_> {
             Way::Message => {
                 self.core.peers[id].rma.is_unconfirmed = true;
                 let (envelope, waiter) = (put_envelope(key, address), Waiter::Transfer(transfer));
-                let message = self.core.start_outgoing(id, envelope, &[], buffer, waiter);
+                let message =
+                    |core: &mut Core| core.start_outgoing(id, envelope, &[], buffer, waiter);
                 let queued = self.outbox.send(self.core, self.lanes, self.rndv, message);
                 if let Some(request) = request {
                     self.core.requests.pending(request).stage = Stage::Queued(queued);

@@ -101,9 +101,12 @@ impl OneSided<'_> {
         match frame.and_then(|frame| eager::send_now(core, self.lanes, peer, &frame)) {
             Some(sent) => result = core.requests.redirect(sent, Action::Discard),
             None => {
-                let mut message = core.start_outgoing(peer, envelope, &[], buffer, Waiter::Nobody);
-                message.error = error;
-                self.outbox.send(core, self.lanes, self.rndv, message);
+                self.outbox.send(core, self.lanes, self.rndv, |core| {
+                    let mut message =
+                        core.start_outgoing(peer, envelope, &[], buffer, Waiter::Nobody);
+                    message.error = error;
+                    message
+                });
             }
         }
         core.release_region(region);

@@ -117,19 +117,27 @@ impl Delivery {
                     continue;
                 }
             };
-            match started {
-                Ok(Outcome::Busy) => {
+            let (end, length) = (part.range.end, part.range.len());
+            match (started, part.rail) {
+                (Ok(Outcome::Busy), _) => {
                     free_part(parts, core, part_id);
                     self.stall(core, id);
                     break;
                 }
-                Ok(Outcome::Pending) => {}
-                ended => (core.tasks).push(Task::Ended(Waiter::Part(part_id), ended.map(drop))),
+                (Ok(Outcome::Done), Some(rail)) if part.borrows_nothing() => {
+                    core.counts.add_to_lane(rail.lane, length);
+                    parts.delete(part_id);
+                }
+                (Ok(Outcome::Pending), _) => self.holds += 1,
+                (ended, _) => {
+                    (core.tasks).push(Task::Ended(Waiter::Part(part_id), ended.map(drop)));
+                    self.holds += 1;
+                }
             }
-            (self.holds, self.turn) = (self.holds + 1, self.turn + 1);
+            self.turn += 1;
             self.todo.pop();
-            if part.range.end < range.end {
-                self.todo.push(part.range.end..range.end);
+            if end < range.end {
+                self.todo.push(end..range.end);
             }
         }
         Ok(())
