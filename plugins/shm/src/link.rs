@@ -360,6 +360,14 @@ impl Link {
         self.trusted_until.is_some()
     }
 
+    /// Makes the system call that `peer_was_just_there` would soon need, while nothing waits for it.
+    #[inline]
+    pub fn renew_trust(&mut self, now: Nanos) {
+        if (self.trusted_until).is_some_and(|until| now + TRUST_TIME / 8 > until) {
+            self.trusted_until = self.peer_is_there().then_some(now + TRUST_TIME);
+        }
+    }
+
     /// Tells the peer to write nothing more, and to discard what it reads from this side's memory
     /// from now on. Returns whether it may have written anything.
     pub fn close(&mut self) -> bool {

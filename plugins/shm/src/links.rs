@@ -11,7 +11,7 @@ use memlane_plugin_api::{Connection, Polled};
 use slab::Slab;
 
 use crate::link::{Link, MESSAGE};
-use crate::ring::Next;
+use crate::ring::{Next, SHORT};
 
 /// The most records that one round of polls takes from one ring. More would overrun the receives that
 /// an application typically has posted, and make unexpected messages of the rest.
@@ -35,7 +35,7 @@ pub struct Links {
     /// The messages sent since a record was last received. It tells replies from bursts, which only
     /// decides when cache lines are fetched.
     sent: u64,
-    /// The link and the length of the last of them. They are valid only while `sent` is not zero.
+    /// The link and the length of the last message sent. They are set whenever `sent` is not zero.
     last_sent: Option<NonNull<Node>>,
     last_length: usize,
 }
@@ -56,7 +56,7 @@ impl Links {
 
     pub fn remove(&mut self, index: usize) -> Link {
         self.retain_polled(|polled, _| polled != index);
-        self.sent = 0;
+        (self.sent, self.last_sent) = (0, None);
         // SAFETY: `insert` made the box, and nothing points to it any more.
         unsafe { Box::from_raw(self.nodes.remove(index).as_ptr()) }.link
     }
@@ -134,6 +134,15 @@ impl Links {
             link.own_next_lines(self.last_length);
         }
         is_reply
+    }
+
+    /// Starts the cache miss of an RTS that is about to be sent, probably where the last message went.
+    #[inline]
+    pub fn expect_rts(&self) {
+        if let Some(node) = self.last_sent {
+            // SAFETY: `remove` clears it, so the node is in the table.
+            unsafe { node.as_ref() }.link.own_next_lines(SHORT);
+        }
     }
 
     /// Adds a link that is not polled to the end of the round.

@@ -277,6 +277,9 @@ impl Transport for ShmTransport {
             0
         };
         let is_rendezvous = access & ACCESS_RENDEZVOUS != 0;
+        if is_rendezvous {
+            self.links.expect_rts();
+        }
         let key = (self.bulk.keys).insert(&self.control, region.base, length, is_rendezvous)?;
         Ok(match self.plugin.allocations.holding(region.base, length) {
             Some(window) => Registration::new(key, MappedKey { key, window }.as_bytes()),

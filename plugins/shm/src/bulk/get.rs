@@ -16,6 +16,7 @@ use super::{Bulk, copy};
 use crate::clock::{self, MICROSECOND, Nanos};
 use crate::layout::{JOBS, SLOT_BYTES, SLOTS};
 use crate::link::{Link, peer_gone, violation};
+use crate::ring::ONE_CELL;
 use crate::sharing::Window;
 
 /// An owner that has sent nothing for this long is taken to be away.
@@ -99,9 +100,14 @@ impl Gets {
         self.jobs.is_empty()
     }
 
+    /// It has no gets, and owes the owner no slots.
+    pub(super) fn is_idle(&self) -> bool {
+        self.is_empty() && self.unfreed == 0
+    }
+
     /// What a get added to the time in which the connection was busy. Gets that overlap, or follow
     /// one another at once, are timed from one end to the next.
-    pub(super) fn time_of(&mut self, started: Nanos, ended: Nanos) -> Nanos {
+    fn time_of(&mut self, started: Nanos, ended: Nanos) -> Nanos {
         let last = self.last_end.replace(ended);
         ended
             - last
@@ -267,7 +273,7 @@ impl Link {
     }
 
     /// Reads the oldest piece that was taken at the start of its get, if there is one.
-    pub(super) fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
+    fn read_taken(&mut self, bulk: &mut Bulk) -> bool {
         let is_due = |get: &Get| get.can_read && !get.taken.is_empty();
         let Some(at) = self.gets.jobs.iter().position(is_due) else {
             return false;
@@ -336,12 +342,26 @@ impl Link {
                 get.token,
                 get.error.or_else(closed).as_ref().map_or(Ok(0), Err),
             );
-            let time = (get.started).map(|started| self.gets.time_of(started, clock::now()));
-            if let Some(traffic) = get.chooser {
-                self.gets.choosers[traffic as usize].ended(get.ask.length as usize, time);
-            }
+            let span = get.started.map(|started| (started, clock::now()));
+            self.get_ended(get.chooser, get.ask.length as usize, span);
             count += 1;
         }
         count
+    }
+
+    /// Tells the get's chooser when it started and ended, if that says how fast its method is.
+    #[inline]
+    pub(super) fn get_ended(
+        &mut self,
+        chooser: Option<Traffic>,
+        length: usize,
+        span: Option<(Nanos, Nanos)>,
+    ) {
+        let time = span.map(|(started, ended)| self.gets.time_of(started, ended));
+        if let Some(traffic) = chooser {
+            self.gets.choosers[traffic as usize].ended(length, time);
+        }
+        // For the host's FIN. If it were asked for sooner, the owner's poll would take it back.
+        self.own_next_lines(ONE_CELL);
     }
 }

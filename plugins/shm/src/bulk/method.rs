@@ -193,7 +193,7 @@ impl Chooser {
         );
         if class.sample.0 >= sample_gets(length) || class.has_lost_trial() {
             let (_, bytes, nanoseconds) = std::mem::take(&mut class.sample);
-            class.judge(((nanoseconds << 20) / bytes).max(1), |method| {
+            class.judge(((nanoseconds << 20) / bytes).max(1), length, |method| {
                 method.is_possible(length, self.single_copy, self.traffic)
             });
         }
@@ -218,7 +218,7 @@ impl Class {
     }
 
     /// Takes in a sample of the running method, and picks the next.
-    fn judge(&mut self, sample: u64, is_possible: impl Fn(Method) -> bool) {
+    fn judge(&mut self, sample: u64, length: usize, is_possible: impl Fn(Method) -> bool) {
         let (running, was_trial) = (self.running as usize, self.wait[self.running as usize] != 0);
         // Disturbances only ever add time, so a running estimate rises slowly.
         self.cost[running] = match self.cost[running] {
@@ -241,8 +241,10 @@ impl Class {
         if best != self.running {
             // Bounded, since the sample may have been disturbed.
             // It may be the faster one, and no longer possible.
-            let wait = 2 * RETRY * self.cost[running].min(4 * cost).saturating_sub(cost) / cost;
-            self.wait[running] = wait.max(RETRY / 4) << self.losses[running];
+            let wait = RETRY * self.cost[running].min(4 * cost).saturating_sub(cost) / cost;
+            // A trial takes as long as this many samples, with its warm-up.
+            let samples = 1 + self.running.warm_up(length).div_ceil(sample_gets(length)) as u64;
+            self.wait[running] = wait.max(RETRY / 8) * samples.max(2 << self.losses[running]);
             self.losses[running] = DOUBLINGS.min(self.losses[running] + 1);
         }
         (self.wait[best as usize], self.losses[best as usize]) = (0, 0);

@@ -158,11 +158,16 @@ impl ShmTransport {
         let mut count = 0;
         self.working.retain(|&index| {
             let link = &mut self.links[index];
-            if link.stage == Stage::Open {
-                count +=
-                    link.serve(&self.control, &mut self.bulk) + link.advance_gets(&mut self.bulk);
+            let is_open = link.stage == Stage::Open;
+            if is_open && !link.serving.is_empty() {
+                count += link.serve(&self.control, &mut self.bulk);
             }
-            count += link.complete_gets(events);
+            if !link.gets.is_idle() {
+                if is_open {
+                    count += link.advance_gets(&mut self.bulk);
+                }
+                count += link.complete_gets(events);
+            }
             let stays = !link.gets.is_empty() || !link.serving.is_empty();
             if !stays && link.stage == Stage::Disconnected {
                 self.links.remove(index);

@@ -264,6 +264,9 @@ impl Link {
                 },
                 &[],
             );
+            if view.is_none() && is_last {
+                self.renew_trust(clock::now());
+            }
         } else {
             (serve.taken, self.serving.single_copy) = (range, false);
             return Step::Sent;

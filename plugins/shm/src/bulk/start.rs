@@ -1,5 +1,5 @@
-//! The start of a get: its method, its ask and its first piece. One that the getter reads alone
-//! may also end here.
+//! The start of a get: its method, its ask and its first piece. It ends here if nothing is missing
+//! after that piece.
 
 use memlane_plugin_api::abi::TRANSFER_SINGLE_COPY;
 use memlane_plugin_api::{Outcome, Result, Transfer};
@@ -10,12 +10,15 @@ use super::get::{Get, LARGEST_READ, is_halved, split_piece};
 use super::keys::{self, not_covered};
 use super::method::{Method, Traffic};
 use super::read::Source;
-use super::records::{ASK, Ask, Job};
+use super::records::{ASK, Ask, Job, Piece, WROTE};
 use super::steal::{MAX_LENGTH, SERIALS, left_by};
-use crate::clock;
+use crate::clock::{self, Nanos};
 use crate::layout::JOBS;
 use crate::link::{Link, Stage, peer_gone};
 use crate::sharing::{Allocations, Window};
+
+/// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
+const HEAD_START: usize = 4096;
 
 impl Link {
     /// # Safety
@@ -70,19 +73,12 @@ impl Link {
             address: transfer.remote,
             length,
         };
-        let local = transfer.local as usize;
+        let (local, chooser) = (transfer.local as usize, given.is_none().then_some(traffic));
         if given.is_none() && method == Method::Read && length <= LARGEST_READ {
             let started = clock::now();
             // SAFETY: the caller's promise.
             match unsafe { self.read(source, None, local, 0..length, bulk) } {
-                Ok(Some(ended)) => {
-                    let time = self.gets.time_of(started, ended);
-                    self.gets.choosers[traffic as usize].ended(length, Some(time));
-                    if self.peer_has_closed() {
-                        return Err(peer_gone());
-                    }
-                    return Ok(Outcome::Done);
-                }
+                Ok(Some(ended)) => return self.end_at_once(chooser, length, (started, ended)),
                 Ok(None) => {}
                 Err(error) => {
                     self.gets.choosers[traffic as usize].ended(length, None);
@@ -94,9 +90,10 @@ impl Link {
         let serial = (gets.serials[index as usize] + 1) % SERIALS;
         gets.serials[index as usize] = serial;
         let is_alone = gets.jobs.is_empty();
-        // Alone, this side starts at once. Otherwise it takes its half only if that is one piece.
+        // Alone, this side starts first. Otherwise it takes its half only if that is one piece.
         let own = match method {
-            Method::Split if is_alone || is_halved(length) => split_piece(length),
+            Method::Split if is_alone => split_piece(length) + HEAD_START,
+            Method::Split if is_halved(length) => split_piece(length),
             _ => 0,
         };
         let destination = if method == Method::Split {
@@ -113,28 +110,78 @@ impl Link {
             past_cache: (method == Method::Stream).into(),
             left: left_by(own, length) as u32,
         };
-        let taken = self.work(&ask).open();
+        let mut taken = self.work(&ask).open();
         let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
+        let (started, mut missing) = (clock::now(), length);
+        let window = windows.as_ref().map(|[source, _]| source);
+        // A read that fails here is made again by progress, which deals with that.
+        if is_alone
+            && can_read
+            && !taken.is_empty()
+            // SAFETY: the caller's promise.
+            && let Ok(Some(ended)) = unsafe { self.read(source, window, local, taken.clone(), bulk) }
+        {
+            (missing, taken) = (taken.start, 0..0);
+            if missing == 0 || self.take_written(ask.job, missing) {
+                bulk.count_single_copy(missing as u64, window.is_some());
+                return self.end_at_once(chooser, length, (started, ended));
+            }
+        }
         self.gets.used |= 1 << index;
         self.gets.jobs.push_back(Get {
             ask,
             local,
             token: transfer.token,
             method,
-            chooser: given.is_none().then_some(traffic),
+            chooser,
             windows,
-            missing: length,
+            missing,
             taken,
             is_asked,
             can_read,
-            started: Some(clock::now()),
+            started: Some(started),
             error: None,
         });
         if is_alone {
             self.gets.quiet_since = None;
-            self.read_taken(bulk);
         }
         Ok(Outcome::Pending)
+    }
+
+    /// Consumes the next record if it says that the first `length` bytes of `job` are written.
+    #[inline]
+    fn take_written(&mut self, job: Job, length: usize) -> bool {
+        let front = Piece {
+            job,
+            offset: 0,
+            length: length as u64,
+            place: 0,
+        };
+        let Ok(Some(record)) = self.consumer.peek(self.incoming()) else {
+            return false;
+        };
+        // SAFETY: the record is consumed only after this.
+        let is_front =
+            record.kind == WROTE && unsafe { self.incoming().bytes(record) } == front.as_bytes();
+        if is_front {
+            self.consumer.advance(record);
+            self.publish_if_due();
+        }
+        is_front
+    }
+
+    #[inline]
+    fn end_at_once(
+        &mut self,
+        chooser: Option<Traffic>,
+        length: usize,
+        span: (Nanos, Nanos),
+    ) -> Result<Outcome> {
+        self.get_ended(chooser, length, Some(span));
+        match self.peer_has_closed() {
+            true => Err(peer_gone()),
+            false => Ok(Outcome::Done),
+        }
     }
 
     #[inline]
