@@ -14,7 +14,7 @@ pub enum Method {
     /// The owner copies into its slots, and the getter out of them. Best under a shared cache.
     #[default]
     Pipeline,
-    /// Each side moves half with one kernel copy.
+    /// Each side moves about half with one kernel copy.
     Split,
     /// A pipeline whose slots are written past the cache.
     Stream,
@@ -55,7 +55,7 @@ const SHORTEST_TRIAL: usize = 3;
 /// A method is tried again after this many samples of the best one, and more rarely the further
 /// it was behind, so that trials cost about one part in this many of the time.
 const RETRY: u64 = 128;
-/// That wait doubles with each further trial that the method loses, this many times.
+/// The shortest such wait doubles with each further trial that the method loses, this many times.
 const DOUBLINGS: u8 = 3;
 
 #[derive(Clone, Copy, Default)]

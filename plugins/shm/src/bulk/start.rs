@@ -111,7 +111,7 @@ impl Link {
             left: left_by(own, length) as u32,
         };
         let mut taken = self.work(&ask).open();
-        let is_asked = method == Method::Read || self.ask(&ask, windows.as_ref());
+        let is_asked = method == Method::Read || ask.left == 0 || self.ask(&ask, windows.as_ref());
         let (started, mut missing) = (clock::now(), length);
         let window = windows.as_ref().map(|[source, _]| source);
         // A read that fails here is made again by progress, which deals with that.

@@ -267,7 +267,7 @@ impl Producer {
         };
         debug_assert_eq!(size, size_for(length));
         let (start, end) = (self.position, self.position + size);
-        // Every cell is written in every lap, so payload can mislead only in the next one.
+        // In every lap a cell gets a header, is checked here or counts as dirty. So only the next one matters.
         let lap = C::BYTES as u64;
         if CELLS == ANY
             || CELLS == 2 && is_header(cells.word(start, STEP).load(Relaxed), start + STEP + lap)
