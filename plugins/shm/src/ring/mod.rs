@@ -269,13 +269,13 @@ impl Producer {
         let (start, end) = (self.position, self.position + size);
         // In every lap a cell gets a header, is checked here or counts as dirty. So only the next one matters.
         let lap = C::BYTES as u64;
-        if CELLS == ANY
-            || CELLS == 2 && is_header(cells.word(start, STEP).load(Relaxed), start + STEP + lap)
-        {
+        let may_mislead = CELLS == ANY
+            || CELLS == 2 && is_header(cells.word(start, STEP).load(Relaxed), start + STEP + lap);
+        if may_mislead {
             self.dirty_until = end + lap;
         }
         let next = cells.word(start, size);
-        if (CELLS == ANY || end < self.dirty_until) && is_header(next.load(Relaxed), end) {
+        if (may_mislead || end < self.dirty_until) && is_header(next.load(Relaxed), end) {
             next.store(0, Relaxed);
         }
         self.position = end;
