@@ -43,9 +43,12 @@ fn decode_trailer(bytes: &[u8]) -> Option<(Option<Box<Share>>, Option<Writer>)> 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RailKeys(SmallVec<[u8; 24]>);
 
-/// The first key's entry and bytes, and what follows it.
+/// An entry and its key.
+type RailKey<'a> = (u16, &'a [u8]);
+
+/// The first key, and what follows it.
 #[inline]
-fn split_key(bytes: &[u8]) -> Option<((u16, &[u8]), &[u8])> {
+fn split_key(bytes: &[u8]) -> Option<(RailKey<'_>, &[u8])> {
     let (&[entry, length], rest) = bytes.split_first_chunk()?;
     let (key, rest) = rest.split_at_checked(length.into())?;
     Some(((entry.into(), key), rest))
