@@ -84,6 +84,9 @@ fn build() -> Shipped {
     for stale in [NAME, "repository", "empty", "cargo", "target/dist"] {
         _ = fs::remove_dir_all(builds.join(stale));
     }
+    // Cargo goes by the sources' times, which in an archive say nothing, and would keep an earlier run's code.
+    let forget = "mkdir -p builds/target; find builds/target -path '*/.fingerprint/memlane*' -prune -exec rm -r {} +";
+    assert!(shell(scratch, forget).status().unwrap().success());
     for (folder, replacement) in [("empty", ""), ("cargo", VENDORED)] {
         fs::create_dir_all(builds.join(folder)).unwrap();
         let config = format!("{QUICKLY}{}", replacement.replace("NAME", NAME));
