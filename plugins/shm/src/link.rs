@@ -364,7 +364,8 @@ impl Link {
     #[inline]
     pub fn renew_trust(&mut self, now: Nanos) {
         if (self.trusted_until).is_some_and(|until| now + TRUST_TIME / 8 > until) {
-            self.trusted_until = self.peer_is_there().then_some(now + TRUST_TIME);
+            self.trusted_until = None;
+            self.peer_was_just_there(now);
         }
     }
 

@@ -54,9 +54,15 @@ fn split_key(bytes: &[u8]) -> Option<(RailKey<'_>, &[u8])> {
     Some(((entry.into(), key), rest))
 }
 
+/// What stands before a key.
+#[inline]
+fn key_prefix(entry: u16, key: &[u8]) -> [u8; 2] {
+    [entry as u8, key.len() as u8]
+}
+
 impl RailKeys {
     pub fn push(&mut self, entry: u16, key: &[u8]) {
-        self.0.extend_from_slice(&[entry as u8, key.len() as u8]);
+        self.0.extend_from_slice(&key_prefix(entry, key));
         self.0.extend_from_slice(key);
     }
 
@@ -161,7 +167,7 @@ impl RemoteBuffer {
         out.extend_from_slice(&start);
         for (entry, key) in keys {
             out[RANGE] += 1;
-            out.extend_from_slice(&[entry as u8, key.len() as u8]);
+            out.extend_from_slice(&key_prefix(entry, key));
             out.extend_from_slice(key);
         }
         if !matches!(trailer, (None, None)) {

@@ -1,6 +1,8 @@
 //! The records of a get. Each names its job by the index of its work-stealing word and by a serial
 //! number, so that one which comes after its job has ended is ignored.
 
+use std::ops::Range;
+
 use memlane_plugin_api::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -62,6 +64,19 @@ pub struct Piece {
     pub length: u64,
     /// Where its bytes are among those of the owner's slots, or `INLINE`.
     pub place: u64,
+}
+
+impl Piece {
+    /// The payload of a `WROTE`.
+    #[inline]
+    pub fn written(job: Job, bytes: &Range<usize>) -> Self {
+        Self {
+            job,
+            offset: bytes.start as u64,
+            length: bytes.len() as u64,
+            place: 0,
+        }
+    }
 }
 
 /// A copy of the record, and the bytes after it.

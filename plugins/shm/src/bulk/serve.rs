@@ -252,24 +252,14 @@ impl Link {
             }
         };
         drop(writing);
-        if is_written {
-            // The room was reserved, so this fails only if the getter has gone.
-            self.send_record(
-                WROTE,
-                &Piece {
-                    job: ask.job,
-                    offset: range.start as u64,
-                    length: range.len() as u64,
-                    place: 0,
-                },
-                &[],
-            );
-            if view.is_none() && is_last {
-                self.renew_trust(clock::now());
-            }
-        } else {
+        if !is_written {
             (serve.taken, self.serving.single_copy) = (range, false);
             return Step::Sent;
+        }
+        // The room was reserved, so this fails only if the getter has gone.
+        self.send_record(WROTE, &Piece::written(ask.job, &range), &[]);
+        if view.is_none() && is_last {
+            self.renew_trust(clock::now());
         }
         Step::Written { is_last }
     }

@@ -151,12 +151,7 @@ impl Link {
     /// Consumes the next record if it says that the first `length` bytes of `job` are written.
     #[inline]
     fn take_written(&mut self, job: Job, length: usize) -> bool {
-        let front = Piece {
-            job,
-            offset: 0,
-            length: length as u64,
-            place: 0,
-        };
+        let front = Piece::written(job, &(0..length));
         let Ok(Some(record)) = self.consumer.peek(self.incoming()) else {
             return false;
         };

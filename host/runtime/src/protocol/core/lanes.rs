@@ -2,13 +2,11 @@
 
 use std::io::IoSlice;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::fence;
 
 use memlane_plugin_api::abi::SEND_DEFERRABLE;
-use memlane_plugin_api::{Outcome, Token};
+use memlane_plugin_api::{Outcome, Status, Token};
 
-use super::{Core, LinkId, Task, Waiter};
+use super::{Core, LinkId, PeerId, Task, Waiter};
 use crate::inspect::{Kind, Wait};
 use crate::plugin::transport::Transport;
 use crate::protocol::survey::{Sighting, Visitor};
@@ -113,14 +111,11 @@ impl Core {
             && let route = &self.peers[peer].route
             && route.link == Some(id)
         {
-            // The lane's look at whether the peer has closed must follow the reads of a mapped copy, whose
-            // FIN vouches for them. It pairs with the peer's fence between closing and reusing its buffers.
-            fence(Acquire);
             // SAFETY: the room holds the frame.
             let fill = |room: *mut u8| unsafe { room.cast::<[u8; LENGTH]>().write(frame) };
             match (route.port).send_in_place(lanes, (link.connection, LENGTH), fill) {
                 Ok(()) => return Outcome::Done,
-                Err(Some(status)) => self.call_failed(id, lanes[link.path.lane].error(status)),
+                Err(Some(status)) => self.write_failed(lanes, peer, status),
                 Err(None) => {}
             }
         }
@@ -148,6 +143,15 @@ impl Core {
             self.call_failed(id, error);
             Outcome::Busy
         })
+    }
+
+    /// Handles the error of a write in place.
+    #[cold]
+    pub(in crate::protocol) fn write_failed(&mut self, lanes: &Lanes, id: PeerId, status: Status) {
+        let route = &self.peers[id].route;
+        if let Some(link) = route.link {
+            self.call_failed(link, lanes[route.lane].error(status));
+        }
     }
 
     /// Handles the error of a call on a connection.

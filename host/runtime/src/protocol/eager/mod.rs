@@ -44,14 +44,6 @@ fn write(lanes: &mut Lanes, peer: &Peer, frame: MessageFrame<'_>) -> Result<(), 
     )
 }
 
-#[cold]
-fn write_failed(core: &mut Core, lanes: &Lanes, id: PeerId, status: Status) {
-    let route = &core.peers[id].route;
-    if let Some(link) = route.link {
-        core.call_failed(link, lanes[route.lane].error(status));
-    }
-}
-
 /// Has the lane gather a frame from its pieces.
 #[inline(always)]
 fn gather(
@@ -93,7 +85,7 @@ pub fn send(
     let is_possible = peer.route.thresholds.in_place_end > 0;
     match is_possible.then(|| write(lanes, peer, *frame)) {
         Some(Ok(())) => return Outcome::Done,
-        Some(Err(Some(status))) => write_failed(core, lanes, id, status),
+        Some(Err(Some(status))) => core.write_failed(lanes, id, status),
         _ => {}
     }
     gather(core, lanes, id, frame, waiter)
@@ -132,7 +124,7 @@ pub fn write_now(core: &mut Core, lanes: &mut Lanes, id: PeerId, frame: MessageF
 fn not_written(core: &mut Core, lanes: &Lanes, id: PeerId, size: usize, status: Option<Status>) {
     core.peers[id].credits.refund(charge(size));
     if let Some(status) = status {
-        write_failed(core, lanes, id, status);
+        core.write_failed(lanes, id, status);
     }
 }
 

@@ -4,6 +4,8 @@
 //! sender never depends on a later call of the receiver.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use smallvec::SmallVec;
 
@@ -429,6 +431,11 @@ impl Delivery {
             self.error = device.plugin.flush_dma(device.region.context).err();
         }
         let method = self.method.unwrap_or(Method::Eager);
+        if method == Method::Mapped {
+            // The FIN vouches for the copy, so the lane's look at whether the sender has closed must follow
+            // its reads. This pairs with the sender's fence between closing and reusing its buffers.
+            fence(Acquire);
+        }
         if method != Method::Eager && self.error.is_none() {
             let way = match self.is_put() {
                 true => &mut core.counts.sent,

@@ -370,10 +370,7 @@ impl Rndv {
         let result = match (result, part.rail) {
             (Ok(()), rail) => {
                 (core.counts).add_to_lane(rail.map_or(route.lane, |rail| rail.lane), range.len());
-                if !part.borrows_nothing() {
-                    return self.unstage(core, lanes, id);
-                }
-                Ok(())
+                return self.unstage(core, lanes, id);
             }
             // A message can always be pulled. A put or get has only the other rails.
             (Err(error), Some(rail))
