@@ -66,6 +66,8 @@ struct Class {
     wait: [u64; COUNT],
     /// The trials that each method has lost in a row.
     losses: [u8; COUNT],
+    /// The fastest method so far.
+    best: Method,
     /// The best cost when the others were last judged against it.
     settled: u64,
     /// The method of new gets.
@@ -204,6 +206,11 @@ fn sample_gets(length: usize) -> usize {
     (SAMPLE_BYTES / length).clamp(1, SAMPLE_GETS)
 }
 
+/// Whether two costs differ by more than noise does.
+fn is_far_above(cost: u64, other: u64) -> bool {
+    cost > other + other / 2
+}
+
 impl Class {
     /// Whether the running method is on trial, and already so far behind that the rest is not needed.
     #[inline]
@@ -232,20 +239,22 @@ impl Class {
             .min_by_key(|&method| self.cost[method as usize])
             .unwrap_or(self.running);
         let cost = self.cost[best as usize].max(1);
-        // A large change means that a process has moved, so the other estimates are stale too.
-        if !was_trial && (cost > self.settled + self.settled / 2 || self.settled > cost + cost / 2)
+        let former = std::mem::replace(&mut self.best, best);
+        if was_trial && best != former {
+            // If it was close, the former best gets another try at once: its first sample was cold.
+            if is_far_above(self.cost[former as usize], cost) {
+                self.put_off(former, cost, length);
+            }
+            self.settled = cost;
+        } else if !was_trial
+            && (is_far_above(cost, self.settled) || is_far_above(self.settled, cost))
         {
+            // A process has moved, so the other estimates are stale too.
             (self.settled, self.wait, self.losses) = (cost, [0; COUNT], [0; COUNT]);
         }
         self.wait = self.wait.map(|wait| wait.saturating_sub(1));
         if best != self.running {
-            // Bounded, since the sample may have been disturbed.
-            // It may be the faster one, and no longer possible.
-            let wait = RETRY * self.cost[running].min(4 * cost).saturating_sub(cost) / cost;
-            // A trial takes as long as this many samples, with its warm-up.
-            let samples = 1 + self.running.warm_up(length).div_ceil(sample_gets(length)) as u64;
-            self.wait[running] = wait.max(RETRY / 8) * samples.max(2 << self.losses[running]);
-            self.losses[running] = DOUBLINGS.min(self.losses[running] + 1);
+            self.put_off(self.running, cost, length);
         }
         (self.wait[best as usize], self.losses[best as usize]) = (0, 0);
         self.method =
@@ -256,6 +265,19 @@ impl Class {
                 }
                 None => best,
             };
+    }
+
+    /// Sets the wait of a method that has lost to the cost `best`.
+    fn put_off(&mut self, method: Method, best: u64, length: usize) {
+        let at = method as usize;
+        // Bounded, since the sample may have been disturbed.
+        // It may be the faster one, and no longer possible.
+        let behind = RETRY * self.cost[at].min(4 * best).saturating_sub(best) / best;
+        // A trial takes as long as this many samples, with its warm-up.
+        let samples = 1 + method.warm_up(length).div_ceil(sample_gets(length)) as u64;
+        let shortest = 2 << self.losses[at];
+        self.wait[at] = (behind * samples.max(shortest)).max(RETRY / 8 * shortest);
+        self.losses[at] = DOUBLINGS.min(self.losses[at] + 1);
     }
 }
 
@@ -326,6 +348,43 @@ mod tests {
         }
         let on_trial = methods.iter().filter(|&&method| method != Method::Split);
         assert!(on_trial.count() < methods.len() / RETRY as usize);
+    }
+
+    #[test]
+    fn a_new_best_method_does_not_start_all_trials_again() {
+        let (mut chooser, mut methods) = (Chooser::new(None, Traffic::OneWay), Vec::new());
+        for _ in 0..2000 {
+            let method = chooser.start(1 << 16, true).unwrap();
+            let time = match method {
+                Method::Split => 19_000,
+                Method::Pipeline => 12_000,
+                Method::Stream => 5500,
+                Method::Read => 29_000,
+            };
+            chooser.ended(1 << 16, Some(time));
+            methods.push(method);
+        }
+        methods.dedup();
+        use Method::*;
+        assert_eq!(methods[..5], [Split, Pipeline, Stream, Read, Stream]);
+        assert!(!methods[5..].contains(&Pipeline), "{methods:?}");
+    }
+
+    #[test]
+    fn a_pipeline_that_has_lost_narrowly_is_soon_tried_again() {
+        let mut chooser = Chooser::new(None, Traffic::OneWay);
+        let mut method = None;
+        for get in 0..800 {
+            method = chooser.start(1 << 16, true);
+            let time = match method.unwrap() {
+                Method::Pipeline if get < 200 => 4600,
+                Method::Pipeline => 3300,
+                Method::Split => 4500,
+                _ => 7000,
+            };
+            chooser.ended(1 << 16, Some(time));
+        }
+        assert_eq!(method, Some(Method::Pipeline));
     }
 
     #[test]
