@@ -355,7 +355,12 @@ unsafe extern "C" fn register<T: Transport>(
                     | ACCESS_LOCAL_WRITE
                     | ACCESS_RENDEZVOUS,
             )?;
-            let registration = this.register(&Region::read_known(region), access)?;
+            // Every rendezvous registers, and a region is long, so it is copied only if its size differs.
+            let region = match region.cast::<u64>().read() == size_of::<Region>() as u64 {
+                true => &*region,
+                false => &Region::read_known(region),
+            };
+            let registration = this.register(region, access)?;
             id.write(registration.id);
             output_bytes(registration.key(), MAX_KEY, key, key_length).map(|()| Status::OK)
         })

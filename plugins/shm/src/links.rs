@@ -11,7 +11,7 @@ use memlane_plugin_api::{Connection, Polled};
 use slab::Slab;
 
 use crate::link::{Link, MESSAGE};
-use crate::ring::{Next, SHORT};
+use crate::ring::{Next, ONE_CELL};
 
 /// The most records that one round of polls takes from one ring. More would overrun the receives that
 /// an application typically has posted, and make unexpected messages of the rest.
@@ -141,7 +141,7 @@ impl Links {
     pub fn expect_rts(&self) {
         if let Some(node) = self.last_sent {
             // SAFETY: `remove` clears it, so the node is in the table.
-            unsafe { node.as_ref() }.link.own_next_lines(SHORT);
+            unsafe { node.as_ref() }.link.own_next_lines(ONE_CELL);
         }
     }
 

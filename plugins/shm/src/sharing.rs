@@ -65,9 +65,11 @@ impl Allocations {
     /// This process's allocation that holds the range.
     #[inline]
     pub fn holding(&self, address: u64, length: u64) -> Option<Window> {
-        if !self.was_used.load(Relaxed) {
-            return None;
-        }
+        (self.was_used.load(Relaxed)).then(|| self.search(address, length))?
+    }
+
+    #[inline(never)]
+    fn search(&self, address: u64, length: u64) -> Option<Window> {
         let entries = self.lock();
         let (&base, (_, owned)) = entries.range(..=address).next_back()?;
         let handle = (*owned)?;

@@ -200,7 +200,7 @@ impl Devices {
 
     /// The pinned allocation that holds a range of host memory, if its GPU can copy to a mapping. The
     /// driver is asked only about memory that was pinned when it was last looked up.
-    #[inline]
+    #[inline(always)]
     pub fn pinned_holding(&self, address: u64, length: usize) -> Option<Arc<Resident>> {
         let old = self.pinned_ranges.last_holding(address, length)?;
         self.confirm_pinned(&old, address, length)

@@ -30,6 +30,7 @@ impl PinnedRanges {
         nearest.filter(|old| old.region.contains(address, length as u64))
     }
 
+    #[inline(never)]
     fn nearest(&self, address: u64) -> Option<Arc<Resident>> {
         let known = self.by_base.read().unwrap_or_else(PoisonError::into_inner);
         known.range(..=address).next_back()?.1.upgrade()

@@ -106,6 +106,7 @@ impl Regions {
         self.search(address, length)
     }
 
+    #[inline(never)]
     fn search(&self, address: u64, length: usize) -> Option<RegionId> {
         let below = (self.by_base).range(..=(address, RegionId::from_raw(u64::MAX)));
         let mut below = below.rev().map(|&(_, id)| (id, self.get(id)));

@@ -266,7 +266,7 @@ impl Transport {
 
     /// # Safety
     /// The region stays valid until it is deregistered or the transport is closed.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn register(&mut self, region: &Region, access: u32) -> Result<Registration> {
         let register = self
             .table

@@ -389,9 +389,23 @@ fn decode_control(bytes: &[u8]) -> Option<Control> {
     postcard::from_bytes(bytes).ok()
 }
 
-/// A FIN without a fault. Every rendezvous waits for one, so it is laid out by hand too.
-pub fn fin_frame(request_id: u64, method: Method) -> [u8; 16] {
-    (u128::from(FIN) | (method as u128) << 8 | u128::from(request_id) << 64).to_le_bytes()
+pub type FixedFrame = [u8; 16];
+
+impl Control {
+    /// The frame of a FIN without a fault. Every rendezvous waits for one, so it is laid out by hand too.
+    #[inline]
+    pub fn fixed(&self) -> Option<FixedFrame> {
+        match *self {
+            Self::Fin {
+                request_id,
+                result: Ok(method),
+            } => Some(
+                (u128::from(FIN) | (method as u128) << 8 | u128::from(request_id) << 64)
+                    .to_le_bytes(),
+            ),
+            _ => None,
+        }
+    }
 }
 
 pub fn data_prefix(part: u64) -> [u8; DATA_PREFIX] {

@@ -9,8 +9,10 @@ use super::sealed;
 use crate::Result;
 
 const MAGIC: &[u8; 4] = b"MLky";
-/// The bytes of an address and a length in a frame.
-const RANGE: usize = 16;
+/// The bytes of an address and of the low half of a length in a frame.
+const RANGE: usize = 12;
+/// Beside the number of keys: the high half of the length comes next.
+const IS_LONG: u8 = 0x80;
 
 /// A range of the owner's memory, and every way to reach it besides asking the owner.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -151,8 +153,9 @@ impl RemoteBuffer {
         Self::encode_from((self.address, self.length), self.keys.iter(), trailer, out)
     }
 
-    /// The same for one that is given by its fields. The time to read it counts, so it is address and
-    /// length in eight bytes each, the number of keys, the keys, and then the trailer.
+    /// The same for one that is given by its fields. The time to read it counts, so it is the address, the
+    /// length, the number of keys, the keys, and then the trailer. With one key of eight bytes, an RTS fits
+    /// a cache line of `shm`.
     #[inline]
     pub fn encode_from<'a>(
         (address, length): (u64, u64),
@@ -161,10 +164,14 @@ impl RemoteBuffer {
         out: &mut Vec<u8>,
     ) {
         let mut start = [0; RANGE + 1];
-        start[..RANGE]
-            .copy_from_slice(&(u128::from(length) << 64 | u128::from(address)).to_le_bytes());
+        start[..8].copy_from_slice(&address.to_le_bytes());
+        start[8..RANGE].copy_from_slice(&(length as u32).to_le_bytes());
         out.clear();
         out.extend_from_slice(&start);
+        if let high @ 1.. = (length >> 32) as u32 {
+            out[RANGE] = IS_LONG;
+            out.extend_from_slice(&high.to_le_bytes());
+        }
         for (entry, key) in keys {
             out[RANGE] += 1;
             out.extend_from_slice(&key_prefix(entry, key));
@@ -204,11 +211,19 @@ impl RemoteBuffer {
     /// The address, the length, the keys and the trailer.
     #[inline]
     fn split(bytes: &[u8]) -> Option<(u64, u64, &[u8], &[u8])> {
-        let (range, bytes) = bytes.split_first_chunk::<RANGE>()?;
-        let (range, (&count, keys)) = (u128::from_le_bytes(*range), bytes.split_first()?);
-        let (address, length) = (range as u64, (range >> 64) as u64);
+        let (&[address @ .., a, b, c, d, count], mut keys) =
+            bytes.split_first_chunk::<{ RANGE + 1 }>()?;
+        let (address, mut length) = (
+            u64::from_le_bytes(address),
+            u64::from(u32::from_le_bytes([a, b, c, d])),
+        );
+        if count & IS_LONG != 0 {
+            let high;
+            (high, keys) = keys.split_first_chunk()?;
+            length |= u64::from(u32::from_le_bytes(*high)) << 32;
+        }
         (address.checked_add(length)).filter(|_| length <= isize::MAX as u64)?;
-        let trailer = (0..count).try_fold(keys, |rest, _| Some(split_key(rest)?.1))?;
+        let trailer = (0..count & !IS_LONG).try_fold(keys, |rest, _| Some(split_key(rest)?.1))?;
         Some((
             address,
             length,

@@ -12,4 +12,4 @@ pub mod sealed;
 mod tests;
 
 /// Two workers talk only if this is the same. Addresses and keys carry it.
-pub const VERSION: u8 = 5;
+pub const VERSION: u8 = 6;

@@ -73,7 +73,7 @@ fn a_newer_address_is_refused_with_both_versions() {
         Address::from_bytes(&bytes)
             .unwrap_err()
             .message()
-            .contains("wire version 9, and this library has 5")
+            .contains("wire version 9, and this library has 6")
     );
 }
 
@@ -108,7 +108,7 @@ proptest! {
 
     #[test]
     fn a_fin_survives_the_wire_and_no_other_length_or_method_passes_for_one(id: u64, method in prop::sample::select(&[Method::Eager, Method::Mapped, Method::Rails, Method::Stream][..]), unknown in 4u8..) {
-        let mut bytes = fin_frame(id, method);
+        let mut bytes = Control::Fin { request_id: id, result: Ok(method) }.fixed().unwrap();
         let Some(Frame::Control(Control::Fin { request_id, result: Ok(found) })) = Frame::parse(&bytes) else {
             panic!("{:?}", Frame::parse(&bytes));
         };
@@ -122,10 +122,10 @@ proptest! {
     }
 
     #[test]
-    fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length: u32, keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>, writer: Option<(u64, bool)>) {
+    fn remote_buffers_survive_the_wire_and_no_part_of_one_passes_for_it(address: u32, length in prop_oneof![0..1u64 << 32, (1u64 << 32) - 2..(1 << 32) + 2, 0..1u64 << 63], keys in prop::collection::vec((0..64u16, prop::collection::vec(any::<u8>(), 0..=64)), 0..4), handle: Option<Vec<u8>>, writer: Option<(u64, bool)>) {
         let buffer = RemoteBuffer {
             address: address.into(),
-            length: length.into(),
+            length,
             keys: keys.iter().map(|(entry, key)| (*entry, &key[..])).collect(),
             share: handle.map(|handle| Box::new(Share { lane: "lane".into(), identity: 1, base: 2, length: 3, is_joined: true, handle })),
             writer: writer.map(|(process, is_on_device)| super::key::Writer { process, is_on_device }),

@@ -42,6 +42,7 @@ fn index(key: u64) -> usize {
 }
 
 impl Keys {
+    #[inline]
     pub fn insert(
         &mut self,
         control: &ControlSegment,

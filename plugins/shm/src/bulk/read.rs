@@ -29,7 +29,7 @@ impl Link {
     ///
     /// # Safety
     /// That range from `local` is writable.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn read(
         &mut self,
         source: Source,

@@ -15,6 +15,7 @@ use super::steal::{MAX_LENGTH, SERIALS, left_by};
 use crate::clock::{self, Nanos};
 use crate::layout::JOBS;
 use crate::link::{Link, Stage, peer_gone};
+use crate::ring::ONE_CELL;
 use crate::sharing::{Allocations, Window};
 
 /// What the getter reads in the time that its ask takes to reach the owner, and the answer back.
@@ -39,6 +40,8 @@ impl Link {
         if self.stage != Stage::Open {
             return Err(peer_gone());
         }
+        // Start the cache misses of the ask and of the key's check.
+        self.own_next_lines(ONE_CELL);
         if let Some(control) = &self.peer_control {
             keys::prefetch_entry(control, key);
         }

@@ -2,12 +2,12 @@
 
 use std::io::IoSlice;
 
-use memlane_plugin_api::Outcome;
+use memlane_plugin_api::{Connection, Outcome};
 
 use super::{Core, Lanes, LinkId, PeerId, Waiter, closed_endpoint};
 use crate::Error;
 use crate::wire::control::Control;
-use crate::wire::frame::{CONTROL_PREFIX, encode, fin_frame};
+use crate::wire::frame::{CONTROL_PREFIX, FixedFrame, encode};
 
 /// How a queue's turn on its lane ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +47,7 @@ impl Core {
 
     /// `queue_control`, but at once if nothing is in its way. True if it is then sure to arrive, and
     /// `waiter` does not hear of it.
+    #[inline(always)]
     pub(in crate::protocol) fn send_control(
         &mut self,
         lanes: &mut Lanes,
@@ -56,7 +57,22 @@ impl Core {
         waiter: Waiter,
     ) -> bool {
         let peer = (self.peers.get(id)).filter(|peer| peer.is_clear() && peer.control.is_empty());
-        let outcome = match peer.and_then(|peer| peer.route.link) {
+        let link = peer.and_then(|peer| peer.route.link);
+        if let Some((peer, bytes)) = peer.zip(frame.fixed()) {
+            let place = (Connection(peer.route.connection), bytes.len());
+            // SAFETY: the room holds the frame.
+            let fill = |room: *mut u8| unsafe { room.cast::<FixedFrame>().write(bytes) };
+            match peer.route.port.send_in_place(lanes, place, fill) {
+                Ok(()) => {
+                    // It owns nothing.
+                    std::mem::forget(frame);
+                    return true;
+                }
+                Err(Some(status)) => self.write_failed(lanes, id, status),
+                Err(None) => {}
+            }
+        }
+        let outcome = match link {
             Some(link) => self.transmit_control(lanes, link, &frame, deferrable, waiter),
             None => Outcome::Busy,
         };
@@ -66,7 +82,6 @@ impl Core {
         outcome == Outcome::Done
     }
 
-    #[inline]
     pub(in crate::protocol) fn transmit_control(
         &mut self,
         lanes: &mut Lanes,
@@ -75,29 +90,9 @@ impl Core {
         deferrable: bool,
         waiter: Waiter,
     ) -> Outcome {
-        match *frame {
-            Control::Fin {
-                request_id,
-                result: Ok(method),
-            } => self.transmit_short(
-                lanes,
-                link,
-                fin_frame(request_id, method),
-                deferrable,
-                waiter,
-            ),
-            _ => self.transmit_encoded(lanes, link, frame, deferrable, waiter),
+        if let Some(bytes) = frame.fixed() {
+            return self.transmit(lanes, link, &[IoSlice::new(&bytes)], deferrable, waiter);
         }
-    }
-
-    fn transmit_encoded(
-        &mut self,
-        lanes: &mut Lanes,
-        link: LinkId,
-        frame: &Control,
-        deferrable: bool,
-        waiter: Waiter,
-    ) -> Outcome {
         let mut body = std::mem::take(&mut self.scratch);
         encode(frame, &mut body);
         let pieces = [&CONTROL_PREFIX[..], &body].map(IoSlice::new);

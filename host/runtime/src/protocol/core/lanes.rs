@@ -96,32 +96,6 @@ impl Core {
         })
     }
 
-    /// `transmit`, but written in place if the lane has room for that.
-    #[inline]
-    pub(super) fn transmit_short<const LENGTH: usize>(
-        &mut self,
-        lanes: &mut Lanes,
-        id: LinkId,
-        frame: [u8; LENGTH],
-        deferrable: bool,
-        waiter: Waiter,
-    ) -> Outcome {
-        let link = &self.links[id];
-        if let Some(peer) = link.peer.filter(|_| !link.is_broken)
-            && let route = &self.peers[peer].route
-            && route.link == Some(id)
-        {
-            // SAFETY: the room holds the frame.
-            let fill = |room: *mut u8| unsafe { room.cast::<[u8; LENGTH]>().write(frame) };
-            match (route.port).send_in_place(lanes, (link.connection, LENGTH), fill) {
-                Ok(()) => return Outcome::Done,
-                Err(Some(status)) => self.write_failed(lanes, peer, status),
-                Err(None) => {}
-            }
-        }
-        self.transmit(lanes, id, &[IoSlice::new(&frame)], deferrable, waiter)
-    }
-
     /// `transmit`, for any call that sends on a connection.
     #[inline]
     pub(in crate::protocol) fn call_link(
@@ -154,14 +128,19 @@ impl Core {
         }
     }
 
+    /// Lets nothing more be sent on a connection, not even in place.
+    pub(in crate::protocol) fn break_link(&mut self, id: LinkId) {
+        let link = &mut self.links[id];
+        link.is_broken = true;
+        if let Some(peer) = link.peer.and_then(|peer| self.peers.get_mut(peer)) {
+            peer.set_clear(false);
+        }
+    }
+
     /// Handles the error of a call on a connection.
     #[cold]
     pub(in crate::protocol) fn call_failed(&mut self, id: LinkId, error: Error) {
-        let link = &mut self.links[id];
-        link.is_broken = true;
-        if let Some(peer) = link.peer {
-            self.peers[peer].set_clear(false);
-        }
+        self.break_link(id);
         // A lane reports a failed peer itself, after the peer's last messages. A broken plugin
         // reports that in its next progress.
         self.tasks.wants_housekeeping = true;

@@ -78,7 +78,10 @@ impl Core {
         Outgoing {
             peer,
             envelope,
-            header: header.into(),
+            header: match header {
+                [] => Box::default(),
+                _ => header.into(),
+            },
             region: self.regions.acquire(&buffer),
             buffer,
             error: None,

@@ -293,6 +293,7 @@ impl Core {
     ///
     /// # Safety
     /// The buffer stays valid until the result is ended.
+    #[inline(always)]
     pub(in crate::protocol) unsafe fn kept_host_key(
         &mut self,
         lanes: &mut Lanes,
@@ -301,20 +302,32 @@ impl Core {
         region: Option<RegionId>,
         access: u32,
     ) -> Option<Registered> {
-        let (info, keys) = (&self.lane_info[lane], &mut self.registrations.host);
-        if !info.has(TRANSPORT_KEEP_REGISTERED)
+        if !self.lane_info[lane].has(TRANSPORT_KEEP_REGISTERED)
             || length < host_keys::SMALLEST
             || region.is_some()
             || buffer.device().is_some()
         {
             return None;
         }
-        let follows = info.has(TRANSPORT_FOLLOWS_MAPPINGS);
+        // SAFETY: the caller's promise.
+        unsafe { self.find_or_keep(lanes, lane, buffer.address..buffer.address + length, access) }
+    }
+
+    /// # Safety
+    /// As for `kept_host_key`.
+    unsafe fn find_or_keep(
+        &mut self,
+        lanes: &mut Lanes,
+        lane: usize,
+        range: std::ops::Range<u64>,
+        access: u32,
+    ) -> Option<Registered> {
+        let (keys, length) = (&mut self.registrations.host, range.end - range.start);
+        let follows = self.lane_info[lane].has(TRANSPORT_FOLLOWS_MAPPINGS);
         if !follows && !keys.refresh() {
             return None;
         }
         let class = (lane, access & ACCESS_REMOTE_READ != 0);
-        let range = buffer.address..buffer.address + length;
         let used = |key: &host_keys::HostKey| Registered {
             lane,
             registration: key.registration.clone(),
@@ -367,7 +380,7 @@ impl Core {
     ///
     /// # Safety
     /// As for that.
-    #[inline]
+    #[inline(always)]
     pub(in crate::protocol) unsafe fn register_unkept(
         &mut self,
         lanes: &mut Lanes,
@@ -420,7 +433,7 @@ impl Core {
     /// # Safety
     /// The range stays valid until it is deregistered. A registration that lets no peer write
     /// outlives it harmlessly, as does one of device memory.
-    #[inline]
+    #[inline(always)]
     unsafe fn register(
         &mut self,
         lanes: &mut Lanes,
@@ -600,7 +613,7 @@ impl Core {
     }
 
     /// How a peer on this node can map the memory, if it can.
-    #[inline]
+    #[inline(always)]
     pub(in crate::protocol) fn share(
         &mut self,
         peer: PeerId,

@@ -478,6 +478,11 @@ impl Requests {
         self.conclude(id, || result.map_or_else(State::Failed, State::Succeeded));
     }
 
+    #[inline]
+    pub(in crate::protocol) fn succeed(&mut self, id: RequestId, completion: Completion) {
+        self.conclude(id, || State::Succeeded(completion));
+    }
+
     /// The state is made in its place, which saves its copies.
     #[inline(always)]
     fn conclude(&mut self, id: RequestId, state: impl FnOnce() -> State) {
@@ -497,7 +502,7 @@ impl Requests {
     #[inline]
     pub(in crate::protocol) fn end(&mut self, id: RequestId, result: Result<()>) {
         match result {
-            Ok(()) => self.conclude(id, || State::Succeeded(Completion::default())),
+            Ok(()) => self.succeed(id, Completion::default()),
             Err(error) => self.complete(id, Err(error)),
         }
     }

@@ -120,6 +120,7 @@ impl Tasks {
         !self.gated.is_empty()
     }
 
+    #[inline(always)]
     pub fn push(&mut self, task: Task) {
         self.queue.push_back(task);
         self.note_work();
@@ -148,8 +149,13 @@ impl Tasks {
     #[inline]
     pub fn retry_blocked(&mut self) {
         if !self.blocked.is_empty() {
-            self.unflushed.extend(self.blocked.drain(..));
+            self.unblock();
         }
+    }
+
+    #[inline(never)]
+    fn unblock(&mut self) {
+        self.unflushed.extend(self.blocked.drain(..));
     }
 
     pub fn gate(&mut self, gated: Gated) {

@@ -129,7 +129,7 @@ fn not_written(core: &mut Core, lanes: &Lanes, id: PeerId, size: usize, status: 
 }
 
 /// The same for a lane that `write_now` could not write into. It may complete the send later.
-#[inline]
+#[inline(always)]
 pub fn gather_now(
     core: &mut Core,
     lanes: &mut Lanes,

@@ -213,7 +213,9 @@ impl Outbox {
         id: QueuedId,
         link: LinkId,
     ) -> Turn {
-        self.stage(core, id);
+        if self.messages[id].message.buffer.device().is_some() {
+            self.stage(core, id);
+        }
         let (queued, waiter) = (&mut self.messages[id], Waiter::Queued(id));
         let choice = match queued.phase {
             _ if core.links[link].is_broken => return Turn::Blocked,

@@ -3,7 +3,6 @@
 //! A delivery that the sender waits for completes only after its FIN is sure to arrive, so that the
 //! sender never depends on a later call of the receiver.
 
-use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
@@ -13,6 +12,7 @@ use super::landing::Landing;
 use super::mapped::Mapping;
 use super::parts::Parts;
 use super::plan::Piece;
+use super::uncovered::Uncovered;
 use super::{DeliveryId, PartId, Rndv};
 use crate::inspect::{Kind, Wait};
 use crate::memory::buffer::Buffer;
@@ -58,8 +58,7 @@ pub(super) struct Delivery {
     pub request_id: Option<u64>,
     /// `None` until it has started.
     pub method: Option<Method>,
-    /// The ranges that no part covers yet.
-    pub todo: SmallVec<[Range<usize>; 1]>,
+    pub uncovered: Uncovered,
     pub holds: usize,
     pub error: Option<Error>,
     pub region: Option<RegionId>,
@@ -93,7 +92,7 @@ impl Delivery {
 
     /// Whether all of its bytes have moved, or are on their way.
     fn is_covered(&self) -> bool {
-        self.method.is_some() && self.todo.is_empty()
+        self.method.is_some() && self.uncovered.is_empty()
     }
 
     /// Keeps the first error.
@@ -218,7 +217,7 @@ impl Rndv {
 
     /// # Safety
     /// As for `deliver_frame`.
-    #[inline]
+    #[inline(always)]
     unsafe fn add(
         &mut self,
         core: &mut Core,
@@ -243,7 +242,7 @@ impl Rndv {
             remote: RemoteBuffer::default(),
             request_id: None,
             method: None,
-            todo: SmallVec::new(),
+            uncovered: Uncovered::default(),
             holds: 0,
             error,
             pulls: SmallVec::new(),
@@ -353,13 +352,14 @@ impl Rndv {
         let (peer, done, room) = (delivery.peer, delivery.completion, delivery.buffer.length);
         let result = delivery.error.take().map_or(Ok(()), Err);
         match delivery.purpose {
+            Purpose::Receive(request) if result.is_ok() && done.length <= room => {
+                core.requests.succeed(request, done)
+            }
             Purpose::Receive(request) => {
-                let result = result.and_then(|()| match done.length > room {
-                    true => Err(truncation(done.length, room)),
-                    false => Ok(done),
-                });
-                (core.requests)
-                    .complete(request, result.map_err(|error| error.with_completion(done)));
+                let error = result
+                    .err()
+                    .unwrap_or_else(|| truncation(done.length, room));
+                (core.requests).complete(request, Err(error.with_completion(done)));
             }
             Purpose::Release => {}
             // The initiator of a rendezvous has heard the result already.
@@ -382,7 +382,7 @@ impl Rndv {
                 && !delivery.is_finishing
                 && delivery.arrival.is_none()
                 && (delivery.method.is_none()
-                    || !delivery.todo.is_empty()
+                    || !delivery.uncovered.is_empty()
                     || !delivery.pulls.is_empty())
             {
                 delivery.note(Err(cause.clone()));
@@ -408,7 +408,7 @@ impl Delivery {
         id: DeliveryId,
     ) -> Result<()> {
         if self.method.is_none() {
-            if !self.buffer.poll_ready()? {
+            if self.buffer.waits_for_stream() && !self.buffer.poll_ready()? {
                 self.is_parked = true;
                 core.tasks.gate(Gated::Delivery(id));
                 return Ok(());
@@ -503,7 +503,7 @@ impl Delivery {
         if self.remote.share.is_some() && self.copy_mapped(core, id)? {
             return Ok(Method::Mapped);
         }
-        self.todo.push(0..self.length);
+        self.uncovered.push(0..self.length);
         if self.remote.writer.is_some() && matches!(self.landing, Landing::Lane) {
             self.choose_landing(core);
         }

@@ -153,7 +153,7 @@ impl Delivery {
         match was_direct && range.len() == self.length {
             // Nothing has moved, so a mapping of the sender's buffer may still serve.
             true => self.method = None,
-            false => self.todo.push(range),
+            false => self.uncovered.push(range),
         }
     }
 }

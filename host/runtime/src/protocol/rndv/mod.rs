@@ -9,6 +9,7 @@
 //! | `write` | Ranges that the sender's GPU writes into the receiver's memory |
 //! | `delivery` | A matched payload's way into its buffer: a copy, a mapping, or parts |
 //! | `mapped` | Copies from a mapping of the sender's allocation |
+//! | `uncovered` | The ranges that no part covers yet |
 //! | `plan` | The way of a delivery's next part, and where it lands |
 //! | `parts` | Gets on the rails, and pulls |
 //! | `landing` | Parts that the sender is asked to write |
@@ -23,6 +24,7 @@ mod plan;
 mod recall;
 mod send;
 mod serve;
+mod uncovered;
 mod write;
 
 use std::collections::VecDeque;

@@ -103,8 +103,8 @@ impl Delivery {
         parts: &mut Parts,
         id: DeliveryId,
     ) -> Result<()> {
-        while let Some(range) = self.todo.last().cloned() {
-            let part_id = parts.insert_with(|| Part::new(id, range.clone()));
+        while !self.uncovered.is_empty() {
+            let part_id = parts.insert_with(|| Part::new(id, self.uncovered.newest()));
             let part = &mut parts[part_id];
             let started = match self.plan(core, lanes, part) {
                 Ok(Next::Rail(rail)) => self.start_on_rail(core, lanes, (part_id, part), rail),
@@ -135,10 +135,7 @@ impl Delivery {
                 }
             }
             self.turn += 1;
-            self.todo.pop();
-            if end < range.end {
-                self.todo.push(end..range.end);
-            }
+            self.uncovered.cover(end);
         }
         Ok(())
     }
@@ -383,7 +380,7 @@ impl Rndv {
                     "a part failed on {label}, and takes another route: {error}"
                 );
                 delivery.failed_lanes |= 1 << rail.lane;
-                delivery.todo.push(range);
+                delivery.uncovered.push(range);
                 core.counts.fall_back(Fallback::Rail);
                 Ok(())
             }

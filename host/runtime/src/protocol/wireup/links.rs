@@ -218,8 +218,9 @@ pub fn is_trusted(core: &Core, id: LinkId) -> bool {
 /// Ends a connection on which something malformed came, and ignores what follows on it.
 #[cold]
 pub fn distrust(core: &mut Core, id: LinkId, error: Error) {
+    core.break_link(id);
     let link = &mut core.links[id];
-    (link.is_broken, link.source, link.life.is_distrusted) = (true, None, true);
+    (link.source, link.life.is_distrusted) = (None, true);
     link.life.is_heard |= link.peer.is_some() && link.life.has_envelopes;
     core.tasks.push(Task::LinkFailed(id, error));
 }

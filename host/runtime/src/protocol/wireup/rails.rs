@@ -111,14 +111,27 @@ fn choose_rails(
 }
 
 /// The connection for payload on one of the peer's rails.
+#[inline]
 pub fn rail_connection(
     core: &mut Core,
     lanes: &mut Lanes,
     id: PeerId,
     rail: Path,
 ) -> Result<Connection> {
-    let peer = &core.peers[id];
-    let mut known = peer.route.link.iter().chain(&peer.life.links).copied();
+    match core.peers[id].route.link.map(|link| &core.links[link]) {
+        Some(link) if link.path == rail => Ok(link.connection),
+        _ => other_connection(core, lanes, id, rail),
+    }
+}
+
+#[inline(never)]
+fn other_connection(
+    core: &mut Core,
+    lanes: &mut Lanes,
+    id: PeerId,
+    rail: Path,
+) -> Result<Connection> {
+    let mut known = core.peers[id].life.links.iter().copied();
     let known = known.find(|&link| core.links[link].path == rail);
     let link = known.map_or_else(|| links::open(core, lanes, id, rail, false), Ok)?;
     Ok(core.links[link].connection)
