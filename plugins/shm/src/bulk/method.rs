@@ -162,12 +162,14 @@ impl Chooser {
             (class.running, class.sample) = (class.method, (0, 0, 0));
             class.warm_up = class.method.warm_up(length);
         }
-        // A trial takes no more gets than it needs.
+        // A trial takes no more gets than it needs. Its timed ones wait for the warm-up to end, or else some
+        // of their work would be done in time that is not counted.
         let is_trial = class.wait[class.method as usize] != 0;
-        if is_trial
-            && class.in_flight > 0
-            && class.in_flight as usize + class.sample.0 >= sample_gets(length) + class.warm_up
-        {
+        let needed = match class.warm_up {
+            0 => sample_gets(length).saturating_sub(class.sample.0),
+            left => left,
+        };
+        if is_trial && class.in_flight as usize >= needed.max(1) {
             return None;
         }
         class.in_flight += 1;
@@ -385,6 +387,17 @@ mod tests {
             chooser.ended(1 << 16, Some(time));
         }
         assert_eq!(method, Some(Method::Pipeline));
+    }
+
+    #[test]
+    fn the_timed_get_of_a_trial_does_not_overlap_its_warm_up() {
+        let (mut chooser, length) = (Chooser::new(None, Traffic::OneWay), SAMPLE_BYTES);
+        while chooser.start(length, true) == Some(Method::Split) {
+            chooser.ended(length, Some(200_000));
+        }
+        assert_eq!(chooser.start(length, true), None);
+        chooser.ended(length, Some(900_000));
+        assert_eq!(chooser.start(length, true), Some(Method::Pipeline));
     }
 
     #[test]
