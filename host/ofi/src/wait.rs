@@ -39,7 +39,9 @@ pub fn after_poll(mut state: Guard<'_, State>, is_active: bool) {
         drop(state);
         std::thread::yield_now();
     } else if !is_active {
-        // Without it, polls run ahead and are thrown away when the ring's line changes.
+        // Without a pause, polls run ahead and are thrown away when the ring's line changes. With only one,
+        // they often take that line back from a peer that is about to write it.
+        std::hint::spin_loop();
         std::hint::spin_loop();
     }
 }
