@@ -56,7 +56,7 @@ impl<K: Key, T> Table<K, T> {
         key
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn try_insert_with_key<E>(&mut self, make: impl FnOnce(K) -> Result<T, E>) -> Result<K, E> {
         let (key, entry) = self.vacancy();
         entry.value.write(make(key)?);

@@ -63,11 +63,7 @@ impl Core {
             // SAFETY: the room holds the frame.
             let fill = |room: *mut u8| unsafe { room.cast::<FixedFrame>().write(bytes) };
             match peer.route.port.send_in_place(lanes, place, fill) {
-                Ok(()) => {
-                    // It owns nothing.
-                    std::mem::forget(frame);
-                    return true;
-                }
+                Ok(()) => return true,
                 Err(Some(status)) => self.write_failed(lanes, id, status),
                 Err(None) => {}
             }

@@ -120,7 +120,6 @@ impl Tasks {
         !self.gated.is_empty()
     }
 
-    #[inline(always)]
     pub fn push(&mut self, task: Task) {
         self.queue.push_back(task);
         self.note_work();

@@ -217,7 +217,7 @@ impl Rndv {
 
     /// # Safety
     /// As for `deliver_frame`.
-    #[inline(always)]
+    #[inline]
     unsafe fn add(
         &mut self,
         core: &mut Core,
